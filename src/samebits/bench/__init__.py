@@ -1,0 +1,1 @@
+"""Times workloads under default PyTorch, its deterministic flag and samebits."""

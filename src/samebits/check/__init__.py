@@ -1,0 +1,1 @@
+"""Experiments that show whether a call repeats."""

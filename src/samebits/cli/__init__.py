@@ -1,0 +1,11 @@
+"""The `samebits` command. Each subcommand has a file, and imports torch only once it runs."""
+
+import click
+
+from samebits.version import __version__
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="samebits")
+def main() -> None:
+    """Make PyTorch runs repeat bit for bit, at full speed."""

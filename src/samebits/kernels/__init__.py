@@ -1,0 +1,1 @@
+"""Triton kernels. Each gives the bits of its namesake in `samebits.reference`."""

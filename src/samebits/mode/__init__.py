@@ -1,0 +1,1 @@
+"""The reproducible mode: seeding, environment, launcher and the table of ATen overrides."""

@@ -1,0 +1,1 @@
+"""Repeatable ops by name."""

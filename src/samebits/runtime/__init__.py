@@ -1,0 +1,1 @@
+"""Process-wide flags, and every use of a private torch API."""
