@@ -12,8 +12,11 @@ from samebits.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from samebits import ops as ops
+    from samebits.mode.scope import reproducible as reproducible
 
-_HOMES: dict[str, str] = {}
+_HOMES: dict[str, str] = {
+    "reproducible": "samebits.mode.scope",
+}
 
 __all__ = ["SamebitsError", "SamebitsWarning", "ops", *_HOMES]
 
