@@ -2,6 +2,7 @@
 
 import click
 
+from samebits.cli.bench import bench
 from samebits.version import __version__
 
 
@@ -9,3 +10,6 @@ from samebits.version import __version__
 @click.version_option(__version__, prog_name="samebits")
 def main() -> None:
     """Make PyTorch runs repeat bit for bit, at full speed."""
+
+
+main.add_command(bench)

@@ -1,0 +1,86 @@
+"""Turns a CSV from `samebits bench --csv` into a Markdown table: python benchmarks/table.py RESULTS.csv"""
+
+import argparse
+import csv
+from pathlib import Path
+
+Line = dict[str, str]
+
+HEADER = (
+    "Workload",
+    "Default, ms",
+    "Distinct outputs",
+    "Flag",
+    "Flag, no fill",
+    "samebits",
+    "Target",
+    "Share of bandwidth",
+    "Peak MiB, default / samebits",
+)
+NEEDED = ("workload", "area", "variant", "status", "ms", "ratio", "distinct", "runs", "device", "torch")
+
+
+def number(line: Line, column: str, style: str) -> str:
+    return format(float(line[column]), style) if line.get(column) else "-"
+
+
+def ratio(line: Line) -> str:
+    if line.get("status") != "ok":
+        return line.get("status", "-")
+    time = f"{number(line, 'ratio', '.2f')}x" if line["ratio"] else f"{number(line, 'ms', '.3f')} ms"
+    return time if line["distinct"] == "1" else f"{time}, varies"
+
+
+def cells(workload: str, variants: dict[str, Line]) -> list[str]:
+    default, flag, nofill, ours = (variants.get(name, {}) for name in ("default", "flag", "flag_nofill", "samebits"))
+    ran = default.get("status") == "ok"
+    verdict = {"met": ", met", "missed": ", **missed**"}.get(ours.get("verdict", ""), "")
+    return [
+        workload,
+        number(default, "ms", ".3f") if ran else default.get("status", "-"),
+        f"{default['distinct']} in {default['runs']}" if ran else "-",
+        ratio(flag),
+        ratio(nofill),
+        ratio(ours),
+        f"{ours['target']}x{verdict}" if ours.get("target") else "-",
+        number(ours, "bandwidth_share", ".0%"),
+        f"{number(default, 'peak_mib', '.0f')} / {number(ours, 'peak_mib', '.0f')}",
+    ]
+
+
+def caption(line: Line) -> str:
+    names = {"torch": "torch", "triton": "Triton", "cuda": "CUDA"}
+    parts = [line["device"], *(f"{name} {line[column]}" for column, name in names.items() if line.get(column))]
+    if line.get("scale", "1") != "1":
+        parts.append(f"sizes scaled by {line['scale']}")
+    return f"{', '.join(parts)}. A copy reaches {number(line, 'copy_gb_per_s', '.0f')} GB/s."
+
+
+def markdown(lines: list[Line]) -> str:
+    workloads: dict[str, dict[str, Line]] = {}
+    for line in lines:
+        workloads.setdefault(line["workload"], {})[line["variant"]] = line
+    rows = [HEADER, ["---", *["---:"] * (len(HEADER) - 1)], *(cells(*each) for each in workloads.items())]
+    captions = dict.fromkeys(caption(line) for line in lines)
+    return "\n".join([*captions, "", *(f"| {' | '.join(row)} |" for row in rows)])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--area", help="only this area's rows")
+    options = parser.parse_args()
+    try:
+        reader = csv.DictReader(options.results.read_text(encoding="utf-8-sig").splitlines(), restval="")
+    except (OSError, UnicodeError) as error:
+        parser.error(f"can't read {options.results}: {error}")
+    if missing := [column for column in NEEDED if column not in (reader.fieldnames or ())]:
+        parser.error(f"{options.results} has no column {missing[0]!r}; write it with `samebits bench --csv`")
+    lines = [line for line in reader if options.area in (None, line["area"])]
+    if not lines:
+        parser.error(f"{options.results} has no rows" + (f" in area {options.area!r}" if options.area else ""))
+    print(markdown(lines))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+"""The settings under which a workload is timed."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from functools import partial
+
+from samebits.mode.scope import reproducible
+from samebits.runtime.flags import Flags
+
+
+@contextmanager
+def _pytorch(deterministic: bool, fill_memory: bool) -> Iterator[None]:
+    before = Flags.current()
+    replace(before, deterministic=deterministic, warn_only=False, fill_memory=fill_memory).apply()
+    try:
+        yield
+    finally:
+        before.apply()
+
+
+CONTEXTS: dict[str, Callable[[], AbstractContextManager[object]]] = {
+    "default": partial(_pytorch, deterministic=False, fill_memory=True),
+    "flag": partial(_pytorch, deterministic=True, fill_memory=True),
+    "flag_nofill": partial(_pytorch, deterministic=True, fill_memory=False),
+    "samebits": partial(reproducible, 0),
+}

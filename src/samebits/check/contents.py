@@ -1,0 +1,184 @@
+"""Takes any value apart into dense tensors and labels, which is the form that gets compared."""
+
+import enum
+import types
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from samebits.check.bits import equal_bytes
+from samebits.errors import SamebitsError
+from samebits.runtime import inspection
+
+_PLAIN = (bool, int, str, range, slice, enum.Enum, torch.dtype, torch.device, torch.layout, np.dtype)
+_NUMPY_FLOATS = ("float16", "float32", "float64", "complex64", "complex128")
+_MODULE_MACHINERY = frozenset(vars(nn.Module()))
+
+
+@dataclass
+class Contents:
+    """What a value holds, by path (`result[0].grad`)."""
+
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    # All that is not data: container types, order of keys, sparse shapes.
+    labels: dict[str, str] = field(default_factory=dict)
+    # What can't be looked into, with its type.
+    opaque: dict[str, str] = field(default_factory=dict)
+
+    def __or__(self, other: "Contents") -> "Contents":
+        return Contents(self.tensors | other.tensors, self.labels | other.labels, self.opaque | other.opaque)
+
+    def clone(self) -> "Contents":
+        tensors = {path: tensor.clone(memory_format=torch.contiguous_format) for path, tensor in self.tensors.items()}
+        return Contents(tensors, dict(self.labels), dict(self.opaque))
+
+    def changed_from(self, other: "Contents") -> "Contents":
+        """The tensors and labels that `other` lacks or holds otherwise."""
+        old = other.tensors
+        return Contents(
+            {path: new for path, new in self.tensors.items() if path not in old or not equal_bytes(old[path], new)},
+            {path: label for path, label in self.labels.items() if other.labels.get(path) != label},
+        )
+
+    def differences(self, other: "Contents") -> list[str]:
+        """The paths at which the two disagree."""
+        changed = self.changed_from(other)
+        gone = [path for path in other.tensors if path not in self.tensors]
+        gone += [path for path in other.labels if path not in self.labels]
+        return list(dict.fromkeys([*changed.tensors, *changed.labels, *gone]))
+
+    def require_comparable(self) -> None:
+        for path, kind in self.opaque.items():
+            raise SamebitsError(
+                f"can't compare {path}, a {kind}: its contents can't be read. "
+                "Return the tensors, arrays or numbers that it stands for."
+            )
+
+
+def contents_of(value: object, name: str = "result") -> Contents:
+    """The tensors in the result share memory with the value's."""
+    walk = _Walk()
+    walk.visit(value, name)
+    return walk.found
+
+
+def same_bytes(a: object, b: object) -> bool:
+    """Whether two tensors, sparse ones too, or nests of them agree byte for byte. Strides and devices may differ."""
+    first, second = contents_of(a), contents_of(b)
+    (first | second).require_comparable()
+    return not first.differences(second)
+
+
+def _byte_tensor(data: bytes) -> Tensor:
+    return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.found = Contents()
+        self.ancestors: dict[int, str] = {}
+
+    def visit(self, value: Any, path: str) -> None:
+        if id(value) in self.ancestors:
+            self.found.labels[path] = f"same as {self.ancestors[id(value)]}"
+            return
+        self.ancestors[id(value)] = path
+        for suffix, part in self.parts(value, path).items():
+            self.visit(part, path + suffix)
+        del self.ancestors[id(value)]
+
+    def parts(self, value: Any, path: str) -> dict[str, Any]:
+        """Records what the value itself holds, and returns what lies inside it by path suffix."""
+        tensors, labels = self.found.tensors, self.found.labels
+        if isinstance(value, Tensor):
+            return self.tensor_parts(value, path)
+        labels[path] = type(value).__qualname__
+        if value is None or value is Ellipsis:
+            pass
+        elif isinstance(value, np.ndarray | np.generic):
+            return self.array_parts(value, path)
+        elif isinstance(value, float | complex):
+            tensors[path] = torch.from_numpy(np.array(value))
+        elif isinstance(value, bytes | bytearray | memoryview):
+            tensors[path] = _byte_tensor(bytes(value))
+        elif isinstance(value, _PLAIN):
+            tensors[path] = _byte_tensor((hex(value) if type(value) is int else ascii(value)).encode())
+        elif isinstance(value, type):
+            labels[path] = f"class {value.__module__}.{value.__qualname__}"
+        elif isinstance(value, torch.Generator):
+            return {".get_state()": value.get_state()}
+        elif isinstance(value, nn.Module):
+            members = {name: member for name, member in vars(value).items() if name not in _MODULE_MACHINERY}
+            members = {name: member for name, member in members.items() if not callable(member)}
+            members.update(value.named_parameters(recurse=False), **dict(value.named_buffers(recurse=False)))
+            return {f".{name}": member for name, member in (members | dict(value.named_children())).items()}
+        elif isinstance(value, Mapping) and all(type(key) in (str, int) for key in value):
+            labels[path] += repr(list(value))
+            return {f"[{key!r}]": item for key, item in value.items()}
+        elif isinstance(value, Mapping):
+            return {".items()": list(value.items())}
+        elif isinstance(value, list | tuple):
+            labels[path] += f" of {len(value)}"
+            return {f"[{i}]": item for i, item in enumerate(value)}
+        elif isinstance(value, set | frozenset):
+            return {f"[{i}]": item for i, item in enumerate(sorted(value, key=repr))}
+        else:
+            return self.object_parts(value, path)
+        return {}
+
+    def tensor_parts(self, tensor: Tensor, path: str) -> dict[str, Any]:
+        parts: dict[str, Any] = {}
+        if nn.parameter.is_lazy(tensor):
+            self.found.labels[path] = "uninitialized"
+            return parts
+        if tensor.is_meta:
+            self.found.opaque[path] = "meta tensor"
+        elif tensor.is_nested:
+            parts[".unbind()"] = tensor.detach().unbind()
+        elif inspection.is_wrapper(tensor):
+            if (inner := inspection.wrapped_parts(tensor)) is None:
+                self.found.opaque[path] = type(tensor).__qualname__
+            parts = {f".{name}": part for name, part in (inner or {}).items()}
+        elif inspection.is_sparse(tensor):
+            self.found.labels[path] = f"{tensor.layout} {tuple(tensor.shape)}"
+            parts = {f".{name}()": part for name, part in inspection.sparse_parts(tensor).items()}
+        elif tensor.is_quantized:
+            parts = {".int_repr()": tensor.int_repr(), ".dequantize()": tensor.dequantize()}
+        else:
+            plain = tensor.detach()
+            self.found.tensors[path] = plain.to_dense() if plain.is_mkldnn else plain.as_subclass(Tensor)
+        if (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:
+            parts[".grad"] = tensor.grad
+        return parts
+
+    def array_parts(self, value: Any, path: str) -> dict[str, Any]:
+        array = np.array(value, order="C")
+        self.found.labels[path] += f" {array.dtype} {array.shape}"
+        if isinstance(value, np.ma.MaskedArray):
+            return {".data": array, ".mask": np.ma.getmaskarray(value)}
+        if array.dtype.names:  # Field by field, since the padding between them is arbitrary.
+            return {f"[{name!r}]": array[name] for name in array.dtype.names}
+        if array.dtype.hasobject:
+            return {".tolist()": array.tolist()}
+        floats = str(array.dtype) in _NUMPY_FLOATS
+        self.found.tensors[path] = torch.from_numpy(array) if floats else _byte_tensor(array.tobytes())
+        return {}
+
+    def object_parts(self, value: Any, path: str) -> dict[str, Any]:
+        """An object's state as pickle sees it. Unlike `vars`, that refuses objects that hide state in C."""
+        try:
+            reduced = None if isinstance(value, types.MethodType) else value.__reduce_ex__(4)
+        except Exception:
+            reduced = None
+        if not isinstance(reduced, tuple):
+            self.found.opaque[path] = type(value).__qualname__
+            return {}
+        arguments, state, items, pairs = (*reduced[1:], None, None, None)[:4]
+        parts = {".<arguments>": arguments, ".<items>": list(items or ()), ".<pairs>": list(pairs or ())}
+        if isinstance(state, dict) and all(isinstance(name, str) for name in state):
+            return parts | {f".{name}": member for name, member in state.items()}
+        return parts | {".<state>": state}
