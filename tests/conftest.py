@@ -11,6 +11,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Without a GPU, kernels run in Triton's interpreter. This must be set before anything imports Triton.
+if not torch.cuda.device_count():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
 # Child processes import this checkout, installed or not.
 ROOT = Path(__file__).parents[1]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))

@@ -1,1 +1,7 @@
 """Plain torch code that defines the bits of each kernel, and is the CPU path."""
+
+from samebits.reference.fixed_point import fixed_point_sum
+from samebits.reference.segment import segment_reduce
+from samebits.reference.terms import integer_sum, keys, last_write
+
+__all__ = ["fixed_point_sum", "integer_sum", "keys", "last_write", "segment_reduce"]

@@ -1,0 +1,88 @@
+"""Device functions for conversions and reductions, with the same bits on a GPU and in Triton's interpreter."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """Convert to the accumulator's type."""
+    if x.dtype == tl.bfloat16:
+        # By hand, because the interpreter converts bfloat16 wrongly.
+        x = (x.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    elif x.dtype == tl.float16:
+        x = x.to(tl.float32)
+    elif x.dtype.is_int():
+        x = x.to(tl.int64)
+    return x
+
+
+@triton.jit
+def store_rounded(pointer: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    """Store an accumulator, rounded to nearest even."""
+    if pointer.dtype.element_ty == tl.bfloat16:
+        bits = x.to(tl.int32, bitcast=True)
+        upper = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+        tl.store(pointer, upper.to(tl.int16).to(tl.bfloat16, bitcast=True), mask)
+    else:
+        tl.store(pointer, x.to(pointer.dtype.element_ty), mask)
+
+
+@triton.jit
+def identity(like: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, REDUCE: tl.constexpr) -> tl.tensor:
+    """A tile that leaves any value unchanged, in the accumulator's type for the pointer `like`."""
+    kind: tl.constexpr = like.dtype.element_ty
+    if kind.is_int():
+        if REDUCE == "amax":
+            x = tl.full((ROWS, COLUMNS), -0x8000000000000000, tl.int64)
+        elif REDUCE == "amin":
+            x = tl.full((ROWS, COLUMNS), 0x7FFFFFFFFFFFFFFF, tl.int64)
+        else:
+            x = tl.full((ROWS, COLUMNS), 1 if REDUCE == "prod" else 0, tl.int64)
+    else:
+        x = tl.full((ROWS, COLUMNS), 1, tl.float64 if kind == tl.float64 else tl.float32)
+        if REDUCE == "amax":
+            x = x * float("-inf")
+        elif REDUCE == "amin":
+            x = x * float("inf")
+        elif REDUCE != "prod":
+            x = (x * -1.0) * 0.0  # -0, whose sign Triton drops from a literal
+    return x
+
+
+@triton.jit
+def combine(a: tl.tensor, b: tl.tensor, REDUCE: tl.constexpr) -> tl.tensor:
+    if REDUCE == "amax":
+        x = tl.where((b > a) | (b != b), b, a)
+    elif REDUCE == "amin":
+        x = tl.where((b < a) | (b != b), b, a)
+    elif REDUCE == "prod":
+        x = a * b
+    else:
+        x = a + b
+    return x
+
+
+@triton.jit
+def finish(
+    pointer: tl.tensor, total: tl.tensor, count: tl.tensor, mask: tl.tensor, REDUCE: tl.constexpr, OLD: tl.constexpr
+) -> None:
+    """Join the total of `count` terms with the destination's old value, and store it."""
+    if OLD != "zero":
+        mask = mask & (count > 0)
+    if OLD == "include":
+        total = combine(widen(tl.load(pointer, mask)), total, REDUCE)
+        count = count + 1
+    elif REDUCE == "sum" or REDUCE == "mean":
+        total = tl.where(total == 0, 0, total)
+    if REDUCE == "mean":
+        count = tl.maximum(count, 1)
+        if total.dtype == tl.int64:
+            total = total.to(pointer.dtype.element_ty).to(tl.int64)
+            total = total // count - (total % count < 0).to(tl.int64)
+        else:
+            # Triton's float32 division is approximate. This one rounds to the exact float32 quotient.
+            total = (total.to(tl.float64) / count.to(total.dtype).to(tl.float64)).to(total.dtype)
+    store_rounded(pointer, total, mask)

@@ -1,0 +1,106 @@
+"""Fits our ops to ATen's functional, in-place and `out=` schemas.
+
+An adapter returns the result and the mechanism that made it, or None, with nothing changed, to leave the call to PyTorch.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits.ops import lowering, sparse_product
+from samebits.ops.lowering import Scatter
+from samebits.ops.results import fits, resized, writable
+from samebits.ops.sparse_product import can_add, can_multiply
+
+Served = tuple[Tensor, str] | None
+Adapter = Callable[..., Served]
+Lower = Callable[..., Scatter | None]
+
+
+def functional(lower: Lower) -> Adapter:
+    def adapter(input: Tensor, *args: Any, **options: Any) -> Served:
+        if (problem := lower(input, *args, **options)) is None:
+            return None
+        result = input.clone(memory_format=torch.contiguous_format)
+        return result, problem.update(result)
+
+    return adapter
+
+
+def in_place(lower: Lower) -> Adapter:
+    def adapter(input: Tensor, *args: Any, **options: Any) -> Served:
+        if not writable(input, *args) or (problem := lower(input, *args, **options)) is None:
+            return None
+        return input, problem.update(input)
+
+    return adapter
+
+
+def into_out(lower: Lower) -> Adapter:
+    def adapter(input: Tensor, *args: Any, out: Tensor, **options: Any) -> Served:
+        if not (fits(out, input) and writable(out, *args)) or (problem := lower(input, *args, **options)) is None:
+            return None
+        # Staged in a copy: `out` may share memory with what is still to be read.
+        result = input.clone(memory_format=torch.contiguous_format)
+        mechanism = problem.update(result)
+        return resized(out, input.shape).copy_(result), mechanism
+
+    return adapter
+
+
+def lower_index_put(input: Tensor, indices: list[Tensor | None], values: Tensor, *flags: bool) -> Scatter | None:
+    given = [index for index in indices if index is not None]
+    fills = len(given) == 1 and given[0].dtype == torch.bool and isinstance(values, Tensor) and values.numel() == 1
+    if fills and values.is_cpu and not any(flags[:1]):
+        return None  # PyTorch makes this a masked fill, which needs no sync
+    return lowering.index_put(input, indices, values, *flags)
+
+
+def segment_sum(op: Callable[..., Tensor | None]) -> Adapter:
+    def adapter(*args: Any) -> Served:
+        result = op(*args)
+        return None if result is None else (result, "segment")
+
+    return adapter
+
+
+def _deliver(result: Tensor, out: Tensor | None) -> Served:
+    return result if out is None else resized(out, result.shape).copy_(result), "segment"
+
+
+def mm(a: Tensor, b: Tensor, *, out: Tensor | None = None, rank: int = 2) -> Served:
+    if not can_multiply(a, b, rank) or not (out is None or fits(out, a)):
+        return None
+    return _deliver(sparse_product.product(a, b, a.dtype), out)
+
+
+def _multiply_add(addend: Tensor, a: Tensor, b: Tensor, beta: complex, alpha: complex, rank: int) -> Tensor | None:
+    if not (can_multiply(a, b, rank) and can_add(addend, a, b, beta, alpha)):
+        return None
+    result = sparse_product.product(a, b, sparse_product.product_dtype(a.dtype, beta, alpha))
+    return sparse_product.scale_and_add(addend, result, beta, alpha)
+
+
+def addmm(
+    addend: Tensor, a: Tensor, b: Tensor,
+    *, beta: complex = 1, alpha: complex = 1, out: Tensor | None = None, rank: int = 2,
+) -> Served:  # fmt: skip
+    result = _multiply_add(addend, a, b, beta, alpha, rank) if out is None or fits(out, a) else None
+    return None if result is None else _deliver(result, out)
+
+
+def addmm_(addend: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Served:
+    if not (a.dim() == b.dim() == 2 and addend.shape == (a.size(0), b.size(1))):
+        return None
+    return addmm(addend, a, b, out=addend, **scales)
+
+
+def addmv(
+    addend: Tensor, matrix: Tensor, vector: Tensor, *, beta: complex = 1, alpha: complex = 1, out: Tensor
+) -> Served:
+    if not (addend.layout == vector.layout == torch.strided and fits(out, matrix)):
+        return None
+    result = _multiply_add(addend.unsqueeze(-1), matrix, vector.unsqueeze(-1), beta, alpha, 2)
+    return None if result is None else _deliver(result.squeeze(1), out)

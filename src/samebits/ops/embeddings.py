@@ -1,0 +1,121 @@
+"""Embedding tables: their backward is an ordered segment sum of the gradient's rows."""
+
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from samebits.ops import backend
+from samebits.ops.grouping import group, keys_of
+from samebits.ops.indexing import index_select
+from samebits.ops.lowering import FLOATS, INDEX_TYPES
+from samebits.reference.order import Reduce, accumulator
+from samebits.runtime import switch
+
+_BAG_SUM, _BAG_MEAN = 0, 1
+
+
+def _table_gradient(
+    grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool,
+    source: Tensor | None = None, weights: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    out = grad.new_empty(1, rows, grad.size(1))
+    if not out.numel() or not indices.numel():
+        return out[0].zero_()
+    segments = group(keys_of(indices.reshape(1, -1, 1), rows), rows)
+    reduce: Reduce = "mean" if by_frequency else "sum"
+    backend.backend_for(grad).segment_reduce(out, grad.unsqueeze(0), segments, reduce, "zero", source, weights)
+    if 0 <= padding < rows:
+        out[0, padding].zero_()
+    return out[0]
+
+
+def _usable(grad: Tensor, indices: Tensor, rows: int) -> bool:
+    return grad.dtype in FLOATS and indices.dtype in INDEX_TYPES and indices.device == grad.device and rows > 0
+
+
+def embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool) -> Tensor | None:
+    """ATen's `embedding_dense_backward`, or None for a call that PyTorch should judge."""
+    if not (_usable(grad, indices, rows) and grad.dim() and grad.numel() == indices.numel() * grad.size(-1)):
+        return None
+    return _table_gradient(grad.reshape(indices.numel(), grad.size(-1)), indices, rows, padding, by_frequency)
+
+
+def embedding_bag_backward(
+    grad: Tensor, indices: Tensor, bag_of: Tensor, bag_size: Tensor, maxima: Tensor, rows: int,
+    by_frequency: bool, mode: int, per_sample_weights: Tensor | None, padding: int = -1,
+) -> Tensor | None:  # fmt: skip
+    """ATen's `_embedding_bag_dense_backward` for sums and means, or None for a call that PyTorch should judge."""
+    if not (_usable(grad, indices, rows) and mode in (_BAG_SUM, _BAG_MEAN) and grad.dim() == 2) or by_frequency:
+        return None
+    terms = indices.numel()
+    if bag_of.shape != (terms,) or bag_of.dtype not in INDEX_TYPES or bag_of.device != grad.device:
+        return None
+    weights = per_sample_weights
+    if weights is not None:
+        if (
+            mode != _BAG_SUM
+            or weights.shape != (terms,)
+            or (weights.dtype, weights.device) != (grad.dtype, grad.device)
+        ):
+            return None
+    elif mode == _BAG_MEAN:
+        weights = bag_size.clamp(min=1).to(accumulator(grad.dtype)).reciprocal().index_select(0, bag_of)
+    weights = None if weights is None else weights.unsqueeze(0)
+    return _table_gradient(grad, indices, rows, padding, False, bag_of.contiguous(), weights)
+
+
+@torch.library.custom_op("samebits::embedding_backward", mutates_args=())
+def _gradient(grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool) -> Tensor:
+    switch.count("embedding_backward", "segment")
+    return _table_gradient(grad, indices, rows, padding, by_frequency)
+
+
+@_gradient.register_fake
+def _(grad: Tensor, indices: Tensor, rows: int, *_: Any) -> Tensor:
+    return grad.new_empty(rows, grad.size(1))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, indices, _, ctx.padding, ctx.by_frequency = inputs
+    ctx.save_for_backward(indices)
+
+
+def _second_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (indices,) = ctx.saved_tensors
+    if ctx.by_frequency:
+        counts = indices.new_zeros(grad.size(0)).index_add_(0, indices, torch.ones_like(indices))
+        grad = grad / counts.clamp(min=1).unsqueeze(1)
+    return index_select(grad, 0, indices).masked_fill((indices == ctx.padding).unsqueeze(1), 0), None, None, None, None
+
+
+_gradient.register_autograd(_second_backward, setup_context=_remember)
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, indices: Tensor, padding: int, by_frequency: bool) -> Tensor:
+        ctx.save_for_backward(indices)
+        ctx.options = (weight.size(0), padding, by_frequency)
+        return F.embedding(indices, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        indices = ctx.saved_tensors[0].reshape(-1)
+        return _gradient(grad.reshape(indices.size(0), grad.size(-1)), indices, *ctx.options), None, None, None
+
+
+def embedding(
+    input: Tensor, weight: Tensor, padding_idx: int | None = None, max_norm: float | None = None,
+    norm_type: float = 2.0, scale_grad_by_freq: bool = False, sparse: bool = False,
+) -> Tensor:  # fmt: skip
+    """`torch.nn.functional.embedding`. A row's gradient is added in index order, in chunks."""
+    rows = weight.size(0) if weight.dim() == 2 else 0
+    if sparse or weight.dtype not in FLOATS or not -rows <= (padding_idx or 0) < rows:
+        # A sparse gradient adds nothing up, and PyTorch refuses the rest.
+        return F.embedding(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
+    if max_norm is not None:
+        torch.embedding_renorm_(weight.detach(), input.contiguous(), max_norm, norm_type)
+    padding = -1 if padding_idx is None else padding_idx % rows
+    return cast(Tensor, _Embedding.apply(weight, input, padding, scale_grad_by_freq))

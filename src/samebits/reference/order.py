@@ -1,0 +1,38 @@
+"""The constants and structures that fix the order of additions. Changing one changes bits."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+Reduce = Literal["sum", "mean", "prod", "amax", "amin", "last"]
+
+# What becomes of a destination's old value: it counts as a term, it stays only where no term arrives,
+# or it was never initialised and reads as zero.
+Old = Literal["include", "exclude", "zero"]
+
+# Terms in one chunk of a segment.
+CHUNK = 256
+
+# Interleaved accumulators for a row of a sparse matrix-vector product. Divides CHUNK.
+LANES = 8
+
+
+class Segments(NamedTuple):
+    """Terms grouped by destination: segment s holds the terms `order[offsets[s]:offsets[s + 1]]`."""
+
+    offsets: Tensor
+    terms: int
+    order: Tensor | None = None  # None: the terms are stored in that order
+    rows: Tensor | None = None  # None: segment s goes to row s
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    if not dtype.is_floating_point and not dtype.is_complex:
+        return torch.int64
+    return torch.promote_types(dtype, torch.float32)
+
+
+def bin_span(terms: int) -> int:
+    """Exponents per fixed-point bin, so that `terms` shifted 24-bit mantissas cannot overflow an int64."""
+    return 16 if terms <= 1 << 24 else 8 if terms <= 1 << 32 else 4

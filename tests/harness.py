@@ -1,0 +1,60 @@
+"""Ways to run a call through the override table, and to compare the bits that come out."""
+
+import hashlib
+from collections import Counter
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+
+import samebits
+from samebits.ops import backend
+from samebits.runtime import switch
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@contextmanager
+def counting():
+    """Yields a Counter that holds, on exit, the kernels that ran."""
+    before, ran = switch.ran.copy(), Counter()
+    yield ran
+    ran.update(switch.ran - before)
+
+
+@contextmanager
+def overridden(**options):
+    """The mode, with CPU calls sent through the whole table too."""
+    with mock.patch.object(switch, "all_on_cpu", True), samebits.reproducible(**options), counting() as ran:
+        yield ran
+
+
+def kernels_on_cpu():
+    from samebits import kernels
+
+    return mock.patch.object(backend, "backend_for", lambda tensor: kernels)
+
+
+def canonical(x):
+    """Bytes, with every NaN made the same one."""
+    x = x.detach().cpu().resolve_conj().contiguous()
+    if x.is_complex():
+        x = torch.view_as_real(x)
+    if x.is_floating_point():
+        x = x.masked_fill(x.isnan(), torch.nan)
+    return x.flatten().contiguous().view(torch.uint8) if x.numel() else torch.empty(0, dtype=torch.uint8)
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    wrong = (canonical(actual) != canonical(expected)).view(actual.numel(), actual.element_size()).any(1).nonzero()
+    at = wrong[:5, 0]
+    assert not len(wrong), (
+        f"{len(wrong)} of {actual.numel()} differ; at {at.tolist()}: "
+        f"{actual.cpu().flatten()[at].tolist()} for {expected.cpu().flatten()[at].tolist()}"
+    )
+
+
+def digest(x):
+    return hashlib.sha256(canonical(x).numpy().tobytes()).hexdigest()[:16]

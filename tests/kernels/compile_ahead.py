@@ -1,0 +1,70 @@
+"""Compiles the launches of the named cases for one GPU architecture, and prints what their code holds as JSON.
+
+Runs in a process of its own, because the interpreter cannot be switched off again.
+"""
+
+import json
+import re
+import sys
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
+
+from samebits.kernels.launch import OPTIONS, Kernel
+from tests.cases import CASES
+from tests.harness import kernels_on_cpu, overridden
+
+
+def compile_launch(jit, args, tensors, variables, warps, arch):
+    signature, constants, aligned = {}, {}, {}
+    for at, (name, value) in enumerate(zip(jit.arg_names, args, strict=True)):
+        if at >= variables or value is None:
+            signature[name], constants[name] = "constexpr", value
+        elif at >= tensors:
+            signature[name] = "i64"
+        else:
+            signature[name], aligned[at,] = mangle_type(value), [["tt.divisibility", 16]]
+    source = ASTSource(jit, signature, constants, aligned)
+    return triton.compile(source, target=GPUTarget("cuda", arch, 32), options={"num_warps": warps, **OPTIONS})
+
+
+def hazards(compiled):
+    ttir, ptx = compiled.asm["ttir"], compiled.asm["ptx"]
+    found = {
+        "float atomic": re.search(r"atomic_rmw[^\n]*(fadd|f16|f32|f64)", ttir)
+        or re.search(r"\b(atom|red)\.\S*f(16|32|64)", ptx),
+        "compare-and-swap": "atomic_cas" in ttir or re.search(r"\batom\.\S*cas", ptx),
+        "fused multiply-add": re.search(r"\bfma\.", ptx),
+        "flush to zero": ".ftz" in ptx,
+        "approximate division": re.search(r"div\.(full|approx)", ptx),
+    }
+    return [name for name, match in found.items() if match]
+
+
+def launches(names):
+    seen = []
+    with mock.patch.object(Kernel, "__call__", lambda *launch: seen.append(launch)), kernels_on_cpu(), overridden():
+        for case in CASES:
+            if case.name in names:
+                # Nothing runs, so keys must not be left as whatever memory held.
+                with mock.patch("torch.Tensor.new_empty", lambda self, *size, **kind: self.new_zeros(*size, **kind)):
+                    case()
+    return seen
+
+
+@triton.jit
+def _control(out, src):
+    triton.language.atomic_add(out, triton.language.load(src))
+
+
+if __name__ == "__main__":
+    arch, seen, report = int(sys.argv[1]), launches(sys.argv[2:]), {}
+    for kernel, _, warps, *args in seen:
+        compiled = compile_launch(kernel.jit, args, kernel.tensors, kernel.variables, warps, arch)
+        report.setdefault(compiled.name, []).extend(hazards(compiled))
+    floats = next(arg for launch in seen for arg in launch[3:5] if arg is not None and arg.is_floating_point())
+    report["_control"] = hazards(compile_launch(_control, [floats, floats], 2, 2, 1, arch))
+    print(json.dumps(report))

@@ -1,0 +1,38 @@
+"""Tiers 2 and 4: each kernel gives its reference's bits, in Triton's interpreter and on a GPU."""
+
+import os
+
+import pytest
+
+from tests.cases import CASES
+from tests.harness import assert_same_bits, digest, kernels_on_cpu, overridden
+from tests.reference.test_cases import GOLDEN
+
+pytest.importorskip("triton")
+each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+
+
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="the GPU runs these kernels instead")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the infinities that we feed it
+@each_case
+def test_interpreted(case):
+    with overridden():
+        expected = case()
+    with overridden() as ran, kernels_on_cpu():
+        actual = case()
+    assert ran[case.path]
+    assert_same_bits(actual, expected)
+
+
+@pytest.mark.gpu
+@each_case
+def test_on_gpu(case):
+    with overridden():
+        expected = case()
+    # The second call takes the direct launch.
+    for _ in range(2):
+        with overridden() as ran:
+            actual = case("cuda")
+        assert ran[case.path]
+        assert_same_bits(actual, expected)
+    assert digest(actual) == GOLDEN["digests"][case.name]

@@ -1,0 +1,45 @@
+"""Tier 3: every kernel compiles for each architecture, into code with nothing that could move a bit."""
+
+import json
+import os
+import pkgutil
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from tests.cases import CASES
+
+pytest.importorskip("triton")
+
+# Every branch of every kernel at least once. sm_90 gets all cases.
+SAMPLE = [
+    "rows bf16", "rows f64 alpha", "mean rows", "amax small", "small bf16 alpha", "bins bf16 alpha", "integers",
+    "last element", "last element far apart", "csc times vector", "csr times matrix",
+]  # fmt: skip
+
+
+def every_kernel():
+    from samebits import kernels
+    from samebits.kernels.launch import Kernel
+
+    modules = [import_module(f"samebits.kernels.{module.name}") for module in pkgutil.iter_modules(kernels.__path__)]
+    return {name for module in modules for name, value in vars(module).items() if isinstance(value, Kernel)}
+
+
+@pytest.mark.parametrize("arch", [80, 90, 120])
+def test_no_float_atomics_or_inexact_instructions(arch):
+    names = [case.name for case in CASES] if arch == 90 else SAMPLE
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.kernels.compile_ahead", str(arch), *names],
+        env={**os.environ, "TRITON_INTERPRET": "0"},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert report.pop("_control") == ["float atomic"]
+    assert report == {name: [] for name in every_kernel()}

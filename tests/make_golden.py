@@ -1,0 +1,18 @@
+"""Rewrites golden.json: `python -m tests.make_golden`. It changes an old digest only under a new numerics version."""
+
+import json
+from pathlib import Path
+
+from samebits.version import NUMERICS_VERSION
+from tests.cases import CASES
+from tests.harness import digest, overridden
+
+if __name__ == "__main__":
+    path = Path(__file__).with_name("golden.json")
+    old = json.loads(path.read_text())
+    with overridden():
+        digests = {case.name: digest(case()) for case in CASES}
+    changed = [name for name, value in digests.items() if old["digests"].get(name, value) != value]
+    if changed and old["numerics_version"] == NUMERICS_VERSION:
+        raise SystemExit(f"The bits of {changed} changed. If that is meant, raise NUMERICS_VERSION.")
+    path.write_text(json.dumps({"numerics_version": NUMERICS_VERSION, "digests": digests}, indent=2) + "\n")

@@ -1,0 +1,53 @@
+"""Tier 1: the references, reached through the override table, against float64 and the golden digests."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from samebits.version import NUMERICS_VERSION
+from tests.cases import CASES
+from tests.harness import digest, overridden
+
+GOLDEN = json.loads((Path(__file__).parents[1] / "golden.json").read_text())
+each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On one thread PyTorch writes duplicates in order, which makes it the oracle for "the last wins"."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@each_case
+def test_matches_pytorch_in_float64(case):
+    with overridden() as ran:
+        ours = case()
+    assert ran[case.path.replace("/small", "/segment")]
+    exact = case(wide=True)
+    if not (ours.is_floating_point() or ours.is_complex()):
+        assert torch.equal(ours, exact)
+        return
+    info, wide = torch.finfo(ours.dtype), ours.to(exact.dtype)
+    scale = float(exact[exact.isfinite()].abs().max())
+    # Half types get half an ulp for their one rounding. The rest is what the accumulator may lose.
+    lost = 16 * min(info.eps, torch.finfo(torch.float32).eps) * scale
+    torch.testing.assert_close(wide, exact, rtol=info.eps / 2, atol=lost + info.tiny * info.eps, equal_nan=True)
+    if not ours.is_complex():
+        zero = exact == 0
+        assert torch.equal(wide[zero].signbit(), exact[zero].signbit())
+
+
+@each_case
+def test_golden_digest(case):
+    with overridden():
+        assert digest(case()) == GOLDEN["digests"][case.name], "bits changed: raise NUMERICS_VERSION"
+
+
+def test_golden_digests_belong_to_this_numerics_version():
+    assert GOLDEN["numerics_version"] == NUMERICS_VERSION
+    assert sorted(GOLDEN["digests"]) == sorted(case.name for case in CASES)
