@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
 from functools import partial
+
+import torch
 
 from samebits.mode.scope import reproducible
 from samebits.runtime.flags import Flags
@@ -12,8 +13,9 @@ from samebits.runtime.flags import Flags
 @contextmanager
 def _pytorch(deterministic: bool, fill_memory: bool) -> Iterator[None]:
     before = Flags.current()
-    replace(before, deterministic=deterministic, warn_only=False, fill_memory=fill_memory).apply()
     try:
+        torch.use_deterministic_algorithms(deterministic)
+        torch.utils.deterministic.fill_uninitialized_memory = fill_memory  # type: ignore[attr-defined]
         yield
     finally:
         before.apply()
