@@ -12,10 +12,30 @@ from samebits.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from samebits import ops as ops
+    from samebits.check.probing import probe as probe
+    from samebits.check.result import ProbeResult as ProbeResult
+    from samebits.mode.checkpoint import rng_state as rng_state
+    from samebits.mode.checkpoint import set_rng_state as set_rng_state
+    from samebits.mode.data import SeededDataset as SeededDataset
+    from samebits.mode.data import make_generator as make_generator
+    from samebits.mode.data import rank_seed as rank_seed
+    from samebits.mode.data import seed_worker as seed_worker
+    from samebits.mode.scope import is_enabled as is_enabled
     from samebits.mode.scope import reproducible as reproducible
+    from samebits.mode.scope import set_seed as set_seed
 
 _HOMES: dict[str, str] = {
+    "probe": "samebits.check.probing",
+    "ProbeResult": "samebits.check.result",
+    "rng_state": "samebits.mode.checkpoint",
+    "set_rng_state": "samebits.mode.checkpoint",
+    "SeededDataset": "samebits.mode.data",
+    "make_generator": "samebits.mode.data",
+    "rank_seed": "samebits.mode.data",
+    "seed_worker": "samebits.mode.data",
+    "is_enabled": "samebits.mode.scope",
     "reproducible": "samebits.mode.scope",
+    "set_seed": "samebits.mode.scope",
 }
 
 __all__ = ["SamebitsError", "SamebitsWarning", "ops", *_HOMES]

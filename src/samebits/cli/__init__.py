@@ -3,6 +3,7 @@
 import click
 
 from samebits.cli.bench import bench
+from samebits.cli.run import run
 from samebits.version import __version__
 
 
@@ -13,3 +14,4 @@ def main() -> None:
 
 
 main.add_command(bench)
+main.add_command(run)

@@ -1,35 +1,118 @@
-"""Entering and leaving the mode."""
+"""The public ways into the mode."""
 
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+import functools
+import inspect
+import os
+import threading
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, TypeVar, cast
 
-import numpy as np
-import torch
+from samebits.mode import alerts, findings, stack
+from samebits.mode.settings import Settings
+from samebits.runtime.flags import uncompiled
 
-from samebits.mode import overrides
-from samebits.runtime import switch
-from samebits.runtime.flags import Flags
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
-@contextmanager
-def reproducible(
-    seed: int = 0, deterministic: bool = True, *, warn_only: bool = False, fill_memory: bool = False
-) -> Iterator[None]:
-    """Make the enclosed code repeat bit for bit."""
-    flags, on, python, numpy = Flags.current(), switch.on, random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(range(torch.cuda.device_count())):
-        try:
-            random.seed(seed)
-            np.random.seed(seed)
-            torch.manual_seed(seed)
-            if deterministic:
-                overrides.install()
-                Flags(True, warn_only, fill_memory, True, False).apply()
-                switch.on = True
-            yield
-        finally:
-            switch.on = on
-            flags.apply()
-            random.setstate(python)
-            np.random.set_state(numpy)
+class reproducible:
+    """Make a block or a function repeat bit for bit. On leaving, every generator, flag and variable is put back.
+
+    The mode belongs to the process, not to a thread. It nests, and one object can be entered any number of times.
+
+    Args:
+        seed: Seeds Python, NumPy, torch's CPU generator and every GPU. From 0 to 2**64 - 1.
+        deterministic: False only seeds, and suspends the mode of an enclosing block.
+        warn_only: An op with no deterministic path warns once and is listed in the report, instead of raising.
+        fill_memory: Fill `torch.empty` and its kin with NaN, to expose reads of uninitialised memory. It costs time.
+        threads: torch's CPU thread count, which some CPU results depend on. None leaves it.
+        run_dir: Where to write `reproducibility_report.json`.
+    """
+
+    _used = True
+
+    def __init__(
+        self,
+        seed: int = 0,
+        deterministic: bool = True,
+        *,
+        warn_only: bool = False,
+        fill_memory: bool = False,
+        threads: int | None = None,
+        run_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if callable(seed):
+            raise TypeError("As a decorator, reproducible needs its parentheses: write @samebits.reproducible().")
+        self._settings = Settings(seed, deterministic, warn_only, fill_memory, threads, cast(str, run_dir)).checked()
+        self._stays: list[tuple[int, stack.Stay]] = []
+        self._used = False
+
+    @uncompiled
+    def __enter__(self) -> None:
+        self._used = True
+        self._stays.append((threading.get_ident(), stack.enter(self._settings)))
+
+    @uncompiled
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        alerts.add_remedy(error)
+        stays = self._stays[:]
+        # A generator may be finished by another thread than the one that started it.
+        mine = next((pair for pair in reversed(stays) if pair[0] == threading.get_ident()), stays[-1])
+        self._stays.remove(mine)
+        stack.leave(mine[1])
+
+    def __call__(self, function: _F) -> _F:
+        self._used = True
+        if inspect.isclass(function) or inspect.isasyncgenfunction(function) or not callable(function):
+            raise TypeError(f"reproducible can't decorate {function!r}. Use `with samebits.reproducible():` inside it.")
+
+        # Each call has a copy of its own, since generators and coroutines interleave within one thread.
+        def fresh() -> reproducible:
+            seed, deterministic, warn_only, fill_memory, threads, run_dir = self._settings
+            return reproducible(
+                seed, deterministic, warn_only=warn_only, fill_memory=fill_memory, threads=threads, run_dir=run_dir
+            )
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with fresh():
+                return function(*args, **kwargs)
+
+        def generate(*args: Any, **kwargs: Any) -> Any:
+            with fresh():
+                return (yield from function(*args, **kwargs))
+
+        async def wait(*args: Any, **kwargs: Any) -> Any:
+            with fresh():
+                return await function(*args, **kwargs)
+
+        wrapper: Callable[..., Any] = call
+        if inspect.isgeneratorfunction(function):
+            wrapper = generate
+        elif inspect.iscoroutinefunction(function):
+            wrapper = wait
+        return cast(_F, functools.wraps(function)(wrapper))
+
+    def __del__(self) -> None:
+        if not self._used:
+            findings.warn(
+                "samebits.reproducible() did nothing, since it was never entered. "
+                "Write `with samebits.reproducible():`, or call samebits.set_seed()."
+            )
+
+
+@uncompiled
+def set_seed(seed: int, deterministic: bool = True) -> None:
+    """Enter the mode for the rest of the process, or of the `reproducible` block around the call.
+
+    `warn_only` and `fill_memory` stay as that block, or `samebits run`, set them.
+    """
+    outer = stack.settings() or Settings()
+    stack.enter(Settings(seed, deterministic, outer.warn_only, outer.fill_memory).checked(), lasting=True)
+
+
+def is_enabled() -> bool:
+    """Whether the mode is on, with `deterministic=True`."""
+    settings = stack.settings()
+    return settings is not None and settings.deterministic

@@ -1,31 +1,122 @@
 """PyTorch's process-wide determinism flags, read and written as one value."""
 
-from dataclasses import dataclass
+import functools
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.utils.deterministic
 
+_INDUCTOR = "torch._inductor.config"
+_F = TypeVar("_F", bound=Callable[..., Any])
 
-@dataclass(frozen=True)
-class Flags:
+_lock = threading.RLock()
+_strict_calls = 0
+# What `strictly` owes PyTorch's warn_only flag once its last call ends.
+_owed_warn_only = False
+
+
+class Flags(NamedTuple):
     deterministic: bool
     warn_only: bool
+    inductor_deterministic: bool
     fill_memory: bool
     cudnn_deterministic: bool
     cudnn_benchmark: bool
+    cudnn_attention: bool
 
     @classmethod
     def current(cls) -> "Flags":
         return cls(
             torch.are_deterministic_algorithms_enabled(),
-            torch.is_deterministic_algorithms_warn_only_enabled(),
+            warn_only(),
+            _inductor_deterministic(),
             torch.utils.deterministic.fill_uninitialized_memory,  # type: ignore[attr-defined]
             torch.backends.cudnn.deterministic,
             torch.backends.cudnn.benchmark,
+            torch.backends.cuda.cudnn_sdp_enabled(),
         )
 
     def apply(self) -> None:
-        torch.use_deterministic_algorithms(self.deterministic, warn_only=self.warn_only)
-        torch.utils.deterministic.fill_uninitialized_memory = self.fill_memory  # type: ignore[attr-defined]
-        torch.backends.cudnn.deterministic = self.cudnn_deterministic
-        torch.backends.cudnn.benchmark = self.cudnn_benchmark
+        global _owed_warn_only
+        # The public setter always imports the compiler, which takes over a second.
+        if self.inductor_deterministic != _inductor_deterministic():
+            importlib.import_module(_INDUCTOR).deterministic = self.inductor_deterministic  # type: ignore[attr-defined]
+        with _lock:
+            _owed_warn_only = self.warn_only and _strict_calls > 0
+            torch._C._set_deterministic_algorithms(self.deterministic, warn_only=self.warn_only and not _strict_calls)
+        torch._C._set_deterministic_fill_uninitialized_memory(self.fill_memory)
+        # The attributes refuse writes after `torch.backends.disable_global_flags()`, which torch's test tools call.
+        torch._C._set_cudnn_deterministic(self.cudnn_deterministic)
+        torch._C._set_cudnn_benchmark(self.cudnn_benchmark)
+        torch.backends.cuda.enable_cudnn_sdp(self.cudnn_attention)
+
+
+def _inductor_deterministic() -> bool:
+    return bool(getattr(sys.modules.get(_INDUCTOR), "deterministic", os.getenv("TORCHINDUCTOR_DETERMINISTIC") == "1"))
+
+
+def warn_only() -> bool:
+    """PyTorch's warn_only flag, as it is apart from `strictly`."""
+    with _lock:
+        return _owed_warn_only or torch.is_deterministic_algorithms_warn_only_enabled()
+
+
+@contextmanager
+def strictly() -> Iterator[None]:
+    """Clear PyTorch's warn_only flag for one call. The flag is global, so overlapping calls are counted."""
+    global _strict_calls, _owed_warn_only
+    with _lock:
+        _strict_calls += 1
+        if torch.is_deterministic_algorithms_warn_only_enabled():
+            _owed_warn_only = True
+            torch._C._set_deterministic_algorithms(torch.are_deterministic_algorithms_enabled(), warn_only=False)
+    try:
+        yield
+    finally:
+        with _lock:
+            _strict_calls -= 1
+            _settle()
+
+
+def _settle() -> None:
+    global _owed_warn_only
+    if _owed_warn_only and not _strict_calls:
+        _owed_warn_only = False
+        torch._C._set_deterministic_algorithms(torch.are_deterministic_algorithms_enabled(), warn_only=True)
+
+
+def _forget_other_threads() -> None:
+    global _lock, _strict_calls
+    _lock, _strict_calls = threading.RLock(), 0
+    _settle()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)
+
+
+def guard_cudnn_benchmark(allow: Callable[[], bool]) -> None:
+    """From now on, cuDNN benchmarking goes on only when `allow()` agrees."""
+    original = torch._C._set_cudnn_benchmark
+
+    def set_benchmark(value: bool) -> None:
+        original(False if value is True and not allow() else value)
+
+    torch._C._set_cudnn_benchmark = set_benchmark  # type: ignore[assignment]
+    vars(type(torch.backends.cudnn))["benchmark"].setter = set_benchmark
+
+
+def uncompiled(function: _F) -> _F:
+    """Keep `torch.compile` from tracing into a function, without importing the compiler for those who don't use it."""
+    hidden = torch._disable_dynamo(function)  # type: ignore[attr-defined]
+
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        return (hidden if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return functools.wraps(function)(choose)  # type: ignore[return-value]

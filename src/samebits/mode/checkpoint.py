@@ -1,0 +1,113 @@
+"""Generator state for checkpoints. docs/formats.md describes it."""
+
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from samebits.errors import FormatError
+from samebits.mode import findings, seeding, streams
+from samebits.mode.settings import current_rank
+from samebits.runtime import generators
+
+FORMAT = "samebits-rng-state"
+FORMAT_VERSION = 1
+_FIELDS = ("rank", "python", "numpy", "torch", "gpus", "streams")
+_MAX_DEPTH = 4
+
+
+def rng_state() -> dict[str, Any]:
+    """The state of the global generators of Python, NumPy, torch and every GPU. It starts CUDA if there is a GPU.
+
+    It holds only tensors and plain values, so `torch.load(..., weights_only=True)` accepts it.
+    """
+    version, words, gauss = random.getstate()
+    return {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "rank": current_rank(),
+        "python": {"version": version, "words": list(words), "gauss_next": gauss},
+        "numpy": _to_plain(np.random.get_state(legacy=False)),
+        "torch": torch.get_rng_state(),
+        "gpus": generators.gpu_states(),
+        "streams": None if streams.process is None else dict(streams.current().counts),
+    }
+
+
+def set_rng_state(state: Mapping[str, Any]) -> None:
+    """Restore what `rng_state` returned. If it doesn't fit this process, raise and change nothing."""
+    _check_format(state)
+    gpus = generators.gpu_states()
+    if set(state["gpus"]) != set(gpus):
+        raise FormatError(
+            f"The RNG state was saved with the GPUs {list(state['gpus'])}, but this process has {list(gpus)}, so the "
+            "run can't continue as it would have. Set CUDA_VISIBLE_DEVICES to match, or call samebits.set_seed() "
+            "instead to go on with other random numbers."
+        )
+    if state["rank"] != current_rank():
+        raise FormatError(
+            f"The RNG state was saved by rank {state['rank']!r}, but this is rank {current_rank()}. "
+            "Save one state for each rank, and give each rank its own."
+        )
+    restore = seeding.save_cpu()
+    try:
+        _apply(state)
+    except (TypeError, ValueError, LookupError, RuntimeError, AttributeError, OverflowError) as error:
+        restore()
+        generators.set_gpu_states(gpus)
+        raise FormatError(
+            f"The RNG state is damaged, or is for other kinds of generator ({type(error).__name__}: {error}). "
+            "Pass what samebits.rng_state() returned, unchanged."
+        ) from error
+    if state["streams"] and streams.process is None:
+        findings.warn(
+            "The RNG state was saved under `samebits run`, which seeded generators that have no seed of their own. "
+            "Resume under `samebits run` too, or they will be random."
+        )
+
+
+def _check_format(state: Mapping[str, Any]) -> None:
+    if not isinstance(state, Mapping) or state.get("format") != FORMAT:
+        raise FormatError(
+            f'This {type(state).__name__} is not an RNG state: it lacks "format": "{FORMAT}". '
+            "Pass what samebits.rng_state() returned."
+        )
+    version = state.get("format_version")
+    if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
+        raise FormatError(
+            f"The RNG state has format_version {version!r}, and this samebits reads up to {FORMAT_VERSION}. "
+            "Upgrade samebits."
+        )
+    for name in _FIELDS:
+        if name not in state or (name == "gpus" and not isinstance(state[name], Mapping)):
+            raise FormatError(f"The RNG state lacks {name!r}. Pass what samebits.rng_state() returned, unchanged.")
+
+
+def _apply(state: Mapping[str, Any]) -> None:
+    python = state["python"]
+    random.setstate((python["version"], tuple(python["words"]), python["gauss_next"]))
+    np.random.set_state(_from_plain(state["numpy"], _MAX_DEPTH))
+    # `torch.load(map_location="cuda")` moves these too.
+    torch.set_rng_state(state["torch"].cpu())
+    generators.set_gpu_states({name: tensor.cpu() for name, tensor in state["gpus"].items()})
+    if streams.process is not None and state["streams"] is not None:
+        streams.current().counts = {str(site): int(count) for site, count in state["streams"].items()}
+
+
+def _to_plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _to_plain(item) for key, item in value.items()}
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def _from_plain(value: Any, depth: int) -> Any:
+    if not depth:
+        raise ValueError(f"NumPy's state is nested deeper than the limit of {_MAX_DEPTH} levels")
+    if isinstance(value, Mapping):
+        # NumPy would take any position, and then read outside the generator's table.
+        if not 0 <= value.get("pos", 0) <= 624:
+            raise ValueError(f"NumPy's position is {value['pos']}")
+        return {key: _from_plain(item, depth - 1) for key, item in value.items()}
+    return np.array(value, dtype=np.uint64) if isinstance(value, list) else value

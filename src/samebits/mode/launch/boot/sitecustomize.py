@@ -1,0 +1,48 @@
+"""Starts the mode in each Python process under `samebits run`, which puts this folder first on PYTHONPATH.
+
+Any Python may run this file, so it keeps to old syntax and loads samebits by its location.
+"""
+
+import os
+import sys
+
+_BOOT = os.path.dirname(os.path.abspath(__file__))
+
+
+def _start() -> None:
+    import importlib.util
+
+    if "samebits" not in sys.modules:
+        package = os.path.dirname(os.path.dirname(os.path.dirname(_BOOT)))
+        spec = importlib.util.spec_from_file_location("samebits", os.path.join(package, "__init__.py"))
+        assert spec is not None and spec.loader is not None
+        sys.modules["samebits"] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    importlib.import_module("samebits.mode.launch.start").start()
+
+
+def _run_the_hidden_sitecustomize() -> None:
+    this = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ImportError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, this)
+
+
+sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _BOOT]
+if "SAMEBITS_RUN" in os.environ:
+    if sys.hexversion < 0x030B0000:
+        sys.stderr.write("samebits: " + sys.executable + " is older than Python 3.11, and runs without the mode.\n")
+    else:
+        try:
+            _start()
+        except Exception:
+            # Python would print one line and run the script anyway, as if it were going to repeat.
+            sys.excepthook(*sys.exc_info())
+            sys.stderr.write("samebits: the mode could not start, so the script was not run.\n")
+            sys.stderr.flush()
+            os._exit(2)
+_run_the_hidden_sitecustomize()

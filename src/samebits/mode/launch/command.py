@@ -1,0 +1,97 @@
+"""Turns what the user typed into a command and an environment, and becomes that command."""
+
+import os
+import re
+import shutil
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, NoReturn
+
+from samebits.errors import SettingError
+from samebits.mode import environment
+from samebits.mode.launch import handover
+
+
+class Command(NamedTuple):
+    argv: list[str]
+    # The user's file, where the command names one.
+    script: str | None = None
+
+
+def resolve(words: Sequence[str]) -> Command:
+    """`words` is `script ARGS`, `-m module ARGS` or `-- program ARGS`."""
+    if not words or list(words) in (["--"], ["-m"]):
+        raise SettingError("Nothing to run. Give a script, `-m MODULE`, or `-- PROGRAM`.")
+    if words[0] == "-m":
+        return Command([sys.executable, *words])
+    if words[0] != "--":
+        if not os.path.exists(words[0]):
+            hint = f"To run the program of that name, write `-- {words[0]} ...`." if _find(words[0]) else ""
+            raise SettingError(f"There is no script {words[0]!r} in {os.getcwd()}. {hint}".strip())
+        return Command([sys.executable, *words], words[0])
+    name, *arguments = words[1:]
+    program = _find(name)
+    if program is None and name.endswith(".py") and os.path.isfile(name):
+        return Command([sys.executable, "--", name, *arguments], name)
+    if program is None:
+        raise SettingError(f"There is no program {name!r} on PATH, or it isn't executable.")
+    if re.fullmatch(r"python[\d.t]*", os.path.basename(name)):
+        _refuse_isolation(arguments)
+    return Command([program, *arguments], next((word for word in arguments if word.endswith(".py")), None))
+
+
+def _find(name: str) -> str | None:
+    # The second place serves a virtual environment that isn't activated.
+    return shutil.which(name) or shutil.which(name, path=os.path.dirname(sys.executable))
+
+
+def _refuse_isolation(arguments: Sequence[str]) -> None:
+    words = iter(arguments)
+    for word in words:
+        option = re.match(r"-([^-cmWX]*)([cmWX]?)(.*)", word)
+        if option is None:
+            return
+        if set(option[1]) & set("IES"):
+            raise SettingError(f"Python's option {word} would keep the mode from starting. Leave out -I, -E and -S.")
+        if option[2] in ("c", "m"):
+            return
+        if option[2] and not option[3]:
+            next(words, None)
+
+
+def prepare(run: handover.Run, environ: Mapping[str, str]) -> dict[str, str]:
+    """The environment in which every Python process starts under the mode."""
+    if os.name != "posix":
+        raise SettingError(
+            "samebits run needs Linux or macOS. Here, set PYTHONHASHSEED=0 and call samebits.set_seed()."
+        )
+    if os.pathsep in handover.BOOT:
+        raise SettingError(
+            f"PYTHONPATH can't hold {handover.BOOT!r}. Install samebits in a path with no {os.pathsep!r}."
+        )
+    prepared = {**environ, **environment.defaults(environ)}
+    prepared.pop(handover.LINEAGE, None)
+    if environment.parse_hash_seed(prepared.get("PYTHONHASHSEED")) is None:
+        prepared["PYTHONHASHSEED"] = "0"
+    prepared["PYTHONPATH"] = handover.python_path(environ)
+    # Inductor reads it when imported, which spares that import to the processes that never compile.
+    prepared["TORCHINDUCTOR_DETERMINISTIC"] = "1"
+    prepared[handover.RUN] = run.dump()
+    return prepared
+
+
+def become(command: Command, environ: Mapping[str, str]) -> NoReturn:
+    """Replace this process, so that the command has its pid, terminal, signals and exit status."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # Python ignores these, and a program that isn't Python would inherit that.
+    for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored, signal.SIG_DFL)
+    # Under another `samebits run`, os.execve would make this run a child of that one.
+    execve = getattr(os.execve, "__wrapped__", os.execve)
+    try:
+        execve(command.argv[0], command.argv, environ)
+    except OSError as error:
+        raise SettingError(f"Can't start {command.argv[0]!r}: {error.strerror}.") from error
+    raise AssertionError("execve returned")

@@ -1,0 +1,68 @@
+"""Gives a seed from the run's streams to each generator that would take one from the operating system."""
+
+import functools
+import os
+import sys
+from typing import Any
+
+from samebits.errors import SamebitsError
+from samebits.mode import streams
+from samebits.mode.launch.imports import after_import
+
+# The seed of this process's global generators. A library that is imported later starts from it too.
+global_seed = 0
+
+
+def install() -> None:
+    after_import("random", _take_over_random)
+    after_import("numpy.random", _take_over_numpy)
+
+
+def reseed_globals(seed: int) -> None:
+    """Seed the global generators that are loaded, and those that load later."""
+    global global_seed
+    global_seed = seed
+    if "random" in sys.modules:
+        sys.modules["random"].seed(seed)
+    if "numpy.random" in sys.modules:
+        _seed_numpy(sys.modules["numpy.random"])
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(seed)
+
+
+def _take_over_random(random: Any) -> None:
+    original = random.Random.seed
+
+    @functools.wraps(original)
+    def seed(self: Any, a: Any = None, version: int = 2) -> None:
+        # Two runs at once must not pick the same names for their temporary files.
+        if a is None and streams.call_site()[0] != "tempfile":
+            a = streams.draw("random")
+        original(self, a, version)
+
+    random.Random.seed = seed
+    random.seed = random._inst.seed
+    random.seed(global_seed)
+    # After the hook by which `random` reseeds itself from the operating system in a forked child.
+    os.register_at_fork(after_in_child=lambda: random.seed(global_seed))
+
+
+def _take_over_numpy(random: Any) -> None:
+    # Every unseeded generator, of any kind and however it was imported, makes a SeedSequence, which calls this name.
+    random.bit_generator.randbits = lambda bits: 1
+    if random.SeedSequence().entropy != 1:
+        version = sys.modules["numpy"].__version__
+        raise SamebitsError(f"samebits can't seed the generators of NumPy {version}. Upgrade samebits.")
+    random.bit_generator.randbits = lambda bits: _bits(streams.draw("numpy"), bits)
+    _seed_numpy(random)
+
+
+def _seed_numpy(random: Any) -> None:
+    random.seed(global_seed if global_seed < 2**32 else [global_seed & 0xFFFFFFFF, global_seed >> 32])
+
+
+def _bits(key: int, bits: int) -> int:
+    value = key
+    for word in range(1, -(-bits // 128)):
+        value |= streams.derive(key, word) << 128 * word
+    return value & (1 << bits) - 1

@@ -1,0 +1,79 @@
+"""Runs code just after a module is imported, so that a process pays only for the libraries that it uses."""
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from threading import local
+from types import ModuleType
+from typing import Any
+
+Action = Callable[[Any], None]
+
+_actions: dict[str, list[Action]] = {}
+_thread = local()
+
+
+def after_import(name: str, action: Action) -> None:
+    """Call `action(module)` once: now if the module is loaded, and otherwise before its importer gets it."""
+    if _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        _actions.setdefault(name, []).append(action)
+
+
+def after_own_imports(action: Callable[[], None]) -> None:
+    """Call `action` once no samebits module is half imported, as one is while its own `import torch` runs."""
+    if getattr(_thread, "own_depth", 0):
+        _thread.postponed = action
+    else:
+        action()
+
+
+def missed() -> list[str]:
+    """Modules that were loaded behind our back."""
+    return [name for name in _actions if sys.modules.get(name) is not None]
+
+
+class _Finder:
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in _actions and not (name.startswith("samebits.") and "torch" in _actions):
+            return None
+        # Other finders that wrap loaders search sys.meta_path too, and would come back here.
+        searching = vars(_thread).setdefault("searching", set())
+        if name in searching:
+            return None
+        searching.add(name)
+        try:
+            for finder in sys.meta_path:
+                spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+                if spec is not None:
+                    if spec.loader is not None:
+                        spec.loader = _Loader(spec.loader, name)  # type: ignore[assignment]
+                    return spec
+        finally:
+            searching.remove(name)
+        return None
+
+
+class _Loader:
+    def __init__(self, loader: Any, name: str) -> None:
+        self._loader, self._name = loader, name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(self._loader, attribute)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        own = self._name.startswith("samebits.")
+        _thread.own_depth = getattr(_thread, "own_depth", 0) + own
+        try:
+            self._loader.exec_module(module)
+        finally:
+            _thread.own_depth -= own
+        if own and not _thread.own_depth and "postponed" in vars(_thread):
+            vars(_thread).pop("postponed")()
+        for action in _actions.pop(self._name, ()):
+            action(module)

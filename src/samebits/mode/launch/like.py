@@ -1,0 +1,99 @@
+"""`samebits run --like`: what can be taken over from an earlier report, and what still differs."""
+
+from collections.abc import Mapping
+
+from samebits.errors import FormatError, SettingError
+from samebits.mode import environment
+from samebits.mode.settings import Settings, checked_integer
+from samebits.report import Report
+
+_COMPARED = (
+    "seed",
+    "deterministic",
+    "warn_only",
+    "fill_memory",
+    "samebits_version",
+    "numerics_version",
+    "python_version",
+    "pytorch_version",
+    "platform",
+    "cpu_model",
+    "cpu_count",
+    "cpu_instruction_set",
+    "cuda_version",
+    "cudnn_version",
+    "driver_version",
+    "device_count",
+    "device_name",
+    "git_commit",
+)
+# Each can run the ones before it.
+_INSTRUCTION_SETS = ("DEFAULT", "AVX2", "AVX512")
+_MOST_PACKAGES_NAMED = 20
+
+
+def settings(earlier: Report) -> Settings:
+    try:
+        if earlier["hash_seed"] is not None:
+            checked_integer("hash_seed", earlier["hash_seed"], 0, 2**32 - 1)
+        threads = earlier["at_start"]["threads"]
+        return Settings(earlier["seed"], True, earlier["warn_only"], earlier["fill_memory"], threads).checked()
+    except SettingError as error:
+        raise FormatError(f"The report is damaged: {error}") from None
+
+
+def variables(earlier: Report, environ: Mapping[str, str]) -> dict[str, str]:
+    """`environ` with the earlier run's values. Only listed names are taken, whatever else the file holds."""
+    recorded = earlier["at_start"]["environment"]
+    taken = {name: value for name, value in environ.items() if name not in environment.PORTABLE}
+    for name in environment.PORTABLE:
+        # A value that the mode refuses here gives way to the default, and shows among the differences.
+        if name in recorded and not environment.faults({name: recorded[name]}):
+            taken[name] = recorded[name]
+    if earlier["hash_seed"] is not None:
+        taken["PYTHONHASHSEED"] = str(earlier["hash_seed"])
+    taken.pop("ATEN_CPU_CAPABILITY", None)
+    return taken
+
+
+def can_lower(native: str, wanted: str) -> bool:
+    """Whether torch can be told to use `wanted` on a CPU that has `native`. A higher set would crash it."""
+    known = {native, wanted} <= set(_INSTRUCTION_SETS)
+    return known and _INSTRUCTION_SETS.index(wanted) < _INSTRUCTION_SETS.index(native)
+
+
+def differences(earlier: Report, now: Report) -> list[str]:
+    """A line for each thing that may give this run other bits than the earlier one."""
+    lines = _changed({name: earlier[name] for name in _COMPARED}, {name: now[name] for name in _COMPARED})
+    before, after = (
+        {
+            "threads": start["threads"],
+            **{f"tf32 {name}": value for name, value in start["tf32"].items()},
+            **{name: start["environment"].get(name) for name in environment.PORTABLE},
+        }
+        for start in (earlier["at_start"], now["at_start"])
+    )
+    lines += _changed(before, after)
+    packages = [f"package {line}" for line in _changed(earlier["packages"], now["packages"])]
+    lines += packages[:_MOST_PACKAGES_NAMED]
+    if len(packages) > _MOST_PACKAGES_NAMED:
+        lines.append(f"and {len(packages) - _MOST_PACKAGES_NAMED} more packages")
+    if earlier["hash_seed"] is None:
+        lines.append("hash_seed: it was random, and can't be recovered")
+    if not earlier["launcher"]:
+        lines.append("launcher: that run had none, so its unseeded generators and directory order can't be recovered")
+    for run, which in ((earlier, "that run"), (now, "this run")):
+        if run["git_dirty"]:
+            lines.append(f"git_dirty: the code of {which} has uncommitted changes")
+    if earlier["nondeterministic_ops"]:
+        lines.append(f"nondeterministic_ops: that run used {earlier['nondeterministic_ops']!r}")
+    return lines
+
+
+def _changed(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
+    # repr keeps a file's control characters away from the terminal.
+    return [
+        f"{repr(name)[1:-1]}: was {before.get(name)!r}, is {after.get(name)!r}"
+        for name in {**before, **after}
+        if before.get(name) != after.get(name)
+    ]

@@ -1,0 +1,69 @@
+"""Everything that `samebits run` settles before the command starts."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from samebits import report
+from samebits.errors import FormatError
+from samebits.mode import environment
+from samebits.mode.launch import command, like
+from samebits.mode.launch.handover import Run
+from samebits.mode.settings import Settings
+
+
+class Plan(NamedTuple):
+    environ: dict[str, str]
+    # What differs from the report given to `--like`.
+    unmatched: list[str]
+
+
+def make(target: command.Command, options: Mapping[str, Any], like_path: str | None) -> Plan:
+    """`options` holds the fields of `Settings` that the user gave, which win over the report's."""
+    earlier = None if like_path is None else report.read(like_path)
+    settings = (Settings() if earlier is None else like.settings(earlier))._replace(**options).checked()
+    if settings.run_dir is not None:
+        settings = settings._replace(run_dir=os.path.abspath(settings.run_dir))
+    environ = dict(os.environ) if earlier is None else like.variables(earlier, os.environ)
+    if "threads" in options:
+        # NumPy's BLAS has a thread pool of its own.
+        environ |= dict.fromkeys(environment.THREAD_VARIABLES, str(settings.threads))
+    run = Run(settings, None if earlier is None else earlier["at_start"]["tf32"])
+    environ = command.prepare(run, environ)
+    if earlier is None and settings.run_dir is None:
+        return Plan(environ, [])
+
+    now = _foresee(run, environ, target)
+    if earlier is not None and like.can_lower(now["cpu_instruction_set"], earlier["cpu_instruction_set"]):
+        now["cpu_instruction_set"] = earlier["cpu_instruction_set"]
+        environ["ATEN_CPU_CAPABILITY"] = earlier["cpu_instruction_set"].lower()
+    if settings.run_dir is not None:
+        from samebits.mode import reporting
+
+        # The script writes its own on importing torch. This one stands if it never does, or only its children do.
+        reporting.write_first(Path(settings.run_dir, report.file_name(now["rank"])), now)
+    return Plan(environ, [] if earlier is None else like.differences(earlier, now))
+
+
+def _foresee(run: Run, environ: Mapping[str, str], target: command.Command) -> report.Report:
+    """The report that the command would write. This process is about to be replaced, so it can take on its settings."""
+    for name in environment.RECORDED:
+        os.environ.pop(name, None)
+        if name in environ:
+            os.environ[name] = environ[name]
+
+    import torch
+
+    from samebits.mode import reporting
+    from samebits.runtime import libraries
+
+    if run.settings.threads is not None:
+        torch.set_num_threads(run.settings.threads)
+    if run.tf32 is not None:
+        try:
+            libraries.set_tf32_settings(run.tf32)
+        except (RuntimeError, TypeError) as error:
+            raise FormatError(f"The report's tf32 settings can't be applied: {error}") from None
+    described = reporting.describe(run.settings, target.script)
+    return described | {"launcher": True, "hash_seed": int(environ["PYTHONHASHSEED"])}

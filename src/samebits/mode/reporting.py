@@ -1,0 +1,111 @@
+"""The report of one stay in the mode: written on entry, after each finding, and on leaving."""
+
+import os
+import threading
+from datetime import UTC, datetime
+from pathlib import Path
+
+from samebits import report
+from samebits.errors import FormatError, SettingError
+from samebits.mode import environment, findings, machine, streams
+from samebits.mode.settings import Settings, current_rank
+from samebits.report import Report
+from samebits.runtime import switch
+from samebits.version import NUMERICS_VERSION, __version__
+
+
+def describe(settings: Settings, script: str | None = None) -> Report:
+    """A report on this process as it is now, with no findings yet."""
+    return {
+        "format": report.FORMAT,
+        "format_version": report.FORMAT_VERSION,
+        "samebits_version": __version__,
+        "numerics_version": NUMERICS_VERSION,
+        "timestamp_utc": datetime.now(UTC).isoformat(timespec="microseconds"),
+        "seed": settings.seed,
+        "deterministic": settings.deterministic,
+        "warn_only": settings.warn_only,
+        "fill_memory": settings.fill_memory,
+        "launcher": streams.process is not None,
+        "rank": current_rank(),
+        "hash_seed": environment.hash_seed(),
+        **machine.software(),
+        **machine.gpus(),
+        **machine.commit(script),
+        **machine.changeable(),
+        "at_start": machine.changeable(),
+        **{field: [] for field in report.FINDINGS},
+        **machine.packages(),
+    }
+
+
+def write_first(path: Path, first: Report) -> None:
+    """Fail before the work starts, and not after it, if the report can't be written."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with report.locked(path.parent):
+            report.write(path, first)
+    except OSError as error:
+        raise SettingError(
+            f"Can't write the report in {str(path.parent)!r}: {error.strerror}. Choose a writable run directory."
+        ) from error
+
+
+class Reporter:
+    """Keeps a report up to date. Its owner describes the run; other processes of the run only add their findings."""
+
+    def __init__(self, settings: Settings, owner: bool = True) -> None:
+        assert settings.run_dir is not None
+        self._path = Path(settings.run_dir).absolute() / report.file_name(current_rank())
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
+        self._ran_before = dict(switch.ran)
+        self._found: dict[str, set[str]] = {field: set() for field in report.FINDINGS}
+        self._own = describe(settings) if owner else None
+        if self._own is not None:
+            write_first(self._path, self._own)
+        findings.listeners.append(self._note)
+
+    def flush(self) -> None:
+        """Write if kernels have run that the report doesn't list yet."""
+        if not self._kernels() <= self._found["kernels"]:
+            self._write()
+
+    def close(self) -> None:
+        findings.listeners.remove(self._note)
+        if self._own is not None and self._pid == os.getpid():
+            self._write()
+        else:
+            self.flush()
+
+    def _kernels(self) -> set[str]:
+        return {name for name, calls in dict(switch.ran).items() if calls > self._ran_before.get(name, 0)}
+
+    def _note(self, field: str, entry: str) -> None:
+        if entry not in self._found[field]:
+            self._found[field].add(entry)
+            self._write()
+
+    def _write(self) -> None:
+        if self._pid != os.getpid():
+            self._pid, self._own, self._lock = os.getpid(), None, threading.RLock()
+        self._found["kernels"] |= self._kernels()
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._lock, report.locked(self._path.parent):
+                report.write(self._path, self._merged())
+        except (OSError, FormatError) as error:
+            # Raising would cost the user the run's results, or hide the error that ended it.
+            findings.warn(f"The report {self._path} is out of date, since it could not be written: {error}")
+
+    def _merged(self) -> Report:
+        try:
+            merged = report.read(self._path)
+        except FormatError:
+            if self._own is None:
+                raise
+            merged = self._own
+        # Another timestamp means that a later process took the report over, as rank 0 does from torchrun.
+        if self._own is not None and merged["timestamp_utc"] == self._own["timestamp_utc"]:
+            merged = merged | machine.gpus() | machine.changeable()
+        return merged | {field: sorted({*merged[field], *found}) for field, found in self._found.items()}

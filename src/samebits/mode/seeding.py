@@ -1,0 +1,37 @@
+"""The global generators of Python, NumPy and torch: seeding, saving and restoring them."""
+
+import random
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from samebits.runtime import generators
+
+
+def seed_cpu(seed: int) -> None:
+    """Below 2**32, the same as `random.seed`, `np.random.seed` and `torch.manual_seed` by hand."""
+    random.seed(seed)
+    np.random.seed(seed if seed < 2**32 else [seed & 0xFFFFFFFF, seed >> 32])
+    torch.default_generator.manual_seed(seed)
+
+
+def seed_all(seed: int) -> None:
+    seed_cpu(seed)
+    # A graph's replays draw from the generator as it is then, so a seed given during capture could not act.
+    if not generators.capturing():
+        torch.manual_seed(seed)
+
+
+def save_cpu() -> Callable[[], None]:
+    """Return a function that puts the three CPU generators back as they are now."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+    bit_generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+
+    def restore() -> None:
+        random.setstate(python)
+        np.random.set_bit_generator(bit_generator)  # type: ignore[attr-defined]
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+
+    return restore

@@ -1,0 +1,67 @@
+"""The mode's arguments, checked. It needs no torch, so the launcher can use it before the script starts."""
+
+import operator
+import os
+import sys
+from typing import Any, NamedTuple
+
+from samebits.errors import SettingError
+
+MAX_SEED = 2**64 - 1
+MAX_THREADS = 4096
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+
+
+class Settings(NamedTuple):
+    seed: int = 0
+    deterministic: bool = True
+    warn_only: bool = False
+    fill_memory: bool = False
+    threads: int | None = None
+    run_dir: str | None = None
+
+    def checked(self) -> "Settings":
+        for name in ("deterministic", "warn_only", "fill_memory"):
+            value = getattr(self, name)
+            if value not in (True, False):
+                raise TypeError(f"{name} must be True or False, not {value!r}.")
+        if self.run_dir is not None and not isinstance(self.run_dir, str | os.PathLike):
+            raise TypeError(f"run_dir must be a directory's path or None, not {self.run_dir!r}.")
+        return Settings(
+            checked_seed(self.seed),
+            bool(self.deterministic),
+            bool(self.warn_only),
+            bool(self.fill_memory),
+            None if self.threads is None else checked_integer("threads", self.threads, 1, MAX_THREADS),
+            None if self.run_dir is None else os.fspath(self.run_dir),
+        )
+
+
+def checked_seed(seed: object) -> int:
+    return checked_integer("seed", seed, 0, MAX_SEED)
+
+
+def checked_integer(name: str, value: Any, least: int, most: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer from {least} to {most}, not {value!r}.")
+    if not least <= operator.index(value) <= most:
+        raise SettingError(f"{name} must be from {least} to {most}, not {value}.")
+    return operator.index(value)
+
+
+def current_rank() -> int:
+    """This process's rank, from its process group or else from its job launcher's variables; 0 if it has none."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and hasattr(distributed, "is_initialized") and distributed.is_initialized():
+        return int(distributed.get_rank())
+    return rank_from_environment()
+
+
+def rank_from_environment() -> int:
+    values = (os.environ.get(name, "") for name in _RANK_VARIABLES)
+    return next((int(value) for value in values if value.isdecimal()), 0)
+
+
+def seed_for_rank(seed: int, rank: int) -> int:
+    """Rank 0 keeps the seed. An odd step makes ranks differ in the low 32 bits, all that torch uses on the CPU."""
+    return seed & ~0xFFFFFFFF | (seed + rank * 0x9E3779B9) & 0xFFFFFFFF

@@ -1,0 +1,230 @@
+"""The stack of stays in the mode. The top one's settings are in force; each knows how to undo itself."""
+
+import atexit
+import os
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+import torch
+
+from samebits.mode import alerts, attention, environment, findings, overrides, seeding
+from samebits.mode.reporting import Reporter
+from samebits.mode.settings import Settings
+from samebits.runtime import generators, switch
+from samebits.runtime.flags import Flags
+
+
+class _Before:
+    """Everything that the mode changes, as it was."""
+
+    def __init__(self) -> None:
+        self.flags = Flags.current()
+        self.switch = switch.on
+        self.threads = torch.get_num_threads()
+        self.variables = {rule.name: os.environ.get(rule.name) for rule in environment.RULES}
+        self.generators: list[Callable[[], None]] = [seeding.save_cpu(), generators.save_gpu_generators()]
+
+    def restore(self) -> None:
+        switch.on = self.switch
+        self.flags.apply()
+        if torch.get_num_threads() != self.threads:
+            torch.set_num_threads(self.threads)
+        for name, value in self.variables.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        for restore in self.generators:
+            restore()
+
+
+@dataclass(eq=False)
+class Stay:
+    settings: Settings
+    # Made by `set_seed` or the launcher: it ends only with the block around it, or with the process.
+    lasting: bool
+    before: _Before
+    reporter: Reporter | None = None
+    warned_ops: set[str] = field(default_factory=set)
+
+
+_stays: list[Stay] = []
+_lock = threading.RLock()
+_watch: ExitStack | None = None
+# Variables whose readers may have looked while the mode's value was in force.
+_read_in_time: set[str] = set()
+
+
+def settings() -> Settings | None:
+    return next((stay.settings for stay in _stays[-1:]), None)
+
+
+def enter(settings: Settings, *, lasting: bool = False, seed: bool = True, owns_report: bool = True) -> Stay:
+    with _lock:
+        added = environment.defaults(os.environ) if settings.deterministic else {}
+        late = _late_settings() if settings.deterministic else []
+        stay = Stay(settings, lasting, _Before())
+        _stays.append(stay)
+        try:
+            os.environ.update(added)
+            _apply(settings)
+            if settings.run_dir is not None:
+                stay.reporter = Reporter(settings, owns_report)
+            for message in late:
+                findings.warn_once(message)
+            # Last, since the imports above may draw random numbers the first time only.
+            if seed:
+                seeding.seed_all(settings.seed)
+        except BaseException:
+            _remove(stay)
+            raise
+        if lasting and len(_stays) > 1 and _stays[-2].lasting and _stays[-2].reporter is None:
+            # Calling set_seed in a loop must not grow the stack.
+            below = _stays.pop(-2)
+            stay.before, stay.warned_ops = below.before, below.warned_ops
+        return stay
+
+
+def leave(stay: Stay) -> None:
+    with _lock:
+        try:
+            if stay is _stays[-1]:
+                _check_undisturbed(stay.settings)
+        finally:
+            _remove(stay)
+
+
+def flush() -> None:
+    """Bring the open reports up to date, in a process that may end with no exit handlers."""
+    for stay in tuple(_stays):
+        if stay.reporter is not None:
+            stay.reporter.flush()
+
+
+def _apply(settings: Settings) -> None:
+    global _watch
+    if settings.threads is not None and settings.threads != torch.get_num_threads():
+        torch.set_num_threads(settings.threads)
+    if settings.deterministic:
+        overrides.install()
+        attention.guard_backward()
+        if settings.warn_only:
+            attention.guard_choice()
+        if _watch is None:
+            _watch = alerts.watch(_on_varying_op)
+        switch.on = True
+        Flags(
+            deterministic=True,
+            warn_only=settings.warn_only,
+            inductor_deterministic=True,
+            fill_memory=settings.fill_memory,
+            cudnn_deterministic=True,
+            cudnn_benchmark=False,
+            cudnn_attention=False,
+        ).apply()
+    elif len(_stays) > 1 and _stays[-2].settings.deterministic:
+        switch.on = _stays[0].before.switch
+        _stays[0].before.flags.apply()
+        findings.note("warnings", "The mode was suspended by deterministic=False, so the run may not repeat.")
+
+
+def _remove(stay: Stay) -> None:
+    global _watch
+    start = _stays.index(stay)
+    end = next((i for i in range(start + 1, len(_stays)) if not _stays[i].lasting), len(_stays))
+    if stay.settings.deterministic:
+        _read_in_time.update(rule.name for rule in environment.RULES if rule.already_read())
+    try:
+        if stay.reporter is not None:
+            stay.reporter.close()
+    finally:
+        if end < len(_stays):
+            # Another thread's block is still open. It stays in force, and takes over the undoing.
+            _stays[end].before = stay.before
+            del _stays[start:end]
+        else:
+            del _stays[start:]
+            stay.before.restore()
+        if not _stays and _watch is not None:
+            _watch.close()
+            _watch = None
+
+
+def _late_settings() -> list[str]:
+    in_force = any(stay.settings.deterministic for stay in _stays)
+    late = [
+        f"{rule.name} comes too late to act: {rule.reader}. Set {rule.name}={rule.default or 1} before Python starts, "
+        "enter the mode earlier, or use `samebits run`."
+        for rule in environment.RULES
+        if not (in_force or os.environ.get(rule.name) or rule.name in _read_in_time) and rule.already_read()
+    ]
+    return late + _late_hash_seed()
+
+
+def _late_hash_seed() -> list[str]:
+    claimed = environment.parse_hash_seed(os.environ.get("PYTHONHASHSEED"))
+    if claimed is None or environment.hash_seed() is not None:
+        return []
+    return [
+        f"PYTHONHASHSEED={claimed} comes too late to act: Python reads it at start-up, so the order of sets of strings "
+        "still changes from run to run. Set it before Python starts, or use `samebits run`."
+    ]
+
+
+def _check_undisturbed(settings: Settings) -> None:
+    """Say so if the code under the mode has undone part of it."""
+    if not settings.deterministic:
+        return
+    now = Flags.current()
+    messages = environment.faults(os.environ) + _late_hash_seed()
+    if not now.deterministic:
+        messages.append(
+            "torch.use_deterministic_algorithms(False) was called under the mode, so the run may not repeat. "
+            "Remove that call."
+        )
+    if now.cudnn_benchmark:
+        messages.append(
+            "torch.backends.cudnn.benchmark was switched on under the mode, so convolutions were chosen by timing "
+            "and the run may not repeat. Remove that line, or use `samebits run`, which holds it off."
+        )
+    for message in messages:
+        findings.warn_once(message)
+
+
+def _on_varying_op(op: str) -> bool:
+    stays = tuple(_stays)
+    if not stays or not stays[-1].settings.deterministic:
+        return False
+    findings.note("nondeterministic_ops", op)
+    if not stays[-1].settings.warn_only:
+        # Someone else set PyTorch's warn_only, and expects PyTorch's warning.
+        return False
+    if not any(op in stay.warned_ops for stay in stays):
+        for stay in stays:
+            stay.warned_ops.add(op)
+        findings.warn(
+            f"{op} does not have a deterministic implementation and ran because of warn_only, so this run may not "
+            "repeat. Use another op, or run this one on the CPU if it is a GPU op."
+        )
+    return True
+
+
+@atexit.register
+def _finish() -> None:
+    if _stays:
+        _check_undisturbed(_stays[-1].settings)
+    for stay in reversed(_stays):
+        if stay.reporter is not None:
+            stay.reporter.close()
+            stay.reporter = None
+
+
+def _forget_other_threads() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)

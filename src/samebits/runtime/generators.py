@@ -1,0 +1,97 @@
+"""PyTorch's default GPU generators, saved and restored without starting CUDA, and its source of fresh seeds."""
+
+import copy
+import ctypes
+import gc
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits.errors import SamebitsError
+
+
+def cuda_usable() -> bool:
+    """Whether this process has a GPU that it may use. Unlike `torch.cuda.is_available`, it is safe before a fork."""
+    return not torch.cuda._is_in_bad_fork() and torch.cuda.device_count() > 0
+
+
+def capturing() -> bool:
+    """Whether a CUDA graph is being captured, when PyTorch refuses to reseed GPU generators."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def gpu_states() -> dict[str, Tensor]:
+    """The state of each GPU's default generator, by device name. It starts CUDA."""
+    count = torch.cuda.device_count() if cuda_usable() and torch.cuda.is_available() else 0
+    return {f"cuda:{index}": torch.cuda.get_rng_state(index) for index in range(count)} | _other_states()
+
+
+def set_gpu_states(states: dict[str, Tensor]) -> None:
+    for name, state in states.items():
+        device = torch.device(name)
+        if device.type == "cuda":
+            # Left to start later, CUDA would apply a waiting seed after this state, whichever came first.
+            torch.cuda.init()
+        getattr(torch, device.type).set_rng_state(state, device)
+
+
+def _other_states() -> dict[str, Tensor]:
+    backends: dict[str, Any] = {"xpu": torch.xpu, "mps": torch.mps}
+    return {
+        f"{name}:{index}": backend.get_rng_state(index)
+        for name, backend in backends.items()
+        if not backend._is_in_bad_fork()
+        for index in range(backend.device_count())
+    }
+
+
+def save_gpu_generators() -> Callable[[], None]:
+    """Return a function that puts every GPU's default generator back as it is now."""
+    if capturing():
+        return lambda: None
+    lazy = hasattr(torch.cuda, "_lazy_seed_tracker") and hasattr(torch.cuda, "_queued_calls")
+    if torch.cuda.is_initialized() or not lazy:
+        states = gpu_states()
+        return lambda: None if torch.cuda._is_in_bad_fork() else set_gpu_states(states)
+
+    # Until CUDA starts, its generators are only a list of calls that wait for it.
+    others = _other_states()
+    seeds = copy.copy(torch.cuda._lazy_seed_tracker)
+    waiting = [call for call in torch.cuda._queued_calls if _sets_generator(call)]
+
+    def restore() -> None:
+        set_gpu_states(others)
+        if torch.cuda.is_initialized():
+            # As at CUDA's start: a random seed, then the waiting calls, then the latest explicit seeds.
+            torch.cuda.seed_all()
+            for call, _ in [*waiting, *filter(None, seeds.get_calls())]:
+                call()
+        else:
+            torch.cuda._lazy_seed_tracker = seeds
+            queue = torch.cuda._queued_calls
+            queue[:] = [call for call in queue if not _sets_generator(call)] + waiting
+
+    return restore
+
+
+def _sets_generator(queued: tuple[Callable[[], None], list[str]]) -> bool:
+    return getattr(queued[0], "__module__", None) == "torch.cuda.random"
+
+
+def replace_fresh_seeds(source: Callable[[], int]) -> None:
+    """Make `Generator.seed()`, behind `torch.seed()` and `torch.cuda.seed()` too, take its seed from `source`."""
+
+    def seed(self: torch.Generator) -> int:
+        value = source()
+        self.manual_seed(value)
+        return value
+
+    # The class is a static C type, closed to setattr, and a subclass would miss the generators that torch makes.
+    gc.get_referents(vars(torch.Generator))[0]["seed"] = seed
+    ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))(torch.Generator)
+    if torch.Generator.seed is not seed:
+        raise SamebitsError(
+            f"samebits can't take over Generator.seed() in torch {torch.__version__}. Upgrade samebits."
+        )
