@@ -14,7 +14,8 @@ from samebits.check.bits import equal_bytes
 from samebits.errors import SamebitsError
 from samebits.runtime import inspection
 
-_PLAIN = (bool, int, str, range, slice, enum.Enum, torch.dtype, torch.device, torch.layout, np.dtype)
+_PLAIN = (bool, int, str, range, enum.Enum, torch.dtype, torch.device, torch.layout, np.dtype)
+_METHODS = (types.MethodType, types.BuiltinMethodType)
 _NUMPY_FLOATS = ("float16", "float32", "float64", "complex64", "complex128")
 _MODULE_MACHINERY = frozenset(vars(nn.Module()))
 
@@ -171,7 +172,7 @@ class _Walk:
     def object_parts(self, value: Any, path: str) -> dict[str, Any]:
         """An object's state as pickle sees it. Unlike `vars`, that refuses objects that hide state in C."""
         try:
-            reduced = None if isinstance(value, types.MethodType) else value.__reduce_ex__(4)
+            reduced = None if isinstance(value, _METHODS) else value.__reduce_ex__(4)
         except Exception:
             reduced = None
         if not isinstance(reduced, tuple):

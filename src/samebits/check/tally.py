@@ -1,6 +1,8 @@
 """Counts distinct outputs while holding only the first."""
 
-from samebits.check.bits import fingerprint
+import torch
+
+from samebits.check.bits import fingerprint, packed
 from samebits.check.contents import Contents
 
 
@@ -35,3 +37,15 @@ def _identity(output: Contents, path: str) -> tuple[object, ...]:
     tensor = output.tensors.get(path)
     data = None if tensor is None else (tensor.dtype, tensor.shape, fingerprint(tensor))
     return path, output.labels.get(path), data
+
+
+def sees_planted_noise(output: Contents) -> bool:
+    """Whether a tally takes this output, a copy, and two copies with one bit flipped for three distinct ones."""
+    path = max(output.tensors, key=lambda path: output.tensors[path].numel())
+    tally = Tally()
+    tally.add(output)
+    for position, bit in ((0, 0), (0, 1), (-1, 2)):
+        planted = output.tensors[path].clone(memory_format=torch.contiguous_format)
+        packed(planted).view(torch.uint8)[position] ^= bit
+        tally.add(output | Contents({path: planted}))
+    return tally.distinct == 3

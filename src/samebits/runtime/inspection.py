@@ -30,4 +30,4 @@ def wrapped_parts(tensor: Tensor) -> dict[str, Tensor] | None:
 
 
 def profiler_running() -> bool:
-    return bool(torch.autograd._profiler_enabled())
+    return bool(torch.autograd._profiler_enabled())  # type: ignore[attr-defined]
