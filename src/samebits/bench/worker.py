@@ -52,6 +52,7 @@ class Worker:
 def _serve(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
     os.dup2(2, 1)  # What libraries print must stay out of the table and the JSON.
+    reply: tuple[object, str | None]
     with suppress(EOFError, OSError):
         while True:
             function, args = pipe.recv()
