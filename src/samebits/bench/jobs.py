@@ -18,7 +18,7 @@ from samebits.bench.timing import Stopwatch
 from samebits.bench.variants import CONTEXTS
 from samebits.bench.workload import Case, Inputs, build
 from samebits.check.profiling import kernels_of
-from samebits.errors import SamebitsError
+from samebits.errors import SamebitsError, SamebitsWarning
 from samebits.version import NUMERICS_VERSION, __version__
 
 
@@ -31,6 +31,8 @@ def _device(settings: Settings) -> torch.device:
 def _build(target: Target, settings: Settings) -> Case:
     gc.collect(1)  # Frees the last workload's inputs, without a walk over all of torch's objects.
     warnings.filterwarnings("ignore", r"Sparse .* (in beta|implicitly disabled)|.* is in beta")
+    # All variants share one process, and so the cuBLAS workspace that PyTorch comes with.
+    warnings.filterwarnings("ignore", ".*CUBLAS_WORKSPACE_CONFIG", SamebitsWarning)
     return build(target, Inputs(_device(settings), settings.scale))
 
 
