@@ -58,6 +58,20 @@ def lower_index_put(input: Tensor, indices: list[Tensor | None], values: Tensor,
     return lowering.index_put(input, indices, values, *flags)
 
 
+def put_(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Served:
+    # Under the flag PyTorch refuses this op before it looks at the arguments, so the errors must be ours.
+    if source.numel() != index.numel():
+        raise IndexError(f"put_(): source has {source.numel()} elements and index {index.numel()}; they must match")
+    if not writable(input, index, source):
+        raise RuntimeError("put_(): the tensor to write shares memory with itself or an argument; clone() it first")
+    if (problem := lowering.put(input, index, source, accumulate)) is None:
+        raise RuntimeError(
+            f"put_() takes an int64 index and a source of the tensor's dtype ({input.dtype}), both on {input.device}; "
+            f"got {index.dtype} on {index.device} and {source.dtype} on {source.device}"
+        )
+    return input, problem.update(input)
+
+
 def segment_sum(op: Callable[..., Tensor | None]) -> Adapter:
     def adapter(*args: Any) -> Served:
         result = op(*args)

@@ -43,7 +43,7 @@ TABLE = (
     *_forms("scatter_add", lowering.scatter_add),
     *_forms("scatter_reduce", lowering.scatter_reduce, ".two", ".two_out"),
     Override("index_put", "_index_put_impl_", adapters.in_place(adapters.lower_index_put)),
-    Override("put", "put_", adapters.in_place(lowering.put), on_cpu="always"),
+    Override("put", "put_", adapters.put_, on_cpu="always"),
     Override("embedding_backward", "embedding_dense_backward", adapters.segment_sum(embeddings.embedding_backward)),
     Override(
         "embedding_bag_backward",

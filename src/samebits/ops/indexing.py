@@ -93,7 +93,8 @@ def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) 
 def _in_place(functional: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def update(input: Tensor, *args: Any, **options: Any) -> Tensor:
         # Backward may need the old values, which the copy below replaces.
-        old = input.clone() if torch.is_grad_enabled() and "reduce" in functional.__name__ else input
+        tracked = any(isinstance(x, Tensor) and x.requires_grad for x in (input, *args, *options.values()))
+        old = input.clone() if tracked else input
         return input.copy_(functional(old, *args, **options))
 
     update.__name__ = update.__qualname__ = f"{functional.__name__}_"

@@ -84,7 +84,7 @@ def _along(target: Tensor, dim: int, index: Tensor, source: Tensor, rule: Rule) 
 def index_add(target: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: complex = 1) -> Scatter | None:
     if alpha == 1:
         return _along(target, dim, index, source, _SUM)
-    if target.dtype == torch.bool or (isinstance(alpha, complex) and not target.is_complex()):
+    if isinstance(alpha, complex) and not target.is_complex():
         return None
     return _along(target, dim, index, source, Rule("sum", alpha=alpha))
 

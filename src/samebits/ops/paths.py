@@ -46,8 +46,8 @@ def scatter_into(out: Tensor, index: Tensor, src: Tensor, rule: Rule, segments: 
     if dtype.is_complex and rule.reduce != "prod":
         return _by_parts(out, index, src, rule, segments)
     if dtype == torch.bool:
-        out, src = out.view(torch.uint8), src.view(torch.uint8)
-        rule = rule._replace(reduce="amax" if rule.reduce in ("sum", "amax") else "amin")
+        out, src = out.view(torch.uint8), (src if rule.alpha else src & False).view(torch.uint8)
+        rule = rule._replace(reduce="amax" if rule.reduce in ("sum", "amax") else "amin", alpha=1)
     elif rule.alpha != 1 and not dtype.is_floating_point:
         src, rule = src * int(rule.alpha.real), rule._replace(alpha=1)
 

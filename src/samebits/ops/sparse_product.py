@@ -42,7 +42,7 @@ def _rows(matrix: Tensor, transposed: bool) -> _Rows:
         return _Rows(segments, where[1 - transposed].contiguous(), values.unsqueeze(0))
 
     offsets, plain = compressed_parts(matrix)
-    offsets, plain, values = offsets.contiguous(), plain.contiguous(), matrix.values()
+    offsets, plain, values = offsets.contiguous(), plain.contiguous(), matrix.values().detach()
     blocked = values.dim() == 3
     if blocked and transposed:
         values = values.mT
