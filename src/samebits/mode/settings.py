@@ -65,3 +65,8 @@ def rank_from_environment() -> int:
 def seed_for_rank(seed: int, rank: int) -> int:
     """Rank 0 keeps the seed. An odd step makes ranks differ in the low 32 bits, all that torch uses on the CPU."""
     return seed & ~0xFFFFFFFF | (seed + rank * 0x9E3779B9) & 0xFFFFFFFF
+
+
+def seed_for_numpy(seed: int) -> int | list[int]:
+    """`np.random.seed` takes 32 bits or a list. With just the two words it would draw the very numbers of `random`."""
+    return seed if seed < 2**32 else [seed & 0xFFFFFFFF, seed >> 32, 0]

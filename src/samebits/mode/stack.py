@@ -13,7 +13,9 @@ from samebits.mode import alerts, attention, environment, findings, overrides, s
 from samebits.mode.reporting import Reporter
 from samebits.mode.settings import Settings
 from samebits.runtime import generators, switch
-from samebits.runtime.flags import Flags
+from samebits.runtime.flags import INDUCTOR_VARIABLE, Flags
+
+_VARIABLES = (INDUCTOR_VARIABLE, *(rule.name for rule in environment.RULES))
 
 
 class _Before:
@@ -23,7 +25,7 @@ class _Before:
         self.flags = Flags.current()
         self.switch = switch.on
         self.threads = torch.get_num_threads()
-        self.variables = {rule.name: os.environ.get(rule.name) for rule in environment.RULES}
+        self.variables = {name: os.environ.get(name) for name in _VARIABLES}
         self.generators: list[Callable[[], None]] = [seeding.save_cpu(), generators.save_gpu_generators()]
 
     def restore(self) -> None:

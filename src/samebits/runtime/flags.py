@@ -1,7 +1,6 @@
 """PyTorch's process-wide determinism flags, read and written as one value."""
 
 import functools
-import importlib
 import os
 import sys
 import threading
@@ -13,6 +12,7 @@ import torch
 import torch.utils.deterministic
 
 _INDUCTOR = "torch._inductor.config"
+INDUCTOR_VARIABLE = "TORCHINDUCTOR_DETERMINISTIC"
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 _lock = threading.RLock()
@@ -44,9 +44,11 @@ class Flags(NamedTuple):
 
     def apply(self) -> None:
         global _owed_warn_only
-        # The public setter always imports the compiler, which takes over a second.
-        if self.inductor_deterministic != _inductor_deterministic():
-            importlib.import_module(_INDUCTOR).deterministic = self.inductor_deterministic  # type: ignore[attr-defined]
+        # The public setter imports the compiler, which takes seconds. Until something does, its variable serves.
+        if _INDUCTOR in sys.modules:
+            sys.modules[_INDUCTOR].deterministic = self.inductor_deterministic  # type: ignore[attr-defined]
+        elif self.inductor_deterministic != _inductor_deterministic():
+            os.environ[INDUCTOR_VARIABLE] = str(int(self.inductor_deterministic))
         with _lock:
             _owed_warn_only = self.warn_only and _strict_calls > 0
             torch._C._set_deterministic_algorithms(self.deterministic, warn_only=self.warn_only and not _strict_calls)
@@ -58,7 +60,7 @@ class Flags(NamedTuple):
 
 
 def _inductor_deterministic() -> bool:
-    return bool(getattr(sys.modules.get(_INDUCTOR), "deterministic", os.getenv("TORCHINDUCTOR_DETERMINISTIC") == "1"))
+    return bool(getattr(sys.modules.get(_INDUCTOR), "deterministic", os.getenv(INDUCTOR_VARIABLE) == "1"))
 
 
 def warn_only() -> bool:

@@ -75,8 +75,6 @@ def prepare(run: handover.Run, environ: Mapping[str, str]) -> dict[str, str]:
     if environment.parse_hash_seed(prepared.get("PYTHONHASHSEED")) is None:
         prepared["PYTHONHASHSEED"] = "0"
     prepared["PYTHONPATH"] = handover.python_path(environ)
-    # Inductor reads it when imported, which spares that import to the processes that never compile.
-    prepared["TORCHINDUCTOR_DETERMINISTIC"] = "1"
     prepared[handover.RUN] = run.dump()
     return prepared
 

@@ -8,6 +8,7 @@ from typing import Any
 from samebits.errors import SamebitsError
 from samebits.mode import streams
 from samebits.mode.launch.imports import after_import
+from samebits.mode.settings import seed_for_numpy
 
 # The seed of this process's global generators. A library that is imported later starts from it too.
 global_seed = 0
@@ -25,7 +26,7 @@ def reseed_globals(seed: int) -> None:
     if "random" in sys.modules:
         sys.modules["random"].seed(seed)
     if "numpy.random" in sys.modules:
-        _seed_numpy(sys.modules["numpy.random"])
+        sys.modules["numpy.random"].seed(seed_for_numpy(seed))
     if "torch" in sys.modules:
         sys.modules["torch"].manual_seed(seed)
 
@@ -54,11 +55,7 @@ def _take_over_numpy(random: Any) -> None:
         version = sys.modules["numpy"].__version__
         raise SamebitsError(f"samebits can't seed the generators of NumPy {version}. Upgrade samebits.")
     random.bit_generator.randbits = lambda bits: _bits(streams.draw("numpy"), bits)
-    _seed_numpy(random)
-
-
-def _seed_numpy(random: Any) -> None:
-    random.seed(global_seed if global_seed < 2**32 else [global_seed & 0xFFFFFFFF, global_seed >> 32])
+    random.seed(seed_for_numpy(global_seed))
 
 
 def _bits(key: int, bits: int) -> int:
