@@ -1,0 +1,90 @@
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+import samebits
+
+
+class Noise(Dataset):
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return random.random(), np.random.rand(), torch.rand(1).item()
+
+
+def load(dataset, **options):
+    return [tuple(sample) for sample in DataLoader(dataset, batch_size=None, **options)]
+
+
+def forked(workers):
+    return {"num_workers": workers, "multiprocessing_context": "fork"}
+
+
+def test_seeded_samples_ignore_the_worker_count():
+    with samebits.reproducible(1):
+        assert load(Noise(), **forked(1)) != load(Noise(), **forked(2))
+        data = samebits.SeededDataset(Noise())
+    alone = load(data)
+    assert alone == load(data, **forked(1)) == load(data, **forked(2)) == load(samebits.SeededDataset(Noise(), 1))
+    assert len({value for sample in alone for value in sample}) == 18
+    assert data[-1] == data[np.int32(5)] == data[torch.tensor(5)] == alone[5]
+    assert not set(alone) & set(load(samebits.SeededDataset(Noise(), 2)))
+
+
+def test_persistent_workers_see_each_epoch():
+    data = copy.deepcopy(samebits.SeededDataset(Noise(), 1))
+    loader = DataLoader(data, batch_size=None, persistent_workers=True, **forked(2))
+    epochs = []
+    for epoch in (0, 1, 0):
+        data.set_epoch(epoch)
+        epochs.append([tuple(sample) for sample in loader])
+        assert epochs[-1] == load(data)
+    assert epochs[0] == epochs[2] and not set(epochs[0]) & set(epochs[1])
+
+
+def test_a_sample_leaves_the_training_generators_alone():
+    with samebits.reproducible(1):
+        expected = Noise()[0]
+    with samebits.reproducible(1):
+        samebits.SeededDataset(Noise())[0]
+        assert Noise()[0] == expected
+
+
+def test_seed_worker_separates_ranks(monkeypatch):
+    def on_rank(rank, init):
+        monkeypatch.setenv("RANK", str(rank))
+        return load(Noise(), generator=samebits.make_generator(3), worker_init_fn=init, **forked(2))
+
+    assert on_rank(0, None) == on_rank(1, None)
+    first, second = on_rank(0, samebits.seed_worker), on_rank(1, samebits.seed_worker)
+    assert first == on_rank(0, samebits.seed_worker)
+    assert len({value for sample in first + second for value in sample}) == 36
+
+
+def test_rank_seeds_and_generators(monkeypatch):
+    assert samebits.rank_seed(7, 0) == 7 and samebits.rank_seed(2**64 - 1, 5) < 2**64
+    assert len({samebits.rank_seed(seed, rank) % 2**32 for seed in range(50) for rank in range(200)}) == 10_000
+    monkeypatch.setenv("RANK", "2")
+    with samebits.reproducible(7):
+        assert samebits.rank_seed() == samebits.rank_seed(7, 2) != 7
+        assert samebits.make_generator().initial_seed() == 7
+
+
+def test_misuse_is_named():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            yield 0
+
+    with pytest.raises(ValueError, match="no seed to use outside the mode"):
+        samebits.make_generator()
+    with pytest.raises(TypeError, match="Stream has none"):
+        samebits.SeededDataset(Stream(), 0)
+    with pytest.raises(TypeError, match="can't seed by the index"):
+        samebits.SeededDataset(Noise(), 0)[object()]
+    with pytest.raises(ValueError, match="epoch must be from 0"):
+        samebits.SeededDataset(Noise(), 0).set_epoch(-1)
