@@ -6,6 +6,7 @@ import sys
 import threading
 import traceback
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -47,6 +48,8 @@ def test_flags_inside():
     with samebits.reproducible(threads=threads):
         assert samebits.is_enabled() and switch.on
         assert torch.are_deterministic_algorithms_enabled() and torch._inductor.config.deterministic
+        with ThreadPoolExecutor() as other_thread:
+            assert other_thread.submit(Flags.current).result() == Flags.current()
         assert not torch.is_deterministic_algorithms_warn_only_enabled()
         assert torch.backends.cudnn.deterministic and not torch.backends.cudnn.benchmark
         assert not torch.utils.deterministic.fill_uninitialized_memory

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -46,7 +47,7 @@ class Flags(NamedTuple):
         global _owed_warn_only
         # The public setter imports the compiler, which takes seconds. Until something does, its variable serves.
         if _INDUCTOR in sys.modules:
-            sys.modules[_INDUCTOR].deterministic = self.inductor_deterministic  # type: ignore[attr-defined]
+            _set_for_every_thread(sys.modules[_INDUCTOR], self.inductor_deterministic)
         elif self.inductor_deterministic != _inductor_deterministic():
             os.environ[INDUCTOR_VARIABLE] = str(int(self.inductor_deterministic))
         with _lock:
@@ -61,6 +62,15 @@ class Flags(NamedTuple):
 
 def _inductor_deterministic() -> bool:
     return bool(getattr(sys.modules.get(_INDUCTOR), "deterministic", os.getenv(INDUCTOR_VARIABLE) == "1"))
+
+
+def _set_for_every_thread(config: Any, deterministic: bool) -> None:
+    config.deterministic = deterministic
+    # Newer releases keep an assignment to the calling thread, and a backward pass compiles on autograd's.
+    entry = config._config["deterministic"]
+    if isinstance(entry.user_override, ContextVar):
+        entry.default = deterministic
+        entry.user_override.set(sys.modules["torch.utils._config_module"]._UNSET_SENTINEL)
 
 
 def warn_only() -> bool:
