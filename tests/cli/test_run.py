@@ -49,6 +49,13 @@ def test_unseeded_generators_repeat_and_are_all_distinct(part):
         assert not set(draws(PLAIN)) & set(draws(PLAIN))
 
 
+def test_a_tasks_streams_do_not_depend_on_how_its_worker_started():
+    by_method = json.loads(output(RUN, SCRIPTS / "generators.py", "fork")) | json.loads(
+        output(RUN, SCRIPTS / "generators.py", "spawn")
+    )
+    assert by_method["fork"][2:] == by_method["spawn"][2:]
+
+
 def test_a_scripts_own_seeds_are_kept():
     text = """
 import random, multiprocessing, numpy as np

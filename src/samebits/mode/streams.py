@@ -74,7 +74,8 @@ def call_site() -> tuple[str, str]:
     while frame is not None:
         module = str(frame.f_globals.get("__name__"))
         if module.partition(".")[0] not in _GO_BETWEENS and frame.f_code.co_name not in _COMPREHENSIONS:
-            return module, frame.f_code.co_name
+            # A spawned worker imports the script under this other name.
+            return "__main__" if module == "__mp_main__" else module, frame.f_code.co_name
         frame = frame.f_back
     return "", ""
 
@@ -84,5 +85,5 @@ def draw(kind: str) -> int:
     module, function = call_site()
     assert process is not None
     # A module's top level runs once, in whichever thread or task imports it first.
-    importing = function == "<module>" and module not in ("__main__", "__mp_main__")
+    importing = function == "<module>" and module != "__main__"
     return (process if importing else current()).draw(f"{kind} {module}:{function}")
