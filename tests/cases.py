@@ -162,6 +162,13 @@ def _(draw, accumulate):
     return aten.index_put_(draw.values(4, 5, 3), indices, draw.values(30, 20, 5), accumulate)
 
 
+@case("select rows", "index_select/rows", expanded=False)
+@case("gather rows", "gather/rows", expanded=True)
+def _(draw, expanded):
+    table, index = draw.values(50, 2, 6)[::2], draw.index(2**17 + 3, size=25)
+    return table.gather(0, index.view(-1, 1, 1).expand(-1, 2, 6)) if expanded else table.index_select(0, index)
+
+
 @case("put", "put/fixed_point")
 def _(draw):
     return draw.values(7, 9).t().put_(draw.index(17000, size=126) - 63, draw.values(17000), accumulate=True)
@@ -188,8 +195,8 @@ for layout in ("csr", "csc", "coo", "uncoalesced", "bsr", "bsc"):
     @case(f"{layout} times vector", "sparse_mm/segment", layout=layout, width=())
     @case(f"{layout} times matrix", "sparse_mm/segment", layout=layout, width=(12,))
     def _(draw, layout, width):
-        block = (2, 3) if layout in ("bsr", "bsc") else None
-        matrix, dense = draw.sparse(10, 900, 2500, layout, block=block), draw.values(900, *width)
+        block, side = (2, 3) if layout in ("bsr", "bsc") else None, 900 if width else 3600
+        matrix, dense = draw.sparse(10, side, 3 * side, layout, block=block), draw.values(side, *width)
         return (matrix.to_dense() if draw.wide else matrix) @ dense
 
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 
 import samebits
 from samebits import ops
+from samebits.runtime import replay
 from tests.harness import assert_same_bits, counting
 
 pytestmark = pytest.mark.gpu
@@ -123,6 +125,21 @@ def test_no_host_sync_and_graph_capture(name):
         assert_same_bits(captured, expected)
 
 
+@pytest.mark.parametrize("name", [name for name in CALLS if "to_dense" not in name])
+def test_a_replayed_call_reads_its_own_arguments(name):
+    from samebits.kernels.launch import Kernel
+
+    fn, *args = build(name)
+    negated = [x.clone() if x.layout != torch.strided or not x.is_floating_point() else -x for x in args]
+    with samebits.reproducible():
+        with mock.patch.object(replay, "current_device", lambda: -1):
+            expected = fn(*negated)
+        fn(*args), fn(*args)
+        with mock.patch.object(Kernel, "__call__", autospec=True, side_effect=Kernel.__call__) as launch:
+            assert_same_bits(fn(*negated), expected)
+    assert launch.call_count == ("index_select" in name)  # picking rows is not replayed
+
+
 @pytest.mark.parametrize("width", [64, 256])
 def test_scratch_for_wide_rows_is_under_a_quarter_of_the_input(width):
     src, index, out = randn(500_000, width), skewed(500_000, 20_000), randn(20_000, width)
@@ -175,7 +192,9 @@ def test_unmodified_graph_networks_train_to_the_same_weights(kind):
     gnn = pytest.importorskip("torch_geometric.nn")
     torch.manual_seed(0)
     x, labels, edges = randn(5000, 32), skewed(5000, 7), torch.stack([skewed(90_000, 5000), skewed(90_000, 5000)])
-    options = {"aggregators": ["mean", "max", "std"], "scalers": ["identity"], "deg": torch.ones(4)} if kind == "PNA" else {}
+    options = (
+        {"aggregators": ["mean", "max", "std"], "scalers": ["identity"], "deg": torch.ones(4)} if kind == "PNA" else {}
+    )
 
     def train():
         torch.manual_seed(0)

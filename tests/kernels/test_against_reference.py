@@ -29,8 +29,8 @@ def test_interpreted(case):
 def test_on_gpu(case):
     with overridden():
         expected = case()
-    # The second call takes the direct launch.
-    for _ in range(2):
+    # Triton launches the first call, we launch the second, and the third is replayed.
+    for _ in range(3):
         with overridden() as ran:
             actual = case("cuda")
         assert ran[case.path]

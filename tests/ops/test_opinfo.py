@@ -36,7 +36,9 @@ def samples(name, device, dtype, grad):
         return []
     torch.manual_seed(0)
     found = op.sample_inputs(device, dtype, requires_grad=grad)
-    return [((s.input, *s.args), s.kwargs) for s in found if not s.kwargs.get("sparse") and s.kwargs.get("mode") != "max"]
+    return [
+        ((s.input, *s.args), s.kwargs) for s in found if not s.kwargs.get("sparse") and s.kwargs.get("mode") != "max"
+    ]
 
 
 def by_name(name):

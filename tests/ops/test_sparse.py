@@ -121,7 +121,10 @@ def test_layouts_that_store_a_row_in_one_order_give_one_result():
 
 @pytest.mark.parametrize(
     ("device", "layout"),
-    [("cpu", torch.sparse_coo), *(pytest.param("cuda", x, marks=pytest.mark.gpu) for x in (torch.sparse_coo, torch.sparse_csr))],
+    [
+        ("cpu", torch.sparse_coo),
+        *(pytest.param("cuda", x, marks=pytest.mark.gpu) for x in (torch.sparse_coo, torch.sparse_csr)),
+    ],
     ids=str,
 )
 def test_batches(device, layout):

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from samebits.mode.scope import reproducible
+from samebits.runtime.dispatch import overrides_removed
 from samebits.runtime.flags import Flags
 
 
@@ -16,7 +17,8 @@ def _pytorch(deterministic: bool, fill_memory: bool) -> Iterator[None]:
     try:
         torch.use_deterministic_algorithms(deterministic)
         torch.utils.deterministic.fill_uninitialized_memory = fill_memory  # type: ignore[attr-defined]
-        yield
+        with overrides_removed():
+            yield
     finally:
         before.apply()
 

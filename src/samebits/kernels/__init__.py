@@ -1,8 +1,18 @@
 """Triton kernels. Each gives the bits of its namesake in `samebits.reference`."""
 
 from samebits.kernels.fixed_point import fixed_point_sum
+from samebits.kernels.gather import gather_rows
 from samebits.kernels.segment import segment_reduce
 from samebits.kernels.small import small_reduce
-from samebits.kernels.terms import integer_sum, keys, last_write
+from samebits.kernels.terms import count_below, integer_sum, keys, last_write
 
-__all__ = ["fixed_point_sum", "integer_sum", "keys", "last_write", "segment_reduce", "small_reduce"]
+__all__ = [
+    "count_below",
+    "fixed_point_sum",
+    "gather_rows",
+    "integer_sum",
+    "keys",
+    "last_write",
+    "segment_reduce",
+    "small_reduce",
+]

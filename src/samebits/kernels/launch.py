@@ -8,12 +8,13 @@ import torch
 import triton
 
 from samebits.runtime.dispatch import current_device, current_stream
+from samebits.runtime.replay import note_launch
 
 # Fusing a * b + c would change bits. `debug` keeps the assertions that make a bad index an error.
 OPTIONS = {"enable_fp_fusion": False, "debug": True, "sanitize_overflow": False}
 
-# Calling a compiled kernel directly halves the cost of a launch, but relies on a convention that Triton may change.
-_DIRECT = triton.__version__.startswith("3.6.")
+# Calling a compiled kernel directly saves most of a launch's cost, but relies on a convention that Triton may change.
+_DIRECT = triton.__version__.startswith(("3.6.", "3.7.", "3.8."))
 
 
 class Kernel:
@@ -35,20 +36,24 @@ class Kernel:
         if device >= 0 and device != current_device():
             with torch.cuda.device(device):
                 return self(programs, warps, *args)
-        key = [device, warps, args[self.variables :]]
-        addresses = []
-        for tensor in args[: self.tensors]:
-            address = None if tensor is None else tensor.data_ptr()
-            addresses.append(address)
-            key.append(None if address is None else (tensor.dtype, address % 16 == 0))
-        compiled = self._compiled.get(tuple(key))
-        if compiled is not None:
-            compiled[programs, 1, 1](*addresses, *args[self.tensors :], stream=current_stream(device))
+        tensors, rest = args[: self.tensors], args[self.tensors :]
+        addresses = [None if x is None else x.data_ptr() for x in tensors]
+        kinds = [address and (x.dtype, address % 16 == 0) for x, address in zip(tensors, addresses, strict=True)]
+        key = (device, warps, *kinds, *args[self.variables :])
+        compiled = self._compiled.get(key)
+        if compiled is None:
+            note_launch(tensors, None)
+            compiled = self.jit[(programs,)](*args, num_warps=warps, **OPTIONS)
+            if _DIRECT and 0 not in addresses:
+                self._compiled[key] = compiled
             return None
-        compiled = self.jit[(programs,)](*args, num_warps=warps, **OPTIONS)
-        if _DIRECT:
-            self._compiled[tuple(key)] = compiled
-        return None
+        run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+
+        def launch(stream: int, addresses: list[int | None]) -> None:
+            run(programs, 1, 1, stream, function, metadata, None, None, None, *addresses, *rest)
+
+        note_launch(tensors, launch)
+        return launch(current_stream(device), addresses)
 
 
 def blocks(size: int, block: int) -> int:
@@ -58,3 +63,11 @@ def blocks(size: int, block: int) -> int:
 def block_for(size: int, most: int) -> int:
     """The power of two that covers `size`, or `most`."""
     return min(1 << max(size - 1, 0).bit_length(), most)
+
+
+def vector_for(tensor: torch.Tensor, *sizes: int) -> int:
+    """Elements in the widest load that stays aligned over these widths and strides."""
+    factors = min(16 // tensor.element_size(), 8)
+    for size in sizes:
+        factors |= size
+    return factors & -factors

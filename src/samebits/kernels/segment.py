@@ -1,23 +1,22 @@
 """Ordered segment reduction. `reference.segment` states the order.
 
-One launch finds every chunk but each segment's first, and one reduces them. The last reduces the first chunks, adds
-those totals and stores. No more than one later chunk starts in any aligned window of CHUNK positions, so the window's
-number names the chunk and no count has to reach the host.
+The first launch reduces every chunk, and stores the segments that have only one. The second joins the chunks of the
+others. No more than one later chunk starts in any aligned window of CHUNK positions, so the window's number names the
+chunk and no count has to reach the host.
 
 A tile has one row for each accumulator: LANES neighbouring rows serve one segment.
 """
 
 from __future__ import annotations
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from samebits.kernels.arithmetic import combine, finish, identity, widen
-from samebits.kernels.launch import Kernel, block_for, blocks
+from samebits.kernels.launch import Kernel, block_for, blocks, vector_for
 from samebits.kernels.terms import assert_in_range
-from samebits.reference.order import CHUNK, Old, Reduce, Segments, accumulator
+from samebits.reference.order import Old, Reduce, Segments, accumulator, chunk_length
 
 
 @triton.jit
@@ -80,94 +79,99 @@ def _bounds(offsets: tl.tensor, s: tl.tensor, live: tl.tensor, terms: tl.tensor)
     return first, tl.maximum(end - first, 0)
 
 
-@Kernel
-def _find_chunks(
-    chunks: tl.tensor, offsets: tl.tensor, segments: tl.int64, terms: tl.int64, search_steps: tl.int64,
-    CHUNK: tl.constexpr, BLOCK: tl.constexpr,
+@triton.jit
+def _note_owners(
+    owners: tl.tensor, window: tl.tensor, windows: tl.tensor, offsets: tl.tensor, segments: tl.tensor, steps: tl.tensor,
+    CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For each window, where its later chunk starts in it and that chunk's length (0 for none), in one word."""
-    window = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    live = window * CHUNK < terms
+    """Store the segment that holds each window's first position. Programs that share a window store the same."""
     s, above = window * 0, window * 0 + segments
-    for _ in range(search_steps):
-        middle = (s + above) // 2
+    for _ in range(steps):
+        middle = (s + above) >> 1
         reached = tl.load(offsets + middle) <= window * CHUNK
         s, above = tl.where(reached, middle, s), tl.where(reached, above, middle)
-    first, count = _bounds(offsets, s, live, terms)
-    skipped = (window - first // CHUNK) * CHUNK
-    length = tl.where(skipped > 0, tl.minimum(tl.maximum(count - skipped, 0), CHUNK), 0)
-    tl.store(chunks + window, (length * CHUNK + first % CHUNK).to(tl.int32), live)
+    tl.store(owners + window, s, window < windows)
+    tl.debug_barrier()
 
 
 @Kernel
 def _reduce(
-    out: tl.tensor, values: tl.tensor, totals: tl.tensor, chunks: tl.tensor,
+    out: tl.tensor, values: tl.tensor, work: tl.tensor,
     offsets: tl.tensor, order: tl.tensor, rows: tl.tensor, source: tl.tensor, weights: tl.tensor,
-    segments: tl.int64, terms: tl.int64, size: tl.int64, vectors: tl.int64,
+    segments: tl.int64, terms: tl.int64, windows: tl.int64, search_steps: tl.int64, size: tl.int64, vectors: tl.int64,
     out_o: tl.int64, out_n: tl.int64, out_w: tl.int64, values_o: tl.int64, values_e: tl.int64, values_w: tl.int64,
-    weights_o: tl.int64, weights_e: tl.int64,
-    LATER: tl.constexpr, REDUCE: tl.constexpr, OLD: tl.constexpr, CHUNK: tl.constexpr, LANES: tl.constexpr,
+    weights_o: tl.int64, weights_e: tl.int64, down: tl.int64, across: tl.int64,
+    JOIN: tl.constexpr, REDUCE: tl.constexpr, OLD: tl.constexpr, CHUNK: tl.constexpr, LANES: tl.constexpr,
     VECTOR: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
     # The width and the row strides arrive in units of VECTOR, which shows the compiler that wide loads are aligned.
     width = vectors * VECTOR
-    windows = tl.cdiv(terms, CHUNK)
-    down = tl.cdiv(windows if LATER else segments, ROWS // LANES).to(tl.int32)
-    across = tl.cdiv(width, COLUMNS).to(tl.int32)
+    EACH: tl.constexpr = ROWS // LANES
     program = tl.program_id(0)
-    lane = tl.arange(0, ROWS)[:, None] % LANES
-    r = (program % down).to(tl.int64) * (ROWS // LANES) + tl.arange(0, ROWS)[:, None] // LANES
-    w = (program // down % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    o = (program // down // across).to(tl.int64)
+    block = program // across.to(tl.int32)
+    o = block // down.to(tl.int32)
+    w = (program - block * across.to(tl.int32)).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    top = (block - o * down.to(tl.int32)).to(tl.int64) * EACH
+    o = o.to(tl.int64)
+    lane, r = tl.arange(0, ROWS)[:, None] % LANES, top + tl.arange(0, ROWS)[:, None] // LANES
     in_row = w < width
+
+    # Windows come first in the grid, since their chunks take longest. Segments follow, from the next whole tile.
+    window_rows = tl.cdiv(windows, EACH) * EACH
+    is_window = top < window_rows
+    # The workspace holds each window's owner, then for each o and window the totals of its chunk and the first chunk.
+    owners = work.to(tl.pointer_type(tl.int64))
+    totals = work + tl.cdiv(windows, 4) * 8 + o * windows * 2 * width + w
+    if not JOIN and is_window:
+        _note_owners(owners, top + tl.arange(0, EACH), windows, offsets, segments, search_steps, CHUNK)
+    exists = tl.where(is_window, r < windows, r - window_rows < segments)
+    s = tl.where(is_window, tl.load(owners + r, is_window & exists, other=0), r - window_rows)
+    first, count = _bounds(offsets, s, exists, terms)
+    second = first // CHUNK + 1  # the window of the segment's second chunk
+    long = count > CHUNK
+
+    acc = identity(values, ROWS, COLUMNS, REDUCE)
     columns = values + o * values_o * VECTOR + (w if VECTOR > 1 else w * values_w)
-    if weights is not None:
-        weights += o * weights_o
-
-    if LATER:
-        chunk = tl.load(chunks + r, r < windows, other=0)
-        first, count = r * CHUNK + chunk % CHUNK, chunk // CHUNK
-    else:
-        first, count = _bounds(offsets, r, r < segments, terms)
-        n = r if rows is None else tl.load(rows + r, count > 0, other=0).to(tl.int64)
-        target = out + (o * out_o + n * out_n) * VECTOR + (w if VECTOR > 1 else w * out_w)
-
-    if REDUCE == "last":
-        live = (count > 0) & in_row
-        t = tl.load(order + first + count - 1, count > 0, other=0)
-        tl.store(target, tl.load(columns + t * (values_e * VECTOR), live), live)
-    else:
+    if JOIN:
+        done = long & (r == second)
+        head = done & (lane == 0) & in_row
+        acc = tl.where(head, tl.load(totals + (r * 2 + 1) * width, head), acc)
+        later = tl.where(done, (count - 1) // CHUNK, 0).to(tl.int32)
         acc = _fold(
-            identity(values, ROWS, COLUMNS, REDUCE), first + lane, tl.minimum(count, CHUNK).to(tl.int32) - lane,
-            columns, in_row, values_e * VECTOR, size, order, source, weights, weights_e, REDUCE, LANES, UNROLL,
+            acc, r + lane, later - lane, totals, in_row, 2 * width, size, None, None, None, 0, REDUCE, LANES, UNROLL
         )  # fmt: skip
-        stores = (lane == 0) & in_row
-        if LATER:
-            tl.store(totals + (o * windows + r) * width + w, _tree(acc, ROWS, LANES), stores & (count > 0))
-        else:
-            if totals is not None:
-                acc = _fold(
-                    acc, first // CHUNK + 1 + lane, (tl.maximum(count - 1, 0) // CHUNK).to(tl.int32) - lane,
-                    totals + o * windows * width + w, in_row, width, size, None, None, None, 0, REDUCE, LANES, UNROLL,
-                )  # fmt: skip
-            finish(target, _tree(acc, ROWS, LANES), count, stores & (r < segments), REDUCE, OLD)
+        acc = _tree(acc, ROWS, LANES)
+    elif REDUCE == "last":
+        done = count > 0
+        acc = tl.load(columns + tl.load(order + first + count - 1, done) * (values_e * VECTOR), done & in_row)
+    else:
+        skipped = tl.where(is_window, (r + 1 - second) * CHUNK, 0)
+        length = tl.where(is_window & (skipped <= 0), 0, tl.maximum(tl.minimum(count - skipped, CHUNK), 0))
+        if weights is not None:
+            weights += o * weights_o
+        acc = _fold(
+            acc, first + skipped + lane, length.to(tl.int32) - lane, columns, in_row, values_e * VECTOR, size,
+            order, source, weights, weights_e, REDUCE, LANES, UNROLL,
+        )  # fmt: skip
+        acc = _tree(acc, ROWS, LANES)
+        slot = tl.where(is_window, r * 2, second * 2 + 1)
+        tl.store(totals + slot * width, acc, long & (length > 0) & (lane == 0) & in_row)
+        done = exists & ~long & ~is_window
+
+    n = s if rows is None else tl.load(rows + s, done, other=0).to(tl.int64)
+    target = out + (o * out_o + n * out_n) * VECTOR + (w if VECTOR > 1 else w * out_w)
+    if REDUCE == "last":
+        tl.store(target, acc, done & in_row)
+    else:
+        finish(target, acc, count, done & (lane == 0) & in_row, REDUCE, OLD)
 
 
-def _vector(out: Tensor, values: Tensor, width: int) -> int:
-    """Elements in the widest load that every row's alignment allows."""
-    (out_o, out_n, out_w), (values_o, values_e, values_w) = out.stride(), values.stride()
-    if out_w != 1 or values_w != 1:
-        return 1
-    factors = width | out_o | out_n | values_o | values_e | min(16 // values.element_size(), 8)
-    return factors & -factors
-
-
-def tile(width: int, vector: int, lanes: int, later: bool) -> tuple[int, int, int, int]:
+def tile(width: int, vector: int, lanes: int, join: bool) -> tuple[int, int, int, int]:
     """Warps, rows, columns and unrolling. They change the speed, never the bits."""
-    if lanes > 1:
-        return 2, 64, 1, 4
+    # Few windows have anything to join, and each that does is one long chain of loads.
+    warps, unroll = (4, 8) if join else (1, 4)
     columns = block_for(width, 32 * vector)
-    return 1, 32 * vector // columns, columns, 8
+    return warps, warps * 32 * vector // columns, columns, unroll
 
 
 def segment_reduce(
@@ -183,24 +187,25 @@ def segment_reduce(
     """Reduce each segment in registers, to the bits of `reference.segment_reduce`. Lanes are for sums of width 1."""
     outer, _, width = out.shape
     offsets, terms, order, rows = segments
-    count, windows = offsets.size(0) - 1, blocks(terms, CHUNK)
     if old == "zero" and rows is not None:
         out.zero_()
         old = "exclude"
-    totals = chunks = None
-    if windows > 1 and reduce != "last":
-        chunks = out.new_empty(windows, dtype=torch.int32)
-        _find_chunks(blocks(windows, 128), 4, chunks, offsets, count, terms, count.bit_length(), CHUNK, 128)
-        totals = out.new_empty(outer * windows * width, dtype=accumulator(out.dtype))
-    vector = _vector(out, values, width)
+    count, chunk = offsets.size(0) - 1, chunk_length(lanes)
+    windows = blocks(terms, chunk) if terms > chunk and reduce != "last" else 0
+    work = out.new_empty(blocks(windows, 4) * 8 + outer * windows * 2 * width + 1, dtype=accumulator(out.dtype))
     (out_o, out_n, out_w), (values_o, values_e, values_w) = out.stride(), values.stride()
+    vector = vector_for(values, width, out_o, out_n, values_o, values_e) if out_w == values_w == 1 else 1
     weight_strides = (0, 0) if weights is None else (weights.stride(0) if weights.size(0) > 1 else 0, weights.stride(1))
     args = (
-        out, values, totals, chunks, offsets, order, rows, source, weights,
-        count, terms, values.size(1), width // vector,
+        out, values, work, offsets, order, rows, source, weights,
+        count, terms, windows, count.bit_length(), values.size(1), width // vector,
         out_o // vector, out_n // vector, out_w, values_o // vector, values_e // vector, values_w, *weight_strides,
     )  # fmt: skip
-    for later in (False,) if totals is None else (True, False):
-        warps, down, columns, unroll = tile(width, vector, lanes, later)
-        programs = outer * blocks(width, columns) * blocks(windows if later else count, down // lanes)
-        _reduce(programs, warps, *args, later, reduce, old, CHUNK, lanes, vector, down, columns, unroll)
+    for join in (False, True) if windows else (False,):
+        warps, height, columns, unroll = tile(width, vector, lanes, join)
+        each, across = height // lanes, blocks(width, columns)
+        down = blocks(windows, each) + (0 if join else blocks(count, each))
+        _reduce(
+            outer * down * across, warps, *args, down, across,
+            join, reduce, old, chunk, lanes, vector, height, columns, unroll,
+        )  # fmt: skip

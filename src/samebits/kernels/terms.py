@@ -131,3 +131,26 @@ def last_write(out: Tensor, index: Tensor, src: Tensor, wrap: bool, contested: b
         claims = index.new_full((outer, size, width), -1, dtype=torch.int32 if terms < 2**31 else torch.int64)
         _run("claim", claims, index, None, None, size, wrap)
     _run("write", out, index, src, claims, size, wrap)
+
+
+@Kernel
+def _count_below(
+    out: tl.tensor, ascending: tl.tensor, count: tl.int64, length: tl.int64, first: tl.int64, steps: tl.int64,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    below = i * 0
+    for step in range(steps):
+        more = below + (tl.full((BLOCK,), 1, tl.int64) << (steps - 1 - step))
+        inside = more <= length
+        below = tl.where(inside & (tl.load(ascending + more - 1, inside) < first + i), more, below)
+    tl.store(out + i, below.to(out.dtype.element_ty), i < count)
+
+
+def count_below(ascending: Tensor, first: int, count: int) -> Tensor:
+    """A binary search for each number."""
+    length = ascending.size(0)
+    out = ascending.new_empty(count, dtype=torch.int32 if length < 2**31 else torch.int64)
+    if count:
+        _count_below(blocks(count, 256), 8, out, ascending, count, length, first, length.bit_length(), 256)
+    return out

@@ -9,14 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.ops import lowering, sparse_product
+from samebits.ops import backend, lowering, sparse_product
 from samebits.ops.lowering import Scatter
 from samebits.ops.results import fits, resized, writable
 from samebits.ops.sparse_product import can_add, can_multiply
+from samebits.runtime.replay import Served
 
-Served = tuple[Tensor, str] | None
 Adapter = Callable[..., Served]
 Lower = Callable[..., Scatter | None]
+
+_MANY_ROWS = 1 << 17
 
 
 def functional(lower: Lower) -> Adapter:
@@ -80,6 +82,23 @@ def segment_sum(op: Callable[..., Tensor | None]) -> Adapter:
     return adapter
 
 
+def index_select(input: Tensor, dim: int, index: Tensor) -> Served:
+    """Only for speed, where many rows are picked: it wins back what the backward's sort costs."""
+    if index.numel() < _MANY_ROWS or dim not in (0, -input.dim()) or index.dim() != 1 or input.dim() < 2:
+        return None
+    code = backend.backend_for(input)
+    usable = input.dtype in lowering.FLOATS and index.dtype in lowering.INDEX_TYPES and index.device == input.device
+    if code is backend.reference or not (usable and input.numel() and input[0].is_contiguous()):
+        return None
+    return code.gather_rows(input.flatten(1), index).view(index.size(0), *input.shape[1:]), "rows"
+
+
+def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Served:
+    if index.numel() < _MANY_ROWS or index.shape[1:] != input.shape[1:] or any(index.stride()[1:]):
+        return None
+    return index_select(input, dim, index.as_strided(index.shape[:1], index.stride()[:1]))
+
+
 def _deliver(result: Tensor, out: Tensor | None) -> Served:
     return result if out is None else resized(out, result.shape).copy_(result), "segment"
 
@@ -88,6 +107,11 @@ def mm(a: Tensor, b: Tensor, *, out: Tensor | None = None, rank: int = 2) -> Ser
     if not can_multiply(a, b, rank) or not (out is None or fits(out, a)):
         return None
     return _deliver(sparse_product.product(a, b, a.dtype), out)
+
+
+def mv(matrix: Tensor, vector: Tensor) -> Served:
+    served = mm(matrix, vector.unsqueeze(-1)) if vector.layout == torch.strided else None
+    return served and (served[0].squeeze(1), served[1])
 
 
 def _multiply_add(addend: Tensor, a: Tensor, b: Tensor, beta: complex, alpha: complex, rank: int) -> Tensor | None:

@@ -15,6 +15,7 @@ from samebits.mode.adapters import Adapter, Lower
 from samebits.ops import embeddings, lowering
 from samebits.ops.sparse_product import one_is_sparse
 from samebits.runtime import dispatch, switch
+from samebits.runtime.replay import replayed
 
 _DENSE, _COO, _COMPRESSED = "", "Sparse", "SparseCsr"
 
@@ -26,6 +27,7 @@ class Override(NamedTuple):
     layout: str = _DENSE
     # "always" where PyTorch's CPU kernel varies or refuses too, "never" where it has none.
     on_cpu: Literal["always", "in tests", "never"] = "in tests"
+    replay: bool = True  # False where most calls are declined, and declining must be quick
 
 
 def _forms(op: str, lower: Lower, functional: str = "", out: str = ".out") -> Iterator[Override]:
@@ -44,6 +46,8 @@ TABLE = (
     *_forms("scatter_reduce", lowering.scatter_reduce, ".two", ".two_out"),
     Override("index_put", "_index_put_impl_", adapters.in_place(adapters.lower_index_put)),
     Override("put", "put_", adapters.put_, on_cpu="always"),
+    Override("index_select", "index_select", adapters.index_select, replay=False),
+    Override("gather", "gather", adapters.gather, replay=False),
     Override("embedding_backward", "embedding_dense_backward", adapters.segment_sum(embeddings.embedding_backward)),
     Override(
         "embedding_bag_backward",
@@ -54,6 +58,7 @@ TABLE = (
         Override("sparse_mm", schema, adapter, layout)
         for layout in (_COO, _COMPRESSED)
         for schema, adapter in (
+            ("mv", adapters.mv),
             ("mm", adapters.mm),
             ("mm.out", adapters.mm),
             ("addmm", adapters.addmm),
@@ -86,17 +91,19 @@ def install() -> None:
             for device, wanted in (("CUDA", torch.backends.cuda.is_built()), ("CPU", on_cpu)):
                 key, always = entry.layout + device, device == "CUDA" or entry.on_cpu == "always"
                 if wanted and (entry.schema, key) not in _installed:
-                    dispatch.override(entry.schema, key, partial(_kernel, entry, always))
+                    dispatch.override(entry.schema, key, partial(_kernel, entry, device, always))
                     _installed.add((entry.schema, key))
 
 
-def _kernel(entry: Override, always: bool, native: Callable[..., Any]) -> Callable[..., Any]:
+def _kernel(entry: Override, device: str, always: bool, native: Callable[..., Any]) -> Callable[..., Any]:
+    adapter = replayed(entry.adapter) if entry.replay and device == "CUDA" else entry.adapter
+
     def kernel(keys: Any, *args: Any, **options: Any) -> Any:
         if not (switch.on and (always or switch.all_on_cpu)) or _thread.inside:
             return native(keys, *args, **options)
         _thread.inside = True
         try:
-            served = entry.adapter(*args, **options)
+            served = adapter(*args, **options)
         finally:
             _thread.inside = False
         if served is not None:

@@ -10,9 +10,21 @@ from samebits.ops.lowering import Scatter
 from samebits.ops.paths import Rule, scatter_into
 from samebits.reference.order import Old, Reduce, Segments
 from samebits.runtime import switch
+from samebits.runtime.replay import Served, replayed
 
 # The offsets and order of a plan.
 Sorted = tuple[Tensor, Tensor] | tuple[None, None]
+
+
+def _into_copy(
+    base: Tensor, index: Tensor, src: Tensor, offsets: Tensor | None, order: Tensor | None, rule: Rule
+) -> Served:
+    out = base.clone(memory_format=torch.contiguous_format)
+    segments = None if offsets is None else Segments(offsets, index.size(1), order)
+    return out, scatter_into(out, index, src, rule, segments)
+
+
+_into_copy_on_gpu = replayed(_into_copy)
 
 
 @torch.library.custom_op("samebits::scatter", mutates_args=())
@@ -20,11 +32,11 @@ def _scatter(
     base: Tensor, index: Tensor, src: Tensor, offsets: Tensor | None, order: Tensor | None,
     name: str, reduce: str, old: str, wrap: bool, alpha: Number,
 ) -> Tensor:  # fmt: skip
-    out = base.clone(memory_format=torch.contiguous_format)
-    segments = None if offsets is None else Segments(offsets, index.size(1), order)
     rule = Rule(cast(Reduce, reduce), cast(Old, old), wrap, alpha)
-    switch.count(name, scatter_into(out, index, src, rule, segments))
-    return out
+    served = (_into_copy_on_gpu if base.is_cuda else _into_copy)(base, index, src, offsets, order, rule)
+    assert served is not None
+    switch.count(name, served[1])
+    return served[0]
 
 
 @_scatter.register_fake

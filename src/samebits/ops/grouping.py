@@ -31,5 +31,11 @@ def group(keys: Tensor, slots: int, *, in_order: bool = False, every_slot: bool 
 
 
 def _starts(keys: Tensor, slots: int) -> Tensor:
-    wanted = torch.arange(slots + 1, dtype=keys.dtype, device=keys.device)
-    return torch.searchsorted(keys, wanted, out_int32=keys.size(0) < 2**31)
+    starts: Tensor = backend.backend_for(keys).count_below(keys, 0, slots + 1)
+    return starts
+
+
+def owners(offsets: Tensor, terms: int) -> Tensor:
+    """For each term, the segment that holds it."""
+    found: Tensor = backend.backend_for(offsets).count_below(offsets[1:], 1, terms)
+    return found

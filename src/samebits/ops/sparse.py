@@ -8,12 +8,13 @@ from torch import Tensor
 
 from samebits.errors import UnsupportedError
 from samebits.ops import sparse_product
+from samebits.ops.grouping import owners
 from samebits.ops.indexing import index_put, index_select
 from samebits.ops.results import deliver
-from samebits.ops.sparse_product import BY_ROW, can_add, can_multiply, compressed_parts
+from samebits.ops.sparse_product import can_add, can_multiply
 from samebits.reference.order import accumulator
 from samebits.runtime import switch
-from samebits.runtime.dispatch import expand_offsets, stored_entries
+from samebits.runtime.inspection import BY_ROW, stored_arrays
 
 _MOST_PRODUCTS = 1 << 24  # held at once while a sparse operand's gradient is taken
 
@@ -44,10 +45,10 @@ def _sampled(pattern: Tensor, left: Tensor, right: Tensor) -> Tensor:
         where = pattern.coalesce().indices()
         values = _dots(left, where[0], right, where[1]).to(pattern.dtype)
         return torch.sparse_coo_tensor(where, values, pattern.shape, is_coalesced=True, check_invariants=False)
-    offsets, plain = compressed_parts(pattern)
-    outer = expand_offsets(offsets.contiguous(), plain).long()
+    offsets, plain, values = stored_arrays(pattern)
+    outer = owners(offsets.contiguous(), plain.size(0)).long()
     rows, columns = (outer, plain.long()) if pattern.layout in BY_ROW else (plain.long(), outer)
-    shape = pattern.values().shape
+    shape = values.shape
     if len(shape) == 3:
         rows = rows.view(-1, 1, 1) * shape[1] + torch.arange(shape[1], device=rows.device).view(-1, 1)
         columns = columns.view(-1, 1, 1) * shape[2] + torch.arange(shape[2], device=rows.device)
@@ -136,7 +137,7 @@ class _ToDense(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sparse: Tensor) -> Tensor:
         ctx.save_for_backward(sparse)
-        where, values = stored_entries(sparse)
+        where, values = stored_arrays(sparse)
         dense = values.new_zeros(sparse.shape)
         if not len(where):
             return index_put(dense.unsqueeze(0), [where.new_zeros(len(values))], values, True)[0]

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from samebits.ops import backend
-from samebits.ops.grouping import group, keys_of
+from samebits.ops.grouping import group, keys_of, owners
 from samebits.ops.lowering import FLOATS, INTEGERS
 from samebits.reference.order import LANES, Segments, accumulator
-from samebits.runtime.dispatch import expand_offsets, stored_entries
+from samebits.runtime.inspection import BY_ROW, stored_arrays
 
-BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
 _LAYOUTS = (torch.sparse_coo, *BY_ROW, torch.sparse_csc, torch.sparse_bsc)
 _DTYPES = FLOATS | INTEGERS | {torch.complex64, torch.complex128}
 
@@ -24,12 +23,6 @@ class _Rows(NamedTuple):
     weights: Tensor
 
 
-def compressed_parts(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    if matrix.layout in BY_ROW:
-        return matrix.crow_indices(), matrix.col_indices()
-    return matrix.ccol_indices(), matrix.row_indices()
-
-
 def _grouped(rows: Tensor, size: int, in_order: bool = False) -> Segments:
     return group(keys_of(rows.view(1, rows.size(0), 1), size), size, in_order=in_order)
 
@@ -37,12 +30,12 @@ def _grouped(rows: Tensor, size: int, in_order: bool = False) -> Segments:
 def _rows(matrix: Tensor, transposed: bool) -> _Rows:
     size = matrix.size(int(transposed))
     if matrix.layout == torch.sparse_coo:
-        where, values = stored_entries(matrix)
+        where, values = stored_arrays(matrix)
         segments = _grouped(where[int(transposed)], size, matrix.is_coalesced() and not transposed)
         return _Rows(segments, where[1 - transposed].contiguous(), values.unsqueeze(0))
 
-    offsets, plain = compressed_parts(matrix)
-    offsets, plain, values = offsets.contiguous(), plain.contiguous(), matrix.values().detach()
+    offsets, plain, values = stored_arrays(matrix)
+    offsets, plain, values = offsets.contiguous(), plain.contiguous(), values.detach()
     blocked = values.dim() == 3
     if blocked and transposed:
         values = values.mT
@@ -50,7 +43,7 @@ def _rows(matrix: Tensor, transposed: bool) -> _Rows:
     if (matrix.layout in BY_ROW) != transposed:
         segments, columns = Segments(offsets, plain.size(0)), plain
     else:
-        segments, columns = _grouped(plain, size // height), expand_offsets(offsets, plain)
+        segments, columns = _grouped(plain, size // height), owners(offsets, plain.size(0))
     if not blocked:
         return _Rows(segments, columns, values.unsqueeze(0))
 
@@ -120,7 +113,7 @@ def _batched(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     batch, size, inner = a.shape
     if a.layout == torch.sparse_coo:
         # One block-diagonal matrix, since picking a batch out of a COO tensor needs a sync.
-        (which, row, column), values = stored_entries(a)
+        (which, row, column), values = stored_arrays(a)
         inside = (row >= 0) & (row < size) & (column >= 0) & (column < inner)
         where = torch.stack([which * size + row, which * inner + column]).masked_fill_(~inside, -1)
         shape = (batch * size, batch * inner)

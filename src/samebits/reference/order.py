@@ -13,8 +13,9 @@ Old = Literal["include", "exclude", "zero"]
 
 # Terms in one chunk of a segment.
 CHUNK = 256
+LANED_CHUNK = 1024
 
-# Interleaved accumulators for a row of a sparse matrix-vector product. Divides CHUNK.
+# Interleaved accumulators for a row of a sparse matrix-vector product. Its chunks are LANED_CHUNK long.
 LANES = 8
 
 
@@ -25,6 +26,10 @@ class Segments(NamedTuple):
     terms: int
     order: Tensor | None = None  # None: the terms are stored in that order
     rows: Tensor | None = None  # None: segment s goes to row s
+
+
+def chunk_length(lanes: int) -> int:
+    return CHUNK if lanes == 1 else LANED_CHUNK
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from samebits.reference.order import CHUNK, Old, Reduce, Segments, accumulator
+from samebits.reference.order import Old, Reduce, Segments, accumulator, chunk_length
 from samebits.reference.terms import in_range
 
 
@@ -22,9 +22,10 @@ def segment_reduce(
     """Reduce each segment's terms into its row of `out[outer, rows, width]`.
 
     Term t is `values[o, source[t]] * weights[o, t]`, the product rounded to the accumulator's type. A segment is cut
-    into chunks of CHUNK terms from its own start. Its list of addends is the first chunk's terms followed by each later
-    chunk's total. A list is dealt in turn to `lanes` accumulators, each of which adds in order, and neighbouring
-    accumulators are then added in pairs until one is left. The old value joins last, and the result is rounded once.
+    into chunks of fixed length from its own start. A chunk's terms are dealt in turn to `lanes` accumulators, each of
+    which adds in order, and neighbouring accumulators are then added in pairs until one is left. The later chunks'
+    totals are reduced likewise, with the first chunk's total already in the first accumulator. The old value joins
+    last, and the result is rounded once.
     """
     dtype = accumulator(out.dtype)
     if source is not None:
@@ -39,22 +40,24 @@ def segment_reduce(
         x = values.index_select(1, t if source is None else source[t]).to(dtype)
         return x if weights is None else x * weights.index_select(1, t).to(dtype).unsqueeze(2)
 
-    def fold(fetch: Callable[[Tensor], Tensor], first: Tensor, count: Tensor, acc: Tensor | None = None) -> Tensor:
-        if acc is None:
-            shape = (lanes, out.size(0), len(first), out.size(2))
-            acc = torch.full(shape, _identity(reduce, dtype), dtype=dtype, device=out.device)
-        return _fold(acc, fetch, first, count, reduce)
+    def fold(fetch: Callable[[Tensor], Tensor], first: Tensor, count: Tensor, head: Tensor | None = None) -> Tensor:
+        shape = (lanes, out.size(0), len(first), out.size(2))
+        acc = torch.full(shape, _identity(reduce, dtype), dtype=dtype, device=out.device)
+        if head is not None:
+            acc[0] = head
+        return _tree(_fold(acc, fetch, first, count, reduce), reduce)
 
     if reduce == "last":
         out.index_copy_(1, rows, term(first + count - 1).to(out.dtype))
         return
-    later = (count - 1) // CHUNK
+    chunk = chunk_length(lanes)
+    later = (count - 1) // chunk
     first_later = later.cumsum(0) - later
     owner = torch.repeat_interleave(later)
-    skipped = (torch.arange(len(owner), device=out.device) - first_later[owner] + 1) * CHUNK
-    totals = _tree(fold(term, first[owner] + skipped, (count[owner] - skipped).clamp(max=CHUNK)), reduce)
-    acc = fold(term, first, count.clamp(max=CHUNK))
-    total = _tree(fold(lambda position: totals.index_select(1, position), first_later, later, acc), reduce)
+    skipped = (torch.arange(len(owner), device=out.device) - first_later[owner] + 1) * chunk
+    totals = fold(term, first[owner] + skipped, (count[owner] - skipped).clamp(max=chunk))
+    head = fold(term, first, count.clamp(max=chunk))
+    total = fold(lambda position: totals.index_select(1, position), first_later, later, head)
 
     if old == "include":
         total = _combine(out.index_select(1, rows).to(dtype), total, reduce)

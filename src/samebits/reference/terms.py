@@ -41,3 +41,9 @@ def last_write(out: Tensor, index: Tensor, src: Tensor, wrap: bool, contested: b
     wins = where != where.roll(-1)
     wins[-1:].fill_(True)
     out.copy_(out.reshape(-1).index_copy(0, where[wins], src.reshape(-1)[order[wins]]).view(out.shape))
+
+
+def count_below(ascending: Tensor, first: int, count: int) -> Tensor:
+    """For each of the `count` whole numbers from `first`, how many elements are smaller."""
+    wanted = torch.arange(first, first + count, device=ascending.device)
+    return torch.searchsorted(ascending.long(), wanted, out_int32=ascending.size(0) < 2**31)

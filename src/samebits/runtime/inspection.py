@@ -1,17 +1,26 @@
-"""The private torch calls that probing needs."""
+"""The private torch calls that look inside tensors."""
 
 import torch
 from torch import Tensor
 
+BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
+
+
+def stored_arrays(tensor: Tensor) -> tuple[Tensor, ...]:
+    """The arrays that a sparse tensor stores, in its constructor's order, without coalescing it."""
+    layout = tensor.layout
+    if layout in BY_ROW:
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    if layout == torch.sparse_coo:
+        return tensor._indices(), tensor._values()
+    return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+
 
 def sparse_parts(tensor: Tensor) -> dict[str, Tensor]:
-    """The arrays that a sparse tensor stores, in its constructor's order, without coalescing it."""
-    tensor = tensor.detach()
-    if tensor.layout == torch.sparse_coo:
-        return {"indices": tensor._indices(), "values": tensor._values()}
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return {"crow_indices": tensor.crow_indices(), "col_indices": tensor.col_indices(), "values": tensor.values()}
-    return {"ccol_indices": tensor.ccol_indices(), "row_indices": tensor.row_indices(), "values": tensor.values()}
+    """`stored_arrays`, by name."""
+    compressed = ["crow_indices", "col_indices"] if tensor.layout in BY_ROW else ["ccol_indices", "row_indices"]
+    names = ["indices"] if tensor.layout == torch.sparse_coo else compressed
+    return dict(zip([*names, "values"], stored_arrays(tensor.detach()), strict=True))
 
 
 def is_sparse(tensor: Tensor) -> bool:
