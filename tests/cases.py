@@ -83,6 +83,7 @@ def case(name, path, **options):
 @case("rows int8", "index_add/segment", terms=900, size=5, width=2, dtype=torch.int8, alpha=2)
 @case("rows bool", "index_add/small", terms=60, size=40, width=2, dtype=torch.bool)
 @case("rows batched", "index_add/segment", terms=1700, size=7, width=18, outer=(2,))
+@case("rows, many", "index_add/segment", terms=4200, size=130, width=16)
 @case("small", "index_add/small", terms=1900, size=120, width=5)
 @case("small bf16 alpha", "index_add/small", terms=90, size=19, width=130, dtype=BF16, alpha=-1.5, outer=(2,))
 @case("small special", "index_add/small", terms=80, size=50, width=16, special=24)
@@ -126,7 +127,7 @@ for reduce in ("prod", "mean", "amax", "amin"):
 
 
 @case("elements in bins", "scatter_add/fixed_point", shape=(3, 2000, 3), size=50)
-@case("elements sorted", "scatter_add/segment", shape=(2, 300, 17), size=3)
+@case("elements sorted", "scatter_add/segment", shape=(2, 120, 17), size=3)
 @case("elements small", "scatter_add/small", shape=(2, 9, 3), size=5)
 @case("elements far apart", "scatter_add/segment", shape=(3, 700, 1), size=40000)
 @case("batched rows", "scatter_add/segment", shape=(3, 900, 1), size=4, width=20)

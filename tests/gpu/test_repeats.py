@@ -130,7 +130,7 @@ def test_a_replayed_call_reads_its_own_arguments(name):
     from samebits.kernels.launch import Kernel
 
     fn, *args = build(name)
-    negated = [x.clone() if x.layout != torch.strided or not x.is_floating_point() else -x for x in args]
+    negated = [x if x.layout != torch.strided else -x if x.is_floating_point() else x.flip(0) for x in args]
     with samebits.reproducible():
         with mock.patch.object(replay, "current_device", lambda: -1):
             expected = fn(*negated)

@@ -18,7 +18,7 @@ each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_interpreted(case):
     with overridden():
         expected = case()
-    with overridden() as ran, kernels_on_cpu():
+    with overridden(fill_memory=True) as ran, kernels_on_cpu():  # so that reading unwritten scratch shows
         actual = case()
     assert ran[case.path]
     assert_same_bits(actual, expected)
@@ -31,7 +31,7 @@ def test_on_gpu(case):
         expected = case()
     # Triton launches the first call, we launch the second, and the third is replayed.
     for _ in range(3):
-        with overridden() as ran:
+        with overridden(fill_memory=True) as ran:
             actual = case("cuda")
         assert ran[case.path]
         assert_same_bits(actual, expected)

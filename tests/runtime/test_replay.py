@@ -39,7 +39,7 @@ def checked(fn, make=lambda: (torch.rand(8),), calls=5):
 def test_views_allocations_sorts_and_launches_are_replayed():
     def fn(x):
         ordered, _ = copy(x.new_empty(4), x.view(2, 4)[1]).sort(stable=True)
-        out = x.new_zeros(8)
+        out = x.new_full((8,), 0)
         copy(out[2:6], ordered)
         return out.view(2, 4)
 

@@ -64,12 +64,14 @@ class _Contender:
         with self.noting_errors(), CONTEXTS[result.variant]():
             self.call = self.case.prepare()
             self.tally.add(contents_of(self.call()))
+            self.call()  # samebits takes note of a call's launches when it meets the call again.
             before = switch.ran.copy()
             output, ms, result.peak_mib, result.scratch_mib = self.watch.time_and_memory(self.call)
             ran = sorted(switch.ran - before)
             self.tally.add(contents_of(output))
             result.mechanisms = [name for name in ran if not any(other.startswith(f"{name}/") for other in ran)]
-            self.planned = runs_for(result.variant, ms, budget)
+            # That call followed a garbage collection, which slows a short one severalfold.
+            self.planned = runs_for(result.variant, ms if ms > 5 else self.watch.time(self.call)[1], budget)
 
     def take_turn(self, round_number: int) -> None:
         due = math.ceil(self.planned * (round_number + 1) / ROUNDS) - len(self.times)

@@ -4,6 +4,7 @@ from samebits.kernels.fixed_point import fixed_point_sum
 from samebits.kernels.gather import gather_rows
 from samebits.kernels.segment import segment_reduce
 from samebits.kernels.small import small_reduce
+from samebits.kernels.sort import sort_keys
 from samebits.kernels.terms import count_below, integer_sum, keys, last_write
 
 __all__ = [
@@ -15,4 +16,5 @@ __all__ = [
     "last_write",
     "segment_reduce",
     "small_reduce",
+    "sort_keys",
 ]

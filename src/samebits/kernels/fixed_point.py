@@ -18,16 +18,14 @@ from samebits.reference.order import bin_span
 
 BLOCK = 512
 WARPS = 4
-_SLOTS, _COPIES, _SAMPLES = 1024, 16, 4096
+_SLOTS, _COPIES, _SURVEYORS = 1024, 16, 1024
 
-# The workspace, in int64 words: three notes, the table of popular destinations, their copies of each bin, then a plane
-# for each bin and one for flags.
-SLOTS = tl.constexpr(_SLOTS)
-COPIES = tl.constexpr(_COPIES)
-SAMPLES = tl.constexpr(_SAMPLES)
-ABOVE_HIGHEST, FROM_LOWEST, HAS_NEGATIVE_ZERO = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
-TABLE = tl.constexpr(16)
-COPY_BINS = tl.constexpr(16 + _SLOTS // 2)
+# The workspace, in int64 words: two notes, a byte for each surveying program, the table of popular destinations, their
+# copies of each bin, then a plane for each bin and one for flags.
+_HEAD = 16 + _SURVEYORS // 8 + _SLOTS // 2
+SLOTS, COPIES, SURVEYORS = tl.constexpr(_SLOTS), tl.constexpr(_COPIES), tl.constexpr(_SURVEYORS)
+ABOVE_HIGHEST, FROM_LOWEST = tl.constexpr(0), tl.constexpr(1)
+SAW_NEGATIVE_ZERO, TABLE, COPY_BINS = tl.constexpr(16), tl.constexpr(16 + _SURVEYORS // 8), tl.constexpr(_HEAD)
 # A NaN sets both infinities' flags.
 PLUS_INFINITY, MINUS_INFINITY, NOT_NEGATIVE_ZERO = tl.constexpr(1), tl.constexpr(2), tl.constexpr(4)
 
@@ -45,33 +43,49 @@ def _is_negative_zero(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _destinations(
-    outer: tl.tensor, size: tl.tensor, width: tl.tensor, out_o: tl.tensor, out_n: tl.tensor, out_w: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    d = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+def _offsets(
+    d: tl.tensor, size: tl.tensor, width: tl.tensor, out_o: tl.tensor, out_n: tl.tensor, out_w: tl.tensor
+) -> tl.tensor:
     row = d // width.to(tl.int32)
     o = row // size.to(tl.int32)
-    return d, o * out_o + (row - o * size) * out_n + (d - row * width) * out_w, o < outer
+    return o * out_o + (row - o * size) * out_n + (d - row * width) * out_w
+
+
+@triton.jit
+def _pick(sample: tl.tensor, multiplier: tl.constexpr, count: tl.tensor) -> tl.tensor:
+    """Numbers spread evenly below `count`."""
+    return (((sample.to(tl.int64) * multiplier) & 0xFFFFFF) * count) >> 24
 
 
 @Kernel
 def _survey(
     out: tl.tensor, work: tl.tensor, index: tl.tensor,
-    outer: tl.int64, terms: tl.int64, width: tl.int64, size: tl.int64,
+    outer: tl.int64, terms: tl.int64, width: tl.int64, size: tl.int64, blocks_to_clear: tl.int64,
     out_o: tl.int64, out_n: tl.int64, out_w: tl.int64, index_o: tl.int64, index_e: tl.int64, index_w: tl.int64,
     WRAP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    d, offset, live = _destinations(outer, size, width, out_o, out_n, out_w, BLOCK)
-    negative_zero = live & _is_negative_zero(widen(tl.load(out + offset, live)))
-    tl.store(work + HAS_NEGATIVE_ZERO, 1, tl.max(negative_zero.to(tl.int32)) > 0)
-    if tl.program_id(0) * BLOCK < SAMPLES:
+    """Clear the workspace, look for -0 among the old values, and sample the index."""
+    program, programs, at = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK)
+    saw = (work + SAW_NEGATIVE_ZERO).to(tl.pointer_type(tl.int8))
+    if program == 0:
+        tl.store(work + at, 0, at < SAW_NEGATIVE_ZERO)
+        tl.store(saw + tl.arange(0, SURVEYORS), 0, tl.arange(0, SURVEYORS) >= programs)
+        tl.store(work + TABLE + tl.arange(0, SLOTS // 2), 0)
+        tl.debug_barrier()
         # A slot goes to the last sample that lands on it, so mostly to its most popular destination.
-        t = d.to(tl.int64) * 0x9E3779B1 % (outer * terms * width)
-        o, e, w = t // width // terms, t // width % terms, t % width
-        n, valid = load_index(index + o * index_o + e * index_e + w * index_w, d >= 0, size, WRAP)
+        sample = tl.arange(0, 2 * SLOTS)
+        o, e, w = _pick(sample, 0xC13FA9, outer), _pick(sample, 0x9E3779, terms), _pick(sample, 0x91E10D, width)
+        n, valid = load_index(index + o * index_o + e * index_e + w * index_w, sample >= 0, size, WRAP)
         destination = ((o * size + n) * width + w).to(tl.int32)
         tl.store(_slot(work, destination)[1], destination + 1, valid)
+    for block in range(program, blocks_to_clear.to(tl.int32), programs):
+        tl.store(work + COPY_BINS + block * BLOCK + at, 0)
+    plane, seen = (outer * size * width).to(tl.int32), at < 0
+    for start in range(program * BLOCK, plane, programs * BLOCK):
+        d = start + at
+        old = widen(tl.load(out + _offsets(d, size, width, out_o, out_n, out_w), d < plane))
+        seen |= (d < plane) & _is_negative_zero(old)
+    tl.store(saw + program, tl.max(seen.to(tl.int32)).to(tl.int8))
 
 
 @Kernel
@@ -105,7 +119,7 @@ def _deposit(
     tl.atomic_add(work + word, shifted, adds, sem="relaxed")
 
     # The sign of a zero total shows only where the old value is -0.
-    signs_matter = tl.load(work + HAS_NEGATIVE_ZERO) != 0
+    signs_matter = tl.max((tl.load(work + SAW_NEGATIVE_ZERO + tl.arange(0, SURVEYORS // 8)) != 0).to(tl.int32)) != 0
     flags = tl.where(finite, 0, tl.where(x < 0, 0, PLUS_INFINITY) | tl.where(x > 0, 0, MINUS_INFINITY))
     flags |= tl.where(signs_matter & ~_is_negative_zero(x), NOT_NEGATIVE_ZERO, 0)
     flags = tl.where(valid, flags, 0)
@@ -133,8 +147,8 @@ def _collect(
     SPAN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     BINS: tl.constexpr = 256 // SPAN
-    d, offset, live = _destinations(outer, size, width, out_o, out_n, out_w, BLOCK)
-    plane = outer * size * width
+    d, plane = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), outer * size * width
+    offset, live = _offsets(d, size, width, out_o, out_n, out_w), d < plane
     planes = work + COPY_BINS + BINS * COPIES * SLOTS + d
     slot, owner = _slot(work, d)
     popular = tl.load(owner) == d + 1
@@ -159,10 +173,11 @@ def fixed_point_sum(out: Tensor, index: Tensor, src: Tensor, wrap: bool) -> None
     outer, terms, width = src.shape
     size, span = out.size(1), bin_span(terms)
     bins, destinations = 256 // span, outer * size * width
-    work = src.new_zeros(16 + _SLOTS // 2 + bins * _COPIES * _SLOTS + (bins + 1) * destinations, dtype=torch.int64)
+    to_clear = blocks(bins * _COPIES * _SLOTS + (bins + 1) * destinations, BLOCK)
+    work = src.new_empty(_HEAD + to_clear * BLOCK, dtype=torch.int64)
     sizes, out_strides, index_strides = (outer, terms, width, size), out.stride(), shared_strides(index)
-    programs = blocks(max(destinations, _SAMPLES), BLOCK)
-    _survey(programs, WARPS, out, work, index, *sizes, *out_strides, *index_strides, wrap, BLOCK)
+    programs = min(blocks(to_clear, 8), _SURVEYORS)
+    _survey(programs, WARPS, out, work, index, *sizes, to_clear, *out_strides, *index_strides, wrap, BLOCK)
     programs, *tile = tiling(src.shape, BLOCK)
     _deposit(programs, WARPS, src, work, index, *sizes, *src.stride(), *index_strides, wrap, span, BLOCK, *tile)
     _collect(blocks(destinations, 256), 4, out, work, outer, size, width, *out_strides, span, 256)

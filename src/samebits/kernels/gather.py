@@ -9,7 +9,7 @@ from samebits.kernels.launch import Kernel, block_for, blocks, vector_for
 from samebits.kernels.terms import assert_in_range, load_index
 
 WARPS = 4
-VECTORS = 512  # in a tile
+VECTORS = 256  # in a tile
 
 
 @Kernel

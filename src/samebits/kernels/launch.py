@@ -44,16 +44,26 @@ class Kernel:
         if compiled is None:
             note_launch(tensors, None)
             compiled = self.jit[(programs,)](*args, num_warps=warps, **OPTIONS)
-            if _DIRECT and 0 not in addresses:
-                self._compiled[key] = compiled
+            if _DIRECT and device >= 0 and 0 not in addresses:
+                self._compiled[key] = _entry(compiled)
             return None
-        run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+        run, fixed = compiled
 
         def launch(stream: int, addresses: list[int | None]) -> None:
-            run(programs, 1, 1, stream, function, metadata, None, None, None, *addresses, *rest)
+            run(programs, 1, 1, stream, *fixed, *addresses, *rest)
 
         note_launch(tensors, launch)
         return launch(current_stream(device), addresses)
+
+
+def _entry(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """What to call, and the arguments that go between the stream and the kernel's own."""
+    no_hooks = (compiled.packed_metadata, None, None, None)
+    run = compiled.run
+    if triton.__version__.startswith("3.6.") and torch.version.hip is None and not run.profile_scratch_size:
+        # Our kernels need none of the scratch memory that the Python launcher is there to allocate.
+        return run.launch, (compiled.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *no_hooks)
+    return run, (compiled.function, *no_hooks)
 
 
 def blocks(size: int, block: int) -> int:

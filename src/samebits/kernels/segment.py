@@ -20,7 +20,7 @@ from samebits.reference.order import Old, Reduce, Segments, accumulator, chunk_l
 
 
 @triton.jit
-def _fold(
+def fold(
     acc: tl.tensor, first: tl.tensor, count: tl.tensor,
     columns: tl.tensor, in_row: tl.tensor, stride: tl.tensor, size: tl.tensor,
     order: tl.tensor, source: tl.tensor, weights: tl.tensor, weight_stride: tl.tensor,
@@ -35,7 +35,7 @@ def _fold(
         for u in tl.static_range(UNROLL):
             t = first + step + u * LANES
             if order is not None:
-                t = tl.load(order + t, left > u * LANES)
+                t = tl.load(order + t, left > u * LANES).to(tl.int64)
             terms += (t,)
         for u in tl.static_range(UNROLL):
             if source is None:
@@ -137,19 +137,21 @@ def _reduce(
         head = done & (lane == 0) & in_row
         acc = tl.where(head, tl.load(totals + (r * 2 + 1) * width, head), acc)
         later = tl.where(done, (count - 1) // CHUNK, 0).to(tl.int32)
-        acc = _fold(
+        acc = fold(
             acc, r + lane, later - lane, totals, in_row, 2 * width, size, None, None, None, 0, REDUCE, LANES, UNROLL
         )  # fmt: skip
         acc = _tree(acc, ROWS, LANES)
     elif REDUCE == "last":
         done = count > 0
-        acc = tl.load(columns + tl.load(order + first + count - 1, done) * (values_e * VECTOR), done & in_row)
+        acc = tl.load(
+            columns + tl.load(order + first + count - 1, done).to(tl.int64) * (values_e * VECTOR), done & in_row
+        )
     else:
         skipped = tl.where(is_window, (r + 1 - second) * CHUNK, 0)
         length = tl.where(is_window & (skipped <= 0), 0, tl.maximum(tl.minimum(count - skipped, CHUNK), 0))
         if weights is not None:
             weights += o * weights_o
-        acc = _fold(
+        acc = fold(
             acc, first + skipped + lane, length.to(tl.int32) - lane, columns, in_row, values_e * VECTOR, size,
             order, source, weights, weights_e, REDUCE, LANES, UNROLL,
         )  # fmt: skip
@@ -166,12 +168,23 @@ def _reduce(
         finish(target, acc, count, done & (lane == 0) & in_row, REDUCE, OLD)
 
 
+def vectorised(out: Tensor, values: Tensor) -> tuple[int, tuple[int, ...]]:
+    """The elements in one load, and the strides of both tensors, with those of whole rows in units of it."""
+    (out_o, out_n, out_w), (values_o, values_e, values_w) = out.stride(), values.stride()
+    vector = vector_for(values, out.size(2), out_o, out_n, values_o, values_e) if out_w == values_w == 1 else 1
+    return vector, (out_o // vector, out_n // vector, out_w, values_o // vector, values_e // vector, values_w)
+
+
 def tile(width: int, vector: int, lanes: int, join: bool) -> tuple[int, int, int, int]:
     """Warps, rows, columns and unrolling. They change the speed, never the bits."""
-    # Few windows have anything to join, and each that does is one long chain of loads.
-    warps, unroll = (4, 8) if join else (1, 4)
-    columns = block_for(width, 32 * vector)
-    return warps, warps * 32 * vector // columns, columns, unroll
+    if join:
+        # Few windows have anything to join, and each that does is one long chain: keep many loads in flight.
+        columns = block_for(width, 256)
+        return 8, 256 // columns, columns, 32 if lanes == 1 else 8
+    if lanes > 1:
+        return 4, 128, 1, 2
+    columns = block_for(width, 64 * vector)
+    return 1, max(32 * vector // columns, 1), columns, 4
 
 
 def segment_reduce(
@@ -193,13 +206,12 @@ def segment_reduce(
     count, chunk = offsets.size(0) - 1, chunk_length(lanes)
     windows = blocks(terms, chunk) if terms > chunk and reduce != "last" else 0
     work = out.new_empty(blocks(windows, 4) * 8 + outer * windows * 2 * width + 1, dtype=accumulator(out.dtype))
-    (out_o, out_n, out_w), (values_o, values_e, values_w) = out.stride(), values.stride()
-    vector = vector_for(values, width, out_o, out_n, values_o, values_e) if out_w == values_w == 1 else 1
+    vector, strides = vectorised(out, values)
     weight_strides = (0, 0) if weights is None else (weights.stride(0) if weights.size(0) > 1 else 0, weights.stride(1))
     args = (
         out, values, work, offsets, order, rows, source, weights,
         count, terms, windows, count.bit_length(), values.size(1), width // vector,
-        out_o // vector, out_n // vector, out_w, values_o // vector, values_e // vector, values_w, *weight_strides,
+        *strides, *weight_strides,
     )  # fmt: skip
     for join in (False, True) if windows else (False,):
         warps, height, columns, unroll = tile(width, vector, lanes, join)

@@ -1,79 +1,106 @@
 """Ordered reduction in one launch and with no sort, for inputs so small that launches are the cost.
 
-Each program owns a few destination rows and reads the whole index to find their terms.
+Each program owns a few destination rows. It reads the whole index to queue their terms, and sorts just that queue.
 """
 
 from __future__ import annotations
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
-from samebits.kernels.arithmetic import combine, finish, identity, widen
+from samebits.kernels.arithmetic import combine, finish, identity
 from samebits.kernels.launch import Kernel, block_for, blocks
+from samebits.kernels.segment import fold, vectorised
 from samebits.kernels.terms import assert_in_range, load_index
 from samebits.reference.order import CHUNK, Old, Reduce
 
-ROWS, SCAN, UNROLL, WARPS = 16, 4096, 16, 8
+ROWS, SCAN, QUEUED, UNROLL, WARPS = 32, 4096, 128, 4, 16
 _MOST_TERMS = 1 << 14
-_MOST_INDEX_READS = 1 << 23
+_MOST_INDEX_READS = 1 << 22
+
+
+@triton.jit
+def _queue_terms(
+    queue: tl.tensor, index: tl.tensor, index_e: tl.tensor, terms: tl.tensor, size: tl.tensor, low: tl.tensor,
+    WRAP: tl.constexpr, ROWS: tl.constexpr, SCAN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Queue each term of our rows with its row, after room for all earlier rows' terms. Returns start and length."""
+    earlier = tl.zeros((SCAN,), tl.int32)
+    sound = earlier == 0
+    for start in range(0, terms, SCAN):
+        e = start + tl.arange(0, SCAN)
+        n, valid = load_index(index + e.to(tl.int64) * index_e, e < terms, size, WRAP)
+        earlier += (valid & (n.to(tl.int32) < low)).to(tl.int32)
+        sound &= valid | (e >= terms)
+    assert_in_range(sound, True)
+    first, queued = tl.sum(earlier), 0
+    for start in range(0, terms, SCAN):
+        e = start + tl.arange(0, SCAN)
+        n, valid = load_index(index + e.to(tl.int64) * index_e, e < terms, size, WRAP)
+        row = n.to(tl.int32) - low
+        mine = valid & (row.to(tl.uint32) < ROWS)
+        tl.store(queue + (first + queued - 1 + tl.cumsum(mine.to(tl.int32), 0)), e * ROWS + row, mine)
+        queued += tl.sum(mine.to(tl.int32))
+    tl.debug_barrier()
+    return first, queued
+
+
+@triton.jit
+def _sort_queue(
+    order: tl.tensor, queue: tl.tensor, queued: tl.tensor, ROWS: tl.constexpr, QUEUED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A stable counting sort by row. Returns each row's start and length."""
+    row, at = tl.arange(0, ROWS), tl.arange(0, QUEUED)[:, None]
+    count = row * 0
+    for start in range(0, queued, QUEUED):
+        entry = tl.load(queue + start + at, start + at < queued, other=-1)
+        count += tl.sum(((entry >= 0) & (entry % ROWS == row[None, :])).to(tl.int32), 0)
+    first = tl.cumsum(count, 0) - count
+    placed = first
+    for start in range(0, queued, QUEUED):
+        entry = tl.load(queue + start + at, start + at < queued, other=-1)
+        hit = (entry >= 0) & (entry % ROWS == row[None, :])
+        tl.store(order + (placed[None, :] + tl.cumsum(hit.to(tl.int32), 0) - 1), entry // ROWS, hit)
+        placed += tl.sum(hit.to(tl.int32), 0)
+    tl.debug_barrier()
+    return first, count
 
 
 @Kernel
 def _reduce_small(
-    out: tl.tensor, index: tl.tensor, src: tl.tensor, scale: tl.tensor, queue: tl.tensor,
-    terms: tl.int64, size: tl.int64, width: tl.int64, index_e: tl.int64,
+    out: tl.tensor, index: tl.tensor, src: tl.tensor, scale: tl.tensor, work: tl.tensor,
+    terms: tl.int64, size: tl.int64, vectors: tl.int64, index_e: tl.int64,
     out_o: tl.int64, out_n: tl.int64, out_w: tl.int64, src_o: tl.int64, src_e: tl.int64, src_w: tl.int64,
-    REDUCE: tl.constexpr, OLD: tl.constexpr, WRAP: tl.constexpr, CHUNK: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, SCAN: tl.constexpr, UNROLL: tl.constexpr,
+    REDUCE: tl.constexpr, OLD: tl.constexpr, WRAP: tl.constexpr, CHUNK: tl.constexpr, VECTOR: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, SCAN: tl.constexpr, QUEUED: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
+    width = vectors * VECTOR
     down, across = tl.cdiv(size, ROWS).to(tl.int32), tl.cdiv(width, COLUMNS).to(tl.int32)
     program = tl.program_id(0)
     low = program % down * ROWS
-    w = program // down % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    o = program // down // across
+    w = (program // down % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    o = (program // down // across).to(tl.int64)
 
-    # Our part of the queue starts after the terms of all earlier rows. Programs that share rows write the same entries.
-    earlier = tl.zeros((SCAN,), tl.int32)
-    sound = earlier == 0
-    for start in range(0, terms.to(tl.int32), SCAN):
-        e = start + tl.arange(0, SCAN)
-        n, valid = load_index(index + e * index_e, e < terms, size, WRAP)
-        earlier += (valid & (n < low)).to(tl.int32)
-        sound &= valid | (e >= terms)
-    queue += tl.sum(earlier)
-    queued = 0
-    for start in range(0, terms.to(tl.int32), SCAN):
-        e = start + tl.arange(0, SCAN)
-        n, valid = load_index(index + e * index_e, e < terms, size, WRAP)
-        local = n.to(tl.int32) - low
-        mine = valid & (local >= 0) & (local < ROWS)
-        tl.store(queue + queued + tl.cumsum(mine.to(tl.int32), 0) - 1, e * ROWS + local, mine)
-        queued += tl.sum(mine.to(tl.int32))
-    tl.debug_barrier()
+    # Programs that share rows write the same words to the same places.
+    base, queued = _queue_terms(work, index, index_e, terms.to(tl.int32), size, low, WRAP, ROWS, SCAN)
+    order = work + terms + base
+    first, count = _sort_queue(order, work + base, queued, ROWS, QUEUED)
+    first, count = first[:, None], count[:, None]
 
-    row = tl.arange(0, ROWS)[:, None]
+    columns = src + o * src_o * VECTOR + (w if VECTOR > 1 else w * src_w)
     empty = identity(src, ROWS, COLUMNS, REDUCE)
-    total, chunk, count = empty, empty, row * 0
-    columns = src + o * src_o + w * src_w
-    for step in range(0, queued, UNROLL):
-        entries, addends = (), ()
-        for u in tl.static_range(UNROLL):
-            entries += (tl.load(queue + step + u, step + u < queued, other=-1),)
-        for u in tl.static_range(UNROLL):
-            addends += (tl.load(columns + entries[u] // ROWS * src_e, (entries[u] >= 0) & (w < width)),)
-        for u in tl.static_range(UNROLL):
-            x = widen(addends[u])
-            if scale is not None:
-                x *= tl.load(scale)
-            hit = (entries[u] >= 0) & (entries[u] % ROWS == row)
-            chunk = tl.where(hit, combine(chunk, x, REDUCE), chunk)
-            count += hit.to(tl.int32)
-            full = hit & (count % CHUNK == 0)
-            total, chunk = tl.where(full, combine(total, chunk, REDUCE), total), tl.where(full, empty, chunk)
-    target = out + o * out_o + (low + row) * out_n + w * out_w
-    finish(target, combine(total, chunk, REDUCE), count, (low + row < size) & (w < width), REDUCE, OLD)
-    assert_in_range(sound, True)
+    total = empty
+    for skipped in range(0, tl.max(count), CHUNK):
+        chunk = fold(
+            empty, first + skipped, tl.minimum(count - skipped, CHUNK), columns, w < width, src_e * VECTOR, size,
+            order, None, scale, 0, REDUCE, 1, UNROLL,
+        )  # fmt: skip
+        total = combine(total, chunk, REDUCE)
+    n = low + tl.arange(0, ROWS)[:, None].to(tl.int64)
+    target = out + (o * out_o + n * out_n) * VECTOR + (w if VECTOR > 1 else w * out_w)
+    finish(target, total, count, (n < size) & (w < width), REDUCE, OLD)
 
 
 def small_reduce(
@@ -81,14 +108,15 @@ def small_reduce(
 ) -> bool:
     """If the problem is small, reduce it to the bits of `reference.segment_reduce` and return True."""
     outer, terms, width = src.shape
-    size, columns = out.size(1), block_for(width, 128)
+    size, columns = out.size(1), block_for(width, 256)
     programs = outer * blocks(width, columns) * blocks(size, ROWS)
-    # A program adds its terms one by one, so they must be few for each.
+    # With crowded rows, too few programs would share the work.
     if terms > min(_MOST_TERMS, max(16 * size, 256)) or programs * max(terms, 1024) > _MOST_INDEX_READS:
         return False
-    queue = index.new_empty(terms, dtype=torch.int32)
+    vector, strides = vectorised(out, src)
     _reduce_small(
-        programs, WARPS, out, index, src, scale, queue, terms, size, width, index.stride(1), *out.stride(), *src.stride(),
-        reduce, old, wrap, CHUNK, ROWS, columns, SCAN, UNROLL,
+        programs, WARPS, out, index, src, scale, index.new_empty(2 * terms, dtype=torch.int32),
+        terms, size, width // vector, index.stride(1), *strides,
+        reduce, old, wrap, CHUNK, vector, ROWS, columns, SCAN, QUEUED, UNROLL,
     )  # fmt: skip
     return True

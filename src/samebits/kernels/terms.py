@@ -53,7 +53,7 @@ def load_index(pointer: tl.tensor, live: tl.tensor, size: tl.tensor, WRAP: tl.co
     n = tl.load(pointer, live, other=0).to(tl.int64)
     if WRAP:
         n = tl.where(n < 0, n + size, n)
-    return n, live & (n >= 0) & (n < size)
+    return n, live & (n.to(tl.uint64) < size.to(tl.uint64))
 
 
 @triton.jit

@@ -9,9 +9,9 @@ from samebits.reference.order import Segments
 
 
 def keys_of(index: Tensor, size: int, wrap: bool = False) -> Tensor:
-    """Checked, flat destinations of an [outer, terms, width] index, in a type that sorts in few passes."""
+    """Checked, flat destinations of an [outer, terms, width] index."""
     slots = index.size(0) * size * index.size(2)
-    dtype = torch.int16 if slots < 2**15 - 1 else torch.int32 if slots < 2**31 - 1 else torch.int64
+    dtype = torch.int32 if slots < 2**31 - 1 else torch.int64
     keys: Tensor = backend.backend_for(index).keys(index, size, wrap, dtype)
     return keys
 
@@ -22,7 +22,7 @@ def group(keys: Tensor, slots: int, *, in_order: bool = False, every_slot: bool 
     if not in_order:
         if terms >= 2**31:
             raise UnsupportedError(f"cannot sort {terms:,} indices at once: split them into calls of under 2**31")
-        keys, order = keys.sort(stable=True)
+        keys, order = backend.backend_for(keys).sort_keys(keys, slots)
     if every_slot or slots <= 4 * terms + 1024 or not terms:
         return Segments(_starts(keys, slots), terms, order)
     ranks = (keys.diff(prepend=keys[:1]) != 0).cumsum(0).masked_fill_(keys == slots, terms)

@@ -2,6 +2,6 @@
 
 from samebits.reference.fixed_point import fixed_point_sum
 from samebits.reference.segment import segment_reduce
-from samebits.reference.terms import count_below, integer_sum, keys, last_write
+from samebits.reference.terms import count_below, integer_sum, keys, last_write, sort_keys
 
-__all__ = ["count_below", "fixed_point_sum", "integer_sum", "keys", "last_write", "segment_reduce"]
+__all__ = ["count_below", "fixed_point_sum", "integer_sum", "keys", "last_write", "segment_reduce", "sort_keys"]

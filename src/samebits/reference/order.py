@@ -33,9 +33,9 @@ def chunk_length(lanes: int) -> int:
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
-    if not dtype.is_floating_point and not dtype.is_complex:
-        return torch.int64
-    return torch.promote_types(dtype, torch.float32)
+    if dtype.is_complex:
+        return torch.complex128 if dtype == torch.complex128 else torch.complex64
+    return torch.int64 if not dtype.is_floating_point else torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def bin_span(terms: int) -> int:

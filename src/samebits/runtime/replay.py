@@ -6,7 +6,6 @@ allocate, sort and launch our kernels, later calls do just those steps. They are
 """
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from threading import local
 from typing import Any, NamedTuple
 
@@ -18,11 +17,13 @@ from samebits.runtime.inspection import stored_arrays
 
 # Takes a stream and the addresses of a kernel's tensors.
 Launch = Callable[[int, list[int | None]], None]
+_Step = Callable[[list[Tensor], int], None]
 Served = tuple[Tensor, str] | None
 
 _MOST_SIGNATURES = 512  # for each function
-_ALLOCATES = {"new_empty", "new_zeros", "new_full"}
+_ALLOCATES = {"new_empty", "new_full"}
 _READS = {"clone", "sort"}
+_IMPLIED = {"device", "layout", "pin_memory"}
 _ASKS = {"dense_dim", "is_coalesced"}
 
 
@@ -42,21 +43,27 @@ def note_launch(tensors: Iterable[Tensor | None], launch: Launch | None) -> None
 class _Recipe(NamedTuple):
     """Steps on a list of tensors, which starts as the call's arguments and grows with what the steps make."""
 
-    steps: list[Callable[[list[Tensor], int], None]]
+    steps: list[_Step]
     result: int
     shape: torch.Size | None  # of the result, where it is a view of that tensor
     label: str
 
 
-def _make(
-    method: str, source: int, args: tuple[Any, ...], options: dict[str, Any], tensors: list[Tensor], stream: int
-) -> None:
-    made = getattr(tensors[source], method)(*args, **options)
-    tensors += made if method == "sort" else (made,)
+def _making(method: str, source: int, args: tuple[Any, ...], options: dict[str, Any]) -> _Step:
+    make = getattr(Tensor, method)
+
+    def step(tensors: list[Tensor], stream: int) -> None:
+        made = make(tensors[source], *args, **options)
+        tensors += made if method == "sort" else (made,)
+
+    return step
 
 
-def _launch(launch: Launch, places: list[tuple[int, int] | None], tensors: list[Tensor], stream: int) -> None:
-    launch(stream, [place and tensors[place[0]].data_ptr() + place[1] for place in places])
+def _launching(launch: Launch, places: list[tuple[int, int] | None]) -> _Step:
+    def step(tensors: list[Tensor], stream: int) -> None:
+        launch(stream, [place and tensors[place[0]].data_ptr() + place[1] for place in places])
+
+    return step
 
 
 class _Watcher(DispatchMode):
@@ -65,7 +72,7 @@ class _Watcher(DispatchMode):
     def __init__(self, tensors: list[Tensor]) -> None:
         super().__init__()
         self.tensors = list(tensors)
-        self.steps: list[Callable[[list[Tensor], int], None]] = []
+        self.steps: list[_Step] = []
         self.saw_ops = False  # a caller may have switched dispatch modes off
         self.complete = not any(shares_storage(a, b) for at, a in enumerate(tensors) for b in tensors[:at])
 
@@ -81,12 +88,13 @@ class _Watcher(DispatchMode):
         self.saw_ops, name = True, func.overloadpacket.__name__
         if name in _ALLOCATES or name in _READS:
             source = self.find(args[0])
-            options = {key: value for key, value in (kwargs or {}).items() if key != "pin_memory"}
+            options = {key: value for key, value in (kwargs or {}).items() if key not in _IMPLIED}
             if name in _ALLOCATES:
                 options["dtype"] = result.dtype
+                self.complete &= result.device == args[0].device
             else:
                 self.complete &= _same_view(args[0], self.tensors[source])
-            self.steps.append(partial(_make, name, source, args[1:], options))
+            self.steps.append(_making(name, source, args[1:], options))
             self.tensors += result if name == "sort" else (result,)
         elif func.is_view:
             # Some, like reshape, may have copied.
@@ -103,7 +111,7 @@ class _Watcher(DispatchMode):
         places = [
             None if x is None else (at := self.find(x), x.data_ptr() - self.tensors[at].data_ptr()) for x in tensors
         ]
-        self.steps.append(partial(_launch, launch, places))
+        self.steps.append(_launching(launch, places))
 
     def recipe(self, served: Served) -> _Recipe | None:
         if served is None:
