@@ -16,8 +16,8 @@ pytest.importorskip("triton")
 
 # Every branch of every kernel at least once. sm_90 gets all cases.
 SAMPLE = [
-    "rows bf16", "rows, many", "rows f64 alpha", "mean rows", "amax small", "small bf16 alpha", "bins bf16 alpha", "integers",
-    "last element", "last element far apart", "csc times vector", "csr times matrix", "select rows",
+    "rows bf16", "rows, many", "rows f64 alpha", "mean rows", "amax small", "small bf16 alpha", "bins bf16 alpha",
+    "integers", "last element", "last element far apart", "csc times vector", "csr times matrix", "select rows",
 ]  # fmt: skip
 
 

@@ -86,13 +86,13 @@ def test_overlap_is_refused_or_read_first():
 
 def test_by_name_never_falls_back_to_a_path_that_may_vary():
     mask = torch.tensor([1, 0, 1], dtype=torch.uint8)
-    with pytest.warns(UserWarning), pytest.raises(UnsupportedError, match="samebits.reproducible"):
+    with pytest.warns(UserWarning), pytest.raises(UnsupportedError, match=r"samebits\.reproducible"):
         ops.index_put(torch.zeros(3), [mask], torch.ones(2))
 
 
 def test_out_is_checked():
     x, index = torch.ones(3), torch.tensor([0, 0, 1])
-    with pytest.raises(RuntimeError, match="torch.float64"):
+    with pytest.raises(RuntimeError, match="float64"):
         ops.index_add(x, 0, index, x, out=x.double())
     with pytest.raises(RuntimeError, match="automatic differentiation"):
         ops.index_add(x.clone().requires_grad_(), 0, index, x, out=x.clone())

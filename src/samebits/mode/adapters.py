@@ -1,6 +1,6 @@
 """Fits our ops to ATen's functional, in-place and `out=` schemas.
 
-An adapter returns the result and the mechanism that made it, or None, with nothing changed, to leave the call to PyTorch.
+An adapter returns the result and the mechanism that made it. None, with nothing changed, leaves the call to PyTorch.
 """
 
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samebits import reference
 from samebits.ops import backend, lowering, sparse_product
 from samebits.ops.lowering import Scatter
 from samebits.ops.results import fits, resized, writable
@@ -88,7 +89,7 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Served:
         return None
     code = backend.backend_for(input)
     usable = input.dtype in lowering.FLOATS and index.dtype in lowering.INDEX_TYPES and index.device == input.device
-    if code is backend.reference or not (usable and input.numel() and input[0].is_contiguous()):
+    if code is reference or not (usable and input.numel() and input[0].is_contiguous()):
         return None
     return code.gather_rows(input.flatten(1), index).view(index.size(0), *input.shape[1:]), "rows"
 

@@ -109,7 +109,7 @@ def _kernel(entry: Override, device: str, always: bool, native: Callable[..., An
         if served is not None:
             switch.count(entry.op, served[1])
             return served[0]
-        # PyTorch raises if the arguments are bad. Under its flag a dense op then repeats or raises; a sparse one may not.
+        # PyTorch raises for bad arguments. Under its flag a dense op then repeats or raises; a sparse one may not.
         result = native(keys, *args, **options)
         if entry.layout != _DENSE:
             _refuse_sparse_by_dense(entry.schema, args)

@@ -12,7 +12,7 @@ import torch
 from samebits.mode import alerts, attention, environment, findings, overrides, seeding
 from samebits.mode.reporting import Reporter
 from samebits.mode.settings import Settings
-from samebits.runtime import generators, switch
+from samebits.runtime import cublas, generators, switch
 from samebits.runtime.flags import INDUCTOR_VARIABLE, Flags
 
 _VARIABLES = (INDUCTOR_VARIABLE, *(rule.name for rule in environment.RULES))
@@ -71,6 +71,8 @@ def enter(settings: Settings, *, lasting: bool = False, seed: bool = True, owns_
         _stays.append(stay)
         try:
             os.environ.update(added)
+            if "CUBLAS_WORKSPACE_CONFIG" in added:
+                cublas.drop_small_workspaces()
             _apply(settings)
             if settings.run_dir is not None:
                 stay.reporter = Reporter(settings, owns_report)

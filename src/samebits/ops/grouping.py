@@ -17,7 +17,7 @@ def keys_of(index: Tensor, size: int, wrap: bool = False) -> Tensor:
 
 
 def group(keys: Tensor, slots: int, *, in_order: bool = False, every_slot: bool = False) -> Segments:
-    """The segments of `keys`. Where slots far outnumber terms, only slots that have terms get one, unless `every_slot`."""
+    """The segments of `keys`. Where slots far outnumber terms, empty slots get none, unless `every_slot`."""
     terms, order = keys.size(0), None
     if not in_order:
         if terms >= 2**31:

@@ -64,7 +64,8 @@ def scatter(
     """`torch.scatter`. Of equal indices the last wins."""
     if not isinstance(src, Tensor):
         src = input.new_full((), src).expand(index.shape)
-    return _call("scatter", input, dim, index, src, out=out, **({} if reduce is None else {"reduce": reduce}))
+    options: dict[str, Any] = {} if reduce is None else {"reduce": reduce}
+    return _call("scatter", input, dim, index, src, out=out, **options)
 
 
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor, *, out: Tensor | None = None) -> Tensor:

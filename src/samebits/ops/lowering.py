@@ -35,7 +35,7 @@ class Scatter(NamedTuple):
     """`region(target).reshape(shape)[o, index[o, e, w], w]` receives `src[o, e, w]`."""
 
     shape: tuple[int, int, int]
-    index: Tensor
+    index: Tensor  # type: ignore[assignment]
     src: Tensor
     rule: Rule
     region: Callable[[Tensor], Tensor] | None = None  # a view

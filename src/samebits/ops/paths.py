@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from samebits import reference
 from samebits.ops import backend
 from samebits.ops.grouping import group, keys_of
 from samebits.reference.order import Old, Reduce, Segments, accumulator, bin_span
@@ -123,11 +124,11 @@ def _ordered(out: Tensor, index: Tensor, src: Tensor, rule: Rule, segments: Segm
 
 def _shared(out: Tensor, index: Tensor, keys: Tensor | None, src: Tensor, rule: Rule, segments: Segments | None) -> str:
     # Triton has no complex type, and only a product cannot be taken by parts.
-    code = backend.reference if out.is_complex() else backend.backend_for(out)
+    code = reference if out.is_complex() else backend.backend_for(out)
     scale = None if rule.alpha == 1 else _scale(src, rule.alpha)
     if segments is None:
         if (
-            code is not backend.reference
+            code is not reference
             and rule.reduce != "last"
             and code.small_reduce(out, index, src, rule.reduce, rule.old, rule.wrap, scale)
         ):

@@ -1,7 +1,7 @@
 """Scatters that need no order of additions, and the keys by which the others are sorted.
 
-Every scatter arrives in one form: `out[o, index[o, e, w], w]` receives `src[o, e, w]`. The index has size 1 in the first
-or last dimension where it is shared along it. With `wrap`, negative indices count from the end.
+Every scatter arrives in one form: `out[o, index[o, e, w], w]` receives `src[o, e, w]`. The index has size 1 in the
+first or last dimension where it is shared along it. With `wrap`, negative indices count from the end.
 """
 
 import torch

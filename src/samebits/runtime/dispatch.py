@@ -17,7 +17,7 @@ Kernel = Callable[..., Any]
 _library = torch.library.Library("aten", "IMPL")
 _kernels: list[tuple[str, str, Kernel]] = []
 
-shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of
+shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
@@ -30,7 +30,8 @@ def override(name: str, key: str, wrap: Callable[[Kernel], Kernel]) -> None:
     Both kernels take the dispatch key set as their first argument.
     """
     kernel = wrap(torch.library.get_kernel(f"aten::{name}", key).call_boxed)
-    _kernels.append((name, key, torch._disable_dynamo(kernel)))  # unlike the public one, it imports dynamo late
+    # Unlike torch.compiler.disable, this imports dynamo only on the first call.
+    _kernels.append((name, key, torch._disable_dynamo(kernel)))  # type: ignore[attr-defined]
     _register(_kernels[-1:])
 
 

@@ -1,8 +1,8 @@
 """Repeats a call's allocations and launches without the Python that chose them.
 
 For a short op, validating and reshaping on the host takes longer than the GPU's work. The second time that a function
-meets one signature (shapes, strides, dtypes, alignment and other arguments) it is watched. If all it did was take views,
-allocate, sort and launch our kernels, later calls do just those steps. They are the same launches, so the same bits.
+meets one signature (shapes, strides, dtypes, alignment and other arguments) it is watched. If all it did was take
+views, allocate, sort and launch our kernels, later calls do just those steps: the same launches, so the same bits.
 """
 
 from collections.abc import Callable, Iterable
