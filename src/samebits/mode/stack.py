@@ -113,9 +113,10 @@ def _apply(settings: Settings) -> None:
         torch.set_num_threads(settings.threads)
     if settings.deterministic:
         overrides.install()
-        attention.guard_backward()
-        if settings.warn_only:
-            attention.guard_choice()
+        if torch.backends.cuda.is_built():
+            attention.guard_backward()
+            if settings.warn_only:
+                attention.guard_choice()
         if _watch is None:
             _watch = alerts.watch(_on_varying_op)
         switch.on = True
