@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from samebits import ops
-from samebits.errors import UnsupportedError
+from samebits import ops, report
+from samebits.errors import SamebitsWarning, UnsupportedError
 from tests.cases import Draw
 from tests.harness import DEVICES, assert_same_bits, counting, overridden
 
@@ -169,9 +169,26 @@ def test_bad_operands():
         ops.mv(torch.sparse_csr_tensor([0, 1], [7], [1.0], (1, 3), check_invariants=False), torch.ones(3))
 
 
-def test_a_product_that_we_cannot_serve_is_refused():
+def test_a_product_that_we_cannot_serve_is_refused(tmp_path):
     x = torch.eye(3, dtype=torch.long)
     with overridden(), pytest.raises(UnsupportedError, match=r"torch\.sparse_coo"):
         torch.addmm(x, x.to_sparse(), x, beta=1.5)
-    with pytest.warns(UserWarning, match="addmm"), overridden(warn_only=True):
-        torch.addmm(x, x.to_sparse(), x, beta=1.5)
+    with pytest.warns(SamebitsWarning, match="addmm") as caught, overridden(warn_only=True, run_dir=tmp_path):
+        for size in (3, 2):
+            torch.addmm(x[:size], x[:size].to_sparse(), x, beta=1.5)
+    assert sum("addmm" in str(warning.message) for warning in caught) == 1
+    assert report.read(tmp_path)["nondeterministic_ops"] == ["sparse addmm"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("rows", [[4, 0, 4, 4], []])
+def test_hspmm_is_served(rows, device):
+    where = torch.tensor([rows, [1, 2, 1, 0][: len(rows)]], dtype=torch.long, device=device)
+    a = torch.sparse_coo_tensor(where, torch.arange(1.0, len(rows) + 1, device=device), (6, 3), check_invariants=True)
+    b = torch.arange(6.0, device=device).view(3, 2)
+    with overridden() as ran:
+        results = torch.hspmm(a, b), torch.hspmm(a, b, out=b.to_sparse())
+    assert ran["sparse_mm"] == 2
+    for result in results:
+        assert result._indices().tolist() == [sorted(set(rows))]
+        assert torch.equal(result.to_dense(), a.to_dense() @ b)

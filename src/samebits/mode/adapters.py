@@ -115,6 +115,15 @@ def mv(matrix: Tensor, vector: Tensor) -> Served:
     return served and (served[0].squeeze(1), served[1])
 
 
+def hspmm(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Served:
+    if not (a.is_sparse and can_multiply(a, b)):
+        return None
+    if out is not None and (out.layout, out.dtype, out.device) != (a.layout, a.dtype, a.device):
+        return None
+    result = sparse_product.filled_rows_product(a, b)
+    return result if out is None else out.sparse_resize_and_clear_(result.shape, 1, 1).copy_(result), "segment"
+
+
 def _multiply_add(addend: Tensor, a: Tensor, b: Tensor, beta: complex, alpha: complex, rank: int) -> Tensor | None:
     if not (can_multiply(a, b, rank) and can_add(addend, a, b, beta, alpha)):
         return None

@@ -66,6 +66,8 @@ TABLE = (
         )
     ),
     Override("sparse_mm", "addmm_", adapters.addmm_, _COO),
+    Override("sparse_mm", "hspmm", adapters.hspmm, _COO, replay=False),
+    Override("sparse_mm", "hspmm.out", adapters.hspmm, _COO, replay=False),
     Override("sparse_mm", "addmv.out", adapters.addmv, _COMPRESSED),
     Override("sparse_mm", "bmm", partial(adapters.mm, rank=3), _COO),
     Override("sparse_mm", "bmm.out", partial(adapters.mm, rank=3), _COO),
@@ -121,11 +123,14 @@ def _kernel(entry: Override, device: str, always: bool, native: Callable[..., An
 def _refuse_sparse_by_dense(schema: str, operands: tuple[Tensor, ...]) -> None:
     if not one_is_sparse(*operands[-2:]):
         return
+    if torch.is_deterministic_algorithms_warn_only_enabled():
+        # In PyTorch's words, so that the mode warns once and lists the op in the report.
+        warnings.warn(
+            f"sparse {schema} does not have a deterministic implementation, but you set warn_only.", stacklevel=2
+        )
+        return
     found = ", ".join(f"{x.layout} {x.dtype} {list(x.shape)}" for x in operands)
-    message = (
+    raise UnsupportedError(
         f"{schema} does not have a deterministic implementation for these operands ({found}). "
         "Give both factors and the result one dtype and one rank, with a dense result."
     )
-    if not torch.is_deterministic_algorithms_warn_only_enabled():
-        raise UnsupportedError(message)
-    warnings.warn(message, stacklevel=2)

@@ -125,6 +125,17 @@ def _batched(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     return out
 
 
+def filled_rows_product(matrix: Tensor, dense: Tensor) -> Tensor:
+    """`matrix @ dense` as a hybrid COO tensor of the rows in which the COO `matrix` has entries. It syncs."""
+    (row, column), values = stored_arrays(matrix)
+    rows, row = row.unique(return_inverse=True)
+    shape = (rows.size(0), matrix.size(1))
+    filled = torch.sparse_coo_tensor(torch.stack([row, column]), values, shape, check_invariants=False)
+    return torch.sparse_coo_tensor(
+        rows.unsqueeze(0), product(filled, dense, dense.dtype), (matrix.size(0), dense.size(1)), check_invariants=False
+    )
+
+
 def can_add(addend: Tensor, a: Tensor, b: Tensor, beta: complex, alpha: complex) -> bool:
     """Whether `beta * addend + alpha * (a @ b)` is dense, and of the product's shape and type."""
     shape = (*a.shape[:-1], b.size(-1))
