@@ -116,3 +116,27 @@ def test_product_derivatives_at_zeros():
     x = torch.tensor([2.0, 3, 4, 0], dtype=torch.float64, requires_grad=True)
     for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
         assert check(lambda x, src: ops.index_reduce(x, 0, index, src, "prod"), (x, src))
+
+
+@pytest.mark.parametrize("include_self", [True, False])
+@pytest.mark.parametrize("reduce", ["amax", "amin"])
+def test_the_gradient_at_a_nan_is_pytorchs(reduce, include_self):
+    x = torch.tensor([torch.nan, 1, torch.nan, 2], requires_grad=True)
+    src, index = torch.tensor([3, torch.nan, 5], requires_grad=True), torch.tensor([0, 1, 3])
+    ours, stock = (
+        torch.autograd.grad(lib.scatter_reduce(x, 0, index, src, reduce, include_self=include_self).sum(), (x, src))
+        for lib in (ops, torch)
+    )
+    torch.testing.assert_close(ours, stock, equal_nan=True)
+
+
+@pytest.mark.parametrize(("reduce", "expected"), [("prod", [-2, 2]), ("mean", [(2 + 2j) / 3, 2])])
+def test_index_reduce_takes_complex_numbers(reduce, expected):
+    x, src = torch.tensor([2, 2], dtype=torch.complex128), torch.tensor([1j, 1j], dtype=torch.complex128)
+    torch.testing.assert_close(ops.index_reduce(x, 0, torch.tensor([0, 0]), src, reduce), x.new_tensor(expected))
+
+
+def test_gather_can_give_a_sparse_gradient():
+    x = torch.zeros(3, requires_grad=True)
+    ops.gather(x, 0, torch.tensor([2, 2]), sparse_grad=True).sum().backward()
+    assert x.grad.is_sparse and x.grad.to_dense().tolist() == [0, 0, 2]

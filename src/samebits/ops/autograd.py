@@ -124,6 +124,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         to_base = _share(grad, terms.count(wins) + kept)
         to_src = terms.spread(to_base) * wins
         # A NaN result has no winner, and its gradient is NaN, as in PyTorch.
+        to_base = to_base.masked_fill(result.isnan(), torch.nan)
         kept = kept | (result.isnan() & ((arrivals == 0) | ctx.includes))
     else:
         to_base = _share(grad, arrivals + kept) if ctx.reduce == "mean" else grad

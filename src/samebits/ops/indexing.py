@@ -126,12 +126,12 @@ def index_select(input: Tensor, dim: int, index: Tensor | IndexPlan, *, out: Ten
     return deliver("index_select", gathered(input.reshape(problem.shape), problem.index, plan).view(shape), out)
 
 
-def gather(input: Tensor, dim: int, index: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """`torch.gather`, whose backward is our `scatter_add`."""
+def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False, out: Tensor | None = None) -> Tensor:
+    """`torch.gather`, whose backward is our `scatter_add`. A sparse gradient adds nothing up, and is PyTorch's."""
     problem = None
-    if input.requires_grad:
+    if input.requires_grad and not sparse_grad:
         problem = lowering.scatter_add(input, dim, index, input.new_empty(()).expand(index.shape))
     if problem is None:
-        return deliver("gather", torch.gather(input, dim, index), out)
+        return deliver("gather", torch.gather(input, dim, index, sparse_grad=sparse_grad), out)
     region = input if problem.region is None else problem.region(input)
     return deliver("gather", gathered(region.reshape(problem.shape), problem.index).view(index.shape), out)

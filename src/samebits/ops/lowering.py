@@ -92,7 +92,7 @@ def index_add(target: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha:
 def index_reduce(
     target: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Scatter | None:
-    if reduce not in _DTYPES or reduce == "sum" or target.is_complex():
+    if reduce not in _DTYPES or reduce == "sum":
         return None
     return _along(target, dim, index, source, _rule(reduce, include_self))
 
