@@ -245,3 +245,29 @@ def test_the_manuals_example_shows_a_real_race_on_cpu_and_its_cure(capsys):
     headlines = [line for line in capsys.readouterr().out.splitlines() if not line.startswith(" ")]
     assert headlines[0].startswith("varies: ")
     assert headlines[1:] == ["no variation seen in 50 runs"]
+
+
+@pytest.mark.parametrize("base", [dict, list, str, torch.Tensor])
+def test_an_attribute_of_the_result_counts(base):
+    kind, calls = type("Tagged", (base,), {}), iter(range(100))
+
+    def tagged():
+        result = kind()
+        result.scale = next(calls)
+        return result
+
+    result = probe(tagged, runs=3)
+    assert (result.distinct, result.differing) == (3, ("result.scale",))
+
+
+def test_a_tensor_that_hangs_on_an_argument_is_copied_and_compared():
+    weight, calls = torch.ones(2), iter(range(1, 100))
+    weight.main_grad, weight.itself = torch.zeros(2), weight
+
+    def step(weight):
+        weight.main_grad += next(calls)
+        return weight * 2
+
+    result = probe(step, weight, runs=3)
+    assert (result.distinct, result.differing) == (3, ("args[0].main_grad",))
+    assert not weight.main_grad.any()

@@ -15,6 +15,7 @@ from samebits.errors import SamebitsError
 from samebits.runtime import inspection
 
 _PLAIN = (bool, int, str, range, enum.Enum, torch.dtype, torch.device, torch.layout, np.dtype)
+_HOLDERS = (Tensor, np.ndarray, dict, list, tuple, set, frozenset, str, bytes, int, float)
 _METHODS = (types.MethodType, types.BuiltinMethodType)
 _NUMPY_FLOATS = ("float16", "float32", "float64", "complex64", "complex128")
 _MODULE_MACHINERY = frozenset(vars(nn.Module()))
@@ -78,6 +79,15 @@ def _byte_tensor(data: bytes) -> Tensor:
     return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
 
 
+def _attributes(value: object, parts: dict[str, Any]) -> dict[str, Any]:
+    """Public data that hangs on a tensor, array or container, besides the parts that it holds."""
+    if not isinstance(value, _HOLDERS) or isinstance(value, enum.Enum):
+        return {}
+    public = {name: x for name, x in getattr(value, "__dict__", {}).items() if not str(name).startswith("_")}
+    # Dicts with attribute access hold each item twice.
+    return {f".{name}": x for name, x in public.items() if not callable(x) and parts.get(f"[{name!r}]") is not x}
+
+
 class _Walk:
     def __init__(self) -> None:
         self.found = Contents()
@@ -88,7 +98,8 @@ class _Walk:
             self.found.labels[path] = f"same as {self.ancestors[id(value)]}"
             return
         self.ancestors[id(value)] = path
-        for suffix, part in self.parts(value, path).items():
+        parts = self.parts(value, path)
+        for suffix, part in (_attributes(value, parts) | parts).items():
             self.visit(part, path + suffix)
         del self.ancestors[id(value)]
 

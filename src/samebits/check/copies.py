@@ -37,6 +37,7 @@ class Copy:
         self.devices: set[torch.device] = set()
         self._to_cpu = to_cpu
         self._storages: dict[tuple[torch.device, int, int], torch.UntypedStorage] = {}
+        self._tensors: dict[int, Tensor] = {}
         memo: dict[int, Any] = {}
         scripted = []
         for item in reachable(original):
@@ -71,6 +72,8 @@ class Copy:
         return torch.Generator(generator.device).set_state(generator.get_state())
 
     def _tensor(self, tensor: Tensor) -> Tensor:
+        if id(tensor) in self._tensors:
+            return self._tensors[id(tensor)]
         self.devices.add(tensor.device)
         new = self._data(tensor.detach())
         if type(new) is not type(tensor) and not inspection.is_wrapper(tensor):
@@ -86,8 +89,12 @@ class Copy:
                 new.retain_grad()
         elif tensor.grad is not None:
             new.grad = self._data(tensor.grad.detach())
+        self._tensors[id(tensor)] = new
         if not inspection.is_wrapper(tensor):
-            vars(new).update(vars(tensor))
+            for name, value in vars(tensor).items():
+                # A call may write to a tensor that hangs on its argument, such as a parameter's `main_grad`.
+                holds_data = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+                vars(new)[name] = self._tensor(value) if holds_data else value
         return new
 
     def _data(self, tensor: Tensor) -> Tensor:
