@@ -220,6 +220,13 @@ def test_undoing_the_mode_from_inside_is_reported(monkeypatch):
     assert "use_deterministic_algorithms(False)" in text and "cudnn.benchmark" in text and "NCCL_ALGO='Tree'" in text
 
 
+def test_undoing_the_mode_after_set_seed_is_reported(monkeypatch):
+    monkeypatch.setattr("samebits.mode.findings._said", set())
+    with pytest.warns(samebits.SamebitsWarning, match="was called under the mode"), samebits.reproducible():
+        samebits.set_seed(1)
+        torch.use_deterministic_algorithms(False)
+
+
 def test_autocast_double_backward_and_compile():
     def step(x):
         with torch.autocast("cpu", torch.bfloat16):

@@ -94,8 +94,9 @@ def enter(settings: Settings, *, lasting: bool = False, seed: bool = True, owns_
 def leave(stay: Stay) -> None:
     with _lock:
         try:
-            if stay is _stays[-1]:
-                _check_undisturbed(stay.settings)
+            # What `set_seed` put on top ends with this block.
+            if all(above.lasting for above in _stays[_stays.index(stay) + 1 :]):
+                _check_undisturbed(_stays[-1].settings)
         finally:
             _remove(stay)
 
