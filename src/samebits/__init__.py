@@ -12,8 +12,11 @@ from samebits.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from samebits import ops as ops
+    from samebits import testing as testing
     from samebits.check.probing import probe as probe
     from samebits.check.result import ProbeResult as ProbeResult
+    from samebits.compare.diffing import diff as diff
+    from samebits.compare.result import DiffResult as DiffResult
     from samebits.mode.checkpoint import rng_state as rng_state
     from samebits.mode.checkpoint import set_rng_state as set_rng_state
     from samebits.mode.data import SeededDataset as SeededDataset
@@ -23,6 +26,9 @@ if TYPE_CHECKING:
     from samebits.mode.scope import is_enabled as is_enabled
     from samebits.mode.scope import reproducible as reproducible
     from samebits.mode.scope import set_seed as set_seed
+    from samebits.recorder.digesting import digest as digest
+    from samebits.recorder.start import mark_step as mark_step
+    from samebits.recorder.start import record as record
 
 _HOMES: dict[str, str] = {
     "probe": "samebits.check.probing",
@@ -36,14 +42,21 @@ _HOMES: dict[str, str] = {
     "is_enabled": "samebits.mode.scope",
     "reproducible": "samebits.mode.scope",
     "set_seed": "samebits.mode.scope",
+    "digest": "samebits.recorder.digesting",
+    "record": "samebits.recorder.start",
+    "mark_step": "samebits.recorder.start",
+    "diff": "samebits.compare.diffing",
+    "DiffResult": "samebits.compare.result",
 }
 
-__all__ = ["SamebitsError", "SamebitsWarning", "ops", *_HOMES]
+_MODULES = ("ops", "testing")
+
+__all__ = ["SamebitsError", "SamebitsWarning", *_MODULES, *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return import_module("samebits.ops")
+    if name in _MODULES:
+        return import_module(f"samebits.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'samebits' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(_HOMES[name]), name)

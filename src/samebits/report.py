@@ -76,12 +76,12 @@ def read(path: str | os.PathLike[str]) -> Report:
     except OSError as error:
         raise FormatError(f"Can't read the report {path}: {error.strerror}. A run with a run_dir writes one.") from None
     try:
-        return _checked(_parse(data))
+        return _checked(parse(data))
     except ValueError as error:
         raise FormatError(f"Can't use {path} as a report: {error}") from None
 
 
-def _parse(data: bytes) -> object:
+def parse(data: bytes) -> object:
     if len(data) > MAX_BYTES:
         raise ValueError(f"it is larger than the limit of {MAX_BYTES // 2**20} MiB.")
     try:

@@ -8,11 +8,13 @@ import re
 import sys
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
+from samebits.kernels import digest
 from samebits.kernels.launch import OPTIONS, Kernel
 from tests.cases import CASES
 from tests.harness import kernels_on_cpu, overridden
@@ -52,6 +54,7 @@ def launches(names):
                 # Nothing runs, so keys must not be left as whatever memory held.
                 with mock.patch("torch.Tensor.new_empty", lambda self, *size, **kind: self.new_zeros(*size, **kind)):
                     case()
+        digest.add_digest(torch.zeros(1, dtype=torch.int64), digest.key_table(torch.device("cpu")), 16, 1, 0)
     return seen
 
 

@@ -3,6 +3,9 @@
 import click
 
 from samebits.cli.bench import bench
+from samebits.cli.check import check
+from samebits.cli.diff import diff
+from samebits.cli.record import record
 from samebits.cli.run import run
 from samebits.version import __version__
 
@@ -13,5 +16,5 @@ def main() -> None:
     """Make PyTorch runs repeat bit for bit, at full speed."""
 
 
-main.add_command(bench)
-main.add_command(run)
+for command in (bench, check, diff, record, run):
+    main.add_command(command)

@@ -4,23 +4,7 @@ from typing import Any
 
 import click
 
-from samebits.errors import SamebitsError
-
-
-class ScriptCommand(click.Command):
-    """Options come before the script. The script and all after it, `-m` or `--` included, arrive as `ctx.args`."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        valued = {name for p in self.params if isinstance(p, click.Option) and not p.is_flag for name in p.opts}
-        end = 0
-        while end < len(args) and args[end].startswith("-") and args[end] not in ("-m", "--"):
-            end += 2 if args[end] in valued else 1
-        super().parse_args(ctx, args[:end])
-        ctx.args = args[end:]
-        return ctx.args
-
-    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return ["[OPTIONS]", "(SCRIPT | -m MODULE | -- PROGRAM)", "[ARGS]..."]
+from samebits.cli.conventions import ScriptCommand, refusing
 
 
 @click.command(cls=ScriptCommand, short_help="Run a script so that it repeats, with no edit to it.")
@@ -45,7 +29,7 @@ def run(ctx: click.Context, /, like: str | None, **options: Any) -> None:
     """
     from samebits.mode.launch import command, plan
 
-    try:
+    with refusing():
         target = command.resolve(ctx.args)
         environ, unmatched = plan.make(target, {name: v for name, v in options.items() if v is not None}, like)
         if unmatched:
@@ -55,6 +39,3 @@ def run(ctx: click.Context, /, like: str | None, **options: Any) -> None:
         elif like is not None:
             click.echo(f"samebits: all that {like} records is matched.", err=True)
         command.become(target, environ)
-    except SamebitsError as error:
-        click.echo(f"Error: {error}", err=True)
-        ctx.exit(2)

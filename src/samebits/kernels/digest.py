@@ -39,13 +39,19 @@ def _pair(keys: tl.tensor, at: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def _by_lane(block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The even and the odd words of 16 stripes. Loading flat and reshaping afterwards keeps the loads coalesced."""
+    return tl.split(tl.reshape(block, (16, 4, 2)))  # type: ignore[no-any-return]
+
+
+@triton.jit
 def _product(word: tl.tensor) -> tl.tensor:
     return (word & 0xFFFFFFFF) * (word >> 32)
 
 
 @triton.jit
 def _sums(words: tl.tensor, even_key: tl.tensor, odd_key: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    even, odd = tl.split(words)
+    even, odd = _by_lane(words)
     return tl.sum(_product(even ^ even_key) + odd, 0), tl.sum(_product(odd ^ odd_key) + even, 0)
 
 
@@ -76,8 +82,7 @@ def _hash_chunks(
     length = tl.minimum(size - chunk * CHUNK, CHUNK).to(tl.int32)
     last = (length - 1) // BLOCK
     lane = tl.arange(0, 4) * 2
-    pair = tl.arange(0, 16)[:, None] * 8 + lane[None, :]
-    word = pair[:, :, None] + tl.arange(0, 2)[None, None, :]
+    word = tl.arange(0, 128)
     source = tl.multiple_of(start.to(tl.pointer_type(tl.uint64)), 16) + word
 
     # The last block may end anywhere, even inside a word.
@@ -87,7 +92,7 @@ def _hash_chunks(
     rest = tl.load(start.to(tl.pointer_type(tl.uint8)) + length // 8 * 8 + byte, byte < length % 8, 0)
     tail = tl.where(word == whole, tl.sum(rest.to(tl.uint64) << (byte * 8).to(tl.uint64), 0), tail)
 
-    even_key, odd_key = tl.split(tl.load(keys + word).to(tl.uint64))
+    even_key, odd_key = _by_lane(tl.load(keys + word).to(tl.uint64))
     even_mix, odd_mix = _pair(keys, 256 + lane)
     even, odd = _pair(keys, 272 + lane)
     block = 0
@@ -103,7 +108,7 @@ def _hash_chunks(
         even, odd = _absorb(even, odd, d, block + 3 < last, even_key, odd_key, even_mix, odd_mix)
         block += 4
 
-    even_last, odd_last = tl.split(tl.load(keys + 128 + word).to(tl.uint64))
+    even_last, odd_last = _by_lane(tl.load(keys + 128 + word).to(tl.uint64))
     even_sum, odd_sum = _sums(tail, even_last, odd_last)
     even_merge, odd_merge = _pair(keys, 264 + lane)
     x, y = (even + even_sum) ^ even_merge, (odd + odd_sum) ^ odd_merge

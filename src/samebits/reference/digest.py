@@ -1,7 +1,8 @@
 """The 64-bit digest of a run of bytes.
 
-The bytes are padded with zeros to whole blocks and cut into chunks. The digest is the sum of XXH3-64(chunk i) * (2i + 1)
-modulo 2**64: a CPU runs it at XXH3's speed, and a GPU takes the chunks in any order. The length is not part of it.
+The bytes are padded with zeros to whole blocks and cut into chunks. The digest is the sum of
+XXH3-64(chunk i) * (2i + 1) modulo 2**64: a CPU runs it at XXH3's speed, and a GPU takes the chunks in any order. The
+length is not part of it.
 """
 
 import ctypes

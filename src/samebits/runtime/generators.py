@@ -88,10 +88,15 @@ def replace_fresh_seeds(source: Callable[[], int]) -> None:
         self.manual_seed(value)
         return value
 
+    replace_method("seed", seed)
+
+
+def replace_method(name: str, method: Callable[..., Any]) -> None:
+    """Replace a method of `torch.Generator`."""
     # The class is a static C type, closed to setattr, and a subclass would miss the generators that torch makes.
-    gc.get_referents(vars(torch.Generator))[0]["seed"] = seed
+    gc.get_referents(vars(torch.Generator))[0][name] = method
     ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))(torch.Generator)
-    if torch.Generator.seed is not seed:
+    if getattr(torch.Generator, name) is not method:
         raise SamebitsError(
-            f"samebits can't take over Generator.seed() in torch {torch.__version__}. Upgrade samebits."
+            f"samebits can't take over Generator.{name}() in torch {torch.__version__}. Upgrade samebits."
         )

@@ -1,5 +1,8 @@
 """The private torch calls that look inside tensors."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -40,3 +43,7 @@ def wrapped_parts(tensor: Tensor) -> dict[str, Tensor] | None:
 
 def profiler_running() -> bool:
     return bool(torch.autograd._profiler_enabled())  # type: ignore[attr-defined]
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], nest: Any) -> Any:
+    return torch.utils._pytree.tree_map_only(Tensor, function, nest)

@@ -62,14 +62,7 @@ def _refuse_isolation(arguments: Sequence[str]) -> None:
 
 def prepare(run: handover.Run, environ: Mapping[str, str]) -> dict[str, str]:
     """The environment in which every Python process starts under the mode."""
-    if os.name != "posix":
-        raise SettingError(
-            "samebits run needs Linux or macOS. Here, set PYTHONHASHSEED=0 and call samebits.set_seed()."
-        )
-    if os.pathsep in handover.BOOT:
-        raise SettingError(
-            f"PYTHONPATH can't hold {handover.BOOT!r}. Install samebits in a path with no {os.pathsep!r}."
-        )
+    handover.require_bootable("samebits run", "Here, set PYTHONHASHSEED=0 and call samebits.set_seed().")
     prepared = {**environ, **environment.defaults(environ)}
     prepared.pop(handover.LINEAGE, None)
     if environment.parse_hash_seed(prepared.get("PYTHONHASHSEED")) is None:

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from samebits.errors import SamebitsError
@@ -31,30 +32,38 @@ def reseed_globals(seed: int) -> None:
         sys.modules["torch"].manual_seed(seed)
 
 
-def _take_over_random(random: Any) -> None:
+def intercept_random(random: Any, choose: Callable[[Any, Any], Any]) -> None:
+    """From now on a generator that is given a seed, or None, takes `choose(generator, seed)` instead."""
     original = random.Random.seed
 
     @functools.wraps(original)
     def seed(self: Any, a: Any = None, version: int = 2) -> None:
         # Two runs at once must not pick the same names for their temporary files.
-        if a is None and streams.call_site()[0] != "tempfile":
-            a = streams.draw("random")
-        original(self, a, version)
+        original(self, a if streams.call_site()[0] == "tempfile" else choose(self, a), version)
 
     random.Random.seed = seed
     random.seed = random._inst.seed
+
+
+def intercept_numpy(random: Any, fresh: Callable[[], int | None]) -> None:
+    """From now on a generator with no seed takes `fresh()`, unless that is None."""
+    # Every unseeded generator, of any kind and however it was imported, makes a SeedSequence, which calls this name.
+    original, random.bit_generator.randbits = random.bit_generator.randbits, lambda bits: 1
+    if random.SeedSequence().entropy != 1:
+        version = sys.modules["numpy"].__version__
+        raise SamebitsError(f"samebits can't seed the generators of NumPy {version}. Upgrade samebits.")
+    random.bit_generator.randbits = lambda bits: original(bits) if (key := fresh()) is None else _bits(key, bits)
+
+
+def _take_over_random(random: Any) -> None:
+    intercept_random(random, lambda _, seed: streams.draw("random") if seed is None else seed)
     random.seed(global_seed)
     # After the hook by which `random` reseeds itself from the operating system in a forked child.
     os.register_at_fork(after_in_child=lambda: random.seed(global_seed))
 
 
 def _take_over_numpy(random: Any) -> None:
-    # Every unseeded generator, of any kind and however it was imported, makes a SeedSequence, which calls this name.
-    random.bit_generator.randbits = lambda bits: 1
-    if random.SeedSequence().entropy != 1:
-        version = sys.modules["numpy"].__version__
-        raise SamebitsError(f"samebits can't seed the generators of NumPy {version}. Upgrade samebits.")
-    random.bit_generator.randbits = lambda bits: _bits(streams.draw("numpy"), bits)
+    intercept_numpy(random, lambda: streams.draw("numpy"))
     random.seed(seed_for_numpy(global_seed))
 
 

@@ -5,12 +5,15 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from samebits.errors import SettingError
 from samebits.mode.settings import Settings
 
 # The run's settings, the same for all its processes.
 RUN = "SAMEBITS_RUN"
 # The key that a process gets from its parent, and the parent's rank. The first process has none.
 LINEAGE = "SAMEBITS_LINEAGE"
+# What `samebits record` and `samebits check` ask each process to record.
+RECORD = "SAMEBITS_RECORD"
 BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 
 
@@ -31,3 +34,10 @@ def python_path(environ: Mapping[str, str]) -> str:
     """The environment's PYTHONPATH with our start-up folder first."""
     entries = environ["PYTHONPATH"].split(os.pathsep) if environ.get("PYTHONPATH") else []
     return os.pathsep.join([BOOT, *(entry for entry in entries if entry != BOOT)])
+
+
+def require_bootable(what: str, otherwise: str = "") -> None:
+    if os.name != "posix":
+        raise SettingError(f"{what} needs Linux or macOS. {otherwise}".strip())
+    if os.pathsep in BOOT:
+        raise SettingError(f"PYTHONPATH can't hold {BOOT!r}. Install samebits in a path with no {os.pathsep!r}.")

@@ -26,7 +26,7 @@ def after_import(name: str, action: Action) -> None:
 def after_own_imports(action: Callable[[], None]) -> None:
     """Call `action` once no samebits module is half imported, as one is while its own `import torch` runs."""
     if getattr(_thread, "own_depth", 0):
-        _thread.postponed = action
+        vars(_thread).setdefault("postponed", []).append(action)
     else:
         action()
 
@@ -73,7 +73,8 @@ class _Loader:
             self._loader.exec_module(module)
         finally:
             _thread.own_depth -= own
-        if own and not _thread.own_depth and "postponed" in vars(_thread):
-            vars(_thread).pop("postponed")()
+        if own and not _thread.own_depth:
+            for postponed in vars(_thread).pop("postponed", ()):
+                postponed()
         for action in _actions.pop(self._name, ()):
             action(module)

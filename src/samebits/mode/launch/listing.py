@@ -3,10 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
-from operator import attrgetter
 from typing import Any
-
-_listdir, _scandir = os.listdir, os.scandir
 
 
 class _Entries:
@@ -46,14 +43,24 @@ class _Builtin:
         return self.__name__
 
 
-def _sorted_scandir(path: Any) -> _Entries:
-    with _scandir(path) as entries:
-        return _Entries(sorted(entries, key=attrgetter("name")))
+def name_of(entry: Any) -> Any:
+    return getattr(entry, "name", entry)
 
 
-def install() -> None:
-    listdir = _Builtin(_listdir, lambda path: sorted(_listdir(path)))
-    scandir = _Builtin(_scandir, _sorted_scandir)
+def by_name(path: Any, entries: list[Any]) -> list[Any]:
+    return sorted(entries, key=name_of)
+
+
+def install(arrange: Callable[[Any, list[Any]], list[Any]] = by_name) -> None:
+    """From now on each listing, of names or of entries, passes through `arrange(path, listing)`."""
+    _listdir, _scandir = os.listdir, os.scandir
+
+    def arranged_scandir(path: Any) -> _Entries:
+        with _scandir(path) as entries:
+            return _Entries(arrange(path, list(entries)))
+
+    listdir = _Builtin(_listdir, lambda path: arrange(path, _listdir(path)))
+    scandir = _Builtin(_scandir, arranged_scandir)
     replacements: list[tuple[Callable[..., Any], _Builtin]] = [(_listdir, listdir), (_scandir, scandir)]
     for original, replacement in replacements:
         # shutil and os.fwalk ask this set whether they may pass a file descriptor.

@@ -1,4 +1,4 @@
-"""Starts the mode in each Python process under `samebits run`, which puts this folder first on PYTHONPATH.
+"""Starts the mode or the recorder in each Python process of a command that has this folder first on PYTHONPATH.
 
 Any Python may run this file, so it keeps to old syntax and loads samebits by its location.
 """
@@ -7,6 +7,7 @@ import os
 import sys
 
 _BOOT = os.path.dirname(os.path.abspath(__file__))
+_STARTERS = (("SAMEBITS_RUN", "samebits.mode.launch.start"), ("SAMEBITS_RECORD", "samebits.recorder.start"))
 
 
 def _start() -> None:
@@ -18,7 +19,9 @@ def _start() -> None:
         assert spec is not None and spec.loader is not None
         sys.modules["samebits"] = module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-    importlib.import_module("samebits.mode.launch.start").start()
+    for variable, starter in _STARTERS:
+        if variable in os.environ:
+            importlib.import_module(starter).start()
 
 
 def _run_the_hidden_sitecustomize() -> None:
@@ -33,7 +36,7 @@ def _run_the_hidden_sitecustomize() -> None:
 
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _BOOT]
-if "SAMEBITS_RUN" in os.environ:
+if any(variable in os.environ for variable, _ in _STARTERS):
     if sys.hexversion < 0x030B0000:
         sys.stderr.write("samebits: " + sys.executable + " is older than Python 3.11, and runs without the mode.\n")
     else:

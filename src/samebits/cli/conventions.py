@@ -1,0 +1,37 @@
+"""What the commands share: where the script begins, and how an error ends them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+
+from samebits.errors import SamebitsError
+
+
+class ScriptCommand(click.Command):
+    """Options come before the script. The script and all after it, `-m` or `--` included, arrive as `ctx.args`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        valued = {name for p in self.params if isinstance(p, click.Option) and not p.is_flag for name in p.opts}
+        end = 0
+        while end < len(args) and args[end].startswith("-") and args[end] not in ("-m", "--"):
+            end += 2 if args[end] in valued else 1
+        super().parse_args(ctx, args[:end])
+        ctx.args = args[end:]
+        return ctx.args
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return ["[OPTIONS]", "(SCRIPT | -m MODULE | -- PROGRAM)", "[ARGS]..."]
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """Exit with 2, never with the 1 that means "different"."""
+    try:
+        yield
+    except (SamebitsError, OSError) as error:
+        click.echo(f"Error: {error}", err=True)
+        raise click.exceptions.Exit(2) from None
+    except KeyboardInterrupt:
+        click.echo("Interrupted.", err=True)
+        raise click.exceptions.Exit(130) from None

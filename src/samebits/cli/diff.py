@@ -1,0 +1,24 @@
+"""`samebits diff`."""
+
+from pathlib import Path
+
+import click
+
+from samebits.cli.conventions import refusing
+from samebits.cli.verdicts import deliver, html_option, json_option
+
+
+@click.command(short_help="Say where two recorded runs part, or how two reports differ.")
+@click.argument("a")
+@click.argument("b")
+@json_option
+@html_option
+def diff(a: str, b: str, as_json: bool, html: Path | None) -> None:
+    """Compare two traces from `samebits record`, or two reports. It needs no torch and no GPU.
+
+    Exits with 0 if they are identical, 1 if they differ, and 2 if it can't tell.
+    """
+    from samebits.compare.diffing import compare_files
+
+    with refusing():
+        deliver(*compare_files(a, b), as_json, html)

@@ -1,0 +1,48 @@
+"""How `diff` and `check` deliver a result."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import click
+
+if TYPE_CHECKING:
+    from samebits.compare.result import DiffResult
+    from samebits.compare.traces import Comparison
+
+_COLOURS = {"identical": "green", "different": "red", "inconclusive": "yellow"}
+
+
+def _writable(_context: click.Context, _option: click.Parameter, path: Path | None) -> Path | None:
+    # Before the runs, which may take hours.
+    if path is not None and not path.exists() and not os.access(path.absolute().parent, os.W_OK):
+        raise click.BadParameter(f"can't write {str(path)!r}; give a file in a folder that exists and is writable")
+    return path
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document instead of text.")
+html_option = click.option(
+    "--html",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    callback=_writable,
+    metavar="FILE",
+    help="Also write one offline page.",
+)
+
+
+def deliver(result: "DiffResult", comparison: "Comparison | None", as_json: bool, html: Path | None) -> NoReturn:
+    from samebits.compare.result import EXIT_STATUS
+
+    if as_json:
+        click.echo(json.dumps(result.to_dict(), indent=2))
+    else:
+        encoding = sys.stdout.encoding or "ascii"
+        headline, newline, rest = str(result).encode(encoding, "backslashreplace").decode(encoding).partition("\n")
+        click.echo(click.style(headline, fg=_COLOURS[result.verdict], bold=True) + newline + rest)
+    if html is not None:
+        from samebits.render.page import page_of
+
+        html.write_text(page_of(result, comparison), encoding="utf-8", errors="backslashreplace")
+    raise click.exceptions.Exit(EXIT_STATUS[result.verdict])

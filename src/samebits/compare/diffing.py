@@ -1,0 +1,71 @@
+"""`samebits.diff`."""
+
+import os
+from pathlib import Path
+
+from samebits import report
+from samebits.compare import environments, traces
+from samebits.compare.conclusion import conclude
+from samebits.compare.result import DiffResult
+from samebits.compare.text import counted
+from samebits.errors import FormatError
+from samebits.trace.frames import SUFFIX
+from samebits.trace.reading import Trace, is_stream, stream_files
+
+Where = str | os.PathLike[str]
+
+
+def diff(a: Where, b: Where, /) -> DiffResult:
+    """Compare two traces, or two reports. It needs no torch and no GPU.
+
+    A cause is the likeliest one, and is never marked confirmed: that takes the experiments of `samebits check`.
+
+    Raises:
+        SamebitsError: If either is missing, damaged, foreign or too new, or if one is a trace and one a report.
+    """
+    return compare_files(a, b)[0]
+
+
+def compare_files(a: Where, b: Where) -> tuple[DiffResult, traces.Comparison | None]:
+    first, second = _open(Path(a)), _open(Path(b))
+    if os.path.samefile(a, b):
+        raise FormatError(f"{os.fspath(a)} and {os.fspath(b)} are one and the same. Give those of two runs.")
+    if isinstance(first, Trace) and isinstance(second, Trace):
+        found = traces.compare(first, second, find_resume=True)
+        return conclude(found), found
+    if isinstance(first, dict) and isinstance(second, dict):
+        return _of_reports(first, second), None
+    trace, other = (a, b) if isinstance(first, Trace) else (b, a)
+    raise FormatError(f"{os.fspath(trace)} is a trace and {os.fspath(other)} is a report. Give two of a kind.")
+
+
+def _open(path: Path) -> Trace | report.Report:
+    if path.is_dir():
+        if stream_files(path):
+            return Trace(path)
+        if not (path / report.file_name()).exists():
+            raise FormatError(
+                f"{path} holds no trace and no report. If `samebits record` wrote it, the script ran no PyTorch op."
+            )
+    elif path.suffix != ".json" and (path.suffix == SUFFIX or not path.exists() or is_stream(path)):
+        return Trace(path)
+    try:
+        return report.read(path)
+    except FormatError:
+        if path.is_dir() or path.suffix == ".json":
+            raise
+        raise FormatError(f"{path} is not a samebits trace or report. Write one with `samebits record -o`.") from None
+
+
+def _of_reports(a: report.Report, b: report.Report) -> DiffResult:
+    ours, theirs = environments.flattened(a), environments.flattened(b)
+    changed = environments.differing(ours, theirs)
+    notes = ["Reports hold no results. To compare those, use `samebits record` or `samebits check`."]
+    if a["hash_seed"] is None or b["hash_seed"] is None:
+        notes.append("A hash seed was random, so sets of strings may have been in another order.")
+    if varying := sorted({*a["nondeterministic_ops"], *b["nondeterministic_ops"]}):
+        notes.append(f"Ops that may vary were let through: {', '.join(varying)}.")
+    if changed:
+        summary = f"the set-ups differ in {counted(len(changed), 'setting')}"
+        return DiffResult(verdict="different", summary=summary, environment=changed, notes=tuple(notes))
+    return DiffResult(verdict="identical", summary=f"the set-ups match in {len(ours)} settings", notes=tuple(notes))

@@ -1,0 +1,176 @@
+"""From the first difference to its suspects, likeliest first."""
+
+from collections.abc import Iterator
+from itertools import chain
+
+from samebits.compare import environments
+from samebits.compare.changes import Changes
+from samebits.compare.clues import Clues, unwritten
+from samebits.compare.streams import Difference
+from samebits.compare.suspect import Suspect
+from samebits.compare.traces import Comparison
+from samebits.trace.model import Form, Site
+
+_HARDWARE = (
+    "device_name",
+    "pytorch_version",
+    "cuda_version",
+    "cudnn_version",
+    "cpu_instruction_set",
+    "numerics_version",
+)
+_SWITCHES = ("deterministic", "cudnn_deterministic", "cudnn_benchmark", "cudnn_attention", "default_dtype")
+_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "CUBLASLT_WORKSPACE_SIZE", "MKL_CBWR", "NCCL_ALGO", "NCCL_PROTO", "cpu_model")
+_PRODUCTS = ("mm", "mv", "conv", "linear", "rnn", "attention", "linalg", "compiled.", "triton.")
+
+
+def clues_of(found: Comparison, library: str = "") -> Clues:
+    difference = found.difference
+    assert difference is not None
+    skipped = next((pair.skipped for pair in found.pairs if pair.a is difference.a), (0, 0))
+    steps = None if difference.step is None else (difference.step, difference.step - skipped[0] + skipped[1])
+    # Other ranks' notes can't explain what began on this one. A parent's and a worker's have no rank to trust.
+    a, b = (
+        sorted(
+            (n for s in trace.streams if s.rank == difference.a.rank or s.helper or not s.steps for n in s.notes),
+            key=lambda note: note.time,
+        )
+        for trace in (found.a, found.b)
+    )
+    return Clues(a, b, steps, library)
+
+
+def suspects_of(found: Comparison) -> list[Suspect]:
+    distinct: dict[object, Suspect] = {}
+    for suspect in chain(clues_of(found).leftovers(), _suspects(found)):
+        distinct.setdefault((suspect.kind, suspect.site and suspect.site[:2]), suspect)
+    return list(distinct.values())
+
+
+def _suspects(found: Comparison) -> Iterator[Suspect]:
+    difference, clues = found.difference, clues_of(found)
+    assert difference is not None
+    changes, form = difference.changes, difference.form
+    if changes is None:
+        yield from _sources(clues, orders_first=True)
+        yield _branch(difference)
+        return
+    for event, number in reversed(difference.raw_kernels if changes.loose_inputs else []):
+        yield _kernel(event.form, event.step, number)
+    if any(value.type == "generator" for value in changes.inputs):
+        yield from _generator_state(found, difference)
+        return
+    if form.name == "aten.lift_fresh.default" or form.kind != "op" or changes.inputs:
+        yield from _arrived(found, difference, changes, clues)
+        return
+    if changes.loose_inputs:
+        yield from (unwritten(value.site) for value in changes.loose_inputs)
+        yield from _sources(clues, orders_first=False)
+        return
+    if difference.step is None:
+        # A tally holds no inputs.
+        yield from _sources(clues, orders_first=False)
+    yield from _settings(found, difference, clues)
+    yield _kernel(form, difference.step, difference.number)
+
+
+def _arrived(found: Comparison, difference: Difference, changes: Changes, clues: Clues) -> Iterator[Suspect]:
+    """The values differed before this event saw them."""
+    form, value = difference.form, (changes.inputs or changes.outputs)[0]
+    if form.kind == "received":
+        yield from _settings(found, difference, clues)
+        yield Suspect("kernel", form.site, f"ran {form.name}, which gave different results for equal inputs")
+        return
+    if value.origin in ("allocated", "pointer") and form.kind == "result":
+        yield unwritten(value.site)
+    if difference.with_ops and value.origin in ("op", "allocated", "pointer") and form.kind != "batch":
+        made = (out.site for gap in difference.gaps for event in gap.a + gap.b for out in event.form.outputs)
+        if value.site is not None and value.site in made:
+            yield from _sources(clues, orders_first=True)
+            yield _branch(difference)
+            return
+        if value.type != "scalars" and value.site is not None:
+            # Or the same op got another tensor, as when a list is in another order.
+            yield from _sources(clues, orders_first=True)
+            yield Suspect(
+                "hidden_kernel", value.site, "has a tensor that was then written by code that PyTorch can't see"
+            )
+            return
+    if not difference.with_ops and form.kind != "batch":
+        yield from _settings(found, difference, clues)
+    if form.kind == "start" or (not difference.with_ops and form.kind != "batch"):
+        yield from filter(None, [clues.checkpoint()])
+    yield from _sources(clues, orders_first=changes.reordered)
+    site = value.site if value.origin in ("python", "numpy") and value.site else form.site
+    if changes.reordered:
+        yield Suspect("order", site, "got the same items in another order")
+    elif difference.with_ops or form.kind == "batch":
+        yield Suspect("data", site, "got different numbers" if value.type == "scalars" else "got different data")
+
+
+def _sources(clues: Clues, orders_first: bool) -> Iterator[Suspect]:
+    """What can make values differ outside torch. Those seen to differ between the runs come first."""
+    yield from clues.orders()
+    yield from clues.seeds()
+    first, second = (clues.completions, clues.unseeded) if orders_first else (clues.unseeded, clues.completions)
+    yield from chain(clues.shared(), first(), second(), clues.uninitialised(), clues.states())
+
+
+def _generator_state(found: Comparison, difference: Difference) -> Iterator[Suspect]:
+    clues = clues_of(found, "torch")
+    yield from chain(
+        clues.orders(), clues.seeds(), clues.unseeded(), clues.shared(), filter(None, [clues.checkpoint()])
+    )
+    # What decided on an extra draw, or made a seed.
+    yield from _sources(clues_of(found), orders_first=False) if difference.gaps else ()
+    for gap in difference.gaps:
+        for event in gap.a + gap.b:
+            if any(value.type == "generator" for value in event.form.inputs):
+                yield Suspect(
+                    "rng_state", event.form.site, "drew random numbers in one run only, which shifts later draws"
+                )
+    yield from clues.states()
+    yield Suspect("rng_state", difference.form.site, "found torch's generator in another state")
+
+
+def _settings(found: Comparison, difference: Difference, clues: Clues) -> Iterator[Suspect]:
+    """Settings that differ between the runs and can change an op's bits."""
+    a, b = (environments.of_trace(trace, difference.step, difference.a.rank) for trace in (found.a, found.b))
+    changed = {each.name: f"{each.name} {each.a} and {each.b}" for each in environments.differing(a, b)}
+    form = difference.form
+    op = f"ran {form.name}" if form.kind == "op" else "ran a step"
+    for name in _HARDWARE:
+        if name in changed:
+            yield Suspect("environment", form.site, f"{op} with {changed[name]}")
+    precision = [name for name in changed if name.startswith("tf32 ") or "TF32" in name or "F32_DEFAULT" in name]
+    if precision and (form.kind != "op" or any(word in form.name for word in _PRODUCTS)):
+        setter = clues.setter("tf32")
+        what = changed[precision[0]].removeprefix("tf32 ")
+        yield Suspect("tf32", setter or form.site, f"{'set' if setter else f'{op} with'} {what}")
+    if "threads" in changed:
+        setter, counts = clues.setter("threads"), f"{a['threads']} and {b['threads']} CPU threads"
+        summary = f"chose {counts}" if setter else f"{op} on {counts}, and its sums are split by thread"
+        yield Suspect("threads", setter or form.site, summary)
+    for name in _SWITCHES + _VARIABLES:
+        if name in changed:
+            yield Suspect("setting", form.site, f"{op} with {changed[name]}")
+    if a.get("cudnn_benchmark") and "convolution" in form.name:
+        yield Suspect(
+            "setting", form.site, f"{op} with cudnn.benchmark on, which picks algorithms by timing", "benchmark"
+        )
+
+
+def _kernel(form: Form, step: int | None, number: int) -> Suspect:
+    phase = " in its backward pass" if form.phase == "backward" else ""
+    summary = f"ran {form.name}{phase}, which gives different results for equal inputs"
+    kind = "kernel" if form.name.startswith(("aten.", "compiled.", "higher_order.")) else "hidden_kernel"
+    return Suspect(kind, form.site, summary, replay=None if step is None else (form, step, number))
+
+
+def _branch(difference: Difference) -> Suspect:
+    gap = difference.gaps[-1] if difference.gaps else None
+    sites = [event.form.site for event in (gap.a[:1] + gap.b[:1] if gap else [])] + [difference.form.site]
+    branches: list[Site] = [site.branch for site in sites if site is not None and site.branch is not None]
+    if branches:
+        return Suspect("control_flow", max(branches, key=lambda site: site.line), "went another way")
+    return Suspect("control_flow", sites[0], "ran in one run and not in the other")

@@ -1,0 +1,1 @@
+"""Watches a running process and writes its trace."""

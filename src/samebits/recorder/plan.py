@@ -1,0 +1,82 @@
+"""What to record, and which experiment to run meanwhile. It passes to each process in an environment variable."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from samebits.errors import SettingError
+from samebits.mode.launch import handover
+from samebits.trace.reading import is_stream, stream_files
+
+LEVELS = ("op", "step")
+# How many recorded Python processes lie above this one.
+DEPTH = "SAMEBITS_RECORD_DEPTH"
+
+
+class Plan(NamedTuple):
+    path: str
+    # Ops are recorded from step `first` to before step `last`.
+    first: int = 0
+    last: int | None = None
+    # No later step's ops are recorded once there are this many.
+    most_ops: int | None = None
+    stop_after: int | None = None
+    # Hash each input afresh, which shows writes that the dispatcher doesn't.
+    thorough: bool = False
+    # Rewrite the user's code to see where it walks through sets and draws from generator objects.
+    rewrite: bool = False
+    # "listing" or "workers".
+    vary: str | None = None
+    # A check chose the hash seed, so that its experiments can keep it. The script must not see that.
+    hide_hash_seed: bool = False
+    # (kind, file, line) of the suspects to make harmless. A file of "" stands for every place.
+    pins: tuple[tuple[str, str, int], ...] = ()
+    # Files last written between these times were left by an earlier run of the same check.
+    leftovers: tuple[float, float] | None = None
+    # The op to save and replay: its rank, step, name, file, line, number among its like, and the folder to write.
+    capture: dict[str, Any] | None = None
+
+    def environ(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """The environment in which every Python process records itself."""
+        handover.require_bootable("Recording a script")
+        added = {handover.RECORD: json.dumps(self._asdict()), DEPTH: "0", "PYTHONPATH": handover.python_path(environ)}
+        return {**environ, **added}
+
+    @classmethod
+    def load(cls, text: str) -> "Plan":
+        plan = cls(**json.loads(text))
+        return plan._replace(pins=tuple((kind, file, line) for kind, file, line in plan.pins))
+
+
+def window(level: str | None, steps: str | range | None) -> tuple[int, int | None]:
+    """The steps whose ops are recorded."""
+    if level is not None and level not in LEVELS:
+        raise SettingError(f"level is {level!r}; give 'op' or 'step'.")
+    if steps is None:
+        return 0, 0 if level == "step" else None
+    if isinstance(steps, range) and steps.step == 1:
+        steps = f"{steps.start}:{steps.stop}"
+    first, colon, last = steps.partition(":") if isinstance(steps, str) else ("", "", "")
+    numbers = all(not part or (part.isascii() and part.isdecimal() and len(part) < 19) for part in (first, last))
+    if not (colon and numbers) or (last and int(last) <= int(first or 0)):
+        raise SettingError(f"steps is {steps!r}; give A:B with 0 <= A < B, such as 10:12 for steps 10 and 11.")
+    return int(first or 0), int(last) if last else None
+
+
+def prepare_folder(path: str | os.PathLike[str], keep: frozenset[str] = frozenset()) -> str:
+    """Make the trace's folder, or empty it of an earlier trace. Other files in it are left alone."""
+    folder = Path(path).absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise PermissionError(0, "Permission denied")
+        for file in stream_files(folder):
+            if file.name not in keep and is_stream(file):
+                file.unlink(missing_ok=True)
+    except OSError as error:
+        raise SettingError(
+            f"Can't write a trace in {os.fspath(path)!r}: {error.strerror}. Give the path of a writable folder."
+        ) from None
+    return str(folder)

@@ -1,0 +1,262 @@
+"""The torch side of a recording: the dispatch mode, the steps, and the way from events to the stream."""
+
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samebits.mode import environment, machine, streams
+from samebits.recorder import places, schemas, state
+from samebits.recorder.capture import Capture
+from samebits.recorder.hashing import resolved
+from samebits.recorder.lanes import Lane
+from samebits.recorder.memory import Reading, tensors_in, type_of
+from samebits.recorder.places import Place
+from samebits.recorder.schemas import schema_of
+from samebits.recorder.session import Session
+from samebits.recorder.tallies import Tallies
+from samebits.recorder.watch import modules, torch_draws
+from samebits.runtime import generators, inspection, libraries, watching
+from samebits.runtime.flags import Flags
+from samebits.version import NUMERICS_VERSION, __version__
+
+_DAY = 86400
+
+
+class Mode(watching.Watcher):
+    """Autograd hands the mode of the thread that calls `backward` on to its own threads."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder, kwargs = state.recorder, kwargs or {}
+        for kind in types:
+            # Let a DTensor or the like turn this into ops on plain tensors, which come back here.
+            if hasattr(kind, "__tensor_flatten__") and watching.is_plain_op(op):
+                return NotImplemented
+        schema = schema_of(op)
+        if recorder is None or not recorder.with_ops or schema.role == schemas.IGNORED:
+            return op(*args, **kwargs)
+        if state.thread.muted or state.thread.loading or generators.capturing():
+            return recorder.pass_on(schema, args, kwargs)
+        return recorder.lane().run(schema, args, kwargs)
+
+
+watching.untraced(Mode.__torch_dispatch__)
+
+
+class Recorder:
+    def __init__(self, session: Session, mode: Mode | None = None) -> None:
+        """`mode` is one that this thread is already in, as after a fork."""
+        self.session, self.window = session, object()
+        self.phase = "forward"
+        # Set while the main thread is in `backward`.
+        self.backward_place: Place | None = None
+        self.names: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
+        self.weight_names: dict[int, str] = {}
+        self.capture = None if session.plan.capture is None else Capture(session)
+        self.mode, self._entered = mode or Mode(), mode is not None
+        self.with_ops = False
+        self.marked = False
+        self._owner = threading.get_ident()
+        self._main = Lane(self, ordered=not session.helper)
+        self._others: dict[int, Lane] = {}
+        self._tallies = Tallies()
+        self._events = 0
+        self._described = False
+        self._set_window()
+
+    def lane(self) -> Lane:
+        thread = threading.get_ident()
+        lane = self._others.get(thread)
+        if lane is not None:
+            return lane
+        if thread == self._owner or (self.backward_place is not None and watching.in_backward()):
+            return self._main
+        return self._others.setdefault(thread, Lane(self, ordered=False))
+
+    def name(self, root: nn.Module, prefix: str) -> None:
+        """Give paths to a module and to all that it holds."""
+        for path, module in root.named_modules(prefix=prefix):
+            self.names[id(module)] = weakref.ref(module), path
+        self.weight_names.update((id(weight), path) for path, weight in root.named_parameters(prefix))
+
+    def in_main_thread(self) -> bool:
+        return threading.get_ident() == self._owner
+
+    def become_rank(self) -> None:
+        """A process that `multiprocessing` started has joined a process group."""
+        if self.session.helper:
+            self.flush(self._main)
+            self.session.helper, self._main.ordered = False, True
+
+    def pass_on(self, schema: schemas.Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Run an op that is no event."""
+        generator = torch_draws.generator_of(schema, args, kwargs) if schema.random and not state.thread.muted else None
+        if generator is not None and not generators.capturing():
+            return torch_draws.torch_draw(generator, places.here(), lambda: schema.op(*args, **kwargs))
+        result = schema.op(*args, **kwargs)
+        if schema.results is not None:
+            self.lane().discard(schema, result)
+        for at in schema.written:
+            target = args[at] if at < len(args) else None
+            if isinstance(target, Tensor) and (block := self._main.memory.block(target)) is not None:
+                block.digests = {}
+        return result
+
+    def run_thread(self, run: Callable[[], None]) -> None:
+        lane = self._others[threading.get_ident()] = Lane(self, ordered=False)
+        try:
+            self.mode.call_under(run)
+        finally:
+            del self._others[threading.get_ident()]
+            self.flush(lane)
+
+    def values(self, kind: str, name: str, value: object, place: Place | None = None) -> None:
+        """Record a batch, a loss or a result, at either level."""
+        if generators.capturing():
+            return
+        lane = self.lane()
+        outputs = lane.memory.read_nest(value, "")
+        inputs: list[Reading] = []
+        if kind == "batch":
+            with state.unwatched():
+                tensors = tensors_in(value)
+                stamps = {type_of(t.dtype, t.shape) for t in tensors if _holds_times(t)}
+                outputs = [((row[0], "", "clock", *row[3:]), 0) if row[0] in stamps else (row, d) for row, d in outputs]
+                if tensors and self.with_ops:
+                    inputs = lane.memory.rows(
+                        max(tensors, key=lambda tensor: 0 if tensor.is_nested else tensor.numel())
+                    )
+        if outputs:
+            lane.emit(kind, name, (place or places.here(), "", "step"), inputs, outputs)
+
+    def tensors(self, kind: str, name: str, named: Iterable[tuple[str, Tensor]], place: Place | None) -> None:
+        """Record weights or gradients."""
+        if generators.capturing():
+            return
+        lane = self.lane()
+        outputs: list[Reading] = []
+        with state.unwatched(), torch.no_grad():
+            for label, tensor in named:
+                plain = tensor.layout is torch.strided and not inspection.is_wrapper(tensor) and not tensor.is_nested
+                if plain and not nn.parameter.is_lazy(tensor) and not tensor.is_meta:
+                    if tensor.untyped_storage().nbytes():
+                        row = type_of(tensor.dtype, tensor.shape), "", "op", None, label
+                        outputs.append((row, lane.memory.hasher.values(tensor)))
+                elif not nn.parameter.is_lazy(tensor):
+                    outputs += lane.memory.read_nest(tensor.detach(), label, trusted=True)
+        if outputs:
+            lane.emit(kind, name, (place, "", "step"), [], outputs)
+
+    def end_step(self) -> None:
+        session, lane = self.session, self._main
+        if not (self.in_main_thread() and lane.ordered) or generators.capturing():
+            return
+        self.flush(lane, ends_step=True)
+        lane.nodes, lane.old_nodes = {}, lane.nodes
+        if session.plan.stop_after is not None and session.step >= session.plan.stop_after:
+            self.stop()
+        self._set_window()
+        if self.with_ops:
+            session.noted.clear()
+
+    def stop(self) -> None:
+        self.close("stopped")
+        state.stopped = True
+        raise SystemExit(0)
+
+    def _set_window(self) -> None:
+        plan, step = self.session.plan, self.session.step
+        wanted = plan.first <= step and (plan.last is None or step < plan.last)
+        wanted = wanted and (plan.most_ops is None or self._events < plan.most_ops)
+        if wanted and not self.with_ops:
+            self.window = self._main.memory.window = object()
+        self._watch_ops(wanted)
+
+    def _watch_ops(self, on: bool) -> None:
+        self.with_ops = on
+        modules.follow(on)
+        if on and not self._entered:
+            self.mode.__enter__()
+            self._entered = True
+        # Under a mode of the user's, ours stays where it is and passes ops on.
+        elif not on and self._entered and self.mode.on_top() and not watching.in_backward():
+            self.mode.__exit__(None, None, None)
+            self._entered = False
+
+    def entered_mode(self) -> Mode | None:
+        return self.mode if self._entered and self.mode.watching() else None
+
+    def flush(self, lane: Lane, ends_step: bool = False) -> None:
+        forms, digests, lane.forms, lane.digests = lane.forms, lane.digests, [], []
+        if not (forms or ends_step):
+            return
+        with state.unwatched():
+            waits = lane.memory.hasher.send()
+
+            def numbers() -> list[int]:
+                for wait in waits:
+                    wait()
+                return resolved(digests)
+
+            if not lane.ordered:
+                self._tallies.add(self.session, forms, numbers())
+                return
+            self._events += len(forms)
+            facts = {"with_ops": self.with_ops, "settings": _settings(), **self._description()}
+            with self.session.lock:
+                self.session.write(facts | {"ends_step": True} if ends_step else facts, forms, numbers, bool(waits))
+                self.session.step += ends_step
+
+    def _description(self) -> dict[str, Any]:
+        if self._described:
+            return {}
+        self._described = True
+        return {"environment": _environment(self.session.plan.hide_hash_seed)}
+
+    def close(self, end: str) -> None:
+        state.recorder = state.session = None
+        try:
+            for lane in (self._main, *self._others.values()):
+                self.flush(lane)
+        except RuntimeError as error:
+            # After an error on a GPU, its digests can't be read.
+            print(f"samebits: the last step is missing from the trace: {error}", file=sys.stderr)
+            end = "crashed"
+        self._watch_ops(False)
+        rows = self._tallies.rows()
+        self.session.close(end, {"tallies": rows} if rows else None)
+
+
+def _holds_times(tensor: Tensor) -> bool:
+    """Whether each value is the present time, in seconds, milliseconds or nanoseconds."""
+    plain = type(tensor) is Tensor and tensor.layout is torch.strided and tensor.is_cpu and not tensor.is_nested
+    if not plain or tensor.dtype not in (torch.float64, torch.int64) or tensor.dim() > 1 or not tensor.numel():
+        return False
+    least, most, now = tensor.min().item(), tensor.max().item(), time.time()
+    return any(now - _DAY < least / unit and most / unit <= now + 1 for unit in (1, 1e3, 1e9))
+
+
+def _settings() -> dict[str, Any]:
+    flags = Flags.current()._asdict()
+    del flags["inductor_deterministic"], flags["warn_only"]
+    tf32 = {f"tf32 {name}": value for name, value in libraries.tf32_settings().items()}
+    return {"threads": torch.get_num_threads(), "default_dtype": str(torch.get_default_dtype()), **flags, **tf32}
+
+
+def _environment(hide_hash_seed: bool) -> dict[str, Any]:
+    return {
+        "samebits_version": __version__,
+        "numerics_version": NUMERICS_VERSION,
+        "launcher": streams.process is not None,
+        "hash_seed": None if hide_hash_seed else environment.hash_seed(),
+        **machine.software(),
+        **machine.gpus(),
+        **machine.commit(),
+        "environment": environment.recorded(),
+        "packages": machine.packages()["packages"],
+    }

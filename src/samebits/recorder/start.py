@@ -1,0 +1,158 @@
+"""Begins and ends recordings: for a whole process under `samebits record`, and for a block of code."""
+
+import atexit
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from samebits.errors import SamebitsError
+from samebits.mode.launch import handover, imports
+from samebits.mode.launch.children import wrap
+from samebits.mode.settings import current_rank
+from samebits.recorder import plan as plans
+from samebits.recorder import state
+from samebits.recorder.plan import Plan
+from samebits.recorder.session import Session
+from samebits.recorder.watch import arrays, draws, files, order, rewriting
+from samebits.trace.frames import SUFFIX
+
+_MOST_RANKS = 1 << 16
+
+
+def start() -> None:
+    """Runs before the user's code in each Python process of a recorded command."""
+    plan = Plan.load(os.environ[handover.RECORD])
+    depth = int(os.environ.get(plans.DEPTH, "0"))
+    os.environ[plans.DEPTH] = str(depth + 1)
+    if plan.hide_hash_seed and not depth:
+        os.environ.pop("PYTHONHASHSEED", None)
+    launched = sys.orig_argv[1:]
+    helper = any(word == "--multiprocessing-fork" or word.startswith(_WORKERS) for word in launched)
+    state.session = Session(plan, depth, helper)
+    _install()
+    if plan.leftovers is not None:
+        files.install()
+    if plan.rewrite:
+        rewriting.install()
+    imports.after_import("multiprocessing.process", lambda module: wrap(module.BaseProcess, "_bootstrap", _work))
+    imports.after_import("torch", lambda _: imports.after_own_imports(_begin_with_torch))
+    atexit.register(lambda: finish("crashed" if hasattr(sys, "last_value") else "finished"))
+
+
+_WORKERS = ("from multiprocessing.", "joblib.externals.loky.")
+
+
+@cache
+def _install() -> None:
+    draws.install()
+    order.install()
+    arrays.install()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_after_fork)
+
+
+def _begin_with_torch() -> None:
+    with state.unwatched():
+        from samebits.recorder.recording import Recorder
+        from samebits.recorder.watch import kernels, training
+
+        training.install()
+        kernels.install()
+    if state.session is not None:
+        state.recorder = Recorder(state.session)
+
+
+def _after_fork() -> None:
+    session, recorder = state.session, state.recorder
+    if session is None:
+        return
+    # Dropping the parent's recorder would free GPU memory, which a forked child must not touch.
+    _inherited.append(recorder)
+    draws.after_fork()
+    state.session = Session(session.plan, session.depth + 1, helper=True)
+    if recorder is not None:
+        state.recorder = type(recorder)(state.session, recorder.entered_mode())
+
+
+_inherited: list[object] = []
+
+
+def _work(bootstrap: Callable[..., int], *args: Any, **kwargs: Any) -> int:
+    status = 1
+    try:
+        status = bootstrap(*args, **kwargs)
+        return status
+    finally:
+        finish("crashed" if status else "finished")
+
+
+def finish(end: str) -> None:
+    if state.recorder is not None:
+        state.recorder.close(end)
+    elif state.session is not None:
+        session, state.session = state.session, None
+        session.close(end)
+
+
+@contextmanager
+def record(path: str | os.PathLike[str], *, level: str = "op", steps: str | range | None = None) -> Iterator[None]:
+    """Write a trace of the block, for `samebits.diff`. Every rank of a job may be given the same path.
+
+    Args:
+        path: The trace's folder. An earlier trace there is replaced.
+        level: "op" records every op. "step" records only batches, losses, gradients and weights.
+        steps: Record ops in these steps only, such as `range(10, 12)` or "10:12", and the rest at step level.
+    """
+    first, last = plans.window(level, steps)
+    if state.session is not None and handover.RECORD in os.environ:
+        # The command's own recording covers the block, and the script must still run as written.
+        print(f"samebits: the whole script is being recorded, so {os.fspath(path)} is not written.", file=sys.stderr)
+        yield
+        return
+    with recording(Plan(os.fspath(path), first, last)):
+        yield
+
+
+@contextmanager
+def recording(plan: Plan) -> Iterator[None]:
+    if state.session is not None:
+        raise SamebitsError(f"A recording to {state.session.plan.path} is under way. End it before starting another.")
+    rank = current_rank()
+    # Ranks begin at different times, so each replaces only its own stream.
+    others = frozenset(f"rank{other}{SUFFIX}" for other in range(_world_size()) if other != rank)
+    folder = plans.prepare_folder(plan.path, keep=others)
+    _install()
+    draws.assume_seeded()
+    state.session = Session(plan._replace(path=folder), name=f"rank{rank}{SUFFIX}")
+    end = "crashed"
+    try:
+        _begin_with_torch()
+        state.session.begin()
+        yield
+        end = "finished"
+    finally:
+        finish(end)
+
+
+def _world_size() -> int:
+    import torch.distributed as group
+
+    if group.is_available() and group.is_initialized():
+        return int(group.get_world_size())
+    size = os.environ.get("WORLD_SIZE", "")
+    return min(int(size), _MOST_RANKS) if size.isdecimal() else 1
+
+
+def mark_step(*values: object) -> None:
+    """End a step of the recording. From the first call on, optimizers no longer do. Outside one, it does nothing.
+
+    Args:
+        values: Tensors, modules or nests of them to digest as the step's results.
+    """
+    if state.recorder is not None or state.stopped:
+        from samebits.recorder.watch import training
+
+        training.mark(values)

@@ -1,0 +1,68 @@
+"""What the hooks share. They stay installed for good, and do nothing while no recording is under way."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from samebits.recorder import places
+from samebits.recorder.places import Place
+
+if TYPE_CHECKING:
+    from samebits.recorder.recording import Recorder
+    from samebits.recorder.session import Session
+
+
+class _Thread(threading.local):
+    # Inside samebits' own work, or a call whose inner ops are no part of the run.
+    muted = 0
+    # Inside a DataLoader: its ops are not recorded, but its random draws are noted.
+    loading = 0
+    # The modules being run, innermost last.
+    modules: tuple[str, ...] = ()
+
+
+thread = _Thread()
+session: "Session | None" = None
+# None until torch is imported.
+recorder: "Recorder | None" = None
+# Whether the script has been told to end, since the steps that were asked for are done.
+stopped = False
+
+_MOST_NOTES_PER_PLACE = 64
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    thread.muted += 1
+    try:
+        yield
+    finally:
+        thread.muted -= 1
+
+
+def asker() -> Place | None:
+    """The user's line behind a hooked call. None if the call is ours, or a library's own as it is imported."""
+    return None if session is None or thread.muted else places.asker()
+
+
+def pinned(kind: str, place: Place | None) -> bool:
+    """Whether this run's experiment is to make the suspect at that place harmless."""
+    if session is None or place is None or not session.plan.pins:
+        return False
+    return (kind, place.file, place.line) in session.plan.pins or (kind, "", 0) in session.plan.pins
+
+
+def wanted(kind: str, place: Place, subject: str, most: int = _MOST_NOTES_PER_PLACE) -> bool:
+    """Whether to take one more such note. Each step whose ops are recorded has a new allowance."""
+    if session is None:
+        return False
+    key = kind, place, subject
+    count = session.noted[key] = session.noted.get(key, 0) + 1
+    return count <= most
+
+
+def note(kind: str, place: Place | None, subject: str = "", value: str = "") -> None:
+    if session is not None and place is not None and wanted(kind, place, subject):
+        session.note(kind, place, time.time(), subject, value)

@@ -1,0 +1,1 @@
+"""Hooks on what a script does besides ops. Each takes notes, and in an experiment makes one suspect harmless."""

@@ -1,0 +1,1 @@
+"""The offline page for a result. It needs no torch."""

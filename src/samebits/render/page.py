@@ -1,0 +1,34 @@
+"""Fills the page's template. All of it is escaped, and the page holds no script."""
+
+from importlib.resources import files
+
+import jinja2
+
+from samebits.compare import environments, text
+from samebits.compare.result import DiffResult
+from samebits.compare.spread import Cell, spread_of
+from samebits.compare.traces import Comparison
+
+
+def page_of(result: DiffResult, comparison: Comparison | None) -> str:
+    settings = list(result.environment)
+    if comparison is not None:
+        first = result.first_difference
+        at = () if first is None else (first.step, first.rank)
+        both = environments.side_by_side(*(environments.of_trace(each, *at) for each in (comparison.a, comparison.b)))
+        settings += [each for each in both if each.a == each.b and not each.name.startswith("package ")]
+    jinja = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    return jinja.from_string(files("samebits.render").joinpath("page.html").read_text("utf-8")).render(
+        result=result,
+        text=text,
+        spread=comparison and spread_of(comparison),
+        state_of=_state_of,
+        changed=[each for each in settings if each.a != each.b],
+        same=[each for each in settings if each.a == each.b],
+    )
+
+
+def _state_of(cell: Cell) -> str:
+    if cell.different:
+        return "partly" if cell.equal else "differs"
+    return "unmatched" if cell.unmatched else "equal"

@@ -1,0 +1,114 @@
+"""The private torch APIs that recording relies on."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from samebits.runtime.dispatch import DispatchMode
+
+# As they are before any hook of ours.
+address_of: Callable[[Tensor], int] = torch._C.TensorBase.data_ptr
+as_list: Callable[[Tensor], Any] = torch._C.TensorBase.tolist
+
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+_current_node: Callable[[], Any] = torch._C._current_autograd_node  # type: ignore[attr-defined]
+_graph_task: Callable[[], int] = torch._C._current_graph_task_id
+
+# (owner, name) of functions to wrap.
+RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
+NEXT_BATCH = (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
+WORKER_LOOP = (torch.utils.data._utils.worker, "_worker_loop")
+SETTERS = (
+    (torch, "set_num_threads"),
+    (torch._C, "_set_float32_matmul_precision"),
+    (torch._C, "_set_cublas_allow_tf32"),
+    (torch._C, "_set_fp32_precision_setter"),
+)
+# (module, class, method) that runs a graph which Inductor compiled.
+RUN_COMPILED = ("torch._inductor.output_code", "CompiledFxGraph", "__call__")
+
+
+def running_node_number() -> int | None:
+    """The number of the autograd node that this thread is running."""
+    node = _current_node()
+    return None if node is None else node._sequence_nr()
+
+
+def is_loaders_thread(thread: Any) -> bool:
+    return getattr(thread._target, "__name__", "") == "_pin_memory_loop"
+
+
+def in_backward() -> bool:
+    return _graph_task() != -1
+
+
+def untraced(function: Callable[..., Any]) -> None:
+    """Keep the compiler from starting on a function or on what it calls, at no cost per call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+class Watcher(DispatchMode):
+    """A mode that leaves compiled code compiled, and doesn't import the compiler."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def watching(self) -> bool:
+        """False inside an op, where the mode is off the stack."""
+        return any(torch._C._get_dispatch_stack_at(at) is self for at in range(torch._C._len_torch_dispatch_stack()))
+
+    def on_top(self) -> bool:
+        depth = torch._C._len_torch_dispatch_stack()
+        return depth > 0 and torch._C._get_dispatch_stack_at(depth - 1) is self
+
+    def call_under(self, function: Callable[[], Any]) -> Any:
+        """Unlike `with`, this leaves alone the process-wide flags that threads would restore out of order."""
+        torch._C._push_on_torch_dispatch_stack(self)
+        try:
+            return function()
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+
+
+class Argument(NamedTuple):
+    name: str
+    written: bool
+    is_out: bool
+
+
+def is_plain_op(op: Any) -> bool:
+    return isinstance(op, torch._ops.OpOverload)
+
+
+def arguments_of(op: Any) -> list[Argument] | None:
+    """None for a higher-order op."""
+    if not is_plain_op(op):
+        return None
+    return [
+        Argument(item.name, item.alias_info is not None and item.alias_info.is_write, item.is_out)
+        for item in op._schema.arguments
+    ]
+
+
+def optimizer_depth() -> int:
+    """How many optimizers' `step` calls this thread is inside."""
+    depth = 0
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        code = frame.f_code
+        depth += code.co_name == "wrapper" and "pre_hook" in code.co_varnames
+        frame = frame.f_back
+    return depth

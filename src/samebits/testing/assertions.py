@@ -1,0 +1,145 @@
+"""`samebits.testing`."""
+
+import io
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from samebits.check.bits import distance, equal_bytes
+from samebits.check.contents import contents_of
+from samebits.check.probing import probe
+from samebits.check.trial import CallRaised, Trial
+from samebits.errors import SamebitsError, SettingError
+from samebits.mode.checkpoint import rng_state, set_rng_state
+from samebits.mode.settings import checked_integer
+from samebits.recorder import state
+from samebits.recorder.memory import tensors_in
+from samebits.recorder.start import mark_step
+from samebits.runtime.inspection import map_tensors
+from samebits.testing.tracing import compare_calls
+
+_State = TypeVar("_State")
+_MOST_ROWS_ALONE = 8
+
+
+def assert_reproducible(fn: Callable[..., object], /, *args: Any, runs: int = 5, backward: bool = False) -> None:
+    """Fail unless `fn(*args)` gives the same bits in every run, and name the op and line where they part.
+
+    The runs are those of `samebits.probe`: fresh copies of the arguments, the same RNG state, and the flags in force.
+    """
+    __tracebackhide__ = True
+    found = probe(fn, *args, runs=runs, backward=backward, cpu_control=False)
+    if found.distinct == 1 and not found.raised:
+        return
+    message = str(found)
+    if not found.raised and state.session is None:
+        trial = Trial(fn, args, backward)
+        with suppress(CallRaised):
+            where = compare_calls([trial.run] * runs)
+            message += f"\n{where}" if where.verdict == "different" else ""
+        trial.restore_rng()
+    raise AssertionError(message)
+
+
+def assert_resumable(
+    build: Callable[[], _State],
+    step: Callable[[_State, int], object],
+    save: Callable[[_State], object],
+    load: Callable[[_State, Any], object],
+    *,
+    steps: int = 6,
+    at: int | None = None,
+) -> None:
+    """Fail unless a run that is saved, built anew and loaded computes what an unbroken run does.
+
+    Args:
+        build: Makes the model, the optimizer and whatever else a run holds, as the start of a process would.
+        step: `step(state, number)` trains one step.
+        save: Returns the checkpoint, which passes through `torch.save`.
+        load: `load(state, checkpoint)` restores it into a newly built state.
+        steps: The length of both runs.
+        at: The number of steps before the break; by default half of them.
+    """
+    __tracebackhide__ = True
+    steps = checked_integer("steps", steps, 2, 10**9)
+    pause = steps // 2 if at is None else checked_integer("at", at, 1, steps - 1)
+    start = rng_state()
+
+    def run(resume: bool) -> None:
+        with state.unwatched():
+            set_rng_state(start)
+        held = build()
+        for number in range(steps):
+            if resume and number == pause:
+                buffer = io.BytesIO()
+                torch.save(save(held), buffer)
+                with state.unwatched():
+                    set_rng_state(start)
+                    checkpoint = torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
+                held = build()
+                load(held, checkpoint)
+            mark_step(step(held, number))
+        # Buffers, such as running statistics, that no later op has read.
+        mark_step([x for x in tensors_in(save(held)) if x.dtype != torch.uint8])
+
+    try:
+        result = compare_calls([lambda: run(False), lambda: run(True)])
+        if result.verdict == "different":
+            control = compare_calls([lambda: run(False)] * 2)
+            if control.verdict == "different":
+                raise AssertionError(f"Two unbroken runs differ already.\n{control}")
+    finally:
+        set_rng_state(start)
+    if result.verdict != "identical":
+        raise AssertionError(f"The run that resumed at step {pause} does not match the unbroken one.\n{result}")
+
+
+def assert_batch_invariant(fn: Callable[[Any], object], batch: Any, /, *, dim: int = 0) -> None:
+    """Fail unless each row's result has the same bits alone, in a smaller batch and at another place in the batch.
+
+    Args:
+        fn: Takes a batch. Each tensor that it returns has a row for each of the batch's.
+        batch: A tensor, or a tuple, list or dict of tensors with the same number of rows.
+        dim: The batch's dimension, in inputs and outputs.
+    """
+    __tracebackhide__ = True
+    sizes = {x.shape[dim] if -x.dim() <= dim < x.dim() else 0 for x in tensors_in(batch)}
+    if len(sizes) != 1 or min(sizes) < 2:
+        raise SettingError(f"The batch has sizes {sorted(sizes)} in dim {dim}; give tensors of one size, 2 or more.")
+    count, start = sizes.pop(), rng_state()
+
+    def results(rows: Sequence[int]) -> Mapping[str, Tensor]:
+        set_rng_state(start)
+        part = map_tensors(lambda x: x.index_select(dim, torch.tensor(rows, device=x.device)), batch)
+        contents = contents_of(fn(part))
+        contents.require_comparable()
+        for path, x in contents.tensors.items():
+            if not -x.dim() <= dim < x.dim() or x.shape[dim] != len(rows):
+                raise SettingError(f"{path} has shape {list(x.shape)} for {len(rows)} rows; return a result per row.")
+        if not contents.tensors:
+            raise SamebitsError("fn returned no tensor, so there is nothing to compare. Return a result per row.")
+        return contents.clone().tensors
+
+    everything = list(range(count))
+    alone = [(f"when row {row} is alone", [row]) for row in everything[:: -(-count // _MOST_ROWS_ALONE)]]
+    trials = [
+        ("when the same batch is run again", everything),
+        ("when the batch is reversed", everything[::-1]),
+        *alone,
+    ]
+    trials += [(f"in a batch of the last {size}", everything[-size:]) for size in sorted({count // 2, count - 1})]
+    try:
+        whole = results(everything)
+        for when, rows in trials:
+            for path, found in results(rows).items():
+                for at, row in enumerate(rows):
+                    ours, theirs = found.select(dim, at), whole[path].select(dim, row)
+                    if not equal_bytes(ours, theirs):
+                        gap = distance(ours, theirs)
+                        by = f", by up to {gap[0]:.6g} ulps ({gap[1]:.2g})" if gap else ""
+                        raise AssertionError(f"Row {row} of {path} changes {when}{by}. The batch has {count} rows.")
+    finally:
+        set_rng_state(start)

@@ -1,0 +1,26 @@
+"""Records calls in this process, and compares their traces."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from samebits.compare import traces
+from samebits.compare.conclusion import conclude
+from samebits.compare.result import DiffResult
+from samebits.recorder.plan import Plan
+from samebits.recorder.start import recording
+from samebits.trace.reading import Trace
+
+
+def compare_calls(calls: Sequence[Callable[[], object]]) -> DiffResult:
+    """The first call against each of the others, up to the first that isn't identical."""
+    with tempfile.TemporaryDirectory(prefix="samebits-") as folder:
+        recorded = []
+        for number, call in enumerate(calls):
+            path = Path(folder, str(number))
+            with recording(Plan(str(path), thorough=True)):
+                call()
+            recorded.append(Trace(path))
+            if number and (result := conclude(traces.compare(recorded[0], recorded[-1]))).verdict != "identical":
+                break
+    return result

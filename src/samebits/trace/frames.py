@@ -1,0 +1,85 @@
+"""A stream file: a header, then frames that each carry their length and checksum, so any prefix can be read."""
+
+import json
+import struct
+import sys
+import zlib
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from samebits.errors import FormatError
+
+MAGIC = b"samebits-trace\n\0"
+FORMAT_VERSION = 1
+SUFFIX = ".stream"
+HEADER = MAGIC + struct.pack("<I", FORMAT_VERSION)
+MAX_FRAME_BYTES = 64 * 2**20
+
+# Bytes of JSON, number of events, number of digests, CRC-32 of the three parts.
+_PREFIX = struct.Struct("<IIII")
+
+
+class Frame(NamedTuple):
+    facts: dict[str, Any]
+    forms: "array[int]"
+    digests: "array[int]"
+
+
+def _little_endian(numbers: "array[int]") -> "array[int]":
+    if sys.byteorder == "big":
+        numbers.byteswap()
+    return numbers
+
+
+def encode(facts: dict[str, Any], forms: list[int], digests: list[int]) -> bytes:
+    text = json.dumps(facts, separators=(",", ":")).encode()
+    body = b"".join((text, _little_endian(array("I", forms)), _little_endian(array("Q", digests))))
+    return _PREFIX.pack(len(text), len(forms), len(digests), zlib.crc32(body)) + body
+
+
+def read(path: Path) -> Iterator[Frame]:
+    """The whole frames of a file. One that is cut short ends it, as after a kill; one that is damaged is an error."""
+    try:
+        with path.open("rb") as file:
+            _check_header(path, file.read(len(HEADER)))
+            while len(prefix := file.read(_PREFIX.size)) == _PREFIX.size:
+                at = file.tell() - _PREFIX.size
+                text, events, digests, checksum = _PREFIX.unpack(prefix)
+                size = text + 4 * events + 8 * digests
+                if size > MAX_FRAME_BYTES:
+                    raise damaged(path, f"the frame at byte {at} is over the limit of {MAX_FRAME_BYTES // 2**20} MiB")
+                body = file.read(size)
+                # A crash of the machine can leave zeros where the last writes should be.
+                if len(body) < size or not any(prefix):
+                    return
+                if zlib.crc32(body) != checksum:
+                    raise damaged(path, f"the frame at byte {at} fails its checksum")
+                try:
+                    facts = json.loads(body[:text])
+                except (ValueError, RecursionError):
+                    raise damaged(path, f"the frame at byte {at} isn't JSON") from None
+                split = text + 4 * events
+                yield Frame(
+                    facts, _little_endian(array("I", body[text:split])), _little_endian(array("Q", body[split:]))
+                )
+    except OSError as error:
+        raise FormatError(f"Can't read {path}: {error.strerror}.") from None
+
+
+def damaged(path: Path, why: str) -> FormatError:
+    return FormatError(f"The trace {path} is damaged: {why}. Copy or record it again.")
+
+
+def _check_header(path: Path, header: bytes) -> None:
+    if len(header) < len(HEADER) and MAGIC.startswith(header[: len(MAGIC)]):
+        raise FormatError(f"The trace {path} is cut short before its first record. Copy or record it again.")
+    if not header.startswith(MAGIC):
+        raise FormatError(f"{path} is not a samebits trace. Give the folder that `samebits record -o` wrote.")
+    version = int.from_bytes(header[len(MAGIC) :], "little")
+    if not 1 <= version <= FORMAT_VERSION:
+        raise FormatError(
+            f"The trace {path} has format version {version}, and this samebits reads up to {FORMAT_VERSION}. "
+            "Upgrade samebits."
+        )

@@ -1,0 +1,138 @@
+"""Opens a trace: a folder with a stream for each process. Events are loaded only as they are asked for."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from samebits.errors import FormatError
+from samebits.trace import frames
+from samebits.trace.model import Event, Form, Note, Site, Value
+
+_T = TypeVar("_T")
+
+
+def _is(kind: type[_T], value: object) -> _T:
+    if not isinstance(value, kind):
+        raise TypeError(f"{value!r:.40} is no {kind.__name__}")
+    return value
+
+
+class Stream:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.rank = self.depth = self.steps = self.events = 0
+        self.helper = False
+        self.started = 0.0
+        self.command: list[str] = []
+        self.environment: dict[str, Any] = {}
+        # From each step at which they changed.
+        self.settings: list[tuple[int, dict[str, Any]]] = []
+        self.with_ops: list[tuple[int, bool]] = []
+        self.notes: list[Note] = []
+        # Count and sum of digests of what ran in no fixed order: in other threads, and in helper processes.
+        self.tallies: list[tuple[Form, int, int]] = []
+        # "finished", "stopped" or "crashed". None if the stream was cut short.
+        self.end: str | None = None
+        self.forms: list[Form] = []
+        self._sites: list[Site] = []
+        self._values: list[Value] = []
+        self._frames = 0
+        for frame in frames.read(path):
+            try:
+                self._take(frame)
+            except (TypeError, ValueError, LookupError) as error:
+                raise frames.damaged(path, f"frame {self._frames} is malformed ({error})") from None
+            self._frames += 1
+
+    def _take(self, frame: frames.Frame) -> None:
+        facts = _is(dict, frame.facts)
+        step = _is(int, facts["step"])
+        if not self.steps <= step <= self.steps + 1:
+            raise ValueError(f"step {step} follows step {self.steps}")
+        self.steps = step + bool(facts.get("ends_step"))
+        self.events += len(frame.forms)
+        if "process" in facts:
+            process = _is(dict, facts["process"])
+            self.rank, self.depth = _is(int, process["rank"]), _is(int, process["depth"])
+            self.helper, self.started = _is(bool, process["helper"]), _is(float, process["started"])
+            self.command = [_is(str, word) for word in process["command"]]
+        self.environment = _is(dict, facts.get("environment", self.environment))
+        if "settings" in facts:
+            self.settings.append((step, _is(dict, facts["settings"])))
+        if "with_ops" in facts:
+            self.with_ops.append((step, _is(bool, facts["with_ops"])))
+        for file, line, text, via, first, context, branch in facts.get("sites", ()):
+            lines = tuple(_is(str, item) for item in context)
+            place = _is(str, file), _is(int, line), _is(str, text), via and _is(str, via)
+            self._sites.append(Site(*place, _is(int, first), lines, self._site(branch)))
+        for kind, order, origin, site, label in facts.get("values", ()):
+            texts = _is(str, kind), _is(str, order), _is(str, origin)
+            self._values.append(Value(*texts, self._site(site), _is(str, label)))
+        for kind, name, phase, module, site, *sides in facts.get("forms", ()):
+            inputs, outputs = (tuple(self._values[at] for at in side) for side in sides)
+            names = _is(str, kind), _is(str, name), _is(str, phase), _is(str, module)
+            self.forms.append(Form(*names, self._site(site), inputs, outputs))
+        for kind, site, at, time, subject, value in facts.get("notes", ()):
+            when = None if at is None else _is(int, at), _is(float, time)
+            self.notes.append(Note(_is(str, kind), self._site(site), *when, _is(str, subject), _is(str, value)))
+        for form, count, total in facts.get("tallies", ()):
+            self.tallies.append((self.forms[form], _is(int, count), _is(int, total)))
+        if "end" in facts:
+            self.end = _is(str, facts["end"])
+        if sum(self.forms[form].size for form in frame.forms) != len(frame.digests):
+            raise ValueError("its digests don't fit its events")
+
+    def _site(self, index: int | None) -> Site | None:
+        return None if index is None else self._sites[index]
+
+    def __iter__(self) -> Iterator[Event]:
+        return self.events_from(0)
+
+    def events_from(self, first: int) -> Iterator[Event]:
+        """Steps are counted from `first`."""
+        forms = self.forms
+        # A run that is still going may have added frames since.
+        for _, frame in zip(range(self._frames), frames.read(self.path), strict=False):
+            step, digests, at = frame.facts["step"] - first, frame.digests.tobytes(), 0
+            for index in frame.forms if step >= 0 else ():
+                form = forms[index]
+                end = at + 8 * form.size
+                yield Event(form, step, digests[at:end])
+                at = end
+
+    def has_ops(self, step: int) -> bool:
+        return next((on for first, on in reversed(self.with_ops) if first <= step), False)
+
+    def settings_at(self, step: int) -> dict[str, Any]:
+        return next((settings for first, settings in reversed(self.settings) if first <= step), {})
+
+
+class Trace:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        if not self.path.exists():
+            raise FormatError(f"There is no trace {self.path}. Write one with `samebits record -o {self.path} ...`.")
+        files = stream_files(self.path) if self.path.is_dir() else [self.path]
+        self.streams = sorted(map(Stream, files), key=lambda stream: (stream.rank, stream.depth, stream.started))
+        # Those whose events have a fixed order.
+        self.ordered = [stream for stream in self.streams if stream.events]
+        self.notes = sorted((note for stream in self.streams for note in stream.notes), key=lambda note: note.time)
+
+    @property
+    def environment(self) -> dict[str, Any]:
+        return next((stream.environment for stream in self.ordered + self.streams if stream.environment), {})
+
+
+def stream_files(folder: Path) -> list[Path]:
+    # Copies made on macOS gain a hidden twin for each file.
+    return sorted(path for path in folder.glob(f"*{frames.SUFFIX}") if not path.name.startswith("."))
+
+
+def is_stream(path: Path) -> bool:
+    """Whether a file starts as ours do, as far as it goes."""
+    try:
+        with path.open("rb") as file:
+            return frames.MAGIC.startswith(file.read(len(frames.MAGIC)))
+    except OSError:
+        return False
