@@ -95,6 +95,10 @@ class Clues:
                     "unseeded", note.site, f"drew from {_generator(note)}, which nothing had seeded", "unseeded"
                 )
 
+    def entropy(self) -> Iterator[Suspect]:
+        for note in self.notes("entropy"):
+            yield Suspect("entropy", note.site, "took random bytes from the operating system", "entropy")
+
     def shared(self) -> Iterator[Suspect]:
         for notes in self.runs:
             draws = [note for note in notes if note.kind == "draw" and note.step is not None]
@@ -119,27 +123,22 @@ class Clues:
                     firsts[run].setdefault((*_place(note), note.subject.partition(" at ")[0], note.step), note)
         for key, a in firsts[0].items():
             if key in firsts[1] and a.value.split()[0] != firsts[1][key].value.split()[0]:
-                yield self.checkpoint() or Suspect("rng_state", a.site, f"found {_generator(a)} in another state")
+                yield from self.checkpoint(a.subject.partition(" ")[0])
+                yield Suspect("rng_state", a.site, f"found {_generator(a)} in another state")
                 return
 
-    def checkpoint(self) -> Suspect | None:
-        """A run that loaded weights and no generator state."""
+    def checkpoint(self, library: str) -> Iterator[Suspect]:
+        """A run that loaded weights, and not this library's generator state."""
         for notes, other in (self.runs, self.runs[::-1]):
             loads, others = ([note for note in each if note.kind == "load_state_dict"] for each in (notes, other))
-            if len(loads) <= len(others):
+            restored = {note.step for note in notes if note.kind == "restore" and note.subject == library}
+            if len(loads) <= len(others) or loads[-1].step in restored:
                 continue
-            since = loads[-1].step
-            restored = {note.subject for note in notes if note.kind == "restore" and note.step == since}
-            drawn = {note.subject.partition(" ")[0] for note in notes if note.kind == "draw"}
-            missing = [self.library] if self.library else sorted(drawn)
-            if not (missing := [_LIBRARIES[name] for name in missing if name not in restored and name in _LIBRARIES]):
-                continue
-            what = f"a checkpoint that leaves out the state of the {' and '.join(missing)} generator"
-            for kind in ("state_dict", "save"):
-                if saves := [note for note in notes + self.everything if note.kind == kind]:
-                    return Suspect("rng_state", saves[0].site, f"made {what}")
-            return Suspect("rng_state", loads[-1].site, f"loaded {what}")
-        return None
+            what = f"a checkpoint that leaves out the state of {_LIBRARIES.get(library)}'s generator"
+            # The resumed run's own, if it saved before it loaded.
+            known = [note for note in notes if note.time < loads[-1].time] + self.everything
+            saves = [note for kind in ("state_dict", "save") for note in known if note.kind == kind]
+            yield Suspect("rng_state", (saves or loads)[0].site, f"{'made' if saves else 'loaded'} {what}")
 
     def setter(self, subject: str) -> Site | None:
         """The line that last chose a setting."""

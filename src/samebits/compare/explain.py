@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain
 
-from samebits.compare import environments
+from samebits.compare import environments, provenance
 from samebits.compare.changes import Changes
 from samebits.compare.clues import Clues, unwritten
 from samebits.compare.streams import Difference
@@ -53,6 +53,7 @@ def _suspects(found: Comparison) -> Iterator[Suspect]:
     changes, form = difference.changes, difference.form
     if changes is None:
         yield from _sources(clues, orders_first=True)
+        yield from clues.states()
         yield _branch(difference)
         return
     for event, number in reversed(difference.raw_kernels if changes.loose_inputs else []):
@@ -83,24 +84,20 @@ def _arrived(found: Comparison, difference: Difference, changes: Changes, clues:
         return
     if value.origin in ("allocated", "pointer") and form.kind == "result":
         yield unwritten(value.site)
-    if difference.with_ops and value.origin in ("op", "allocated", "pointer") and form.kind != "batch":
-        made = (out.site for gap in difference.gaps for event in gap.a + gap.b for out in event.form.outputs)
-        if value.site is not None and value.site in made:
+    if difference.with_ops and form.kind != "batch" and (readings := provenance.first_changed(difference)):
+        if provenance.made_in_one_run(difference, readings):
             yield from _sources(clues, orders_first=True)
             yield _branch(difference)
             return
-        if value.type != "scalars" and value.site is not None:
-            # Or the same op got another tensor, as when a list is in another order.
-            yield from _sources(clues, orders_first=True)
-            yield Suspect(
-                "hidden_kernel", value.site, "has a tensor that was then written by code that PyTorch can't see"
-            )
+        if provenance.written_unseen(difference, readings):
+            yield Suspect("hidden_kernel", value.site, "has a tensor that code outside PyTorch's view then wrote to")
+            yield from _sources(clues, orders_first=False)
             return
     if not difference.with_ops and form.kind != "batch":
         yield from _settings(found, difference, clues)
-    if form.kind == "start" or (not difference.with_ops and form.kind != "batch"):
-        yield from filter(None, [clues.checkpoint()])
+        yield from clues.checkpoint("torch") if form.kind == "loss" else ()
     yield from _sources(clues, orders_first=changes.reordered)
+    yield from chain(clues.states(), clues.entropy())
     site = value.site if value.origin in ("python", "numpy") and value.site else form.site
     if changes.reordered:
         yield Suspect("order", site, "got the same items in another order")
@@ -113,14 +110,12 @@ def _sources(clues: Clues, orders_first: bool) -> Iterator[Suspect]:
     yield from clues.orders()
     yield from clues.seeds()
     first, second = (clues.completions, clues.unseeded) if orders_first else (clues.unseeded, clues.completions)
-    yield from chain(clues.shared(), first(), second(), clues.uninitialised(), clues.states())
+    yield from chain(clues.shared(), first(), second(), clues.uninitialised())
 
 
 def _generator_state(found: Comparison, difference: Difference) -> Iterator[Suspect]:
     clues = clues_of(found, "torch")
-    yield from chain(
-        clues.orders(), clues.seeds(), clues.unseeded(), clues.shared(), filter(None, [clues.checkpoint()])
-    )
+    yield from chain(clues.orders(), clues.seeds(), clues.unseeded(), clues.shared(), clues.checkpoint("torch"))
     # What decided on an extra draw, or made a seed.
     yield from _sources(clues_of(found), orders_first=False) if difference.gaps else ()
     for gap in difference.gaps:
@@ -129,7 +124,6 @@ def _generator_state(found: Comparison, difference: Difference) -> Iterator[Susp
                 yield Suspect(
                     "rng_state", event.form.site, "drew random numbers in one run only, which shifts later draws"
                 )
-    yield from clues.states()
     yield Suspect("rng_state", difference.form.site, "found torch's generator in another state")
 
 

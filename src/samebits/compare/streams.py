@@ -22,6 +22,7 @@ class Difference:
     step: int | None
     # None if the runs did different things, and not one thing with different values.
     changes: Changes | None
+    events: tuple[Event, Event] | None = None
     # For ordering within a step, and across ranks.
     position: tuple[int, int] = (0, 0)
     with_ops: bool = True
@@ -74,8 +75,7 @@ class _Walk:
         self.totals: dict[Form, int] = {}
         self.gaps: list[Gap] = []
         self.raw_kernels: list[tuple[Event, int]] = []
-        # The first gap that is a difference in itself, and the last one if nothing has matched since.
-        self.branch: Difference | None = None
+        # The last gap, if nothing has matched since.
         self.open_gap: Difference | None = None
 
     def begin_step(self, step: int) -> None:
@@ -87,7 +87,7 @@ class _Walk:
         place = form.site and form.site[:2]
         return sum(n for f, n in self.counts.items() if f.name == form.name and (f.site and f.site[:2]) == place)
 
-    def difference(self, event: Event, changes: Changes | None) -> Difference:
+    def difference(self, event: Event, changes: Changes | None = None, other: Event | None = None) -> Difference:
         a, b, skipped = self.pair
         collectives = sum(count for form, count in self.counts.items() if form.kind == "collective")
         return Difference(
@@ -96,6 +96,7 @@ class _Walk:
             event.form,
             event.step + skipped[0],
             changes,
+            None if other is None else (event, other),
             (collectives, sum(self.counts.values())),
             a.has_ops(event.step + skipped[0]) and b.has_ops(event.step + skipped[1]),
             self.number_of(event.form),
@@ -108,7 +109,7 @@ class _Walk:
         for item in self.pair.aligned():
             if isinstance(item, Gap):
                 if self.take_gap(item):
-                    return self.branch
+                    return self.open_gap
                 continue
             a, b = item
             if a.step != self.step:
@@ -117,14 +118,12 @@ class _Walk:
             if a.digests != b.digests or form.signature != b.form.signature:
                 changes = changes_of(a, b)
                 if changes.firm:
-                    return self.branch or self.difference(
-                        a, None if form.key != b.form.key and _forks(a, b) else changes
-                    )
+                    return self.difference(a) if _forks(a, b) else self.difference(a, changes, b)
                 self.take_loose(a, changes)
             self.counts[form] = self.counts.get(form, 0) + 1
             self.open_gap = None
         # With no steps there are no weights to show that the last ops changed nothing.
-        return self.branch or (None if self.pair.a.steps or self.cut_short else self.open_gap)
+        return None if self.pair.a.steps or self.cut_short else self.open_gap
 
     @property
     def cut_short(self) -> bool:
@@ -136,7 +135,7 @@ class _Walk:
             self.raw_kernels = [*self.raw_kernels[-7:], (event, self.number_of(event.form))]
 
     def take_gap(self, gap: Gap) -> bool:
-        """Returns whether it settles the comparison."""
+        """Returns whether it is a difference in itself."""
         event = (gap.a or gap.b)[0]
         if event.step != self.step:
             self.begin_step(event.step)
@@ -148,17 +147,15 @@ class _Walk:
             self.outcome.extra += len(gap.a) + len(gap.b)
             self.outcome.extra_site = self.outcome.extra_site or event.form.site
             self.gaps = [*self.gaps[-7:], Gap(gap.a[:256], gap.b[:256])]
-        self.open_gap = self.difference(event, None)
-        trains = next((each for each in gap.a + gap.b if each.form.kind == "weights"), None)
-        if trains is not None or event.step > min(self.pair.steps) or (gap.a and gap.b and not setting_up):
-            self.branch = self.branch or self.open_gap
-        return self.branch is not None
+        self.open_gap = self.difference(event)
+        trains = any(each.form.kind == "weights" for each in gap.a + gap.b)
+        return trains or event.step > min(self.pair.steps) or bool(gap.a and gap.b and not setting_up)
 
 
 def _forks(a: Event, b: Event) -> bool:
-    """Whether two events lie in one file on two lines, as the arms of a branch do."""
+    """Whether two events stand on two lines under one statement, as the arms of a branch do."""
     x, y = a.form.site, b.form.site
-    return x is not None and y is not None and x.file == y.file and x.branch is not None and x.branch == y.branch
+    return x is not None and y is not None and x.text != y.text and x.branch is not None and x.branch == y.branch
 
 
 def compare(pair: Pair) -> Outcome:

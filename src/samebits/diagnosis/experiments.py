@@ -11,6 +11,7 @@ from samebits.compare.text import counted
 from samebits.compare.traces import Comparison
 from samebits.diagnosis.runs import Condition, Runner
 from samebits.recorder.plan import Plan
+from samebits.trace.model import Site
 
 MOST_OPS = 1_000_000
 _MOST_SUSPECTS = 6
@@ -19,6 +20,7 @@ _STEPS_AFTER = 20
 _RACES = ("completion", "shared", "objects")
 _DONE = {
     "unseeded": "that generator seeded",
+    "entropy": "those bytes fixed",
     "seed": "that seed fixed",
     "listing": "that listing sorted",
     "set": "that set sorted",
@@ -96,12 +98,42 @@ class Experiments:
                 return
 
     def find_cause(self) -> Finding:
-        finding = self._test_suspects()
-        if finding is None:
-            closer = self.plan._replace(thorough=True, rewrite=True)
-            if self._look_again("watching sets, generators and hidden writes", closer):
-                finding = self._test_suspects()
-        return finding or self._likeliest()
+        return (
+            self._test_suspects()
+            or self._look_closer()
+            or self._look_past_memory()
+            or self._try_one_hash_seed()
+            or self._likeliest()
+        )
+
+    def _look_closer(self) -> Finding | None:
+        plan = self.plan._replace(thorough=True, rewrite=True)
+        return self._test_suspects() if self._look_again("watching sets and hidden writes", plan) else None
+
+    def _look_past_memory(self) -> Finding | None:
+        """Zeroing uninitialised memory cured nothing. With it zeroed, what wrote there or read it comes into view."""
+        pins = _pins([suspect for suspect in suspects_of(self.found) if suspect.kind == "uninitialised"])
+        plan = self.plan._replace(pins=self.plan.pins + pins)
+        return self._test_suspects() if pins and self._look_again("with that memory zeroed", plan) else None
+
+    def _try_one_hash_seed(self) -> Finding | None:
+        """For a set that is walked where we can't see it, as inside a library."""
+        first, second = (condition.hash_seed for condition in self.conditions)
+        likeliest = next((each for each in suspects_of(self.found) if not each.pin), None)
+        if first == second or self.conditions[0].launcher is not None or (likeliest and likeliest.replay):
+            return None
+        found = self.rerun("with one hash seed", self.plan, runs=3, hash_seed=first or 0, pass_on_hash_seed=True)
+        if isinstance(found, str) or found.verdict != "identical":
+            return None
+        # A coin that fell the same way three times must not pass for the hash seed.
+        other = self.rerun("with the other hash seed", self.plan, runs=3, hash_seed=second, pass_on_hash_seed=True)
+        if isinstance(other, str) or other.verdict != "identical":
+            return None
+        if traces.compare(found.a, other.a).verdict != "different":
+            return None
+        summary = "got values that depend on the hash seed, from a set or a hash() before this line"
+        suspect = Suspect("hash_seed", likeliest.site if likeliest else self.difference.form.site, summary)
+        return Finding(self.found, suspect, True, ["Confirmed: runs with one hash seed match, and with two differ."])
 
     def _test_suspects(self) -> Finding | None:
         suspects = [suspect for suspect in suspects_of(self.found) if _key(suspect) not in self._tried]
@@ -132,7 +164,7 @@ class Experiments:
 
     def _goes_with(self, suspects: list[Suspect]) -> bool | None:
         """Whether the difference goes once the suspects are made harmless. None if a run failed."""
-        pins = tuple((each.pin, each.site.file, each.site.line) for each in suspects if each.pin and each.site)
+        pins = _pins(suspects)
         plan = self.plan._replace(pins=self.plan.pins + pins)
         found = self.rerun(f"with {', '.join(dict.fromkeys(_DONE[pin[0]] for pin in pins))}", plan, runs=2 + self.racy)
         if isinstance(found, str) or found.verdict == "inconclusive":
@@ -167,11 +199,6 @@ class Experiments:
     def _likeliest(self) -> Finding:
         suspects = suspects_of(self.found)
         left = [suspect for suspect in suspects if _key(suspect) not in self._acquitted]
-        if not left and any(suspect.kind == "uninitialised" for suspect in suspects):
-            # With that memory zeroed, a later write to it is all that can differ.
-            pins = tuple(("uninitialised", *_line(s.site)) for s in suspects if s.kind == "uninitialised" and s.site)
-            if self._look_again("with that memory zeroed", self.plan._replace(pins=self.plan.pins + pins)):
-                left = [suspect for suspect in suspects_of(self.found) if _key(suspect) not in self._acquitted]
         finding = Finding(self.found, next(iter(left), None))
         if finding.suspect is not None and finding.suspect.replay and self._replayed:
             finding.evidence.append(f"Replayed in one process on its saved inputs: {self._replayed}.")
@@ -180,8 +207,12 @@ class Experiments:
         return finding
 
 
-def _line(site: Any) -> tuple[str, int]:
-    return site and (site.file, site.line)  # type: ignore[no-any-return]
+def _pins(suspects: list[Suspect]) -> tuple[tuple[str, str, int], ...]:
+    return tuple((each.pin, each.site.file, each.site.line) for each in suspects if each.pin and each.site)
+
+
+def _line(site: Site | None) -> tuple[str, int] | None:
+    return site and (site.file, site.line)
 
 
 def _key(suspect: Suspect) -> object:

@@ -22,6 +22,8 @@ class Condition(NamedTuple):
 
     # None leaves it to the environment.
     hash_seed: int | None = None
+    # Whether the script and the processes that it spawns get that seed too.
+    pass_on_hash_seed: bool = False
     threads: int | None = None
     # "listing" or "workers".
     vary: str | None = None
@@ -68,7 +70,9 @@ class Runner:
         if condition.launcher is not None:
             environ = launch_plan.make(self.command, condition.launcher, None).environ
         elif condition.hash_seed is not None:
-            hidden = environment.parse_hash_seed(environ.get("PYTHONHASHSEED")) is None
+            hidden = (
+                environment.parse_hash_seed(environ.get("PYTHONHASHSEED")) is None and not condition.pass_on_hash_seed
+            )
             environ["PYTHONHASHSEED"] = str(condition.hash_seed)
         if condition.threads is not None and "threads" not in (condition.launcher or {}):
             # Or MKL lowers the count to that of the cores.

@@ -16,7 +16,7 @@ from samebits.recorder import plan as plans
 from samebits.recorder import state
 from samebits.recorder.plan import Plan
 from samebits.recorder.session import Session
-from samebits.recorder.watch import arrays, draws, files, order, rewriting
+from samebits.recorder.watch import arrays, draws, files, order, rewriting, system_entropy
 from samebits.trace.frames import SUFFIX
 
 _MOST_RANKS = 1 << 16
@@ -37,6 +37,7 @@ def start() -> None:
         files.install()
     if plan.rewrite:
         rewriting.install()
+        system_entropy.install()
     imports.after_import("multiprocessing.process", lambda module: wrap(module.BaseProcess, "_bootstrap", _work))
     imports.after_import("torch", lambda _: imports.after_own_imports(_begin_with_torch))
     atexit.register(lambda: finish("crashed" if hasattr(sys, "last_value") else "finished"))

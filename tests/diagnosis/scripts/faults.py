@@ -5,6 +5,7 @@ Most train with no optimizer, whose import of the compiler would double the time
 
 import concurrent.futures as futures
 import ctypes
+import json
 import os
 import random
 import sys
@@ -36,7 +37,9 @@ def rows(count=6):
 
 
 def noise():
-    return int.from_bytes(os.urandom(3))
+    """By a route that no check can see, so that it stands for timing."""
+    with open("/dev/urandom", "rb") as source:
+        return int.from_bytes(source.read(3))
 
 
 class Jittered(torch.utils.data.Dataset):
@@ -156,6 +159,17 @@ def changing_data():
     train(batches)
 
 
+def system_random():
+    order = list(range(24))
+    random.SystemRandom().shuffle(order)  # system_random
+    train(torch.tensor(order).view(6, 4) / 24)
+
+
+def set_in_a_library():
+    names = json.JSONEncoder(default=list).encode({f"{number:02}" for number in range(24)})
+    train(torch.tensor(list(names.encode()[:96])).view(6, 4, 4) / 99)  # set_in_a_library
+
+
 def varying_op():
     @torch.library.custom_op("faults::shaky", mutates_args=())
     def shaky(x: torch.Tensor) -> torch.Tensor:
@@ -180,7 +194,7 @@ def cached():
 
 def threads():
     x = torch.randn(200_003)
-    train([x.sum().expand(3, 4) / 1000])  # threads
+    train([torch.stack([x[start:].sum() for start in range(12)]).view(3, 4) / 1000])  # threads
 
 
 class Augmented(torch.utils.data.Dataset):

@@ -57,6 +57,8 @@ watcher.join()
 print(torch.tensor(times).mean().item(), history[:8].sum().item())
 with tempfile.TemporaryDirectory() as folder:
     for name in ("a", "b"):
-        torch.save({"model": model.state_dict(), "history": history, "at": time.time()}, f"{folder}/{uuid.uuid4()}{name}")
+        torch.save(
+            {"model": model.state_dict(), "history": history, "at": time.time()}, f"{folder}/{uuid.uuid4()}{name}"
+        )
     for name in os.listdir(folder):
         model.load_state_dict(torch.load(f"{folder}/{name}")["model"])

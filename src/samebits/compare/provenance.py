@@ -1,0 +1,44 @@
+"""Where a tensor came from that differs although every op before it matched."""
+
+from samebits.compare.streams import Difference
+from samebits.trace.model import Value
+from samebits.trace.reading import Stream
+
+Reading = tuple[Value, bytes]
+
+
+def first_changed(difference: Difference) -> tuple[Reading, Reading] | None:
+    """As each run read it."""
+    if difference.events is None or difference.changes is None:
+        return None
+    changes, (a, b) = difference.changes, difference.events
+    side, changed = ("inputs", changes.inputs) if changes.inputs else ("outputs", changes.outputs)
+    pairs = zip(a.values(side), b.values(side), strict=False)
+    return next(((x, y) for x, y in pairs if changed[0] in (x[0], y[0]) and x[1] != y[1]), None)
+
+
+def made_in_one_run(difference: Difference, readings: tuple[Reading, Reading]) -> bool:
+    extra = (event for gap in difference.gaps for event in gap.a + gap.b)
+    sites = {value.site for event in extra for value in event.form.outputs} - {None}
+    return any(value.site in sites for value, _ in readings)
+
+
+def written_unseen(difference: Difference, readings: tuple[Reading, Reading]) -> bool:
+    """Whether its bytes changed with no op, as opposed to its being another tensor or another part of one."""
+    if any(value.origin in ("allocated", "pointer") for value, _ in readings):
+        return True
+    step = difference.step or 0
+    return _changed_since(difference.a, *readings[0], step) or _changed_since(difference.b, *readings[1], step)
+
+
+def _changed_since(stream: Stream, value: Value, digest: bytes, step: int) -> bool:
+    made = value._replace(label="")
+    makers = {form for form in stream.forms if form.kind == "op" and made in form.outputs}
+    if value.origin != "op" or value.site is None or not makers:
+        return False
+    for event in stream:
+        if event.step > step:
+            break
+        if event.form in makers and (made, digest) in event.values("outputs"):
+            return False
+    return True

@@ -1,0 +1,194 @@
+"""`samebits check` on real scripts. Each check starts several processes that import torch."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from click.testing import CliRunner
+
+from samebits.cli import main
+from tests.recordings import lines_of
+
+SCRIPTS = Path(__file__).parent / "scripts"
+FAULTS, GPU_FAULTS = SCRIPTS / "faults.py", SCRIPTS / "gpu_faults.py"
+CHECK = [sys.executable, "-m", "samebits", "check"]
+
+
+@pytest.fixture
+def check(tmp_path):
+    def check(*words):
+        environ = {name: value for name, value in os.environ.items() if name != "PYTHONHASHSEED"}
+        (tmp_path / "tmp").mkdir(exist_ok=True)
+        command = [*CHECK, "--json", *map(str, words)]
+        done = subprocess.run(
+            command, cwd=tmp_path, env=environ | {"TMPDIR": str(tmp_path / "tmp")}, capture_output=True
+        )
+        assert done.stdout, done.stderr.decode()
+        found = json.loads(done.stdout)
+        assert done.returncode == ["identical", "different", "inconclusive"].index(found["verdict"])
+        return found
+
+    return check
+
+
+def assert_cause(found, script, mark, kind, confirmed=True):
+    cause = found["cause"]
+    assert cause is not None, found
+    assert (cause["kind"], cause["confirmed"], cause["file"]) == (kind, confirmed, str(script)), found
+    assert cause["line"] in lines_of(mark, script), found
+
+
+@pytest.mark.parametrize(
+    ("fault", "options", "kind", "confirmed", "step", "rerun"),
+    [
+        ("unseeded_in_worker", "", "unseeded", True, 3, "identical"),
+        ("two_unseeded", "", "unseeded", True, 0, "identical"),
+        ("late", "--level step", "unseeded", True, 40, "identical"),
+        ("cached", "--runs 2", "unseeded", True, 0, "identical"),
+        ("set_of_strings", "", "hash_seed", True, 0, "identical"),
+        ("listing", "--runs 2 --vary listing", "listing", True, 0, "identical"),
+        ("threads", "--runs 2 --vary threads", "threads", True, 0, "identical"),
+        ("leftover", "", "leftover_file", True, 0, None),
+        ("branch", "", "control_flow", False, 0, "different"),
+        ("set_in_a_library", "", "hash_seed", True, 0, "identical"),
+        # The launcher cures none of these, so they are checked under it, which also saves the rerun.
+        ("seed_from_the_clock", "--reproducible", "seed", True, 0, None),
+        ("system_random", "--reproducible", "entropy", True, 0, None),
+        ("shared_generator", "--reproducible", "shared_generator", True, 0, None),
+        ("set_of_objects", "--reproducible", "object_set", True, 0, None),
+        ("completion_order", "--reproducible", "completion_order", True, 0, None),
+        ("numpy_empty", "--reproducible", "uninitialised", True, 0, None),
+        ("torch_empty", "--reproducible", "uninitialised", True, 0, None),
+        ("workers", "--reproducible --runs 2 --vary workers", "workers", True, 0, None),
+        ("hidden_write", "--reproducible", "kernel", False, 0, None),
+        ("changing_data", "--reproducible", "data", False, 0, None),
+    ],
+    ids=lambda value: value if isinstance(value, str) and " " not in value else "",
+)
+def test_each_cause_is_told_apart(check, fault, options, kind, confirmed, step, rerun):
+    found = check(*options.split(), FAULTS, fault)
+    assert_cause(found, FAULTS, fault, kind, confirmed)
+    assert (found["cause"]["step"], found["rerun"] and found["rerun"]["verdict"]) == (step, rerun)
+
+
+def test_an_op_that_varies_is_replayed_and_gets_a_reproducer(check, tmp_path):
+    found = check("--reproducible", "--html", "page.html", FAULTS, "varying_op")
+    assert_cause(found, FAULTS, "varying_op", "kernel")
+    assert found["cause"]["op"] == "faults.shaky.default" and "50 distinct" in found["cause"]["evidence"][0]
+    assert "shaky(x)" in (tmp_path / "page.html").read_text()
+    # As its comment says, the reproducer of an extension's op needs that extension.
+    define = "import torch, runpy, time; torch.library.custom_op('faults::shaky', lambda x: x + time.time() % 1, "
+    define += f"mutates_args=(), schema='(Tensor x) -> Tensor'); runpy.run_path({found['cause']['reproducer']!r})"
+    done = subprocess.run([sys.executable, "-c", define], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "50 distinct outputs in 50 runs\n"), done.stderr
+
+
+def test_a_fault_is_traced_to_its_rank(check):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    found = check("--", *torchrun, SCRIPTS / "ranks.py")
+    assert_cause(found, SCRIPTS / "ranks.py", "ranks", "unseeded")
+    assert (found["cause"]["rank"], found["cause"]["step"]) == (1, 2)
+    assert "reached rank 0 through c10d.allreduce_" in found["notes"][0]
+
+
+def test_no_false_alarm_and_nothing_left_behind(check, tmp_path):
+    found = check("--runs", "2", "--vary", "threads,workers", "--vary", "listing", SCRIPTS / "harmless.py")
+    assert (found["verdict"], found["cause"], found["compared"]["steps"]) == ("identical", None, 8), found
+    assert found["varied"] == ["workers", "listing", "hashseed"] and "threads" in found["not_varied"]
+    assert not list(tmp_path.glob("tmp/samebits-check-*"))
+
+
+def test_stopping_early_is_said(check, tmp_path):
+    found = check("--runs", "2", "--stop-after", "40", "--keep", "kept", FAULTS, "late")
+    assert found["verdict"] == "identical" and found["notes"] == ["The script was stopped after 40 steps."]
+    assert len(list(tmp_path.glob("kept/*/run*/output.log"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("code", "summary", "error"),
+    [
+        (
+            "import torch; torch.ones(2).sum(); raise KeyError('no such key')",
+            "run 1 exited with status 1",
+            "no such key",
+        ),
+        ("import os; os.abort()", "run 1 was ended by signal 6", ""),
+        ("print('hello')", "no PyTorch op was seen", ""),
+    ],
+)
+def test_a_crash_or_no_op_is_inconclusive(check, tmp_path, code, summary, error):
+    (tmp_path / "a script é.py").write_text(code)
+    found = check("a script é.py", "--runs", "this is the script's")
+    assert found["verdict"] == "inconclusive" and summary in found["summary"] and error in (found["error"] or "")
+
+
+STUBBORN = """
+import os, signal, subprocess, sys, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if len(sys.argv) == 1:
+    subprocess.Popen([sys.executable, __file__, "child"], start_new_session=True)
+elif os.fork():
+    sys.exit()
+open(f"pid{os.getpid()}", "w").close()
+time.sleep(300)
+"""
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_no_process_behind(tmp_path, ending):
+    (tmp_path / "stubborn.py").write_text(STUBBORN)
+    listen = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    with subprocess.Popen([*CHECK, "stubborn.py"], cwd=tmp_path, preexec_fn=listen) as checking:
+        while len(list(tmp_path.glob("pid*"))) < 2 and checking.poll() is None:
+            time.sleep(0.05)
+        started = [psutil.Process(int(path.name[3:])) for path in tmp_path.glob("pid*")]
+        checking.send_signal(ending)
+    assert checking.returncode == 130 and len(started) == 2
+    assert not [each for each in started if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--vary", "weather", __file__], "can't vary 'weather'; choose from threads"),
+        (["--runs", "1", __file__], "1 is not in the range"),
+        (["--html", "no/such/page.html", __file__], "can't write 'no/such/page.html'"),
+        (["missing.py"], "There is no script 'missing.py'"),
+        ([], "Nothing to run"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_run(words, message):
+    done = CliRunner().invoke(main, ["check", *words])
+    assert done.exit_code == 2 and message in done.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("fault", "op", "entry", "rerun"),
+    [
+        ("graph", "aten.scatter_add_.default", "scatter_add", "identical"),
+        ("sparse", "aten.mv.default", "sparse_mm", "identical"),
+        ("raw_triton", "triton.add_up", None, "different"),
+        ("compiled", "compiled.graph", None, "identical"),
+    ],
+)
+def test_a_gpu_kernel_is_named(check, fault, op, entry, rerun):
+    found = check(GPU_FAULTS, fault)
+    assert_cause(found, GPU_FAULTS, fault, "kernel")
+    cause = found["cause"]
+    assert (cause["op"], cause["catalog"] and cause["catalog"]["name"], found["rerun"]["verdict"]) == (op, entry, rerun)
+    if entry is not None:
+        done = subprocess.run([sys.executable, "-I", cause["reproducer"]], capture_output=True, text=True)
+        assert done.returncode == 1 and "distinct outputs in 50 runs" in done.stdout, done.stderr
+
+
+@pytest.mark.gpu
+def test_no_false_alarm_from_gpu_workspaces(check):
+    found = check(GPU_FAULTS, "healthy")
+    assert (found["verdict"], found["compared"]["steps"]) == ("identical", 4), found
