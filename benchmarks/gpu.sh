@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs all that needs a GPU: the tests that skip without one, then the benchmark. Arguments go to `samebits bench`.
+# Runs all that needs a GPU: the tests that skip without one, then the benchmarks. Arguments go to `samebits bench`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
@@ -7,4 +7,5 @@ export PYTHONPATH=src${PYTHONPATH:+:$PYTHONPATH}
 
 "$python" -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "PyTorch sees no CUDA GPU.")'
 "$python" -m pytest -q -m gpu -n "${WORKERS:-8}"
+"$python" benchmarks/recording.py --csv benchmarks/results/recording.csv
 "$python" -m samebits bench --csv "${CSV:-benchmarks/results/ops.csv}" "$@"

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager, nullcontext
+from importlib.util import find_spec
 
 import torch
 from torch import nn
@@ -105,7 +106,9 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--csv", type=argparse.FileType("w"), default=sys.stdout)
     options = parser.parse_args()
-    possible = [*MODELS, "1 GiB"] if gpu else ["tiny MLP", "CPU transformer"]
+    possible = ["tiny MLP", "CPU transformer"]
+    if gpu:
+        possible += ["Llama", "1 GiB"] if find_spec("transformers") else ["1 GiB"]
     for name in options.names:
         if name not in possible:
             parser.error(f"can't run {name!r} here; choose from {', '.join(possible)}")

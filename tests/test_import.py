@@ -47,7 +47,7 @@ def test_help_loads_no_torch():
     shown = python("""
 import sys
 from samebits.cli import main
-for arguments in (["--help"], ["run", "--help"]):
+for arguments in (["--help"], *([name, "--help"] for name in main.commands)):
     main(arguments, standalone_mode=False)
 assert not {"torch", "numpy"} & set(sys.modules)
 """)

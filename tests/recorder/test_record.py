@@ -147,6 +147,15 @@ def test_compiled_code_stays_compiled(tmp_path):
     assert samebits.diff(tmp_path / "a", tmp_path / "b").verdict == "different"
 
 
+def test_a_layer_whose_code_is_generated_has_the_users_line(tmp_path):
+    layer = pytest.importorskip("torch_geometric.nn").GCNConv(2, 2)
+    with samebits.record(tmp_path):
+        layer(torch.ones(3, 2), torch.tensor([[0, 1], [1, 2]]))  # convolution
+    forms = [event.form for event in events(tmp_path)]
+    assert {(form.site.file, form.site.line) for form in forms} == {(__file__, line_of("convolution"))}
+    assert next(form for form in forms if form.module == "GCNConv.aggr_module").site.via.startswith("torch_geometric")
+
+
 ENDLESS = """
 import sys, torch, samebits
 x = torch.ones(3)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -126,3 +128,9 @@ def _hash_chunks(
 def add_digest(slots: Tensor, keys: Tensor, address: int, size: int, slot: int) -> None:
     """Add the digest of `size` > 0 bytes at an aligned address to `slots[slot]`. One compilation serves all dtypes."""
     _hash_chunks(blocks(size, CHUNK), 1, slots, keys, address, size, slot, CHUNK, BLOCK)
+
+
+def adder(slots: Tensor, keys: Tensor) -> Callable[[int, int, int], None]:
+    """`add_digest` for many calls on the current stream: recording makes several for each op."""
+    launch = _hash_chunks.bound(1, slots, keys, 0, 0, 0, CHUNK, BLOCK)
+    return lambda address, size, slot: launch(-(-size // CHUNK), address, size, slot)

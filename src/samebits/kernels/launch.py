@@ -37,9 +37,7 @@ class Kernel:
             with torch.cuda.device(device):
                 return self(programs, warps, *args)
         tensors, rest = args[: self.tensors], args[self.tensors :]
-        addresses = [None if x is None else x.data_ptr() for x in tensors]
-        kinds = [address and (x.dtype, address % 16 == 0) for x, address in zip(tensors, addresses, strict=True)]
-        key = (device, warps, *kinds, *args[self.variables :])
+        addresses, key = self._addresses_and_key(warps, args)
         compiled = self._compiled.get(key)
         if compiled is None:
             note_launch(tensors, None)
@@ -54,6 +52,28 @@ class Kernel:
 
         note_launch(tensors, launch)
         return launch(current_stream(device), addresses)
+
+    def _addresses_and_key(self, warps: int, args: tuple[Any, ...]) -> tuple[list[int | None], tuple[Any, ...]]:
+        tensors = args[: self.tensors]
+        addresses = [None if x is None else x.data_ptr() for x in tensors]
+        kinds = [address and (x.dtype, address % 16 == 0) for x, address in zip(tensors, addresses, strict=True)]
+        return addresses, (args[0].get_device(), warps, *kinds, *args[self.variables :])
+
+    def bound(self, warps: int, *args: Any) -> Callable[..., None]:
+        """A quicker `launch(programs, *sizes)` for many calls with these tensors and constants, on this stream."""
+        tensors, constants = args[: self.tensors], args[self.variables :]
+        addresses, key = self._addresses_and_key(warps, args)
+        device = key[0]
+        stream = current_stream(device)
+
+        def launch(programs: int, *sizes: int) -> None:
+            compiled = self._compiled.get(key)
+            if compiled is None or device != current_device():
+                self(programs, warps, *tensors, *sizes, *constants)
+            else:
+                compiled[0](programs, 1, 1, stream, *compiled[1], *addresses, *sizes, *constants)
+
+        return launch
 
 
 def _entry(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:

@@ -34,7 +34,7 @@ class Page:
     def __init__(self, device: torch.device) -> None:
         self.stream = torch.cuda.current_stream(device)
         self.slots = torch.zeros(_SLOTS, dtype=torch.int64, device=device)
-        self.keys, self.add, self.alignment = _keys(device), _kernel().add_digest, _kernel().ALIGNMENT
+        self.add, self.alignment = _kernel().adder(self.slots, _keys(device)), _kernel().ALIGNMENT
         self.used = 0
         self.values: list[int] = []
 
@@ -79,7 +79,7 @@ class Hasher:
         if page is None or address % page.alignment:
             span = tensor.detach().as_strided((size // tensor.element_size(),), (1,))
             return self.memory(span.cpu() if page is None else span.clone(), size)
-        page.add(page.slots, page.keys, address, size, page.used)
+        page.add(address, size, page.used)
         page.used += 1
         return page, page.used - 1
 

@@ -1,11 +1,14 @@
 """Finds the user's line on the stack."""
 
 import os
+import re
 import site
 import sys
 import sysconfig
+import threading
 from functools import cache
 from types import FrameType
+from typing import Any
 
 _USER, _LIBRARY, _PLUMBING, _IMPORT = range(4)
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
@@ -42,6 +45,9 @@ def _classify(file: str, module: str = "") -> int:
     compiled = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
     if path.startswith(_PACKAGE) or package in ("torch", "numpy", "triton") or any(p in path for p in _GENERATED):
         return _PLUMBING
+    # PyTorch Geometric writes a module for each layer to a temporary file, with another name in each run.
+    if module and re.fullmatch(rf"{re.escape(module)}_\w{{8}}\.py", os.path.basename(path)):
+        return _PLUMBING
     if compiled and path.startswith(os.path.join(compiled, "")):
         return _PLUMBING
     if any(part in _INSTALLED for part in path.split(os.sep)) or path.startswith(f"{site.USER_SITE}{os.sep}"):
@@ -60,25 +66,67 @@ def at(file: str, line: int) -> Place:
     return _places.get((file, line)) or _places.setdefault((file, line), Place(os.path.abspath(file), line, None))
 
 
-def here(stop_at_import: bool = False) -> Place | None:
-    """The innermost line of the user's code. With none on the stack, the innermost of a library's."""
-    frame: FrameType | None = sys._getframe(1)
+class _Thread(threading.local):
+    # The frame that called the running module, the user's innermost frame above it, and the anchor before.
+    anchor: tuple[FrameType, FrameType | None, Any] | None = None
+
+
+_thread = _Thread()
+
+
+def push_anchor(frame: FrameType) -> None:
+    """Until it is popped, searches stop at this frame: a deep model's stack is then not walked for each op."""
+    _thread.anchor = frame, _search(frame, False)[0], _thread.anchor
+
+
+def pop_anchor(every: bool = False) -> None:
+    _thread.anchor = None if every or _thread.anchor is None else _thread.anchor[2]
+
+
+def _search(frame: FrameType | None, stop_at_import: bool) -> tuple[FrameType | None, FrameType | None]:
+    """The innermost frame of the user's, and the innermost of a library's below it."""
+    anchor, above, _ = _thread.anchor or (None, None, None)
     library = None
     while frame is not None:
-        file = frame.f_code.co_filename
-        kind = _kinds.get(file)
+        if frame is anchor and above is not None and not stop_at_import:
+            return above, library or _library_below(frame, above)
+        kind = _kinds.get(frame.f_code.co_filename)
         if kind is None:
-            kind = _kinds[file] = _classify(file, str(frame.f_globals.get("__name__")))
+            kind = _kind_of(frame)
         if kind != _PLUMBING:
             if kind == _USER:
-                return at(file, frame.f_lineno or 0) if library is None else _through(frame, library)
+                break
             if kind == _IMPORT:
                 if stop_at_import:
-                    return None
+                    return None, None
             elif library is None:
                 library = frame
         frame = frame.f_back
-    return None if library is None else at(library.f_code.co_filename, library.f_lineno or 0)
+    return frame, library
+
+
+def _library_below(frame: FrameType | None, user: FrameType) -> FrameType | None:
+    while frame is not None and frame is not user:
+        if _kind_of(frame) == _LIBRARY:
+            return frame
+        frame = frame.f_back
+    return None
+
+
+def _kind_of(frame: FrameType) -> int:
+    file = frame.f_code.co_filename
+    if file not in _kinds:
+        _kinds[file] = _classify(file, str(frame.f_globals.get("__name__")))
+    return _kinds[file]
+
+
+def here(stop_at_import: bool = False) -> Place | None:
+    """The innermost line of the user's code. With none on the stack, the innermost of a library's."""
+    user, library = _search(sys._getframe(1), stop_at_import)
+    if user is not None and library is not None:
+        return _through(user, library)
+    frame = user or library
+    return None if frame is None else at(frame.f_code.co_filename, frame.f_lineno or 0)
 
 
 def asker() -> Place | None:
@@ -98,8 +146,4 @@ def _through(user: FrameType, library: FrameType) -> Place:
 
 def called_by_user(depth: int) -> bool:
     """Whether the frame that far above the caller's is the user's."""
-    frame = sys._getframe(depth + 1)
-    file = frame.f_code.co_filename
-    if file not in _kinds:
-        _kinds[file] = _classify(file, str(frame.f_globals.get("__name__")))
-    return _kinds[file] == _USER
+    return _kind_of(sys._getframe(depth + 1)) == _USER

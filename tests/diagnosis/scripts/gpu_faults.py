@@ -40,8 +40,8 @@ def raw_triton():
 
 def compiled():
     x, index = torch.randn(200_000, 16, device="cuda"), torch.randint(50, (200_000,), device="cuda")
-    pool = torch.compile(lambda x, index: x.new_zeros(50, 16).index_add(0, index, x.tanh()))
-    samebits.mark_step(pool(x, index))  # compiled
+    pool = torch.compile(lambda x, index: x.new_zeros(50, 16).index_add(0, index, x.tanh()))  # compiled
+    samebits.mark_step(pool(x, index))
 
 
 def healthy():

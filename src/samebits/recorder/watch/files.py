@@ -11,7 +11,7 @@ from samebits.mode.launch.children import wrap
 from samebits.mode.launch.imports import after_import
 from samebits.recorder import state
 
-_CACHES = ("__pycache__", "torchinductor_", ".triton", "torch_extensions")
+_CACHES = ("__pycache__", ".pyc", "torchinductor_", ".triton", "torch_extensions")
 _SYSTEM = ("/proc/", "/sys/")
 _stat = os.stat
 

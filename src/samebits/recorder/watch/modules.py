@@ -1,5 +1,6 @@
 """Keeps track of the module being run. The hooks are global, since a module's own would turn its fast path off."""
 
+import sys
 import warnings
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as hooks
 
-from samebits.recorder import state
+from samebits.recorder import places, state
 from samebits.runtime.watching import untraced
 
 _handles: list[Any] = []
@@ -21,6 +22,7 @@ def follow(on: bool) -> None:
     while _handles and not on:
         _handles.pop().remove()
         state.thread.modules = ()
+        places.pop_anchor(every=True)
 
 
 def _enter(module: nn.Module, _: Any) -> None:
@@ -32,11 +34,13 @@ def _enter(module: nn.Module, _: Any) -> None:
         recorder.name(module, ".".join((*outer[-1:], type(module).__name__)))
         name = recorder.names[id(module)]
     state.thread.modules = (*outer, name[1])
+    places.push_anchor(sys._getframe(1))
 
 
 def _leave(*_: Any) -> None:
     if not torch.compiler.is_compiling():
         state.thread.modules = state.thread.modules[:-1]
+        places.pop_anchor()
 
 
 untraced(_enter)

@@ -1,0 +1,63 @@
+"""Time and memory of `samebits diff` on long traces: python benchmarks/diffing.py [MILLIONS_OF_OPS ...]"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from samebits.trace import frames
+
+RECORD = """
+import sys, torch, samebits
+torch.manual_seed(0)
+net = torch.nn.TransformerEncoderLayer(8, 2, 16)
+optimizer = torch.optim.Adam(net.parameters())
+with samebits.record(sys.argv[1]):
+    for _ in range(3):
+        optimizer.zero_grad()
+        net(torch.randn(4, 2, 8)).square().sum().backward()
+        optimizer.step()
+"""
+
+
+def lengthen(source, target, ops, last_bit):
+    """Repeat a real trace's last step until it has that many ops, and maybe flip its very last bit."""
+    *steps, end = frames.read(source)
+    last = steps[-1]
+    forms, digests = list(last.forms), list(last.digests)
+    count = len(steps) + ops // len(forms)
+    with target.open("wb") as file:
+        file.write(frames.HEADER)
+        file.writelines(frames.encode(step.facts, list(step.forms), list(step.digests)) for step in steps)
+        for number in range(len(steps), count):
+            digests[-1] ^= last_bit and number == count - 1
+            file.write(frames.encode({"step": number, "ends_step": True}, forms, digests))
+        file.write(frames.encode(end.facts | {"step": count}, [], []))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("millions", nargs="*", type=float, default=[1, 10])
+    options = parser.parse_args()
+    print("ops,seconds,peak_mb,trace_mb,verdict")
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run([sys.executable, "-c", RECORD, folder], check=True)
+        a, b = Path(folder, "a.stream"), Path(folder, "b.stream")
+        for ops in (int(millions * 1e6) for millions in options.millions):
+            for target in (a, b):
+                lengthen(Path(folder, "rank0.stream"), target, ops, target is b)
+            began = time.perf_counter()
+            child = subprocess.Popen(
+                [sys.executable, "-m", "samebits", "diff", a, b], stdout=subprocess.PIPE, text=True
+            )
+            verdict = child.stdout.read().split()[0]
+            usage = os.wait4(child.pid, 0)[2]
+            seconds, peak = time.perf_counter() - began, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+            print(f"{ops},{seconds:.1f},{peak:.0f},{a.stat().st_size / 1e6:.0f},{verdict}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
