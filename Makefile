@@ -17,6 +17,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 gpu: $(READY)
+	$(BIN)/python -m pip install --quiet torchvision transformers
 	PYTHON=$(BIN)/python benchmarks/gpu.sh
 
 $(READY): pyproject.toml

@@ -8,4 +8,5 @@ export PYTHONPATH=src${PYTHONPATH:+:$PYTHONPATH}
 "$python" -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "PyTorch sees no CUDA GPU.")'
 "$python" -m pytest -q -m gpu -n "${WORKERS:-8}"
 "$python" benchmarks/recording.py --csv benchmarks/results/recording.csv
+"$python" benchmarks/auditing.py > benchmarks/results/auditing.csv
 "$python" -m samebits bench --csv "${CSV:-benchmarks/results/ops.csv}" "$@"

@@ -23,3 +23,12 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "src"), os.e
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (torch.cuda.is_available() and importlib.util.find_spec("triton")):
         pytest.skip("needs a CUDA GPU and Triton; `make gpu` runs these")
+
+
+@pytest.fixture
+def restored_precision():
+    from samebits.runtime import tf32
+
+    before = tf32.State.current()
+    yield
+    before.restore()

@@ -13,16 +13,21 @@ from samebits.version import __version__ as __version__
 if TYPE_CHECKING:
     from samebits import ops as ops
     from samebits import testing as testing
+    from samebits.audit.result import PrecisionAudit as PrecisionAudit
+    from samebits.audit.start import audit_precision as audit_precision
     from samebits.check.probing import probe as probe
     from samebits.check.result import ProbeResult as ProbeResult
     from samebits.compare.diffing import diff as diff
     from samebits.compare.result import DiffResult as DiffResult
+    from samebits.health.examination import doctor as doctor
+    from samebits.health.result import DoctorResult as DoctorResult
     from samebits.mode.checkpoint import rng_state as rng_state
     from samebits.mode.checkpoint import set_rng_state as set_rng_state
     from samebits.mode.data import SeededDataset as SeededDataset
     from samebits.mode.data import make_generator as make_generator
     from samebits.mode.data import rank_seed as rank_seed
     from samebits.mode.data import seed_worker as seed_worker
+    from samebits.mode.precision import precision as precision
     from samebits.mode.scope import is_enabled as is_enabled
     from samebits.mode.scope import reproducible as reproducible
     from samebits.mode.scope import set_seed as set_seed
@@ -42,6 +47,11 @@ _HOMES: dict[str, str] = {
     "is_enabled": "samebits.mode.scope",
     "reproducible": "samebits.mode.scope",
     "set_seed": "samebits.mode.scope",
+    "precision": "samebits.mode.precision",
+    "audit_precision": "samebits.audit.start",
+    "PrecisionAudit": "samebits.audit.result",
+    "doctor": "samebits.health.examination",
+    "DoctorResult": "samebits.health.result",
     "digest": "samebits.recorder.digesting",
     "record": "samebits.recorder.start",
     "mark_step": "samebits.recorder.start",

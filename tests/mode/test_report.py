@@ -13,7 +13,7 @@ import torch
 import samebits
 from samebits import report
 from samebits.errors import FormatError
-from samebits.runtime import libraries, switch
+from samebits.runtime import switch, tf32
 
 SAMPLE = Path(__file__).parent / "samples" / "report_v1.json"
 
@@ -79,7 +79,7 @@ def test_a_reader_never_sees_half_a_report(tmp_path):
 def test_the_stored_sample_pins_the_format():
     sample = report.read(SAMPLE)
     assert set(sample) == set(report.FIELDS) and sample["format_version"] == report.FORMAT_VERSION
-    assert set(sample["tf32"]) == set(libraries.tf32_settings())
+    assert set(sample["tf32"]) == set(tf32.settings())
     documented = (Path(__file__).parents[2] / "docs" / "formats.md").read_text()
     assert [name for name in sample if f"`{name}`" not in documented] == []
 

@@ -1,4 +1,5 @@
 import shutil
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -73,3 +74,21 @@ def test_identical_and_inconclusive_pages(tmp_path, show):
 
 def test_names_cannot_steer_a_terminal():
     assert "\x1b" not in str(DiffResult(verdict="inconclusive", summary="\x1b[2J", error="\x1b]0;x\x07"))
+
+
+@pytest.mark.parametrize("width", [1100, 380])
+def test_the_audit_page_plots_each_row(tmp_path, show, width):
+    model = torch.nn.Sequential(OrderedDict({"usual": torch.nn.Linear(32, 32), MARKUP: torch.nn.Linear(32, 32, False)}))
+    model[0].bias.data += 1000
+    model[1].weight.data -= model[1].weight.data.mean(1, keepdim=True)
+    with samebits.precision("tf32"), samebits.audit_precision() as audit:
+        model(torch.randn(32, 32))  # <img src=x>
+    (tmp_path / "audit.html").write_text(audit.to_html(), encoding="utf-8")
+    page = show(tmp_path / "audit.html", width)
+    assert page.inner_text("h1").startswith("EMULATED") and MARKUP in page.inner_text("#advice")
+    assert page.locator("#rows code").first.inner_text().endswith("# <img src=x>")
+    pinned, usual = (page.locator(kind).bounding_box() for kind in ("circle.pin", "circle.tf32:not(.pin)"))
+    frame = page.locator("svg").bounding_box()
+    assert frame["y"] < pinned["y"] < usual["y"] < frame["y"] + frame["height"]
+    (tmp_path / "empty.html").write_text(samebits.PrecisionAudit().to_html(), encoding="utf-8")
+    assert show(tmp_path / "empty.html").inner_text("h1").startswith("No float32")

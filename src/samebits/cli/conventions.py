@@ -1,5 +1,6 @@
 """What the commands share: where the script begins, and how an error ends them."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -22,6 +23,13 @@ class ScriptCommand(click.Command):
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return ["[OPTIONS]", "(SCRIPT | -m MODULE | -- PROGRAM)", "[ARGS]..."]
+
+
+def echo(text: str, colour: str | None = None) -> None:
+    """Print in any locale, with the first line in colour on a terminal."""
+    encoding = sys.stdout.encoding or "ascii"
+    first, newline, rest = text.encode(encoding, "backslashreplace").decode(encoding).partition("\n")
+    click.echo((click.style(first, fg=colour, bold=True) if colour else first) + newline + rest)
 
 
 @contextmanager

@@ -14,6 +14,9 @@ from samebits.cli.conventions import ScriptCommand, refusing
 @click.option("--threads", type=int, metavar="N", help="CPU threads, which some CPU results depend on.")
 @click.option("--warn-only", is_flag=True, default=None, help="Let ops with no deterministic path run, and list them.")
 @click.option("--fill-memory", is_flag=True, default=None, help="Fill uninitialised tensors with NaN.")
+@click.option(
+    "--precision", type=click.Choice(["ieee", "tf32"]), help="Start with float32 products in full, or in TF32."
+)
 @click.pass_context
 def run(ctx: click.Context, /, like: str | None, **options: Any) -> None:
     """Run a script under the reproducible mode, with all the processes that it starts.

@@ -2,11 +2,12 @@
 
 import json
 import os
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import click
+
+from samebits.cli.conventions import echo
 
 if TYPE_CHECKING:
     from samebits.compare.result import DiffResult
@@ -36,11 +37,9 @@ def deliver(result: "DiffResult", comparison: "Comparison | None", as_json: bool
     from samebits.compare.result import EXIT_STATUS
 
     if as_json:
-        click.echo(json.dumps(result.to_dict(), indent=2))
+        echo(json.dumps(result.to_dict(), indent=2))
     else:
-        encoding = sys.stdout.encoding or "ascii"
-        headline, newline, rest = str(result).encode(encoding, "backslashreplace").decode(encoding).partition("\n")
-        click.echo(click.style(headline, fg=_COLOURS[result.verdict], bold=True) + newline + rest)
+        echo(str(result), _COLOURS[result.verdict])
     if html is not None:
         from samebits.render.page import page_of
 

@@ -13,6 +13,11 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def printable(text: str) -> str:
+    """Users' names and code must not steer the terminal."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 def short_path(file: str) -> str:
     """Relative to the working directory, if it lies inside."""
     try:
@@ -73,8 +78,7 @@ def as_text(result: DiffResult) -> str:
             lines.append(f"    and {len(result.environment) - _MOST_SETTINGS} more, which --json lists")
     if result.error:
         lines += ["The script's output ends:", *(f"    {line}" for line in result.error.splitlines())]
-    # A trace's names and code must not steer the terminal.
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], "\n  ".join([headline(result), *lines]))
+    return printable("\n  ".join([headline(result), *lines]))
 
 
 def _quoted(source: Source | None) -> list[str]:

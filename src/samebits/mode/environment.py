@@ -108,6 +108,35 @@ RULES = (
     Rule("CAUSAL_CONV1D_DETERMINISTIC", None, _switched_off("causal_conv1d"), "", lambda: False),
 )
 
+# Variables that don't keep a run from repeating, but change its bits or its speed unseen. `samebits doctor` says so.
+_NOTICES: dict[str, Callable[[str], str | None]] = {
+    "NVIDIA_TF32_OVERRIDE": lambda value: (
+        f"{'forbids' if value == '0' else 'may force'} TF32 in NVIDIA's libraries, whatever PyTorch's switches say"
+    ),
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": lambda value: (
+        "switches TF32 on for matmuls at start-up" if value == "1" else None
+    ),
+    "CUDA_LAUNCH_BLOCKING": _only("0", otherwise="slows every launch, and does nothing to make a run repeat"),
+}
+
+
+class Finding(NamedTuple):
+    name: str
+    problem: str
+    fix: str
+    breaks_determinism: bool
+
+
+def findings(environ: Mapping[str, str]) -> list[Finding]:
+    judges = [(rule.name, rule.fault, f"Unset it, or set {rule.name}={rule.default or 1}.", True) for rule in RULES]
+    judges += [(name, judge, "Unset it, unless you mean it.", False) for name, judge in _NOTICES.items()]
+    return [
+        Finding(name, f"{name}={environ[name]!r} {problem}.", fix, breaks)
+        for name, judge, fix, breaks in judges
+        if environ.get(name) and (problem := judge(environ[name]))
+    ]
+
+
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 # Variables that change bits and mean the same on any machine: `samebits run --like` takes these over.
 PORTABLE = (
@@ -139,11 +168,7 @@ def recorded() -> dict[str, str]:
 
 def faults(environ: Mapping[str, str]) -> list[str]:
     """A sentence, with its remedy, for each variable whose value keeps runs from repeating."""
-    return [
-        f"{rule.name}={environ[rule.name]!r} {fault}. Unset it, or set {rule.name}={rule.default or 1}."
-        for rule in RULES
-        if environ.get(rule.name) and (fault := rule.fault(environ[rule.name]))
-    ]
+    return [f"{each.problem} {each.fix}" for each in findings(environ) if each.breaks_determinism]
 
 
 def defaults(environ: Mapping[str, str]) -> dict[str, str]:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from samebits.mode import environment, nvml
-from samebits.runtime import libraries
+from samebits.runtime import libraries, tf32
 
 
 def software() -> dict[str, Any]:
@@ -43,7 +43,7 @@ def changeable() -> dict[str, Any]:
     """The settings that a script may change as it runs."""
     return {
         "threads": torch.get_num_threads(),
-        "tf32": libraries.tf32_settings(),
+        "tf32": tf32.settings(),
         "environment": environment.recorded(),
     }
 

@@ -27,6 +27,7 @@ class reproducible:
         fill_memory: Fill `torch.empty` and its kin with NaN, to expose reads of uninitialised memory. It costs time.
         threads: torch's CPU thread count, which some CPU results depend on. None leaves it.
         run_dir: Where to write `reproducibility_report.json`.
+        precision: "ieee" or "tf32", as in `samebits.precision`. None leaves it, since both repeat.
     """
 
     _used = True
@@ -40,10 +41,12 @@ class reproducible:
         fill_memory: bool = False,
         threads: int | None = None,
         run_dir: str | os.PathLike[str] | None = None,
+        precision: str | None = None,
     ) -> None:
         if callable(seed):
             raise TypeError("As a decorator, reproducible needs its parentheses: write @samebits.reproducible().")
-        self._settings = Settings(seed, deterministic, warn_only, fill_memory, threads, cast(str, run_dir)).checked()
+        given = Settings(seed, deterministic, warn_only, fill_memory, threads, cast(str, run_dir), precision)
+        self._settings = given.checked()
         self._stays: list[tuple[int, stack.Stay]] = []
         self._used = False
 
@@ -70,10 +73,7 @@ class reproducible:
 
         # Each call has a copy of its own, since generators and coroutines interleave within one thread.
         def fresh() -> reproducible:
-            seed, deterministic, warn_only, fill_memory, threads, run_dir = self._settings
-            return reproducible(
-                seed, deterministic, warn_only=warn_only, fill_memory=fill_memory, threads=threads, run_dir=run_dir
-            )
+            return reproducible(**self._settings._asdict())
 
         def call(*args: Any, **kwargs: Any) -> Any:
             with fresh():

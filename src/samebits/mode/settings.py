@@ -9,6 +9,7 @@ from samebits.errors import SettingError
 
 MAX_SEED = 2**64 - 1
 MAX_THREADS = 4096
+PRECISIONS = ("ieee", "tf32")
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 
 
@@ -19,6 +20,7 @@ class Settings(NamedTuple):
     fill_memory: bool = False
     threads: int | None = None
     run_dir: str | None = None
+    precision: str | None = None
 
     def checked(self) -> "Settings":
         for name in ("deterministic", "warn_only", "fill_memory"):
@@ -34,7 +36,14 @@ class Settings(NamedTuple):
             bool(self.fill_memory),
             None if self.threads is None else checked_integer("threads", self.threads, 1, MAX_THREADS),
             None if self.run_dir is None else os.fspath(self.run_dir),
+            checked_precision("precision", self.precision),
         )
+
+
+def checked_precision(name: str, value: object) -> str | None:
+    if value is None or (isinstance(value, str) and value in PRECISIONS):
+        return value
+    raise SettingError(f'{name} is {value!r}; give "ieee" for full float32, or "tf32".')
 
 
 def checked_seed(seed: object) -> int:

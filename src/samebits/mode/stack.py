@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from samebits.mode import alerts, attention, environment, findings, overrides, seeding
+from samebits.mode import alerts, attention, environment, findings, overrides, precision_stack, seeding
 from samebits.mode.reporting import Reporter
 from samebits.mode.settings import Settings
-from samebits.runtime import cublas, generators, switch
+from samebits.runtime import cublas, generators, switch, tf32
 from samebits.runtime.flags import INDUCTOR_VARIABLE, Flags
 
 _VARIABLES = (INDUCTOR_VARIABLE, *(rule.name for rule in environment.RULES))
@@ -50,6 +50,7 @@ class Stay:
     before: _Before
     reporter: Reporter | None = None
     warned_ops: set[str] = field(default_factory=set)
+    precision: precision_stack.Held | None = None
 
 
 _stays: list[Stay] = []
@@ -74,6 +75,8 @@ def enter(settings: Settings, *, lasting: bool = False, seed: bool = True, owns_
             if "CUBLAS_WORKSPACE_CONFIG" in added:
                 cublas.drop_small_workspaces()
             _apply(settings)
+            if settings.precision is not None:
+                stay.precision = precision_stack.hold(dict.fromkeys(tf32.KINDS, settings.precision))
             if settings.run_dir is not None:
                 stay.reporter = Reporter(settings, owns_report)
             for message in late:
@@ -87,7 +90,7 @@ def enter(settings: Settings, *, lasting: bool = False, seed: bool = True, owns_
         if lasting and len(_stays) > 1 and _stays[-2].lasting and _stays[-2].reporter is None:
             # Calling set_seed in a loop must not grow the stack.
             below = _stays.pop(-2)
-            stay.before, stay.warned_ops = below.before, below.warned_ops
+            stay.before, stay.warned_ops, stay.precision = below.before, below.warned_ops, below.precision
         return stay
 
 
@@ -146,6 +149,9 @@ def _remove(stay: Stay) -> None:
         if stay.reporter is not None:
             stay.reporter.close()
     finally:
+        for each in reversed(_stays[start:end]):
+            if each.precision is not None:
+                precision_stack.release(each.precision)
         if end < len(_stays):
             # Another thread's block is still open. It stays in force, and takes over the undoing.
             _stays[end].before = stay.before

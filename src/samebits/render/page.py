@@ -1,13 +1,10 @@
-"""Fills the page's template. All of it is escaped, and the page holds no script."""
-
-from importlib.resources import files
-
-import jinja2
+"""The page for the result of a check or a diff."""
 
 from samebits.compare import environments, text
 from samebits.compare.result import DiffResult
 from samebits.compare.spread import Cell, spread_of
 from samebits.compare.traces import Comparison
+from samebits.render.templates import filled
 
 
 def page_of(result: DiffResult, comparison: Comparison | None) -> str:
@@ -17,8 +14,8 @@ def page_of(result: DiffResult, comparison: Comparison | None) -> str:
         at = () if first is None else (first.step, first.rank)
         both = environments.side_by_side(*(environments.of_trace(each, *at) for each in (comparison.a, comparison.b)))
         settings += [each for each in both if each.a == each.b and not each.name.startswith("package ")]
-    jinja = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    return jinja.from_string(files("samebits.render").joinpath("page.html").read_text("utf-8")).render(
+    return filled(
+        "page.html",
         result=result,
         text=text,
         spread=comparison and spread_of(comparison),

@@ -1,6 +1,7 @@
 """The private torch calls that look inside tensors."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -47,3 +48,19 @@ def profiler_running() -> bool:
 
 def map_tensors(function: Callable[[Tensor], Tensor], nest: Any) -> Any:
     return torch.utils._pytree.tree_map_only(Tensor, function, nest)
+
+
+def tensors_among(value: Any) -> list[Tensor]:
+    """Those in any nest of tuples, lists, dicts and dataclasses."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return [tensor for item in value for tensor in tensors_among(item)] if isinstance(value, list | tuple) else []
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base

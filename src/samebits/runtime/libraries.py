@@ -1,14 +1,9 @@
-"""What PyTorch's math libraries are and how precisely they multiply float32, read without starting CUDA."""
+"""Which cuDNN and which GPU PyTorch has, read without starting CUDA; and a switch for cuDNN."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
-
-# Parents come before their children, since setting a parent overwrites them.
-_PRECISION_KEYS = [
-    "generic.all",
-    *(f"{backend}.{op}" for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
-]
 
 
 def cudnn_version() -> int | None:
@@ -25,30 +20,12 @@ def physical_gpu_index() -> int | None:
         return None
 
 
-def tf32_settings() -> dict[str, Any]:
-    """Both of PyTorch's sets of TF32 switches. An old one is None where it raises because the sets were mixed."""
-    settings: dict[str, Any] = {}
-    old = {
-        "float32_matmul_precision": torch.get_float32_matmul_precision,
-        "cudnn_allow_tf32": torch._C._get_cudnn_allow_tf32,
-    }
-    for name, getter in old.items():
-        try:
-            settings[name] = getter()
-        except RuntimeError:
-            settings[name] = None
-    return settings | {key: torch._C._get_fp32_precision_getter(*key.split(".")) for key in _PRECISION_KEYS}
-
-
-def set_tf32_settings(settings: dict[str, Any]) -> None:
-    """Apply what `tf32_settings` returned: the old switches first, or their getters raise afterwards."""
-    if settings == tf32_settings():
-        return
-    if settings.get("float32_matmul_precision") is not None:
-        torch.set_float32_matmul_precision(settings["float32_matmul_precision"])
-    if settings.get("cudnn_allow_tf32") is not None:
-        torch._C._set_cudnn_allow_tf32(settings["cudnn_allow_tf32"])
-    for key in _PRECISION_KEYS:
-        if key in settings:
-            backend, op = key.split(".")
-            torch._C._set_fp32_precision_setter(backend, op, settings[key])
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Unlike `cudnn.flags`, this touches no other switch."""
+    before = torch._C._get_cudnn_enabled()
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(before)

@@ -26,7 +26,7 @@ def rank_label() -> str:
 
 
 def install() -> None:
-    for name in (handover.RUN, handover.RECORD, "PYTHONHASHSEED"):
+    for name in (handover.RUN, handover.RECORD, handover.AUDIT, "PYTHONHASHSEED"):
         if name in os.environ:
             _inherited[name] = os.environ[name]
     os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

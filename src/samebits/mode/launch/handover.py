@@ -14,6 +14,8 @@ RUN = "SAMEBITS_RUN"
 LINEAGE = "SAMEBITS_LINEAGE"
 # What `samebits record` and `samebits check` ask each process to record.
 RECORD = "SAMEBITS_RECORD"
+# What `samebits precision` asks of each process.
+AUDIT = "SAMEBITS_AUDIT"
 BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 
 

@@ -56,14 +56,16 @@ def _foresee(run: Run, environ: Mapping[str, str], target: command.Command) -> r
     import torch
 
     from samebits.mode import reporting
-    from samebits.runtime import libraries
+    from samebits.runtime import tf32
 
     if run.settings.threads is not None:
         torch.set_num_threads(run.settings.threads)
     if run.tf32 is not None:
         try:
-            libraries.set_tf32_settings(run.tf32)
+            tf32.apply(run.tf32)
         except (RuntimeError, TypeError) as error:
             raise FormatError(f"The report's tf32 settings can't be applied: {error}") from None
+    if run.settings.precision is not None:
+        tf32.choose(dict.fromkeys(tf32.KINDS, run.settings.precision), tf32.State.current())
     described = reporting.describe(run.settings, target.script)
     return described | {"launcher": True, "hash_seed": int(environ["PYTHONHASHSEED"])}

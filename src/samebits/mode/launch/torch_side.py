@@ -5,12 +5,12 @@ import torch
 from samebits.mode import findings, scope, stack, streams
 from samebits.mode.launch import children, entropy
 from samebits.mode.launch.handover import Run
-from samebits.runtime import flags, generators, libraries
+from samebits.runtime import flags, generators, tf32
 
 
 def enter(run: Run, owns_report: bool) -> None:
     if run.tf32 is not None:
-        libraries.set_tf32_settings(run.tf32)
+        tf32.apply(run.tf32)
     generators.replace_fresh_seeds(lambda: streams.draw("torch") % 2**63)
     # The script may have seeded `random` and NumPy by now, and keeps those seeds.
     stack.enter(run.settings, lasting=True, seed=False, owns_report=owns_report)

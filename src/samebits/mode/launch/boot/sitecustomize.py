@@ -1,4 +1,4 @@
-"""Starts the mode or the recorder in each Python process of a command that has this folder first on PYTHONPATH.
+"""Starts the mode, a recording or an audit in each Python process that has this folder first on PYTHONPATH.
 
 Any Python may run this file, so it keeps to old syntax and loads samebits by its location.
 """
@@ -7,7 +7,11 @@ import os
 import sys
 
 _BOOT = os.path.dirname(os.path.abspath(__file__))
-_STARTERS = (("SAMEBITS_RUN", "samebits.mode.launch.start"), ("SAMEBITS_RECORD", "samebits.recorder.start"))
+_STARTERS = (
+    ("SAMEBITS_RUN", "samebits.mode.launch.start"),
+    ("SAMEBITS_RECORD", "samebits.recorder.start"),
+    ("SAMEBITS_AUDIT", "samebits.audit.start"),
+)
 
 
 def _start() -> None:

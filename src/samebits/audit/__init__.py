@@ -1,0 +1,1 @@
+"""Measures what TF32 costs and saves at each line of a running program."""

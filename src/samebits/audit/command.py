@@ -1,0 +1,67 @@
+"""Runs a command with an audit in each of its Python processes, and joins their findings."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from samebits.audit.advice import conclude
+from samebits.audit.result import PrecisionAudit, Row
+from samebits.errors import SettingError
+from samebits.mode.launch import handover
+from samebits.mode.launch.command import Command
+
+
+def audit_command(
+    command: Command, every: int | None, stop_after: int | None, quiet: bool
+) -> tuple[PrecisionAudit, int]:
+    """The audit and the command's exit status. With `quiet`, what the command prints goes to stderr."""
+    handover.require_bootable("samebits precision", "Here, use samebits.audit_precision().")
+    with tempfile.TemporaryDirectory(prefix="samebits-") as folder:
+        plan = json.dumps({"folder": folder, "every": every, "stop_after": stop_after})
+        environ = {**os.environ, handover.AUDIT: plan, "PYTHONPATH": handover.python_path(os.environ)}
+        try:
+            child = subprocess.Popen(command.argv, env=environ, stdout=sys.stderr if quiet else None)
+        except OSError as error:
+            raise SettingError(f"Can't start {command.argv[0]!r}: {error.strerror}.") from None
+        # Ctrl-C reaches the script too, and what was measured until then is still shown.
+        handlers = {signal.SIGINT: signal.SIG_IGN, signal.SIGTERM: lambda *_: child.terminate()}
+        before = {number: signal.signal(number, handler) for number, handler in handlers.items()}  # type: ignore[arg-type]
+        try:
+            status = child.wait()
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+        return _joined(sorted(Path(folder).glob("*.json"))), status
+
+
+def _joined(files: list[Path]) -> PrecisionAudit:
+    """Ranks run side by side, so a line keeps its worst rank's row and times are not added."""
+    audit = PrecisionAudit()
+    rows: dict[tuple[object, ...], Row] = {}
+    for file in files:
+        try:
+            found = json.loads(file.read_text())
+        except ValueError:
+            audit.notes.append("A process was ended while it wrote its findings, which are left out.")
+            continue
+        audit.device = audit.device or found["device"]
+        audit.notes += [note for note in found["notes"] if note not in audit.notes]
+        for row in (Row(**fields) for fields in found["rows"]):
+            key = (
+                row.file,
+                row.line,
+                row.module,
+                row.kind,
+                row.phase,
+                row.role,
+                row.allowed_by,
+                row.capable,
+                row.emulated,
+            )
+            rows[key] = max(rows.get(key, row), row, key=lambda each: each.error_tf32)
+    conclude(audit, [row for row in rows.values() if row.emulated == (audit.device is None)])
+    return audit

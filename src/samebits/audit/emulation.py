@@ -1,0 +1,72 @@
+"""TF32 without a GPU that has it: its rounding, and which calls NVIDIA's libraries would use it for."""
+
+import math
+
+import torch
+from torch import Tensor
+
+# float32 has 23 bits of mantissa, and TF32 has 10.
+_DROPPED = 13
+# As seen on Hopper. In doubt, TF32 is predicted.
+_SMALL_IN_A_BATCH = 16
+_FEWEST_TERMS = 32
+
+
+def _on_bits(x: Tensor, add: int, put: int = 0) -> Tensor:
+    if x.is_complex():
+        x = x.resolve_conj()
+        return torch.complex(_on_bits(x.real, add, put), _on_bits(x.imag, add, put))
+    single = x.float().resolve_neg()
+    changed = ((single.view(torch.int32) + add) & -(1 << _DROPPED) | put).view(torch.float32)
+    return torch.where(single.isfinite() & (single != 0), changed, single).to(x.dtype)
+
+
+def rounded(x: Tensor) -> Tensor:
+    """To the nearest TF32 value, ties away from zero, as tensor cores are fed."""
+    return _on_bits(x, 1 << (_DROPPED - 1))
+
+
+def nudged(x: Tensor) -> Tensor:
+    """`rounded(x)` plus a little that TF32 drops, whether it rounds or truncates."""
+    return _on_bits(x, 1 << (_DROPPED - 1), 1 << (_DROPPED - 3))
+
+
+def matmul_would_use(a: Tensor, b: Tensor) -> bool:
+    """Vectors, outer products and batches of small matrices have kernels of their own, with no tensor cores."""
+    sizes = (*a.shape[-2:], b.size(-1) if b.dim() > 1 else 1)
+    return min(sizes) > 1 and (a.dim() == 2 or a.size(0) == 1 or max(sizes) > _SMALL_IN_A_BATCH)
+
+
+def conv_would_use(weight: Tensor, groups: int) -> bool:
+    """Depthwise convolutions and those with very few channels have kernels of their own."""
+    depthwise = groups > 1 and weight.size(1) == 1
+    return not depthwise and weight.size(0) > 1 and weight[0].numel() * groups >= _FEWEST_TERMS
+
+
+def attention_would_use(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """The fused float32 kernel keeps full precision. Other calls fall back to matmuls."""
+    fused = query.dim() == 4 and not query.size(-1) % 4 and not value.size(-1) % 4 and query.shape[:2] == key.shape[:2]
+    return not (fused and torch.backends.cuda.mem_efficient_sdp_enabled())
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """By plain matmuls, whose operands can be rounded."""
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
+    scores = query @ key.mT * (query.size(-1) ** -0.5 if scale is None else scale)
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    if attn_mask is not None:
+        scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+    hidden = scores.isneginf().all(-1, keepdim=True)
+    return scores.masked_fill(hidden, 0).softmax(-1).masked_fill(hidden, 0) @ value

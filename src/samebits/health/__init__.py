@@ -1,0 +1,1 @@
+"""`samebits doctor`."""

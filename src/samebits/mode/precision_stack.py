@@ -1,0 +1,62 @@
+"""The choices of precision in force. The switches belong to the process, so all threads share one stack."""
+
+import os
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from samebits.runtime import tf32
+
+
+@dataclass(eq=False)
+class Held:
+    before: tf32.State
+
+
+_held: list[Held] = []
+_lock = threading.RLock()
+# Whether the switches are being put back, and not chosen.
+restoring = False
+
+
+def depth() -> int:
+    return len(_held)
+
+
+def hold(choice: Mapping[str, str]) -> Held:
+    with _lock:
+        held = Held(tf32.State.current())
+        _held.append(held)
+        try:
+            tf32.choose(choice, _held[0].before)
+        except BaseException:
+            release(held)
+            raise
+        return held
+
+
+def release(held: Held) -> None:
+    global restoring
+    with _lock:
+        if held not in _held:
+            return
+        at = _held.index(held)
+        del _held[at]
+        if at < len(_held):
+            # A later choice is still in force, and takes over the undoing.
+            _held[at].before = held.before
+            return
+        restoring = True
+        try:
+            held.before.restore()
+        finally:
+            restoring = False
+
+
+def _forget_other_threads() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)

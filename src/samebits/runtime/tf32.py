@@ -1,0 +1,165 @@
+"""PyTorch's two sets of TF32 switches, its half-precision reductions and Triton's default, kept in step."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+KINDS = ("matmul", "conv", "rnn")
+TRITON_VARIABLE = "TRITON_F32_DEFAULT"
+# Parents come before their children, since setting a parent overwrites them.
+_KEYS = ["generic.all", *(f"{backend}.{op}" for backend in ("cuda", "mkldnn") for op in ("all", *KINDS))]
+_HALF = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction", "allow_fp16_accumulation")
+_SETTERS = ("_set_float32_matmul_precision", "_set_cublas_allow_tf32", "_set_cudnn_allow_tf32")
+_C: Any = torch._C
+_get_cudnn = _C._get_cudnn_allow_tf32
+
+# The precisions of conv and rnn, while we hold them apart.
+_split: tuple[str, str] | None = None
+
+
+def allowed(kind: str) -> bool:
+    return bool(_C._get_fp32_precision_getter("cuda", kind) == "tf32")
+
+
+def settings() -> dict[str, Any]:
+    """An old switch is None where its getter raises because the sets were mixed."""
+    found: dict[str, Any] = {}
+    for name, get in (
+        ("float32_matmul_precision", torch.get_float32_matmul_precision),
+        ("cudnn_allow_tf32", _get_cudnn),
+    ):
+        try:
+            found[name] = get()
+        except RuntimeError:
+            found[name] = None
+    found |= {key: _C._get_fp32_precision_getter(*key.split(".")) for key in _KEYS}
+    return found | {name: getattr(torch.backends.cuda.matmul, name) for name in _HALF}
+
+
+def apply(wanted: Mapping[str, Any]) -> None:
+    """Bring back what `settings` returned: the old switches first, or their getters raise afterwards."""
+    now = settings()
+    if wanted == now:
+        return
+    if wanted.get("float32_matmul_precision") is not None:
+        torch.set_float32_matmul_precision(wanted["float32_matmul_precision"])
+    if wanted.get("cudnn_allow_tf32") is not None:
+        _C._set_cudnn_allow_tf32(wanted["cudnn_allow_tf32"])
+    for key in _KEYS:
+        # One that only follows its parent must go on doing so.
+        if key in wanted and _C._get_fp32_precision_getter(*key.split(".")) != wanted[key]:
+            _C._set_fp32_precision_setter(*key.split("."), wanted[key])
+    _set_half({name: wanted[name] for name in _HALF if name in wanted})
+
+
+def _set_half(wanted: Mapping[str, bool]) -> None:
+    for name, value in wanted.items():
+        if getattr(torch.backends.cuda.matmul, name) != value:
+            setattr(torch.backends.cuda.matmul, name, value)
+
+
+class State(NamedTuple):
+    switches: dict[str, Any]
+    triton: str | None
+    split: tuple[str, str] | None
+
+    @classmethod
+    def current(cls) -> "State":
+        return cls(settings(), os.environ.get(TRITON_VARIABLE), _split)
+
+    def restore(self) -> None:
+        global _split
+        _split = None
+        apply(self.switches)
+        _split = self.split
+        _set_triton(self.triton)
+
+
+def choose(choice: Mapping[str, str], outermost: State) -> None:
+    """Set "ieee" or "tf32" for some of `KINDS`. With "tf32", half reductions are as they were in `outermost`."""
+    global _split
+    if "matmul" in choice:
+        full = choice["matmul"] == "ieee"
+        torch.set_float32_matmul_precision("highest" if full else "high")
+        _set_half({name: not full and outermost.switches[name] for name in _HALF})
+        _set_triton(choice["matmul"])
+    if "conv" in choice or "rnn" in choice:
+        conv, rnn = (choice.get(kind, "tf32" if allowed(kind) else "ieee") for kind in ("conv", "rnn"))
+        _split = None
+        if conv == rnn:
+            _C._set_cudnn_allow_tf32(conv == "tf32")
+        else:
+            _answer_for_split()
+            _split = conv, rnn
+        for kind, value in (("conv", conv), ("rnn", rnn)):
+            _C._set_fp32_precision_setter("cuda", kind, value)
+            # oneDNN has reduced precisions of its own on a CPU.
+            if choice.get(kind) == "ieee" and _C._get_fp32_precision_getter("mkldnn", kind) != "none":
+                _C._set_fp32_precision_setter("mkldnn", kind, "ieee")
+
+
+def _replace_cudnn_switch(part: str, function: Callable[..., Any]) -> None:
+    setattr(_C, f"_{part}_cudnn_allow_tf32", function)
+    setattr(vars(type(torch.backends.cudnn))["allow_tf32"], f"{part}ter", function)
+
+
+@functools.cache
+def _answer_for_split() -> None:
+    """cuDNN's one old switch raises when conv and rnn differ. While we hold them apart, it stands for conv."""
+    original = _C._set_cudnn_allow_tf32
+
+    def get() -> bool:
+        return bool(_get_cudnn()) if _split is None else allowed("conv")
+
+    def put(value: bool) -> None:
+        original(value)
+        # As when `cudnn.flags()` ends.
+        if _split is not None and value == (_split[0] == "tf32"):
+            for kind, precision in zip(("conv", "rnn"), _split, strict=True):
+                _C._set_fp32_precision_setter("cuda", kind, precision)
+
+    _replace_cudnn_switch("get", get)
+    _replace_cudnn_switch("set", put)
+
+
+def _set_triton(value: str | None) -> None:
+    if value == os.environ.get(TRITON_VARIABLE):
+        return
+    if "triton.runtime.jit" in sys.modules:
+        _key_triton_kernels_by_precision()
+    if value is None:
+        del os.environ[TRITON_VARIABLE]
+    else:
+        os.environ[TRITON_VARIABLE] = value
+
+
+@functools.cache
+def _key_triton_kernels_by_precision() -> None:
+    """Triton's cache in memory ignores the variable, so a kernel would keep the precision of its first launch."""
+    jit: Any = sys.modules["triton.runtime.jit"]
+    original, first = jit.compute_cache_key, os.environ.get(TRITON_VARIABLE)
+
+    def key(*args: Any) -> str:
+        now = os.environ.get(TRITON_VARIABLE)
+        return str(original(*args) if now == first else f"{original(*args)}{now}")
+
+    jit.compute_cache_key = key
+
+
+def after_each_change(listener: Callable[[], None]) -> None:
+    """From now on, call `listener` after any of the switches is set from Python."""
+
+    def told(original: Callable[..., None]) -> Callable[..., None]:
+        def setter(*args: Any) -> None:
+            original(*args)
+            listener()
+
+        return setter
+
+    for name in (*_SETTERS, "_set_fp32_precision_setter"):
+        setattr(_C, name, told(getattr(_C, name)))
+    _replace_cudnn_switch("set", _C._set_cudnn_allow_tf32)
