@@ -20,20 +20,6 @@ from tests.recordings import Training, line_of, recorded, shifted_at
 REPORT = Path(__file__).parents[1] / "mode" / "samples" / "report_v1.json"
 
 
-@pytest.fixture
-def diff_of(tmp_path):
-    """Records `run(False)` and `run(True)` from one seed."""
-
-    def diff(run):
-        for second in (False, True):
-            torch.manual_seed(0)
-            with samebits.record(tmp_path / str(second)):
-                run(second)
-        return samebits.diff(tmp_path / "False", tmp_path / "True")
-
-    return diff
-
-
 def test_identical_says_how_much_was_compared(tmp_path):
     found = samebits.diff(recorded(tmp_path / "a"), recorded(tmp_path / "b"))
     assert (found.verdict, found.cause, found.compared.steps, found.notes) == ("identical", None, 6, ())

@@ -1,4 +1,6 @@
 import os
+import pickle
+import random
 import resource
 import signal
 import subprocess
@@ -6,6 +8,7 @@ import sys
 import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -145,6 +148,35 @@ def test_compiled_code_stays_compiled(tmp_path):
             samebits.mark_step(doubled(torch.ones(3)), value)
     assert len(graphs) == 1
     assert samebits.diff(tmp_path / "a", tmp_path / "b").verdict == "different"
+
+
+@pytest.mark.parametrize("level", ["op", "step"])
+def test_code_that_inspects_or_transforms_runs_as_it_does_alone(tmp_path, level):
+    def shown(x):
+        repr(x)
+        return x.square().sum()
+
+    def drawn(x):
+        return x * random.uniform(0, 1) + torch.from_numpy(np.random.rand(2))
+
+    def run():
+        random.seed(0)
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        gradients = torch.func.vmap(torch.func.grad(shown))(torch.randn(3, 2))
+        listed = pickle.loads(pickle.dumps(torch.Tensor.tolist))(gradients)
+        return listed, torch.compile(drawn, backend="eager", fullgraph=True)(gradients).tolist()
+
+    with samebits.record(tmp_path, level=level):
+        inside = run()
+    assert inside == run()
+
+
+def test_an_activations_unused_noise_is_not_compared(tmp_path):
+    with samebits.record(tmp_path):
+        nn.functional.rrelu(torch.ones(4))
+    (form,) = [event.form for event in events(tmp_path) if "rrelu" in event.form.name]
+    assert len(form.outputs) == 1
 
 
 def test_a_layer_whose_code_is_generated_has_the_users_line(tmp_path):

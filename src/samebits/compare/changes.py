@@ -1,5 +1,7 @@
 """Which values of one event differ between two runs."""
 
+import math
+import re
 from typing import NamedTuple
 
 from samebits.trace.model import LOOSE, UNCOMPARED, Event, Value
@@ -23,13 +25,20 @@ class Changes(NamedTuple):
         return bool(self.inputs or self.outputs)
 
 
+def _largest(event: Event) -> bytes:
+    """The digest of the output whose rows were hashed."""
+    outputs = event.values("outputs")
+    sizes = [math.prod(map(int, re.findall(r"\d+", value.type.partition("[")[2]))) for value, _ in outputs]
+    return outputs[sizes.index(max(sizes))][1] if outputs else b""
+
+
 def changes_of(a: Event, b: Event) -> Changes:
     changes = Changes([], [], [], [])
     retyped, reordered = None, False
     for side, firm, loose in (("inputs", changes[0], changes[2]), ("outputs", changes[1], changes[3])):
         ours, theirs = a.values(side), b.values(side)
         rows = [[digest for value, digest in each if value.type == "rows"] for each in (ours, theirs)]
-        reordered |= bool(rows[0]) and rows[0] == rows[1]
+        reordered |= bool(rows[0]) and rows[0] == rows[1] and _largest(a) != _largest(b)
         ours, theirs = ([item for item in each if item[0].type != "rows"] for each in (ours, theirs))
         if len(ours) != len(theirs):
             retyped = retyped or f"{len(ours)} {side} against {len(theirs)}"

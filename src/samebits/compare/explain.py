@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain
 
+from samebits.catalog.lookup import entry_for
 from samebits.compare import environments, provenance
 from samebits.compare.changes import Changes
 from samebits.compare.clues import Clues, unwritten
@@ -19,7 +20,7 @@ _HARDWARE = (
     "cpu_instruction_set",
     "numerics_version",
 )
-_SWITCHES = ("deterministic", "cudnn_deterministic", "cudnn_benchmark", "cudnn_attention", "default_dtype")
+_SWITCHES = ("deterministic", "cudnn_deterministic", "cudnn_benchmark", "cudnn_attention", "default_dtype", "mkldnn")
 _VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "CUBLASLT_WORKSPACE_SIZE", "MKL_CBWR", "NCCL_ALGO", "NCCL_PROTO", "cpu_model")
 _PRODUCTS = ("mm", "mv", "conv", "linear", "rnn", "attention", "linalg", "compiled.", "triton.")
 
@@ -53,7 +54,7 @@ def _suspects(found: Comparison) -> Iterator[Suspect]:
     changes, form = difference.changes, difference.form
     if changes is None:
         yield from _sources(clues, orders_first=True)
-        yield from clues.states()
+        yield from chain(clues.branches(), clues.states())
         yield _branch(difference)
         return
     for event, number in reversed(difference.raw_kernels if changes.loose_inputs else []):
@@ -72,6 +73,8 @@ def _suspects(found: Comparison) -> Iterator[Suspect]:
         # A tally holds no inputs.
         yield from _sources(clues, orders_first=False)
     yield from _settings(found, difference, clues)
+    if difference.step is None and entry_for(form.name, False) is None:
+        yield Suspect("data", form.site, f"ran {form.name} on inputs that may differ; only its results are recorded")
     yield _kernel(form, difference.step, difference.number)
 
 
@@ -84,9 +87,11 @@ def _arrived(found: Comparison, difference: Difference, changes: Changes, clues:
         return
     if value.origin in ("allocated", "pointer") and form.kind == "result":
         yield unwritten(value.site)
+    if form.phase == "optimizer" or form.kind == "weights":
+        yield from clues.lost_update(numbers=value.type == "scalars" or not difference.with_ops)
     if difference.with_ops and form.kind != "batch" and (readings := provenance.first_changed(difference)):
         if provenance.made_in_one_run(difference, readings):
-            yield from _sources(clues, orders_first=True)
+            yield from chain(_sources(clues, orders_first=True), clues.branches())
             yield _branch(difference)
             return
         if provenance.written_unseen(difference, readings):
@@ -95,9 +100,9 @@ def _arrived(found: Comparison, difference: Difference, changes: Changes, clues:
             return
     if not difference.with_ops and form.kind != "batch":
         yield from _settings(found, difference, clues)
-        yield from clues.checkpoint("torch") if form.kind == "loss" else ()
-    yield from _sources(clues, orders_first=changes.reordered)
-    yield from chain(clues.states(), clues.entropy())
+        yield from chain(clues.lost_draws(), clues.checkpoint("torch")) if form.kind == "loss" else ()
+    yield from _sources(clues, orders_first=changes.reordered, memory=False)
+    yield from chain(clues.states(), clues.entropy(), clues.lost_draws(), clues.lost_data(), clues.uninitialised())
     site = value.site if value.origin in ("python", "numpy") and value.site else form.site
     if changes.reordered:
         yield Suspect("order", site, "got the same items in another order")
@@ -105,19 +110,19 @@ def _arrived(found: Comparison, difference: Difference, changes: Changes, clues:
         yield Suspect("data", site, "got different numbers" if value.type == "scalars" else "got different data")
 
 
-def _sources(clues: Clues, orders_first: bool) -> Iterator[Suspect]:
+def _sources(clues: Clues, orders_first: bool, memory: bool = True) -> Iterator[Suspect]:
     """What can make values differ outside torch. Those seen to differ between the runs come first."""
     yield from clues.orders()
     yield from clues.seeds()
     first, second = (clues.completions, clues.unseeded) if orders_first else (clues.unseeded, clues.completions)
-    yield from chain(clues.shared(), first(), second(), clues.uninitialised())
+    yield from chain(clues.shared(), first(), second(), clues.gatherings(), clues.uninitialised() if memory else ())
 
 
 def _generator_state(found: Comparison, difference: Difference) -> Iterator[Suspect]:
     clues = clues_of(found, "torch")
     yield from chain(clues.orders(), clues.seeds(), clues.unseeded(), clues.shared(), clues.checkpoint("torch"))
     # What decided on an extra draw, or made a seed.
-    yield from _sources(clues_of(found), orders_first=False) if difference.gaps else ()
+    yield from chain(_sources(clues_of(found), orders_first=False), clues.branches()) if difference.gaps else ()
     for gap in difference.gaps:
         for event in gap.a + gap.b:
             if any(value.type == "generator" for value in event.form.inputs):
@@ -163,7 +168,12 @@ def _kernel(form: Form, step: int | None, number: int) -> Suspect:
 
 def _branch(difference: Difference) -> Suspect:
     gap = difference.gaps[-1] if difference.gaps else None
-    sites = [event.form.site for event in (gap.a[:1] + gap.b[:1] if gap else [])] + [difference.form.site]
+    forms = [event.form for event in (gap.a[:1] + gap.b[:1] if gap else [])] + [difference.form]
+    # Whole steps are decided on by the training loop, and not inside the model.
+    if gap and any(event.form.kind == "weights" for event in gap.a + gap.b):
+        loop = (event.form for event in gap.a + gap.b if event.form.phase != "backward" and not event.form.module)
+        forms = [form for form in loop if form.site and form.site.branch][:1] or forms
+    sites = [form.site for form in forms]
     branches: list[Site] = [site.branch for site in sites if site is not None and site.branch is not None]
     if branches:
         return Suspect("control_flow", max(branches, key=lambda site: site.line), "went another way")

@@ -19,6 +19,9 @@ def first_changed(difference: Difference) -> tuple[Reading, Reading] | None:
 
 def made_in_one_run(difference: Difference, readings: tuple[Reading, Reading]) -> bool:
     extra = (event for gap in difference.gaps for event in gap.a + gap.b)
+    if difference.form.kind == "gradients" and difference.events:
+        step = difference.events[0].step
+        return any(event.form.kind == "loss" and event.step == step for event in extra)
     sites = {value.site for event in extra for value in event.form.outputs} - {None}
     return any(value.site in sites for value, _ in readings)
 

@@ -77,6 +77,8 @@ class _Walk:
         self.raw_kernels: list[tuple[Event, int]] = []
         # The last gap, if nothing has matched since.
         self.open_gap: Difference | None = None
+        # Batches and results that only one run had after the last step, by their point of the program.
+        self.last_readings: dict[str, Difference] = {}
 
     def begin_step(self, step: int) -> None:
         for form, count in self.counts.items():
@@ -122,6 +124,10 @@ class _Walk:
                 self.take_loose(a, changes)
             self.counts[form] = self.counts.get(form, 0) + 1
             self.open_gap = None
+        # No later weights vouch for these. A line that both runs reached read more in one, as a longer evaluation does.
+        shared = {form.key for form in self.counts}
+        if uneven := [found for key, found in self.last_readings.items() if key in shared]:
+            return uneven[0]
         # With no steps there are no weights to show that the last ops changed nothing.
         return None if self.pair.a.steps or self.cut_short else self.open_gap
 
@@ -148,8 +154,17 @@ class _Walk:
             self.outcome.extra_site = self.outcome.extra_site or event.form.site
             self.gaps = [*self.gaps[-7:], Gap(gap.a[:256], gap.b[:256])]
         self.open_gap = self.difference(event)
+        if event.step == min(self.pair.steps) and not setting_up:
+            for each in gap.a + gap.b:
+                if reads_values(each.form):
+                    self.last_readings.setdefault(each.form.key, self.open_gap)
         trains = any(each.form.kind == "weights" for each in gap.a + gap.b)
         return trains or event.step > min(self.pair.steps) or bool(gap.a and gap.b and not setting_up)
+
+
+def reads_values(form: Form) -> bool:
+    """Whether values pass to the script itself."""
+    return form.kind in ("batch", "result") or form.name == "aten._local_scalar_dense.default"
 
 
 def _forks(a: Event, b: Event) -> bool:

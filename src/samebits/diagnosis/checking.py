@@ -135,7 +135,8 @@ class Check:
         )
 
     def _explain(self, first: Run, run: Run, what: str, plan: Plan, found: Comparison) -> Answer:
-        experiments = Experiments(self.runner, (first.condition, run.condition), plan, found)
+        matched_once = what == "as written" and found.compared.runs > 2
+        experiments = Experiments(self.runner, (first.condition, run.condition), plan, found, matched_once)
         experiments.narrow()
         finding = self._blame_condition(what, run, experiments) or experiments.find_cause()
         finding.comparison.compared = replace(finding.comparison.compared, runs=found.compared.runs)
@@ -177,7 +178,7 @@ class Check:
         command = "samebits run" + (f" --threads {threads}" if threads else "")
         plan = experiments.plan._replace(rewrite=False, thorough=False, pins=experiments.first_pins)
         found = experiments.rerun(
-            f"under `{command}`", plan, runs=2 + experiments.racy, launcher={"threads": threads} if threads else {}
+            f"under `{command}`", plan, runs=experiments.runs, launcher={"threads": threads} if threads else {}
         )
         if isinstance(found, str):
             return {"command": command, "verdict": "inconclusive", "summary": f"it failed: {found.rstrip('.')}"}

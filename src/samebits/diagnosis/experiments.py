@@ -27,6 +27,7 @@ _DONE = {
     "objects": "that set sorted",
     "hash": "that hash fixed",
     "completion": "the results taken in order",
+    "serial": "the workers run one at a time",
     "shared": "that thread's draws kept apart",
     "uninitialised": "that memory zeroed",
     "leftover": "that file hidden",
@@ -44,7 +45,9 @@ class Finding:
 
 
 class Experiments:
-    def __init__(self, runner: Runner, conditions: tuple[Condition, Condition], plan: Plan, found: Comparison) -> None:
+    def __init__(
+        self, runner: Runner, conditions: tuple[Condition, Condition], plan: Plan, found: Comparison, matched_once: bool
+    ) -> None:
         self.runner, self.conditions, self.plan, self.found = runner, conditions, plan, found
         self._limit = plan.stop_after
         self._tried: set[object] = set()
@@ -52,12 +55,20 @@ class Experiments:
         # Why a replay confirmed nothing.
         self._replayed: str | None = None
         self.first_pins = plan.pins
+        self._matched_once = matched_once
         self._aim(found)
 
     @property
     def racy(self) -> bool:
         """Whether two runs might match by luck."""
-        return any(suspect.pin in _RACES for suspect in suspects_of(self.found))
+        return any(suspect.pin in _RACES or _gathers(suspect) for suspect in suspects_of(self.found))
+
+    @property
+    def runs(self) -> int:
+        """How many must match for a cure to count. A fault with few outcomes, as a coin's, often repeats by luck."""
+        if self._matched_once or self.difference.changes is None or self.difference.gaps:
+            return 4
+        return 2 + (self.racy or sum(bool(suspect.pin) for suspect in suspects_of(self.found)) > 1)
 
     def _aim(self, found: Comparison) -> None:
         assert found.difference is not None
@@ -102,6 +113,7 @@ class Experiments:
             self._test_suspects()
             or self._look_closer()
             or self._look_past_memory()
+            or self._try_one_at_a_time()
             or self._try_one_hash_seed()
             or self._likeliest()
         )
@@ -115,6 +127,13 @@ class Experiments:
         pins = _pins([suspect for suspect in suspects_of(self.found) if suspect.kind == "uninitialised"])
         plan = self.plan._replace(pins=self.plan.pins + pins)
         return self._test_suspects() if pins and self._look_again("with that memory zeroed", plan) else None
+
+    def _try_one_at_a_time(self) -> Finding | None:
+        """It would hide any other race too, so it comes after their own experiments."""
+        suspect = next((each for each in suspects_of(self.found) if _gathers(each)), None)
+        if suspect is None or not self._goes_with([suspect._replace(pin="serial")]):
+            return None
+        return self._confirmed(suspect._replace(pin="serial"), "the difference is gone")
 
     def _try_one_hash_seed(self) -> Finding | None:
         """For a set that is walked where we can't see it, as inside a library."""
@@ -166,7 +185,7 @@ class Experiments:
         """Whether the difference goes once the suspects are made harmless. None if a run failed."""
         pins = _pins(suspects)
         plan = self.plan._replace(pins=self.plan.pins + pins)
-        found = self.rerun(f"with {', '.join(dict.fromkeys(_DONE[pin[0]] for pin in pins))}", plan, runs=2 + self.racy)
+        found = self.rerun(f"with {', '.join(dict.fromkeys(_DONE[pin[0]] for pin in pins))}", plan, runs=self.runs)
         if isinstance(found, str) or found.verdict == "inconclusive":
             return None
         old, new = self.difference, found.difference
@@ -174,7 +193,9 @@ class Experiments:
             return True
         # Another fault may show later. The same one moving later shows at the same line.
         later = new.step is not None and old.step is not None and (new.step, new.position) > (old.step, old.position)
-        return later and new.with_ops and not self.racy and _line(new.form.site) != _line(old.form.site)
+        return (
+            later and new.with_ops and not (self.racy or self.runs > 3) and _line(new.form.site) != _line(old.form.site)
+        )
 
     def _replay(self, suspect: Suspect) -> Finding | None:
         assert suspect.replay is not None
@@ -205,6 +226,10 @@ class Experiments:
         if self._acquitted:
             finding.evidence.append(f"Experiments on {counted(len(self._acquitted), 'other suspect')} did not cure it.")
         return finding
+
+
+def _gathers(suspect: Suspect) -> bool:
+    return suspect.kind == "completion_order" and suspect.pin is None
 
 
 def _pins(suspects: list[Suspect]) -> tuple[tuple[str, str, int], ...]:

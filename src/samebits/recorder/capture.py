@@ -16,7 +16,7 @@ from samebits.recorder import state
 from samebits.recorder.places import Place
 from samebits.recorder.schemas import schema_of
 from samebits.recorder.session import Session
-from samebits.runtime import inspection, libraries, watching
+from samebits.runtime import inspection, tf32, watching
 
 RUNS = 50
 
@@ -121,7 +121,7 @@ class Capture:
             runs=RUNS,
             threads=torch.get_num_threads(),
             deterministic=torch.are_deterministic_algorithms_enabled(),
-            precision=libraries.tf32_settings()["float32_matmul_precision"] or "highest",
+            precision=tf32.settings()["float32_matmul_precision"] or "highest",
             benchmark=torch.backends.cudnn.benchmark,
             args=listed,
             kwargs=named,

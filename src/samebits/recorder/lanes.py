@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from samebits.recorder import places, schemas, source, state
+from samebits.recorder import flows, places, schemas, state
 from samebits.recorder.hashing import Digest
 from samebits.recorder.memory import Block, Memory, Reading, hash_text, overwrite
 from samebits.recorder.places import Place
@@ -23,6 +23,7 @@ _EVENTS_PER_FRAME = 4096
 _MOST_CLOCK_VALUES = 16
 _NUMBERS = (int, float, bool, complex)
 _SCALARS: ValueRow = ("scalars", "", "op", None, "")
+_TIMES: ValueRow = ("scalars", "", "clock", None, "")
 _GENERATOR: ValueRow = ("generator", "", "op", None, "")
 # Place, module path and phase.
 Context = tuple[Place | None, str, str]
@@ -108,14 +109,21 @@ class Lane:
                         self.read(tensor, inputs)
                 if at in schema.written:
                     written += tensors
+            elif type(value) is str and schema.name.startswith("aten."):
+                scalars.append(value)
         origins = {reading[0][2]: reading[0][3] for reading in inputs}
         if scalars and role != schemas.COLLECTIVE:
             inputs.append((_SCALARS, hash_text(repr(scalars))))
         if self.recorder.capture is not None and self.ordered:
             self.recorder.capture.offer(schema.name, context[0], op, args, kwargs)
         if schema.random and (generator := torch_draws.generator_of(schema, args, kwargs)) is not None:
-            inputs.append((_GENERATOR, torch_draws.torch_state(generator)))
-            result = torch_draws.torch_draw(generator, context[0], lambda: op(*args, **kwargs))
+
+            def draw() -> Any:
+                # An experiment may have seeded it just now.
+                inputs.append((_GENERATOR, torch_draws.torch_state(generator)))
+                return op(*args, **kwargs)
+
+            result = torch_draws.torch_draw(generator, context[0], draw)
         else:
             result = op(*args, **kwargs)
 
@@ -127,7 +135,9 @@ class Lane:
             self.emit("collective", schema.name, (context[0], context[1], "collective"), inputs, [])
         else:
             timed = "clock" in origins or (float in map(type, scalars) and _reads_clock(context[0]))
-            timed = timed and _is_aside(context, args)
+            timed = timed and _is_aside(context, args) and (origins.keys() <= {"clock"} or _are_small(args))
+            if timed and scalars:
+                inputs = [(_TIMES, 0) if reading[0] is _SCALARS else reading for reading in inputs]
             loose = next((origins[o] or context[0] for o in LOOSE if o in origins), None) if schema.moves else None
             self.emit("op", schema.name, context, inputs, self._outputs(schema, result, written, context, timed, loose))
         return result
@@ -149,7 +159,7 @@ class Lane:
             if block is None:
                 self.read(tensor, outputs)
                 continue
-            if timed and tensor.numel() <= _MOST_CLOCK_VALUES:
+            if timed and _could_be_times(tensor):
                 block.set("clock", block.place if block.origin == "clock" else place)
             elif loose is not None:
                 block.set("unwritten", loose)
@@ -196,7 +206,7 @@ class Lane:
         allocated = arrays.allocated_at(address_of(tensor))
         if allocated is not None:
             block.set("unwritten", allocated)
-        elif tensor.numel() <= _MOST_CLOCK_VALUES and _is_aside(context, ()) and _reads_clock(context[0]):
+        elif _could_be_times(tensor) and _is_aside(context, ()) and _reads_clock(context[0]):
             block.set("clock", context[0])
         else:
             block.set("python", context[0])
@@ -217,11 +227,19 @@ def flatten(values: Sequence[Any], scalars: list[Any]) -> list[Tensor]:
     return tensors
 
 
+def _could_be_times(tensor: Tensor) -> bool:
+    return tensor.dim() < 2 or tensor.numel() <= _MOST_CLOCK_VALUES
+
+
+def _are_small(args: Sequence[Any]) -> bool:
+    return all(tensor.numel() <= _MOST_CLOCK_VALUES for tensor in flatten(args, []))
+
+
 def _reads_clock(place: Place | None) -> bool:
     if place is None or place.reads_clock is False:
         return False
     with state.unwatched():
-        return source.reads_clock(place)
+        return flows.reads_clock(place)
 
 
 def _is_aside(context: Context, args: Sequence[Any]) -> bool:

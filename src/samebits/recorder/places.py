@@ -6,13 +6,16 @@ import site
 import sys
 import sysconfig
 import threading
+from collections.abc import Iterator
 from functools import cache
+from itertools import islice
 from types import FrameType
 from typing import Any
 
 _USER, _LIBRARY, _PLUMBING, _IMPORT = range(4)
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _INSTALLED = ("site-packages", "dist-packages")
+_WORKERS = ("from multiprocessing.", "joblib.externals.loky.")
 _GENERATED = ("torchinductor_", f"{os.sep}.triton{os.sep}")
 
 
@@ -35,12 +38,17 @@ def _standard_library() -> tuple[str, ...]:
     return tuple(os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "platstdlib"))
 
 
+def is_worker() -> bool:
+    """Whether this process was spawned by `multiprocessing` or its like."""
+    return any(word == "--multiprocessing-fork" or word.startswith(_WORKERS) for word in sys.orig_argv[1:])
+
+
 def _classify(file: str, module: str = "") -> int:
     package = module.partition(".")[0]
     if file.startswith("<frozen importlib"):
         return _IMPORT
     if file.startswith("<"):
-        return _USER if module == "__main__" else _PLUMBING
+        return _USER if module == "__main__" and not is_worker() else _PLUMBING
     path = os.path.abspath(file)
     compiled = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
     if path.startswith(_PACKAGE) or package in ("torch", "numpy", "triton") or any(p in path for p in _GENERATED):
@@ -142,6 +150,34 @@ def _through(user: FrameType, library: FrameType) -> Place:
             name = name.rpartition(f"{folder}{os.sep}")[2]
         place = _places[key] = Place(os.path.abspath(key[0]), key[1], f"{name}:{key[3]}")
     return place
+
+
+def _callers() -> Iterator[FrameType]:
+    """From the frame that called into samebits, outwards."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if not frame.f_code.co_filename.startswith(_PACKAGE):
+            yield frame
+        frame = frame.f_back
+
+
+def users_call() -> bool:
+    """Whether the user's own code called the hooked function, however many hooks it has."""
+    return any(_kind_of(frame) == _USER for frame in islice(_callers(), 1))
+
+
+def copying() -> bool:
+    """Whether `copy` or `pickle` is making a generator."""
+    return any(frame.f_globals.get("__name__") in ("copy", "numpy.random._pickle") for frame in islice(_callers(), 2))
+
+
+def seeding_lines() -> Iterator[tuple[str, int]]:
+    """The user's line, and the callers of the helpers such as `set_seed` that it stands in."""
+    for frame in _callers():
+        if _kind_of(frame) == _USER:
+            yield frame.f_code.co_filename, frame.f_lineno or 0
+            if "seed" not in frame.f_code.co_name.lower():
+                return
 
 
 def called_by_user(depth: int) -> bool:

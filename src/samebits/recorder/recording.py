@@ -20,12 +20,13 @@ from samebits.recorder.places import Place
 from samebits.recorder.schemas import schema_of
 from samebits.recorder.session import Session
 from samebits.recorder.tallies import Tallies
-from samebits.recorder.watch import modules, torch_draws
-from samebits.runtime import generators, inspection, libraries, watching
+from samebits.recorder.watch import arrays, modules, torch_draws
+from samebits.runtime import generators, inspection, tf32, watching
 from samebits.runtime.flags import Flags
 from samebits.version import NUMERICS_VERSION, __version__
 
 _DAY = 86400
+_STARTED = time.perf_counter()
 
 
 class Mode(watching.Watcher):
@@ -99,6 +100,8 @@ class Recorder:
         if generator is not None and not generators.capturing():
             return torch_draws.torch_draw(generator, places.here(), lambda: schema.op(*args, **kwargs))
         result = schema.op(*args, **kwargs)
+        if schema.role == schemas.ALLOCATES and not schema.written and arrays.left_empty(state.asker(), "torch"):
+            result.untyped_storage().fill_(0)
         if schema.results is not None:
             self.lane().discard(schema, result)
         for at in schema.written:
@@ -142,6 +145,8 @@ class Recorder:
         outputs: list[Reading] = []
         with state.unwatched(), torch.no_grad():
             for label, tensor in named:
+                if watching.is_transformed(tensor):
+                    continue
                 plain = tensor.layout is torch.strided and not inspection.is_wrapper(tensor) and not tensor.is_nested
                 if plain and not nn.parameter.is_lazy(tensor) and not tensor.is_meta:
                     if tensor.untyped_storage().nbytes():
@@ -233,19 +238,22 @@ class Recorder:
 
 
 def _holds_times(tensor: Tensor) -> bool:
-    """Whether each value is the present time, in seconds, milliseconds or nanoseconds."""
+    """Whether each value is the present time, in seconds, milliseconds or nanoseconds, or a reading of the timer."""
     plain = type(tensor) is Tensor and tensor.layout is torch.strided and tensor.is_cpu and not tensor.is_nested
     if not plain or tensor.dtype not in (torch.float64, torch.int64) or tensor.dim() > 1 or not tensor.numel():
         return False
     least, most, now = tensor.min().item(), tensor.max().item(), time.time()
+    if tensor.is_floating_point() and least >= _STARTED and most <= time.perf_counter():
+        return True
     return any(now - _DAY < least / unit and most / unit <= now + 1 for unit in (1, 1e3, 1e9))
 
 
 def _settings() -> dict[str, Any]:
     flags = Flags.current()._asdict()
     del flags["inductor_deterministic"], flags["warn_only"]
-    tf32 = {f"tf32 {name}": value for name, value in libraries.tf32_settings().items()}
-    return {"threads": torch.get_num_threads(), "default_dtype": str(torch.get_default_dtype()), **flags, **tf32}
+    switches = {f"tf32 {name}": value for name, value in tf32.settings().items()}
+    flags["mkldnn"] = torch.backends.mkldnn.enabled
+    return {"threads": torch.get_num_threads(), "default_dtype": str(torch.get_default_dtype()), **flags, **switches}
 
 
 def _environment(hide_hash_seed: bool) -> dict[str, Any]:

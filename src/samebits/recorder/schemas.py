@@ -67,6 +67,10 @@ class Schema:
             self.unread.add(0)
         if "batch_norm" in short and "backward" not in short:
             self.written |= {at for name, at in self.positions.items() if name in _STATISTICS}
+        if "rrelu" in short and "backward" not in short:
+            # Its noise is left unwritten outside training.
+            self.written -= {1}
+            self.unread.add(1)
         self.moves = short in _MOVES
         self.results = _RESULTS.get(short)
         tags = getattr(op, "tags", ())

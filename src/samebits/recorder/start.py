@@ -12,11 +12,11 @@ from samebits.errors import SamebitsError
 from samebits.mode.launch import handover, imports
 from samebits.mode.launch.children import wrap
 from samebits.mode.settings import current_rank
+from samebits.recorder import places, state
 from samebits.recorder import plan as plans
-from samebits.recorder import state
 from samebits.recorder.plan import Plan
 from samebits.recorder.session import Session
-from samebits.recorder.watch import arrays, draws, files, order, rewriting, system_entropy
+from samebits.recorder.watch import arrays, draws, files, order, rewriting, system_entropy, threads
 from samebits.trace.frames import SUFFIX
 
 _MOST_RANKS = 1 << 16
@@ -29,9 +29,7 @@ def start() -> None:
     os.environ[plans.DEPTH] = str(depth + 1)
     if plan.hide_hash_seed and not depth:
         os.environ.pop("PYTHONHASHSEED", None)
-    launched = sys.orig_argv[1:]
-    helper = any(word == "--multiprocessing-fork" or word.startswith(_WORKERS) for word in launched)
-    state.session = Session(plan, depth, helper)
+    state.session = Session(plan, depth, places.is_worker())
     _install()
     if plan.leftovers is not None:
         files.install()
@@ -40,10 +38,8 @@ def start() -> None:
         system_entropy.install()
     imports.after_import("multiprocessing.process", lambda module: wrap(module.BaseProcess, "_bootstrap", _work))
     imports.after_import("torch", lambda _: imports.after_own_imports(_begin_with_torch))
+    wrap(os, "_exit", _exit)
     atexit.register(lambda: finish("crashed" if hasattr(sys, "last_value") else "finished"))
-
-
-_WORKERS = ("from multiprocessing.", "joblib.externals.loky.")
 
 
 @cache
@@ -51,6 +47,7 @@ def _install() -> None:
     draws.install()
     order.install()
     arrays.install()
+    threads.install()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_after_fork)
 
@@ -88,6 +85,15 @@ def _work(bootstrap: Callable[..., int], *args: Any, **kwargs: Any) -> int:
         return status
     finally:
         finish("crashed" if status else "finished")
+
+
+def _exit(original: Callable[[int], object], status: int) -> None:
+    try:
+        # Another thread may be cutting the training short.
+        if state.recorder is None or state.recorder.in_main_thread():
+            finish("crashed" if status else "finished")
+    finally:
+        original(status)
 
 
 def finish(end: str) -> None:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -29,6 +29,8 @@ session: "Session | None" = None
 recorder: "Recorder | None" = None
 # Whether the script has been told to end, since the steps that were asked for are done.
 stopped = False
+# Whether the compiler is tracing the caller. torch's own function takes its place once there is one.
+is_compiling: Callable[[], bool] = bool
 
 _MOST_NOTES_PER_PLACE = 64
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from samebits.runtime.dispatch import DispatchMode
+from samebits.runtime.dispatch import untraced as untraced
 
 # As they are before any hook of ours.
 address_of: Callable[[Tensor], int] = torch._C.TensorBase.data_ptr
@@ -17,6 +18,8 @@ as_list: Callable[[Tensor], Any] = torch._C.TensorBase.tolist
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 _current_node: Callable[[], Any] = torch._C._current_autograd_node  # type: ignore[attr-defined]
 _graph_task: Callable[[], int] = torch._C._current_graph_task_id
+# Whether a tensor stands for others inside `vmap`, `grad` or another of torch.func's transforms.
+is_transformed: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 
 # (owner, name) of functions to wrap.
 RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
@@ -44,13 +47,6 @@ def is_loaders_thread(thread: Any) -> bool:
 
 def in_backward() -> bool:
     return _graph_task() != -1
-
-
-def untraced(function: Callable[..., Any]) -> None:
-    """Keep the compiler from starting on a function or on what it calls, at no cost per call."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 class Watcher(DispatchMode):

@@ -112,6 +112,28 @@ def completion_order():
     train(torch.from_numpy(data).split(4))
 
 
+def shared_list():
+    data = []
+
+    def load(number):
+        time.sleep(noise() % 30 / 1000)
+        data.append([number / 8] * 4)  # shared_list
+
+    loaders = [threading.Thread(target=load, args=(number,)) for number in range(8)]
+    for action in (threading.Thread.start, threading.Thread.join):
+        for loader in loaders:
+            action(loader)
+    train(torch.tensor(data).split(2))
+
+
+def popped_set():
+    names = {f"shard {number:02}" for number in range(24)}
+    order = [int(names.pop()[-2:]) for _ in range(24)]  # popped_set
+    train(torch.tensor(order).view(6, 4) / 24)
+    # Which must not leave the trace cut short.
+    os._exit(0)
+
+
 def listing():
     names = [path.name for path in Path(__file__).parents[3].joinpath("src", "samebits").iterdir()]  # listing
     train([torch.tensor([[len(name) / 9] * 4]) for name in names if name.endswith(".py")])

@@ -1,4 +1,4 @@
-"""NumPy's uninitialised arrays."""
+"""Uninitialised memory that no recorded op allocates: NumPy's, and torch's inside a DataLoader."""
 
 import weakref
 from collections import deque
@@ -7,11 +7,12 @@ from typing import Any
 
 from samebits.mode.launch.children import wrap
 from samebits.mode.launch.imports import after_import
-from samebits.recorder import places, state
+from samebits.recorder import places, source, state
 from samebits.recorder.places import Place
 
-# The latest ones, each with its first address and its size.
-_allocated: deque[tuple[weakref.ref[Any], int, int, Place]] = deque(maxlen=64)
+_MOST_BYTES_COPIED = 1 << 20
+# The latest ones, each with its first address, its size, and a copy of what a small one held at first.
+_allocated: deque[tuple[weakref.ref[Any], int, int, Place, Any]] = deque(maxlen=64)
 
 
 def install() -> None:
@@ -29,21 +30,42 @@ def _watch(numpy: Any) -> None:
 def _empty(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     array = original(*args, **kwargs)
     # Libraries fill what they allocate.
-    if state.session is None or not places.called_by_user(2) or not hasattr(array, "__array_interface__"):
+    if state.session is None or state.is_compiling() or not places.called_by_user(2):
         return array
     place = state.asker()
-    if place is not None and not array.dtype.hasobject:
-        if state.pinned("uninitialised", place):
+    if place is not None and _asks(place) and hasattr(array, "__array_interface__") and not array.dtype.hasobject:
+        if left_empty(place, "numpy"):
             array[...] = 0
         else:
-            state.note("empty", place, "numpy")
-            _allocated.append((weakref.ref(array), array.__array_interface__["data"][0], array.nbytes, place))
+            start, size = array.__array_interface__["data"][0], array.nbytes
+            _allocated.append((weakref.ref(array), start, size, place, _bytes(array)))
     return array
 
 
+def _asks(place: Place) -> bool:
+    """Compiled code, which allocates for its own ends, has no frame to tell it from the user's line by."""
+    return "empty" in source.text(place.file, place.line)
+
+
+def left_empty(place: Place | None, library: str) -> bool:
+    """Note an allocation whose writes are not recorded. Returns whether this run's experiment is to zero it."""
+    if place is None or not _asks(place):
+        return False
+    state.note("empty", place, library)
+    return state.pinned("uninitialised", place)
+
+
+def _bytes(array: Any) -> Any:
+    """A copy, with a row for each element."""
+    if not 0 < array.nbytes <= _MOST_BYTES_COPIED:
+        return None
+    return array.__array__().flatten().view("u1").reshape(-1, array.itemsize)
+
+
 def allocated_at(address: int) -> Place | None:
-    """The line that left the array at this address uninitialised, if one did."""
-    live = (
-        place for array, start, size, place in tuple(_allocated) if 0 <= address - start < size and array() is not None
-    )
-    return next(live, None)
+    """The line that left the array at this address uninitialised, unless every element has changed since."""
+    for reference, start, size, place, before in tuple(_allocated):
+        if 0 <= address - start < size and (array := reference()) is not None:
+            comparable = before is not None and before.shape == (array.size, array.itemsize)
+            return None if comparable and (before != _bytes(array)).any(1).all() else place
+    return None

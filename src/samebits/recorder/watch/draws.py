@@ -12,7 +12,7 @@ from samebits.mode import streams
 from samebits.mode.launch import entropy
 from samebits.mode.launch.children import wrap
 from samebits.mode.launch.imports import after_import
-from samebits.recorder import state
+from samebits.recorder import flows, places, state
 from samebits.recorder.places import Place
 
 _T = TypeVar("_T")
@@ -45,7 +45,8 @@ def fingerprint(value: object) -> str:
 def unseeded(what: str) -> int | None:
     """A seed for a generator that was given none, in an experiment."""
     place = state.asker()
-    if streams.process is not None:
+    # A copy is made with no seed, and then given its state.
+    if streams.process is not None or places.copying():
         return None
     state.note("unseeded", place, what)
     return 0 if state.pinned("unseeded", place) else None
@@ -58,12 +59,22 @@ def seeded(library: str, seed: Any, is_global: bool) -> Any:
         _seeded.add(library)
     if place is None:
         return seed
+    place = _chooser(place)
     seed = 0 if state.pinned("seed", place) else seed
     number = isinstance(seed, int) or (hasattr(seed, "__index__") and not getattr(seed, "shape", ()))
     plain = number or isinstance(seed, float | str | bytes | list | tuple) or hasattr(seed, "tolist")
     if plain:
         state.note("seed", place, library, str(int(seed))[:40] if number else fingerprint(seed))
     return seed
+
+
+def _chooser(place: Place) -> Place:
+    """The line that chose a seed from the clock or the like, if one did."""
+    with state.unwatched():
+        for file, line in places.seeding_lines():
+            if origin := flows.seed_origin(file, line):
+                return places.at(file, origin)
+    return place
 
 
 def restored(library: str, original: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
@@ -141,7 +152,7 @@ class _Function:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         original = self.__wrapped__
-        if state.session is None:
+        if state.session is None or state.is_compiling():
             return original(*args, **kwargs)
         return python_draw(self._library, original.__self__, state.asker(), lambda: original(*args, **kwargs))
 

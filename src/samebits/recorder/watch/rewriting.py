@@ -1,4 +1,4 @@
-"""Sees what no hook can: walks through sets, calls of `hash`, and draws from generator objects.
+"""Sees what no hook can: walks through sets, calls of `hash`, draws from generator objects, shared lists, branches.
 
 The user's own files are compiled with a call around each such expression. Only a check's later runs do this, to explain
 a difference that the script has already shown as written.
@@ -7,32 +7,37 @@ a difference that the script has already shown as written.
 import ast
 import builtins
 import sys
+from collections import deque
 from collections.abc import Callable
+from functools import partial
 from importlib.machinery import SourceFileLoader
 from types import CodeType, SimpleNamespace
 from typing import Any
 
 from samebits.mode.launch.children import wrap
-from samebits.recorder import places, source, state
-from samebits.recorder.watch import draws
+from samebits.recorder import flows, places, source, state
+from samebits.recorder.watch import draws, threads
 from samebits.recorder.watch.order import note_order
 
 _NAME = "__samebits__"
 _WALKERS = frozenset(
     """list tuple enumerate zip iter map filter sum join extend fromkeys fromiter array chain deque islice reduce dict
-    Counter OrderedDict ModuleList ParameterList Series SGD Adam AdamW""".split()  # noqa: SIM905
+    Counter OrderedDict ModuleList ParameterList Series SGD Adam AdamW tqdm imap starmap product combinations
+    permutations cycle writelines""".split()  # noqa: SIM905
 )
 _IGNORE_ORDER = frozenset(("sorted", "set", "frozenset", "any", "all", "len"))
 _DRAWS = frozenset(
     """random rand randn randint randrange integers normal standard_normal uniform gauss choice choices sample shuffle
-    permutation permuted binomial poisson beta gamma exponential""".split()  # noqa: SIM905
+    permutation permuted binomial poisson beta gamma exponential lognormal multivariate_normal multinomial dirichlet
+    laplace gumbel logistic geometric triangular random_sample standard_t standard_gamma standard_exponential bytes
+    normalvariate lognormvariate expovariate betavariate gammavariate getrandbits randbytes""".split()  # noqa: SIM905
 )
 _COMPILERS = ("jit", "script", "compile", "vectorize", "Kernel", "autotune")
 _MOST_DEPTH = 3
 
 
 def install() -> None:
-    setattr(builtins, _NAME, SimpleNamespace(walk=_walk, hashed=_hashed, method=_method, seed=_seed))
+    setattr(builtins, _NAME, SimpleNamespace(walk=_walk, hashed=_hashed, method=_method, seed=_seed, test=_test))
     wrap(SourceFileLoader, "get_code", _get_code)
     sys.addaudithook(_run_script)
 
@@ -64,10 +69,23 @@ class _Rewriter(ast.NodeTransformer):
 
     visit_comprehension = visit_For
 
+    def visit_If(self, node: ast.If | ast.While) -> ast.AST:
+        self.generic_visit(node)
+        if source.jumps(node) or node.lineno in flows.volatile_tests(self._file):
+            node.test = self._around("test", node.test)
+        return node
+
+    visit_While = visit_If
+
     def visit_Starred(self, node: ast.Starred) -> ast.AST:
         self.generic_visit(node)
         if isinstance(node.ctx, ast.Load):
             node.value = self._around("walk", node.value)
+        return node
+
+    def visit_YieldFrom(self, node: ast.YieldFrom) -> ast.AST:
+        self.generic_visit(node)
+        node.value = self._around("walk", node.value)
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
@@ -80,7 +98,7 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if (name in _WALKERS or breaks_ties) and node not in self._harmless:
             node.args = [a if isinstance(a, ast.Starred) else self._around("walk", a) for a in node.args]
-        elif name in _DRAWS and isinstance(node.func, ast.Attribute):
+        if name in (*_DRAWS, "pop", "append", "extend") and isinstance(node.func, ast.Attribute):
             node.func = self._around("method", node.func)
         elif name in ("RandomState", "SeedSequence", "PCG64", "MT19937") and node.args:
             node.args[0] = node.args[0] if isinstance(node.args[0], ast.Starred) else self._around("seed", node.args[0])
@@ -158,12 +176,33 @@ def _hashed(value: int, file: str, line: int) -> int:
     return 0 if state.pinned("hash", place) else value
 
 
+def _test(value: Any, file: str, line: int) -> bool:
+    outcome, place = bool(value), places.at(file, line)
+    if state.session is not None and state.wanted("branch", place, str(outcome), most=1):
+        state.note("test", place, str(outcome))
+    return outcome
+
+
 def _seed(value: Any, file: str, line: int) -> Any:
     return None if value is None else draws.seeded("numpy", value, is_global=False)
 
 
+def _pop(items: set[Any], file: str, line: int) -> Any:
+    ordered = _walk(items, file, line)
+    if ordered is items or not items:
+        return items.pop()
+    items.remove(ordered[0])
+    return ordered[0]
+
+
 def _method(method: Any, file: str, line: int) -> Any:
     owner = getattr(method, "__self__", None)
+    if type(owner) is set:
+        return partial(_pop, owner, file, line)
+    if isinstance(owner, list | deque):
+        if method.__name__ != "pop":
+            threads.appending(owner, places.at(file, line))
+        return method
     kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(owner).__mro__}
     drawn = kinds & {("random", "Random"), ("numpy", "Generator"), ("numpy", "RandomState")}
     # The functions of the global generators are watched already.

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
@@ -32,6 +33,7 @@ _OBJECT_COLLECTIVES = (
 
 @cache
 def install() -> None:
+    state.is_compiling = torch.compiler.is_compiling
     torch_draws.install()
     register_optimizer_step_pre_hook(uncompiled(_before_step))
     register_optimizer_step_post_hook(uncompiled(_after_step))
@@ -43,10 +45,13 @@ def install() -> None:
     wrap(threading.Thread, "start", _start_thread)
     for name in ("tolist", "numpy", "__repr__"):
         wrap(Tensor, name, functools.partial(_read, name))
+        # pickle looks a function up by these.
+        vars(Tensor)[name].__module__, vars(Tensor)[name].__qualname__ = "torch", f"Tensor.{name}"
     wrap(torch, "save", _save)
-    for kind in (nn.Module, Optimizer):
-        wrap(kind, "state_dict", functools.partial(_noted, "state_dict"))
-        wrap(kind, "load_state_dict", functools.partial(_noted, "load_state_dict"))
+    wrap(torch, "load", _load)
+    for kind, part in ((nn.Module, "model"), (Optimizer, "optimizer"), (LRScheduler, "scheduler")):
+        for name in ("state_dict", "load_state_dict"):
+            wrap(kind, name, functools.partial(_noted, name, part))
     for owner, name in watching.SETTERS:
         wrap(owner, name, functools.partial(_setting, name))
     if state.session is not None and any(pin[0] == "benchmark" for pin in state.session.plan.pins):
@@ -217,9 +222,19 @@ def _save(original: Function, /, obj: Any, *args: Any, **kwargs: Any) -> Any:
     return _unwatched(original, obj, *args, **kwargs)
 
 
-def _noted(kind: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _load(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    loaded = original(*args, **kwargs)
+    if (recorder := active()) is not None and recorder.with_ops:
+        memory, place = recorder.lane().memory, places.here()
+        for tensor in tensors_in(loaded):
+            if (block := memory.block(tensor)) is not None and block.origin == "outside":
+                block.set("python", place)
+    return loaded
+
+
+def _noted(kind: str, part: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     if active() is not None and places.called_by_user(2):
-        state.note(kind, state.asker())
+        state.note(kind, state.asker(), part)
     return original(*args, **kwargs)
 
 
