@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import samebits
 from samebits.audit import emulation
@@ -103,8 +104,8 @@ def test_the_error_is_that_of_rounded_factors():
 def test_sampling_thins_out_and_shapes_may_change():
     with samebits.audit_precision() as audit:
         for step in range(100):
-            torch.ones(9, 9) @ torch.ones(9, 9)
-            torch.ones(step + 2, 9) @ torch.ones(9, 9)
+            torch.randn(9, 9) @ torch.randn(9, 9)
+            torch.randn(step + 2, 9) @ torch.randn(9, 9)
     assert [(row.calls, row.samples) for row in sorted(audit.rows, key=lambda row: row.line)] == [(100, 3), (100, 19)]
 
 
@@ -249,3 +250,56 @@ def test_the_emulation_predicts_the_gpu(name):
     predicted, real = rows
     assert (predicted.emulated, real.emulated, predicted.used) == (True, False, real.used)
     assert predicted.error == pytest.approx(real.error, rel=0.25, abs=2e-6)
+
+
+def test_the_programs_modes_and_hooks_dont_see_measurements():
+    def observed():
+        saved, x = [], torch.ones(2, 32, 32, requires_grad=True)
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x.detach(), lambda x: x)
+        with FlopCounterMode(display=False) as counter, hooks:
+            functional.scaled_dot_product_attention(x, x, x).sum().backward()
+        return counter.get_total_flops(), saved
+
+    expected = observed()
+    with samebits.audit_precision() as audit:
+        assert observed() == expected
+    assert len(audit.rows) == 2 and not audit.notes
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_layer_has_one_backward_call(reentrant):
+    layer, x = nn.GRU(8, 8), torch.randn(3, 2, 8, requires_grad=True)
+    with samebits.audit_precision() as audit:
+        checkpoint(lambda x: layer(x)[0].sin(), x, use_reentrant=reentrant).sum().backward()
+    assert {row.phase: row.calls for row in audit.rows} == {"forward": 2, "backward": 1}
+
+
+def test_a_start_from_zeros_hides_no_error_and_an_exact_product_needs_no_pin():
+    matrix, x, ones = torch.randn(32, 32), torch.zeros(32, 32), torch.ones(32, 32)
+    with samebits.precision("tf32"), samebits.audit_precision() as audit:
+        for _ in range(3):
+            x = matrix @ x + matrix
+        ones @ ones
+    assert [row.error > 1e-4 for row in audit.rows] == [True, False]
+    assert [advice.line for advice in audit.advice] == [audit.rows[0].line]
+
+
+def test_a_gradient_penalty_on_a_small_batch_is_not_geometry():
+    layer, x = nn.GRU(32, 32), torch.randn(3, 4, 32, requires_grad=True)
+    with samebits.precision("tf32"), samebits.audit_precision() as audit:
+        torch.autograd.grad(layer(x)[0].square().sum(), x, create_graph=True)[0].square().sum().backward()
+    assert audit.rows and not audit.advice
+
+
+def test_a_recurrent_layer_under_autocast_is_not_float32():
+    with samebits.audit_precision() as audit, torch.autocast("cpu"):
+        nn.GRU(8, 8)(torch.randn(3, 2, 8))
+    assert not audit.rows
+
+
+def test_a_module_that_is_pinned_already_gets_no_advice():
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+    samebits.precision("ieee").pin(model[1])
+    with samebits.precision("tf32"), samebits.audit_precision() as audit:
+        model(torch.randn(32, 32))
+    assert [row.used for row in audit.rows] == [True, False] and not audit.advice

@@ -63,11 +63,28 @@ def test_blocks_nest_and_restore_with_both_sets_of_getters_working(choices):
 def test_it_works_after_the_user_has_mixed_the_switches(mix, choice):
     with torch.backends.__allow_nonbracketed_mutation():
         exec(mix)
-    before = {key: value for key, value in tf32.settings().items() if "." in key}
+    before = tf32.settings()
     with pytest.raises(KeyError), samebits.precision(choice):
         assert set(now().values()) == {choice}
         raise KeyError
-    assert before.items() <= tf32.settings().items()
+    assert tf32.settings() == before
+
+
+@pytest.mark.parametrize("first", ["none", "ieee", "tf32"])
+@pytest.mark.parametrize("choice", [{"matmul": "tf32", "conv": "tf32", "rnn": "tf32"}, {"conv": "ieee"}])
+def test_switches_still_follow_their_parent_after_a_block(first, choice):
+    def follow():
+        seen = []
+        for value in ("ieee", "tf32", "none", first):
+            torch._C._set_fp32_precision_setter("generic", "all", value)
+            seen.append(tf32.settings())
+        return seen
+
+    expected = follow()
+    assert expected[0]["cuda.conv"] == ("ieee" if torch.__version__ >= "2.13" else "tf32")
+    with samebits.precision(**choice):
+        pass
+    assert follow() == expected
 
 
 def test_half_accumulation_and_tritons_default():
@@ -187,6 +204,36 @@ def test_an_error_in_either_pass_leaves_nothing_switched():
     y = layer(torch.ones(1, requires_grad=True))
     with pytest.raises(KeyError):
         y.backward()
+    assert tf32.State.current() == before
+
+
+def test_the_backward_pass_is_found_in_objects_arguments_and_vmap():
+    ieee, layer = samebits.precision("ieee"), Layer("a")
+    assert seen_in(lambda x: ieee(lambda: torch.distributions.Normal(layer(x), 1))().loc) == ({"a", "a'"}, set())
+
+    @ieee
+    def write(x, out):
+        out.copy_(layer(x))
+
+    assert seen_in(lambda x: write(x, out := torch.zeros(2)) or out) == ({"a", "a'"}, set())
+    y = torch.vmap(ieee(torch.sin))(torch.ones(2, requires_grad=True))
+    assert y.grad_fn.metadata
+
+
+def test_a_pin_that_ctrl_c_interrupted_ends_with_the_next_call_or_block():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    before, broken, sound = tf32.State.current(), Layer("a"), Layer("b")
+    for layer in (broken, sound):
+        samebits.precision("ieee").pin(layer)
+    broken.register_forward_pre_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        broken()
+    sound(torch.ones(1))
+    assert tf32.State.current() == before
+    with pytest.raises(KeyboardInterrupt), samebits.precision("tf32"):
+        broken()
     assert tf32.State.current() == before
 
 

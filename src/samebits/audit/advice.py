@@ -7,6 +7,8 @@ from samebits.compare.text import counted, short_path
 
 # TF32's own error is about 3e-4. Far above that, a sum is cancelling. Gradients are noisy anyway.
 _TOLERANCE = {"forward": 2e-3, "backward": 2e-2}
+# A pin must shrink the error by this factor.
+_WORTH_PINNING = 2
 # Of the time of all products.
 _WORTH_SAVING = 0.02
 # The switch that each kind obeys.
@@ -14,7 +16,7 @@ SWITCH = {"matmul": "matmul", "attention": "matmul", "conv": "conv", "rnn": "rnn
 
 
 def reason_to_pin(row: Row) -> str | None:
-    if not row.capable:
+    if not row.capable or row.error_tf32 <= _WORTH_PINNING * row.error_ieee:
         return None
     if row.error_tf32 > _TOLERANCE[row.phase]:
         return "its sums cancel, which magnifies TF32's error"
@@ -71,7 +73,8 @@ def _pin(group: list[Row], free: list[Row]) -> Advice:
 def _allow(rows: list[Row], whole: float) -> Iterator[Advice]:
     for switch in dict.fromkeys(SWITCH.values()):
         idle = [row for row in rows if SWITCH[row.kind] == switch and row.capable and not row.allowed]
-        if not idle:
+        # Where the program allows it for some products, it has chosen to leave it off for the others.
+        if not idle or any(row.allowed for row in rows if SWITCH[row.kind] == switch):
             continue
         error = f"at errors up to {max(row.error_tf32 for row in idle):.1e}"
         if idle[0].emulated:

@@ -69,7 +69,8 @@ class Auditor:
         origin = self._modules.origin()
         # Checkpointing runs forward passes again inside a backward pass.
         backward = node is not None and bool(op.factors) and not origin.module
-        origin, role = known if known and backward else (origin, _role(op, args, origin))
+        # The factors of a gradient don't show what the product is for.
+        origin, role = (known or (origin, "layer")) if backward else (origin, _role(op, args, origin))
         call = Call.of(op, args, options)
         if measure := self._count(call, origin, role, "backward" if backward else "forward"):
             measure(call)
@@ -80,7 +81,9 @@ class Auditor:
         if op.factors is None:
             self._nodes.update(dict.fromkeys(range(first, graphs.next_node_number())))
             outputs = [x for x in inspection.tensors_among(result) if x.requires_grad]
-            if outputs and (measure := self._count(call, origin, role, "backward")):
+            # No backward pass runs through what a checkpoint computes again only for its saved tensors.
+            again = node is not None and graphs.saving_is_hooked()
+            if outputs and not again and (measure := self._count(call, origin, role, "backward")):
                 _await_gradients(outputs, call, measure)
         elif node is None:
             # An op's node is made before the op gets here.
@@ -104,7 +107,10 @@ class Auditor:
             key = shapes if shapes in tallies or len(tallies) < _MOST_SHAPES else None
             tally = tallies.setdefault(key, _Tally())
             tally.calls += 1
-            return partial(self._measure, tally, shapes, key or site, real) if self._due(tally.calls) else None
+            # A first state of zeros, or an identity, shows no error.
+            blank = self.every is None and tally.samples and not tally.worst.error_tf32 and tally.calls < _GROWTH
+            due = blank or self._due(tally.calls)
+            return partial(self._measure, tally, shapes, key or site, real) if due else None
 
     def _due(self, number: int) -> bool:
         if self.every is not None:
@@ -123,7 +129,7 @@ class Auditor:
                     self._seconds[timed_as] = measuring.seconds(call, device)
         except torch.OutOfMemoryError:
             self.skipped["there was no memory for float64"] += 1
-        except (RuntimeError, IndexError, ValueError) as error:
+        except Exception as error:
             # If the arguments are at fault, the program's own call raises next.
             self.skipped[f"they raised {str(error).partition(chr(10))[0][:120]!r}"] += 1
         else:

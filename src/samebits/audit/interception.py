@@ -41,6 +41,9 @@ def _kernel(op: Op, native: Callable[..., Any]) -> Callable[..., Any]:
         # Tracing and vmap pass tensors with no values of their own.
         if type(first) not in (Tensor, nn.Parameter) or first.is_nested or graphs.is_transformed(first):
             return native(keys, *args, **options)
+        # Autocast reaches a recurrent layer only further in.
+        if op.kind == "rnn" and torch.is_autocast_enabled(first.device.type):
+            return native(keys, *args, **options)
         if first.dtype not in _SINGLE or not first.numel() or generators.capturing():
             if first.dtype in (torch.float16, torch.bfloat16):
                 running.half_calls += 1

@@ -15,7 +15,7 @@ from torch import Tensor
 from samebits.audit import emulation
 from samebits.audit.calls import Call
 from samebits.mode.precision import precision
-from samebits.runtime import libraries
+from samebits.runtime import graphs, libraries
 
 _TIMED_CALLS = 3
 _CLEARLY_WORSE = 20
@@ -57,8 +57,9 @@ def relative_error(found: list[Tensor], exact: list[Tensor]) -> float:
 
 @contextmanager
 def aside(device: torch.device) -> Iterator[None]:
-    """Keeps a measurement on this thread, and out of the program's autocast and warnings."""
+    """Keeps a measurement on this thread, and out of the program's autocast, warnings, modes and hooks."""
     with (
+        graphs.unobserved(),
         torch.autograd.set_multithreading_enabled(False),
         torch.autocast(device.type, enabled=False),
         warnings.catch_warnings(action="ignore"),

@@ -1,9 +1,11 @@
 """Gives a call one precision in its forward pass, and again in each autograd node that it made."""
 
+import sys
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from types import FrameType, ModuleType
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
@@ -11,9 +13,10 @@ from torch.utils.hooks import RemovableHandle
 from samebits.mode import precision_stack
 from samebits.runtime import graphs
 from samebits.runtime.flags import uncompiled
-from samebits.runtime.inspection import tensors_among
 
 _METADATA = "samebits.precision"
+# How far into a result to look for tensors.
+_DEPTH = 8
 
 
 class _NodeHooks:
@@ -49,12 +52,58 @@ def pin_backward(outputs: Iterable[Tensor | None], first_node: int, choice: Mapp
             hooks.choice = {**choice, **hooks.choice}
 
 
+def results_of(output: object, args: Iterable[object]) -> list[Tensor]:
+    """The tensors in what a call returned, be it a distribution or the like, and those it may have written to."""
+    found = [arg for arg in args if isinstance(arg, Tensor)]
+    level, seen = [output], set()
+    for _ in range(_DEPTH):
+        values, level = level, []
+        for value in values:
+            if isinstance(value, Tensor):
+                found.append(value)
+            elif id(value) not in seen and not isinstance(value, type | ModuleType | nn.Module):
+                seen.add(id(value))
+                level += _members(value)
+    return found
+
+
+def _members(value: object) -> Iterable[object]:
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, list | tuple):
+        return value
+    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()) if name[:2] != "__"]
+    return [*getattr(value, "__dict__", {}).values(), *(getattr(value, name, None) for name in slots)]
+
+
+class _Call(NamedTuple):
+    hooks: "ModuleHooks"
+    held: precision_stack.Held
+    first_node: int
+    frame: FrameType | None
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.calls: list[tuple[ModuleHooks, precision_stack.Held, int]] = []
+        self.calls: list[_Call] = []
 
 
 _thread = _Thread()
+
+
+def _module_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is graphs.MODULE_CALL:
+            yield frame
+        frame = frame.f_back
+
+
+def end_interrupted_calls() -> None:
+    """PyTorch calls no hook after Ctrl-C, so a pin that it interrupted is still in force."""
+    calls = _thread.calls
+    while calls and calls[-1].frame is not None and calls[-1].frame not in _module_frames():
+        precision_stack.release(calls.pop().held)
 
 
 class ModuleHooks:
@@ -65,16 +114,19 @@ class ModuleHooks:
 
     @uncompiled
     def before(self, *_: Any) -> None:
-        _thread.calls.append((self, precision_stack.hold(self.choice), graphs.next_node_number()))
+        end_interrupted_calls()
+        frame = next(_module_frames(), None)
+        _thread.calls.append(_Call(self, precision_stack.hold(self.choice), graphs.next_node_number(), frame))
 
     @uncompiled
-    def after(self, _module: nn.Module, _args: Any, output: Any) -> None:
+    def after(self, _module: nn.Module, args: Any, output: Any) -> None:
+        end_interrupted_calls()
         # An earlier hook may have raised before ours ran.
         for call in reversed(_thread.calls):
-            if call[0] is self:
+            if call.hooks is self:
                 _thread.calls.remove(call)
-                precision_stack.release(call[1])
-                pin_backward(tensors_among(output), call[2], self.choice)
+                precision_stack.release(call.held)
+                pin_backward(results_of(output, args), call.first_node, self.choice)
                 return
 
 

@@ -6,14 +6,13 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from torch import nn
+from torch import jit, nn
 
 from samebits.errors import SettingError
 from samebits.mode import findings, pinning, precision_stack
 from samebits.mode.settings import checked_precision
 from samebits.runtime import graphs
 from samebits.runtime.flags import uncompiled
-from samebits.runtime.inspection import tensors_among
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -49,10 +48,12 @@ class precision:
     @uncompiled
     def __enter__(self) -> None:
         self._used = True
+        pinning.end_interrupted_calls()
         self._held.append((threading.get_ident(), precision_stack.hold(self._choice)))
 
     @uncompiled
     def __exit__(self, *_: object) -> None:
+        pinning.end_interrupted_calls()
         held = self._held[:]
         mine = next((pair for pair in reversed(held) if pair[0] == threading.get_ident()), held[-1])
         self._held.remove(mine)
@@ -72,7 +73,7 @@ class precision:
             first = graphs.next_node_number()
             with self:
                 result = function(*args, **kwargs)
-            pinning.pin_backward(tensors_among(result), first, self._choice)
+            pinning.pin_backward(pinning.results_of(result, [*args, *kwargs.values()]), first, self._choice)
             return result
 
         return cast(_F, call)
@@ -82,6 +83,8 @@ class precision:
         self._used = True
         if not isinstance(module, nn.Module):
             raise TypeError(f"pin takes an nn.Module, not {module!r:.60}. Use precision as a decorator for a function.")
+        if isinstance(module, jit.ScriptModule):
+            raise TypeError("A TorchScript module takes no pin. Call it in a function that precision decorates.")
         if type(module).forward is nn.Module.forward and "forward" not in vars(module):
             raise TypeError(f"A {type(module).__name__} is never called, so a pin would do nothing. Pin its members.")
         return pinning.Pin(module, self._choice)

@@ -3,22 +3,35 @@
 import functools
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 KINDS = ("matmul", "conv", "rnn")
 TRITON_VARIABLE = "TRITON_F32_DEFAULT"
-# Parents come before their children, since setting a parent overwrites them.
+# Parents come before their children. A child that is "none" follows its parent.
 _KEYS = ["generic.all", *(f"{backend}.{op}" for backend in ("cuda", "mkldnn") for op in ("all", *KINDS))]
+_PARENTS = [key for key in _KEYS if key.endswith(".all")]
+_CUDNN = ("cuda.conv", "cuda.rnn")
 _HALF = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction", "allow_fp16_accumulation")
 _SETTERS = ("_set_float32_matmul_precision", "_set_cublas_allow_tf32", "_set_cudnn_allow_tf32")
 _C: Any = torch._C
 _get_cudnn = _C._get_cudnn_allow_tf32
+_put_unseen = _C._set_fp32_precision_setter
 
 # The precisions of conv and rnn, while we hold them apart.
 _split: tuple[str, str] | None = None
+# Those of `_CUDNN` that the program has never set.
+_unset: set[str] = set()
+
+
+def _get(key: str) -> str:
+    return str(_C._get_fp32_precision_getter(*key.split(".")))
+
+
+def _put(key: str, value: str) -> None:
+    _C._set_fp32_precision_setter(*key.split("."), value)
 
 
 def allowed(kind: str) -> bool:
@@ -36,7 +49,7 @@ def settings() -> dict[str, Any]:
             found[name] = get()
         except RuntimeError:
             found[name] = None
-    found |= {key: _C._get_fp32_precision_getter(*key.split(".")) for key in _KEYS}
+    found |= {key: _get(key) for key in _KEYS}
     return found | {name: getattr(torch.backends.cuda.matmul, name) for name in _HALF}
 
 
@@ -51,8 +64,8 @@ def apply(wanted: Mapping[str, Any]) -> None:
         _C._set_cudnn_allow_tf32(wanted["cudnn_allow_tf32"])
     for key in _KEYS:
         # One that only follows its parent must go on doing so.
-        if key in wanted and _C._get_fp32_precision_getter(*key.split(".")) != wanted[key]:
-            _C._set_fp32_precision_setter(*key.split("."), wanted[key])
+        if key in wanted and _get(key) != wanted[key]:
+            _put(key, wanted[key])
     _set_half({name: wanted[name] for name in _HALF if name in wanted})
 
 
@@ -62,6 +75,67 @@ def _set_half(wanted: Mapping[str, bool]) -> None:
             setattr(torch.backends.cuda.matmul, name, value)
 
 
+def _stored() -> dict[str, Any]:
+    """`settings` as PyTorch stores them. Its getters answer with a parent's value, or raise, so look behind them."""
+    found = settings()
+    hidden = None in found.values()
+    if not hidden and all(found[key] == "none" for key in _PARENTS):
+        return found
+    for key in _KEYS:
+        found[key] = _get(key)
+        if key in _PARENTS:
+            _put_unseen(*key.split("."), "none")
+    if hidden:
+        for key in ("cuda.matmul", "mkldnn.matmul", *_CUDNN):
+            _put_unseen(*key.split("."), "ieee")
+        found["float32_matmul_precision"] = torch.get_float32_matmul_precision()
+        # Now it raises only if it is on.
+        found["cudnn_allow_tf32"] = settings()["cudnn_allow_tf32"] is None
+    for key in _KEYS:
+        _put_unseen(*key.split("."), _as_if_unset() if key in _unset else found[key])
+    return found
+
+
+def _as_if_unset() -> str:
+    return "tf32" if _get("cuda.all") == "none" else "none"
+
+
+def _leave_unset(keys: Collection[str]) -> None:
+    for key in keys:
+        _put(key, _as_if_unset())
+    _unset.update(keys)
+
+
+@functools.cache
+def _track_unset() -> None:
+    """Since torch 2.13, conv and rnn start as "TF32 unless a parent is set". No setter brings that back, so we do."""
+    parents = {}
+    for key in _PARENTS[:2]:
+        parents[key] = _get(key)
+        _put_unseen(*key.split("."), "none")
+    on = [key for key in _CUDNN if _get(key) == "tf32"]
+    _put_unseen("cuda", "all", "ieee")
+    _unset.update(key for key in on if _get(key) == "ieee")
+    for key, value in parents.items():
+        _put_unseen(*key.split("."), value)
+    if not _unset:
+        return
+    put_new, put_old = _C._set_fp32_precision_setter, _C._set_cudnn_allow_tf32
+
+    def new(backend: str, op: str, value: str) -> None:
+        put_new(backend, op, value)
+        _unset.discard(f"{backend}.{op}")
+        if op == "all":
+            _leave_unset(tuple(_unset))
+
+    def old(value: bool) -> None:
+        put_old(value)
+        _unset.clear()
+
+    _C._set_fp32_precision_setter = new
+    _replace_cudnn_switch("set", old)
+
+
 class State(NamedTuple):
     switches: dict[str, Any]
     triton: str | None
@@ -69,12 +143,25 @@ class State(NamedTuple):
 
     @classmethod
     def current(cls) -> "State":
-        return cls(settings(), os.environ.get(TRITON_VARIABLE), _split)
+        _track_unset()
+        return cls(_stored() | dict.fromkeys(_unset, "unset"), os.environ.get(TRITON_VARIABLE), _split)
 
     def restore(self) -> None:
         global _split
         _split = None
-        apply(self.switches)
+        wanted, now = self.switches, self.current().switches
+        if wanted != now:
+            # The old switches first, since they overwrite the new ones.
+            if wanted["float32_matmul_precision"] != now["float32_matmul_precision"]:
+                torch.set_float32_matmul_precision(wanted["float32_matmul_precision"])
+            if wanted["cudnn_allow_tf32"] != now["cudnn_allow_tf32"]:
+                _C._set_cudnn_allow_tf32(wanted["cudnn_allow_tf32"])
+            for key in _KEYS:
+                if wanted[key] == "unset":
+                    _leave_unset([key])
+                else:
+                    _put(key, wanted[key])
+            _set_half({name: wanted[name] for name in _HALF})
         _split = self.split
         _set_triton(self.triton)
 
