@@ -195,8 +195,8 @@ def test_a_script_that_fails_still_gets_its_audit(tmp_path):
     done = precision_command(tmp_path, code)
     assert done.returncode == 2 and "ZeroDivisionError" in done.stderr
     assert "allowed for matmul by a script.py:2" in done.stdout and "ended with status 1" in done.stdout
-    done = precision_command(tmp_path, "")
-    assert done.returncode == 2 and done.stdout.startswith("No float32")
+    done = precision_command(tmp_path, "import os, torch\ntorch.eye(9) @ torch.eye(9)\nos._exit(0)")
+    assert done.returncode == 2 and "its findings are lost" in done.stdout
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -151,3 +151,8 @@ def test_a_mode_that_cannot_start_stops_the_script():
 def test_mistakes_exit_2_with_a_message(tmp_path, arguments, variables, message):
     done = start(RUN, *arguments, cwd=tmp_path, **variables)
     assert (done.returncode, done.stdout) == (2, "") and message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_program_given_as_a_script_is_refused_with_the_remedy():
+    done = subprocess.run([sys.executable, "-m", "samebits", "run", sys.executable], capture_output=True, text=True)
+    assert done.returncode == 2 and f"Write `-- {sys.executable} ...`" in done.stderr

@@ -14,6 +14,8 @@ from samebits.errors import SettingError
 from samebits.mode.launch import handover
 from samebits.mode.launch.command import Command
 
+_LOST = "A process was killed or called os._exit, so its findings are lost."
+
 
 def audit_command(
     command: Command, every: int | None, stop_after: int | None, quiet: bool
@@ -46,7 +48,7 @@ def _joined(files: list[Path]) -> PrecisionAudit:
         try:
             found = json.loads(file.read_text())
         except ValueError:
-            audit.notes.append("A process was ended while it wrote its findings, which are left out.")
+            audit.notes += [] if _LOST in audit.notes else [_LOST]
             continue
         audit.device = audit.device or found["device"]
         audit.notes += [note for note in found["notes"] if note not in audit.notes]

@@ -78,4 +78,6 @@ def _audit_this_process() -> None:
     if plan["stop_after"] is not None:
         register_optimizer_step_post_hook(after_step)
     os.register_at_fork(after_in_child=lambda: setattr(interception, "auditor", None))
+    # Left empty if the process never gets to its exit handlers.
+    Path(plan["folder"], f"{pid}.json").touch()
     atexit.register(finish)

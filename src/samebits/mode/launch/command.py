@@ -29,6 +29,8 @@ def resolve(words: Sequence[str]) -> Command:
         if not os.path.exists(words[0]):
             hint = f"To run the program of that name, write `-- {words[0]} ...`." if _find(words[0]) else ""
             raise SettingError(f"There is no script {words[0]!r} in {os.getcwd()}. {hint}".strip())
+        if _is_binary(words[0]):
+            raise SettingError(f"{words[0]!r} is a program and no Python script. Write `-- {words[0]} ...`.")
         return Command([sys.executable, *words], words[0])
     name, *arguments = words[1:]
     program = _find(name)
@@ -39,6 +41,14 @@ def resolve(words: Sequence[str]) -> Command:
     if re.fullmatch(r"python[\d.t]*", os.path.basename(name)):
         _refuse_isolation(arguments)
     return Command([program, *arguments], next((word for word in arguments if word.endswith(".py")), None))
+
+
+def _is_binary(path: str) -> bool:
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return False
+    with open(path, "rb") as file:
+        # Linux's and macOS's. Python can run other binary files, such as zip archives.
+        return file.read(4) in (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
 
 
 def _find(name: str) -> str | None:
