@@ -100,6 +100,16 @@ def test_no_false_identical(diff_of, run):
     assert diff_of(run).verdict == "different"
 
 
+def test_a_last_change_to_the_weights_in_one_run_is_a_difference(diff_of):
+    def run(second):
+        training = Training()
+        training.step(0)
+        if second:  # last change
+            training.model[0].weight.data.clamp_(-0.1, 0.1)
+
+    assert diff_of(run).cause.line == line_of("last change")
+
+
 def test_a_write_behind_torchs_back_is_seen_in_a_result(diff_of):
     def run(second):
         x = torch.zeros(10_000)

@@ -77,6 +77,7 @@ class _Walk:
         self.raw_kernels: list[tuple[Event, int]] = []
         # The last gap, if nothing has matched since.
         self.open_gap: Difference | None = None
+        self.last_write: Difference | None = None
         # Batches and results that only one run had after the last step, by their point of the program.
         self.last_readings: dict[str, Difference] = {}
 
@@ -129,7 +130,7 @@ class _Walk:
         if uneven := [found for key, found in self.last_readings.items() if key in shared]:
             return uneven[0]
         # With no steps there are no weights to show that the last ops changed nothing.
-        return None if self.pair.a.steps or self.cut_short else self.open_gap
+        return self.last_write if self.pair.a.steps or self.cut_short else self.open_gap
 
     @property
     def cut_short(self) -> bool:
@@ -155,7 +156,11 @@ class _Walk:
             self.gaps = [*self.gaps[-7:], Gap(gap.a[:256], gap.b[:256])]
         self.open_gap = self.difference(event)
         if event.step == min(self.pair.steps) and not setting_up:
+            weights = {value.type for form in self.totals if form.kind == "weights" for value in form.outputs}
             for each in gap.a + gap.b:
+                # What may be a last change to the weights, which no digest of them follows.
+                if "_." in each.form.name and weights & {value.type for value in each.form.outputs}:
+                    self.last_write = self.last_write or self.open_gap
                 if reads_values(each.form):
                     self.last_readings.setdefault(each.form.key, self.open_gap)
         trains = any(each.form.kind == "weights" for each in gap.a + gap.b)
