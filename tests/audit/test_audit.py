@@ -86,7 +86,9 @@ def test_every_kind_is_measured_in_both_passes_and_no_result_changes(device):
             assert row.samples == row.calls and (row.seconds_saved is None) == (device == "cpu")
         for place in (("Network.depthwise", "conv"), ("Network.attention", "attention")):
             row = rows[*place, phase]
-            assert row.allowed and not row.used and row.error < 1e-5, row
+            assert row.allowed and not row.used and row.error == row.error_ieee, row
+            # In full float32, the GPU's fused attention has an error of 1.2e-5 in this backward pass.
+            assert row.error < (2e-5 if (device, place[1], phase) == ("cuda", "attention", "backward") else 1e-5), row
     assert rows["Network.conv", "conv", "backward"].calls == 2
     assert not [advice for advice in audit.advice if advice.action == "pin"]
     assert str(audit).startswith("EMULATED") == (device == "cpu")
