@@ -8,7 +8,8 @@ demo: $(READY)
 	$(BIN)/python examples/gnn_demo.py
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

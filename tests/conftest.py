@@ -32,3 +32,11 @@ def restored_precision():
     before = tf32.State.current()
     yield
     before.restore()
+
+
+@pytest.fixture(autouse=True)
+def stock_functions():
+    """Importing PyTorch Geometric replaces these, with ones that refuse 0-dim tensors."""
+    before = torch.index_select, torch.select
+    yield
+    torch.index_select, torch.select = before

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -21,14 +22,18 @@ CHECK = [sys.executable, "-m", "samebits", "check"]
 
 
 @pytest.fixture
-def check(tmp_path):
+def temporary():
+    """Not under tmp_path, which can be too long for the sockets of a loader's workers."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+def check(tmp_path, temporary):
     def check(*words):
         environ = {name: value for name, value in os.environ.items() if name != "PYTHONHASHSEED"}
-        (tmp_path / "tmp").mkdir(exist_ok=True)
         command = [*CHECK, "--json", *map(str, words)]
-        done = subprocess.run(
-            command, cwd=tmp_path, env=environ | {"TMPDIR": str(tmp_path / "tmp")}, capture_output=True
-        )
+        done = subprocess.run(command, cwd=tmp_path, env=environ | {"TMPDIR": str(temporary)}, capture_output=True)
         assert done.stdout, done.stderr.decode()
         found = json.loads(done.stdout)
         assert done.returncode == ["identical", "different", "inconclusive"].index(found["verdict"])
@@ -99,11 +104,11 @@ def test_a_fault_is_traced_to_its_rank(check):
     assert "reached rank 0 through c10d.allreduce_" in found["notes"][0]
 
 
-def test_no_false_alarm_and_nothing_left_behind(check, tmp_path):
+def test_no_false_alarm_and_nothing_left_behind(check, temporary):
     found = check("--runs", "2", "--vary", "threads,workers", "--vary", "listing", SCRIPTS / "harmless.py")
     assert (found["verdict"], found["cause"], found["compared"]["steps"]) == ("identical", None, 8), found
     assert found["varied"] == ["workers", "listing", "hashseed"] and "threads" in found["not_varied"]
-    assert not list(tmp_path.glob("tmp/samebits-check-*"))
+    assert not list(temporary.glob("samebits-check-*"))
 
 
 def test_stopping_early_is_said(check, tmp_path):
@@ -137,6 +142,7 @@ if len(sys.argv) == 1:
     subprocess.Popen([sys.executable, __file__, "child"], start_new_session=True)
 elif os.fork():
     sys.exit()
+print("stuck here", flush=True)
 open(f"pid{os.getpid()}", "w").close()
 time.sleep(300)
 """
@@ -146,11 +152,12 @@ time.sleep(300)
 def test_an_interrupt_leaves_no_process_behind(tmp_path, ending):
     (tmp_path / "stubborn.py").write_text(STUBBORN)
     listen = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    with subprocess.Popen([*CHECK, "stubborn.py"], cwd=tmp_path, preexec_fn=listen) as checking:
+    with subprocess.Popen([*CHECK, "stubborn.py"], cwd=tmp_path, preexec_fn=listen, stderr=subprocess.PIPE) as checking:
         while len(list(tmp_path.glob("pid*"))) < 2 and checking.poll() is None:
             time.sleep(0.05)
         started = [psutil.Process(int(path.name[3:])) for path in tmp_path.glob("pid*")]
         checking.send_signal(ending)
+        assert b"stuck here" in checking.stderr.read()
     assert checking.returncode == 130 and len(started) == 2
     assert not [each for each in started if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
 

@@ -16,6 +16,7 @@ from triton.runtime.jit import mangle_type
 
 from samebits.kernels import digest
 from samebits.kernels.launch import OPTIONS, Kernel
+from samebits.runtime import switch
 from tests.cases import CASES
 from tests.harness import kernels_on_cpu, overridden
 
@@ -46,6 +47,8 @@ def hazards(compiled):
     return [name for name, match in found.items() if match]
 
 
+# PyTorch's CPU forward writes through indices that it gets from index_add, so that one must really run.
+@mock.patch("torch.embedding_bag", mock.patch.object(switch, "all_on_cpu", False)(torch.embedding_bag))
 def launches(names):
     seen = []
     with mock.patch.object(Kernel, "__call__", lambda *launch: seen.append(launch)), kernels_on_cpu(), overridden():
@@ -68,6 +71,6 @@ if __name__ == "__main__":
     for kernel, _, warps, *args in seen:
         compiled = compile_launch(kernel.jit, args, kernel.tensors, kernel.variables, warps, arch)
         report.setdefault(compiled.name, []).extend(hazards(compiled))
-    floats = next(arg for launch in seen for arg in launch[3:5] if arg is not None and arg.is_floating_point())
+    floats = torch.zeros(1)
     report["_control"] = hazards(compile_launch(_control, [floats, floats], 2, 2, 1, arch))
     print(json.dumps(report))

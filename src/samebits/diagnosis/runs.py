@@ -2,11 +2,13 @@
 
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from samebits.compare.text import printable
 from samebits.diagnosis import processes
 from samebits.mode import environment
 from samebits.mode.launch import plan as launch_plan
@@ -44,9 +46,13 @@ class Run(NamedTuple):
         return f"exited with status {self.status}" if self.status else None
 
     def last_output(self) -> str:
-        with self.log.open("rb") as file:
-            file.seek(max(self.log.stat().st_size - _LOG_BYTES, 0))
-            return "\n".join(file.read().decode(errors="replace").splitlines()[-_LOG_LINES:])
+        return _end_of(self.log)
+
+
+def _end_of(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(log.stat().st_size - _LOG_BYTES, 0))
+        return "\n".join(file.read().decode(errors="replace").splitlines()[-_LOG_LINES:])
 
 
 class Runner:
@@ -83,5 +89,12 @@ class Runner:
             hide_hash_seed=hidden,
             leftovers=(self._began, self._file_time()) if self.count > 1 else None,
         )
-        status = processes.run(self.command.argv, plan.environ(environ), folder / "output.log")
-        return Run(condition, Trace(folder), status, folder / "output.log")
+        log = folder / "output.log"
+        try:
+            status = processes.run(self.command.argv, plan.environ(environ), log)
+        except KeyboardInterrupt:
+            # It may say why the script seemed stuck.
+            if log.exists() and (output := _end_of(log)):
+                print(printable(f"The output of run {self.count} ends:\n{output}"), file=sys.stderr)
+            raise
+        return Run(condition, Trace(folder), status, log)

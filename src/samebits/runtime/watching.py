@@ -49,6 +49,12 @@ def in_backward() -> bool:
     return _graph_task() != -1
 
 
+def settle_numpy_tables() -> None:
+    """The compiler lists NumPy's functions twice, each on first use. Both lists must date from before our hooks."""
+    sys.modules["torch._dynamo.trace_rules"]._numpy_function_ids()
+    sys.modules["torch._dynamo.variables.misc"].get_np_to_tnp_map()
+
+
 class Watcher(DispatchMode):
     """A mode that leaves compiled code compiled, and doesn't import the compiler."""
 

@@ -1,6 +1,7 @@
 """Random generators: who seeds them, and who draws from them in which thread."""
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -194,6 +195,10 @@ def _watch_numpy(random: Any) -> None:
 
         return call
 
+    if "torch._dynamo" in sys.modules:
+        from samebits.runtime.watching import settle_numpy_tables
+
+        settle_numpy_tables()
     entropy.intercept_numpy(random, lambda: unseeded("numpy"))
     _watch_functions("numpy", random, random.mtrand._rand)
     wrap(random, "seed", seeding(is_global=True))
