@@ -51,8 +51,9 @@ def in_backward() -> bool:
 
 def settle_numpy_tables() -> None:
     """The compiler lists NumPy's functions twice, each on first use. Both lists must date from before our hooks."""
-    sys.modules["torch._dynamo.trace_rules"]._numpy_function_ids()
-    sys.modules["torch._dynamo.variables.misc"].get_np_to_tnp_map()
+    # They are missing while the compiler's own import brings NumPy's generators in, and then come after our hooks.
+    for module, name in (("trace_rules", "_numpy_function_ids"), ("variables.misc", "get_np_to_tnp_map")):
+        getattr(sys.modules.get(f"torch._dynamo.{module}"), name, bool)()
 
 
 class Watcher(DispatchMode):
