@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from samebits.compare import environments, traces
 from samebits.compare.conclusion import conclude
-from samebits.compare.explain import clues_of, suspects_of
+from samebits.compare.explain import clues_of
 from samebits.compare.result import DiffResult
 from samebits.compare.suspect import Suspect
 from samebits.compare.text import counted, short_path
@@ -163,7 +163,7 @@ class Check:
             fallback = Suspect(
                 "threads", experiments.difference.form.site, "got values that depend on the thread count"
             )
-            suspect = next((each for each in suspects_of(found) if each.kind == "threads"), fallback)
+            suspect = next((each for each in experiments.suspects if each.kind == "threads"), fallback)
         else:
             return None
         again = self.runner.run(f"with other {what} again", run.condition, experiments.plan)

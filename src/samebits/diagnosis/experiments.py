@@ -61,18 +61,19 @@ class Experiments:
     @property
     def racy(self) -> bool:
         """Whether two runs might match by luck."""
-        return any(suspect.pin in _RACES or _gathers(suspect) for suspect in suspects_of(self.found))
+        return any(suspect.pin in _RACES or _gathers(suspect) for suspect in self.suspects)
 
     @property
     def runs(self) -> int:
         """How many must match for a cure to count. A fault with few outcomes, as a coin's, often repeats by luck."""
         if self._matched_once or self.difference.changes is None or self.difference.gaps:
             return 4
-        return 2 + (self.racy or sum(bool(suspect.pin) for suspect in suspects_of(self.found)) > 1)
+        return 2 + (self.racy or sum(bool(suspect.pin) for suspect in self.suspects) > 1)
 
     def _aim(self, found: Comparison) -> None:
         assert found.difference is not None
         self.found, self.difference, step = found, found.difference, found.difference.step
+        self.suspects = suspects_of(found)
         if step is not None:
             horizon = min(step + _STEPS_AFTER, self._limit or step + _STEPS_AFTER)
             self.plan = self.plan._replace(stop_after=horizon)
@@ -124,13 +125,13 @@ class Experiments:
 
     def _look_past_memory(self) -> Finding | None:
         """Zeroing uninitialised memory cured nothing. With it zeroed, what wrote there or read it comes into view."""
-        pins = _pins([suspect for suspect in suspects_of(self.found) if suspect.kind == "uninitialised"])
+        pins = _pins([suspect for suspect in self.suspects if suspect.kind == "uninitialised"])
         plan = self.plan._replace(pins=self.plan.pins + pins)
         return self._test_suspects() if pins and self._look_again("with that memory zeroed", plan) else None
 
     def _try_one_at_a_time(self) -> Finding | None:
         """It would hide any other race too, so it comes after their own experiments."""
-        suspect = next((each for each in suspects_of(self.found) if _gathers(each)), None)
+        suspect = next((each for each in self.suspects if _gathers(each)), None)
         if suspect is None or not self._goes_with([suspect._replace(pin="serial")]):
             return None
         return self._confirmed(suspect._replace(pin="serial"), "the difference is gone")
@@ -138,7 +139,7 @@ class Experiments:
     def _try_one_hash_seed(self) -> Finding | None:
         """For a set that is walked where we can't see it, as inside a library."""
         first, second = (condition.hash_seed for condition in self.conditions)
-        likeliest = next((each for each in suspects_of(self.found) if not each.pin), None)
+        likeliest = next((each for each in self.suspects if not each.pin), None)
         if first == second or self.conditions[0].launcher is not None or (likeliest and likeliest.replay):
             return None
         found = self.rerun("with one hash seed", self.plan, runs=3, hash_seed=first or 0, pass_on_hash_seed=True)
@@ -155,7 +156,7 @@ class Experiments:
         return Finding(self.found, suspect, True, ["Confirmed: runs with one hash seed match, and with two differ."])
 
     def _test_suspects(self) -> Finding | None:
-        suspects = [suspect for suspect in suspects_of(self.found) if _key(suspect) not in self._tried]
+        suspects = [suspect for suspect in self.suspects if _key(suspect) not in self._tried]
         for suspect in [suspect for suspect in suspects if suspect.replay][:2]:
             if (finding := self._replay(suspect)) is not None:
                 return finding
@@ -166,7 +167,7 @@ class Experiments:
         if self._goes_with(pinnable[:1]):
             return self._confirmed(pinnable[0], "the difference is gone")
         # Two faults may feed one tensor, so that neither cures it alone.
-        everything = [suspect for suspect in suspects_of(self.found) if suspect.pin and suspect.site]
+        everything = [suspect for suspect in self.suspects if suspect.pin and suspect.site]
         if len(everything) > 1 and self._goes_with(everything):
             for suspect in [*pinnable[1:_MOST_SUSPECTS], pinnable[0]]:
                 if self._goes_with([other for other in everything if other != suspect]) is False:
@@ -218,8 +219,7 @@ class Experiments:
         return Finding(self.found, suspect, True, evidence, probed.get("reproducer"))
 
     def _likeliest(self) -> Finding:
-        suspects = suspects_of(self.found)
-        left = [suspect for suspect in suspects if _key(suspect) not in self._acquitted]
+        left = [suspect for suspect in self.suspects if _key(suspect) not in self._acquitted]
         finding = Finding(self.found, next(iter(left), None))
         if finding.suspect is not None and finding.suspect.replay and self._replayed:
             finding.evidence.append(f"Replayed in one process on its saved inputs: {self._replayed}.")

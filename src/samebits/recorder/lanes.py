@@ -13,7 +13,8 @@ from samebits.recorder.places import Place
 from samebits.recorder.schemas import Schema
 from samebits.recorder.session import FormRow, ValueRow
 from samebits.recorder.watch import arrays, torch_draws
-from samebits.runtime.watching import address_of, next_node_number, running_node_number
+from samebits.runtime.graphs import next_node_number
+from samebits.runtime.watching import address_of, running_node_number
 from samebits.trace.model import LOOSE
 
 if TYPE_CHECKING:

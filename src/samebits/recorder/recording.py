@@ -22,6 +22,7 @@ from samebits.recorder.session import Session
 from samebits.recorder.tallies import Tallies
 from samebits.recorder.watch import arrays, modules, torch_draws
 from samebits.runtime import generators, inspection, tf32, watching
+from samebits.runtime.dispatch import untraced
 from samebits.runtime.flags import Flags
 from samebits.version import NUMERICS_VERSION, __version__
 
@@ -46,7 +47,7 @@ class Mode(watching.Watcher):
         return recorder.lane().run(schema, args, kwargs)
 
 
-watching.untraced(Mode.__torch_dispatch__)
+untraced(Mode.__torch_dispatch__)
 
 
 class Recorder:

@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 
 from samebits.runtime.dispatch import DispatchMode
-from samebits.runtime.dispatch import untraced as untraced
 
 # As they are before any hook of ours.
 address_of: Callable[[Tensor], int] = torch._C.TensorBase.data_ptr
 as_list: Callable[[Tensor], Any] = torch._C.TensorBase.tolist
 
-next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 _current_node: Callable[[], Any] = torch._C._current_autograd_node  # type: ignore[attr-defined]
 _graph_task: Callable[[], int] = torch._C._current_graph_task_id
 # Whether a tensor stands for others inside `vmap`, `grad` or another of torch.func's transforms.

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.modules import module as hooks
 
 from samebits.recorder import places, state
-from samebits.runtime.watching import untraced
+from samebits.runtime.dispatch import untraced
 
 _handles: list[Any] = []
 
