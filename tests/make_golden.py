@@ -11,7 +11,7 @@ if __name__ == "__main__":
     path = Path(__file__).with_name("golden.json")
     old = json.loads(path.read_text())
     with overridden():
-        digests = {case.name: digest(case()) for case in CASES}
+        digests = {case.name: digest(case()) for case in CASES if case.portable}
     changed = [name for name, value in digests.items() if old["digests"].get(name, value) != value]
     if changed and old["numerics_version"] == NUMERICS_VERSION:
         raise SystemExit(f"The bits of {changed} changed. If that is meant, raise NUMERICS_VERSION.")

@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 
 from tests.cases import CASES
 from tests.harness import assert_same_bits, digest, kernels_on_cpu, overridden
@@ -10,6 +11,15 @@ from tests.reference.test_cases import GOLDEN
 
 pytest.importorskip("triton")
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+
+
+def assert_matches(case, actual, expected):
+    if case.portable:
+        return assert_same_bits(actual, expected)
+    # The same order of operations, with another library's exp, log or matrix product.
+    eps, scale = torch.finfo(expected.dtype).eps, float(expected[expected.isfinite()].abs().max())
+    lost = 16 * min(eps, torch.finfo(torch.float32).eps) * scale
+    torch.testing.assert_close(actual.cpu(), expected, rtol=eps, atol=lost, equal_nan=True)
 
 
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="the GPU runs these kernels instead")
@@ -21,7 +31,7 @@ def test_interpreted(case):
     with overridden(fill_memory=True) as ran, kernels_on_cpu():  # so that reading unwritten scratch shows
         actual = case()
     assert ran[case.path]
-    assert_same_bits(actual, expected)
+    assert_matches(case, actual, expected)
 
 
 @pytest.mark.gpu
@@ -30,9 +40,11 @@ def test_on_gpu(case):
     with overridden():
         expected = case()
     # Triton launches the first call, we launch the second, and the third is replayed.
+    digests = set()
     for _ in range(3):
         with overridden(fill_memory=True) as ran:
             actual = case("cuda")
         assert ran[case.path]
-        assert_same_bits(actual, expected)
-    assert digest(actual) == GOLDEN["digests"][case.name]
+        assert_matches(case, actual, expected)
+        digests.add(digest(actual))
+    assert digests == {GOLDEN["digests"][case.name] if case.portable else digest(actual)}

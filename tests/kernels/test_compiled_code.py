@@ -14,12 +14,6 @@ from tests.cases import CASES
 
 pytest.importorskip("triton")
 
-# Every branch of every kernel at least once. sm_90 gets all cases.
-SAMPLE = [
-    "rows bf16", "rows, many", "rows f64 alpha", "mean rows", "amax small", "small bf16 alpha", "bins bf16 alpha",
-    "integers", "last element", "last element far apart", "csc times vector", "csr times matrix", "select rows",
-]  # fmt: skip
-
 
 def every_kernel():
     from samebits import kernels
@@ -31,7 +25,7 @@ def every_kernel():
 
 @pytest.mark.parametrize("arch", [80, 90, 120])
 def test_no_float_atomics_or_inexact_instructions(arch):
-    names = [case.name for case in CASES] if arch == 90 else SAMPLE
+    names = [case.name for case in CASES if case.sample or arch == 90]
     done = subprocess.run(
         [sys.executable, "-m", "tests.kernels.compile_ahead", str(arch), *names],
         env={**os.environ, "TRITON_INTERPRET": "0"},

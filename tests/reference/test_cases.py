@@ -43,7 +43,7 @@ def test_matches_pytorch_in_float64(case):
         assert torch.equal(wide[zero].signbit(), exact[zero].signbit())
 
 
-@each_case
+@pytest.mark.parametrize("case", [case for case in CASES if case.portable], ids=lambda case: case.name)
 def test_golden_digest(case):
     with overridden():
         assert digest(case()) == GOLDEN["digests"][case.name], "bits changed: raise NUMERICS_VERSION"
@@ -51,4 +51,4 @@ def test_golden_digest(case):
 
 def test_golden_digests_belong_to_this_numerics_version():
     assert GOLDEN["numerics_version"] == NUMERICS_VERSION
-    assert sorted(GOLDEN["digests"]) == sorted(case.name for case in CASES)
+    assert sorted(GOLDEN["digests"]) == sorted(case.name for case in CASES if case.portable)

@@ -1,79 +1,21 @@
-"""The table of ATen ops that reach our kernels while the switch is on."""
+"""Registers the table of overrides, and passes each call to our kernel or to PyTorch's."""
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from samebits.errors import UnsupportedError
-from samebits.mode import adapters
-from samebits.mode.adapters import Adapter, Lower
-from samebits.ops import embeddings, lowering
+from samebits.mode.launch.imports import after_import
+from samebits.mode.tables import TABLE
+from samebits.mode.tables.entry import DENSE, Override
 from samebits.ops.sparse_product import one_is_sparse
 from samebits.runtime import dispatch, switch
 from samebits.runtime.replay import replayed
-
-_DENSE, _COO, _COMPRESSED = "", "Sparse", "SparseCsr"
-
-
-class Override(NamedTuple):
-    op: str  # the name in reports
-    schema: str
-    adapter: Adapter
-    layout: str = _DENSE
-    # "always" where PyTorch's CPU kernel varies or refuses too, "never" where it has none.
-    on_cpu: Literal["always", "in tests", "never"] = "in tests"
-    replay: bool = True  # False where most calls are declined, and declining must be quick
-
-
-def _forms(op: str, lower: Lower, functional: str = "", out: str = ".out") -> Iterator[Override]:
-    yield Override(op, f"{op}{functional}", adapters.functional(lower))
-    yield Override(op, f"{op}_{functional}", adapters.in_place(lower))
-    yield Override(op, f"{op}{out}", adapters.into_out(lower))
-
-
-TABLE = (
-    *_forms("index_add", lowering.index_add),
-    *_forms("index_copy", lowering.index_copy),
-    *_forms("index_reduce", lowering.index_reduce),
-    *_forms("scatter", lowering.scatter, ".src", ".src_out"),
-    *_forms("scatter", lowering.scatter, ".reduce", ".reduce_out"),
-    *_forms("scatter_add", lowering.scatter_add),
-    *_forms("scatter_reduce", lowering.scatter_reduce, ".two", ".two_out"),
-    Override("index_put", "_index_put_impl_", adapters.in_place(adapters.lower_index_put)),
-    Override("put", "put_", adapters.put_, on_cpu="always"),
-    Override("index_select", "index_select", adapters.index_select, replay=False),
-    Override("gather", "gather", adapters.gather, replay=False),
-    Override("embedding_backward", "embedding_dense_backward", adapters.segment_sum(embeddings.embedding_backward)),
-    Override(
-        "embedding_bag_backward",
-        "_embedding_bag_dense_backward",
-        adapters.segment_sum(embeddings.embedding_bag_backward),
-    ),
-    *(
-        Override("sparse_mm", schema, adapter, layout)
-        for layout in (_COO, _COMPRESSED)
-        for schema, adapter in (
-            ("mv", adapters.mv),
-            ("mm", adapters.mm),
-            ("mm.out", adapters.mm),
-            ("addmm", adapters.addmm),
-            ("addmm.out", adapters.addmm),
-        )
-    ),
-    Override("sparse_mm", "addmm_", adapters.addmm_, _COO),
-    Override("sparse_mm", "hspmm", adapters.hspmm, _COO, replay=False),
-    Override("sparse_mm", "hspmm.out", adapters.hspmm, _COO, replay=False),
-    Override("sparse_mm", "addmv.out", adapters.addmv, _COMPRESSED),
-    Override("sparse_mm", "bmm", partial(adapters.mm, rank=3), _COO),
-    Override("sparse_mm", "bmm.out", partial(adapters.mm, rank=3), _COO),
-    Override("sparse_mm", "bmm.out", partial(adapters.mm, rank=3), _COMPRESSED, "never"),
-    Override("sparse_mm", "baddbmm.out", partial(adapters.addmm, rank=3), _COMPRESSED, "never"),
-)
 
 
 class _Thread(threading.local):
@@ -93,8 +35,18 @@ def install() -> None:
             for device, wanted in (("CUDA", torch.backends.cuda.is_built()), ("CPU", on_cpu)):
                 key, always = entry.layout + device, device == "CUDA" or entry.on_cpu == "always"
                 if wanted and (entry.schema, key) not in _installed:
-                    dispatch.override(entry.schema, key, partial(_kernel, entry, device, always))
                     _installed.add((entry.schema, key))
+                    _register(entry.schema, key, partial(_kernel, entry, device, always))
+
+
+def _register(schema: str, key: str, wrap: Callable[[dispatch.Kernel], dispatch.Kernel]) -> None:
+    def register(*_: object) -> None:
+        # Releases and builds differ in the ops that they have.
+        if dispatch.has_kernel(schema, key):
+            dispatch.override(schema, key, wrap)
+
+    package, other, _ = schema.partition("::")
+    after_import(package, register) if other else register()
 
 
 def _kernel(entry: Override, device: str, always: bool, native: Callable[..., Any]) -> Callable[..., Any]:
@@ -113,7 +65,7 @@ def _kernel(entry: Override, device: str, always: bool, native: Callable[..., An
             return served[0]
         # PyTorch raises for bad arguments. Under its flag a dense op then repeats or raises; a sparse one may not.
         result = native(keys, *args, **options)
-        if entry.layout != _DENSE:
+        if entry.layout != DENSE:
             _refuse_sparse_by_dense(entry.schema, args)
         return result
 

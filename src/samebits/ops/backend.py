@@ -18,6 +18,16 @@ def backend_for(tensor: Tensor) -> Any:
     return _gpu_backend(tensor.get_device()) if tensor.is_cuda else reference
 
 
+def family(name: str, tensor: Tensor) -> Any:
+    """The module of that name in `backend_for(tensor)`. A process imports only the families that it uses."""
+    return _family(backend_for(tensor).__name__, name)
+
+
+@cache
+def _family(package: str, name: str) -> Any:
+    return import_module(f"{package}.{name}")
+
+
 @cache
 def _gpu_backend(device: int) -> Any:
     if find_spec("triton") is None:

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 
-__all__ = ["DispatchMode", "current_device", "current_stream", "override", "overrides_removed", "shares_storage"]
+__all__ = ["DispatchMode"]
 
 Kernel = Callable[..., Any]
 
 # Dropping a Library removes its kernels, which can crash a thread that is running one.
-_library = torch.library.Library("aten", "IMPL")
+_libraries: dict[str, torch.library.Library] = {}
 _kernels: dict[tuple[str, str], Kernel] = {}
 
 shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
@@ -31,13 +31,24 @@ def untraced(function: Callable[..., Any]) -> None:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
-def override(name: str, key: str, wrap: Callable[[Kernel], Kernel]) -> None:
-    """Replace the kernel of `aten::name` at a dispatch key, for good, with `wrap(the kernel that was there)`.
+def _qualified(name: str) -> str:
+    return name if "::" in name else f"aten::{name}"
 
-    Both kernels take the dispatch key set as their first argument.
+
+def has_kernel(name: str, key: str) -> bool:
+    qualified = _qualified(name)
+    return torch._C._dispatch_has_kernel(qualified) and torch._C._dispatch_has_computed_kernel_for_dispatch_key(
+        qualified, key
+    )
+
+
+def override(name: str, key: str, wrap: Callable[[Kernel], Kernel]) -> None:
+    """Replace an op's kernel at a dispatch key, for good, with `wrap(the kernel that was there)`.
+
+    The op is ATen's unless it names its library. Both kernels take the dispatch key set as their first argument.
     """
     # Through the dispatcher, an earlier Python kernel would lead back to the latest one under a dispatch mode.
-    kernel = wrap(_kernels.get((name, key)) or torch.library.get_kernel(f"aten::{name}", key).call_boxed)
+    kernel = wrap(_kernels.get((name, key)) or torch.library.get_kernel(_qualified(name), key).call_boxed)
     untraced(kernel)
     _kernels[name, key] = kernel
     _register([(name, key)])
@@ -47,16 +58,18 @@ def _register(places: Iterable[tuple[str, str]]) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
         for name, key in places:
-            _library.impl(name, _kernels[name, key], key, with_keyset=True, allow_override=True)
+            library = _qualified(name).partition("::")[0]
+            if library not in _libraries:
+                _libraries[library] = torch.library.Library(library, "IMPL")
+            _libraries[library].impl(name, _kernels[name, key], key, with_keyset=True, allow_override=True)
 
 
 @contextmanager
 def overrides_removed() -> Iterator[None]:
     """Stock PyTorch, without even the cost of passing calls on. For benchmarks: no other thread may be running ops."""
-    global _library
-    _library._destroy()
+    while _libraries:
+        _libraries.popitem()[1]._destroy()
     try:
         yield
     finally:
-        _library = torch.library.Library("aten", "IMPL")
         _register(_kernels)

@@ -1,96 +1,38 @@
-"""Small calls that between them reach every kernel and branch. All four test tiers run them."""
+"""Scatters, embeddings and sparse products."""
 
-import hashlib
-from collections.abc import Callable
-from typing import NamedTuple
-
-import numpy as np
 import torch
 
-aten = torch.ops.aten
-F32, F64, F16, BF16, C64 = torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64
-
-
-class Draw:
-    """Inputs from a hash, so that golden digests don't depend on any library's generator or on the CPU."""
-
-    def __init__(self, name, device="cpu", wide=False):
-        self.name, self.device, self.wide, self.calls = name, device, wide, 0
-
-    def _words(self, *shape):
-        self.calls += 1
-        raw = hashlib.shake_128(f"{self.name}/{self.calls}".encode()).digest(4 * int(np.prod(shape)))
-        return torch.from_numpy(np.frombuffer(raw, "<u4").astype(np.int64)).view(shape)
-
-    def values(self, *shape, dtype=F32, near_one=False, special=False):
-        if dtype.is_complex:
-            part = dtype.to_real()
-            return torch.complex(self.values(*shape, dtype=part), self.values(*shape, dtype=part))
-        words = self._words(*shape)
-        if not dtype.is_floating_point:
-            return (words % 5 == 0 if dtype == torch.bool else words % 15 - 7).to(dtype).to(self.device)
-        x = (words - 2**31).double() / 2**29 / (1 << self._words(*shape) % 20)
-        x = 1 + x / 64 if near_one else x
-        if special:
-            info = torch.finfo(dtype)
-            odd = [torch.nan, torch.inf, -torch.inf, info.tiny / 4, -info.tiny / 2, 0.0, *[-0.0] * 10]
-            pick = self._words(*shape) % special
-            x = torch.where(pick < len(odd), torch.tensor(odd, dtype=F64)[pick % len(odd)], x)
-        x = x.to(dtype if dtype == F64 else F32).to(dtype)
-        return x.to(self.device, F64 if self.wide else dtype)
-
-    def index(self, *shape, size, skewed=True, dtype=torch.int64):
-        picked = self._words(*shape) % size
-        if skewed:  # a third of the terms meet in a few rows, which makes segments of several chunks
-            picked = torch.where(self._words(*shape) % 3 == 0, picked % 2 * (size // 2), picked)
-        return picked.to(self.device, dtype)
-
-    def sparse(self, rows, columns, count, layout, dtype=F32, block=None):
-        flat = self.index(count, size=rows).cpu() * columns + self.index(count, size=columns, skewed=False).cpu()
-        flat = flat if layout == "uncoalesced" else flat.unique()
-        values = self.values(len(flat), dtype=dtype).cpu()
-        matrix = torch.sparse_coo_tensor(torch.stack([flat // columns, flat % columns]), values, (rows, columns))
-        if layout in ("csr", "csc", "bsr", "bsc"):
-            matrix = matrix.to_dense().to_sparse(layout=getattr(torch, f"sparse_{layout}"), blocksize=block)
-        return (matrix.coalesce() if layout == "coo" else matrix).to(self.device)
-
-
-class Case(NamedTuple):
-    name: str
-    path: str  # "op/mechanism" with the kernels; the references serve "small" as "segment"
-    call: Callable
-
-    def __call__(self, device="cpu", wide=False):
-        return self.call(Draw(self.name, device, wide))
-
-
-CASES = []
-
-
-def case(name, path, **options):
-    def add(fn):
-        CASES.append(Case(name, path, lambda draw: fn(draw, **options)))
-        return fn
-
-    return add
+from tests.cases.base import BF16, C64, F16, F32, F64, aten, case
 
 
 @case("rows", "index_add/segment", terms=3000, size=21, width=24)
-@case("rows bf16", "index_add/segment", terms=2000, size=9, width=300, dtype=BF16)
+@case("rows bf16", "index_add/segment", sample=True, terms=2000, size=9, width=300, dtype=BF16)
 @case("rows f16 special", "index_add/segment", terms=700, size=30, width=17, dtype=F16, special=300)
-@case("rows f64 alpha", "index_add/segment", terms=2000, size=9, width=3, dtype=F64, alpha=0.3)
+@case("rows f64 alpha", "index_add/segment", sample=True, terms=2000, size=9, width=3, dtype=F64, alpha=0.3)
 @case("rows complex alpha", "index_add/segment", terms=900, size=5, width=16, dtype=C64, alpha=0.5 - 3j)
 @case("rows int8", "index_add/segment", terms=900, size=5, width=2, dtype=torch.int8, alpha=2)
 @case("rows bool", "index_add/small", terms=60, size=40, width=2, dtype=torch.bool)
 @case("rows batched", "index_add/segment", terms=1700, size=7, width=18, outer=(2,))
-@case("rows, many", "index_add/segment", terms=4200, size=130, width=16)
+@case("rows, many", "index_add/segment", sample=True, terms=4200, size=130, width=16)
 @case("small", "index_add/small", terms=1900, size=120, width=5)
-@case("small bf16 alpha", "index_add/small", terms=90, size=19, width=130, dtype=BF16, alpha=-1.5, outer=(2,))
+@case(
+    "small bf16 alpha", "index_add/small", sample=True, terms=90, size=19, width=130, dtype=BF16, alpha=-1.5, outer=(2,)
+)
 @case("small special", "index_add/small", terms=80, size=50, width=16, special=24)
 @case("bins", "index_add/fixed_point", terms=3400, size=300, width=5)
 @case("bins special", "index_add/fixed_point", terms=17000, size=4000, width=1, special=40)
-@case("bins bf16 alpha", "index_add/fixed_point", terms=6000, size=9, width=1, dtype=BF16, alpha=0.3, outer=(3,))
-@case("integers", "index_add/integer", terms=900, size=11, width=3, dtype=torch.int64)
+@case(
+    "bins bf16 alpha",
+    "index_add/fixed_point",
+    sample=True,
+    terms=6000,
+    size=9,
+    width=1,
+    dtype=BF16,
+    alpha=0.3,
+    outer=(3,),
+)
+@case("integers", "index_add/integer", sample=True, terms=900, size=11, width=3, dtype=torch.int64)
 def _(draw, terms, size, width, outer=(), alpha=1, **kind):
     out, src = draw.values(*outer, size, width, **kind), draw.values(*outer, terms, width, **kind)
     return out.index_add_(len(outer), draw.index(terms, size=size, dtype=torch.int32), src, alpha=alpha)
@@ -118,8 +60,25 @@ def _(draw):
 
 for reduce in ("prod", "mean", "amax", "amin"):
 
-    @case(f"{reduce} rows", "index_reduce/segment", reduce=reduce, terms=1800, size=6, include_self=True)
-    @case(f"{reduce} small", "index_reduce/small", reduce=reduce, terms=70, size=40, include_self=False, special=60)
+    @case(
+        f"{reduce} rows",
+        "index_reduce/segment",
+        sample=reduce == "mean",
+        reduce=reduce,
+        terms=1800,
+        size=6,
+        include_self=True,
+    )
+    @case(
+        f"{reduce} small",
+        "index_reduce/small",
+        sample=reduce == "amax",
+        reduce=reduce,
+        terms=70,
+        size=40,
+        include_self=False,
+        special=60,
+    )
     @case(f"{reduce} int", "index_reduce/small", reduce=reduce, terms=40, size=20, include_self=True, dtype=torch.int32)
     def _(draw, reduce, terms, size, include_self, **kind):
         out, src = (draw.values(rows, 6, near_one=reduce == "prod", **kind) for rows in (size, terms))
@@ -143,9 +102,9 @@ def _(draw):
     return draw.values(16).scatter_reduce_(0, index, draw.values(900), "sum", include_self=False)
 
 
-@case("last element", "scatter/last_write", shape=(3, 700, 2), size=40)
+@case("last element", "scatter/last_write", sample=True, shape=(3, 700, 2), size=40)
 @case("last element complex", "scatter/last_write", shape=(1, 90, 1), size=40, dtype=torch.complex128)
-@case("last element far apart", "scatter/segment", shape=(2, 40, 1), size=600_000, dtype=F16)
+@case("last element far apart", "scatter/segment", sample=True, shape=(2, 40, 1), size=600_000, dtype=F16)
 def _(draw, shape, size, **kind):
     out = draw.values(shape[0], size, shape[2], **kind)
     return out.scatter_(1, draw.index(*shape, size=size), draw.values(*shape, **kind))
@@ -163,7 +122,7 @@ def _(draw, accumulate):
     return aten.index_put_(draw.values(4, 5, 3), indices, draw.values(30, 20, 5), accumulate)
 
 
-@case("select rows", "index_select/rows", expanded=False)
+@case("select rows", "index_select/rows", sample=True, expanded=False)
 @case("gather rows", "gather/rows", expanded=True)
 def _(draw, expanded):
     table, index = draw.values(50, 2, 6)[::2], draw.index(2**17 + 3, size=25)
@@ -193,8 +152,8 @@ def _(draw, mode):
 
 for layout in ("csr", "csc", "coo", "uncoalesced", "bsr", "bsc"):
 
-    @case(f"{layout} times vector", "sparse_mm/segment", layout=layout, width=())
-    @case(f"{layout} times matrix", "sparse_mm/segment", layout=layout, width=(12,))
+    @case(f"{layout} times vector", "sparse_mm/segment", sample=layout == "csc", layout=layout, width=())
+    @case(f"{layout} times matrix", "sparse_mm/segment", sample=layout == "csr", layout=layout, width=(12,))
     def _(draw, layout, width):
         block, side = (2, 3) if layout in ("bsr", "bsc") else None, 900 if width else 3600
         matrix, dense = draw.sparse(10, side, 3 * side, layout, block=block), draw.values(side, *width)

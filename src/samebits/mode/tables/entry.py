@@ -1,0 +1,17 @@
+"""One row of the table of overrides."""
+
+from typing import Literal, NamedTuple
+
+from samebits.mode.adapters import Adapter
+
+DENSE, COO, COMPRESSED = "", "Sparse", "SparseCsr"
+
+
+class Override(NamedTuple):
+    op: str  # the name in reports and in the catalog
+    schema: str  # in ATen, or as "library::name" in a library of the package of that name
+    adapter: Adapter
+    layout: str = DENSE
+    # "always" where PyTorch's CPU kernel varies or refuses too, "never" where it has none.
+    on_cpu: Literal["always", "in tests", "never"] = "in tests"
+    replay: bool = True  # False where most calls are declined, and declining must be quick
