@@ -4,6 +4,8 @@ import argparse
 import csv
 from pathlib import Path
 
+from samebits.bench import targets
+
 Line = dict[str, str]
 
 HEADER = (
@@ -56,11 +58,16 @@ def caption(line: Line) -> str:
     return f"{', '.join(parts)}. A copy reaches {number(line, 'copy_gb_per_s', '.0f')} GB/s."
 
 
-def markdown(lines: list[Line]) -> str:
+def unmeasured(target: targets.Target) -> list[str]:
+    return [target.workload, *["-"] * 4, "not measured", f"{target.ratio:g}x", "-", "-"]
+
+
+def markdown(lines: list[Line], wanted: list[targets.Target]) -> str:
     workloads: dict[str, dict[str, Line]] = {}
     for line in lines:
         workloads.setdefault(line["workload"], {})[line["variant"]] = line
     rows = [HEADER, ["---", *["---:"] * (len(HEADER) - 1)], *(cells(*each) for each in workloads.items())]
+    rows += [unmeasured(target) for target in wanted if target.workload not in workloads]
     captions = dict.fromkeys(caption(line) for line in lines)
     return "\n".join([*captions, "", *(f"| {' | '.join(row)} |" for row in rows)])
 
@@ -69,6 +76,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
     parser.add_argument("--area", help="only this area's rows")
+    parser.add_argument("--all", action="store_true", help="also list the workloads that the file has no rows for")
     options = parser.parse_args()
     try:
         reader = csv.DictReader(options.results.read_text(encoding="utf-8-sig").splitlines(), restval="")
@@ -77,9 +85,10 @@ def main() -> None:
     if missing := [column for column in NEEDED if column not in (reader.fieldnames or ())]:
         parser.error(f"{options.results} has no column {missing[0]!r}; write it with `samebits bench --csv`")
     lines = [line for line in reader if options.area in (None, line["area"])]
-    if not lines:
+    wanted = [target for target in targets.load() if options.all and options.area in (None, target.area)]
+    if not lines and not wanted:
         parser.error(f"{options.results} has no rows" + (f" in area {options.area!r}" if options.area else ""))
-    print(markdown(lines))
+    print(markdown(lines, wanted))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -166,6 +167,18 @@ def test_rows_reach_the_file_at_once_and_make_a_markdown_table(tmp_path):
     )
     assert "no rows in area 'sparse'" in table(path, "--area", "sparse").stderr
     assert "has no column 'workload'" in table(TABLE).stderr
+
+
+def test_the_table_can_list_what_was_not_measured(tmp_path):
+    path, first = tmp_path / "results.csv", targets.load()[0]
+    with path.open("w", newline="") as file:
+        files.CsvWriter(file, MACHINE).write(replace(ROW, workload=first.workload))
+    rows = table(path, "--all").stdout.splitlines()[4:]
+    assert [row.split(" | ")[0][2:] for row in rows] == [target.workload for target in targets.load()]
+    assert ["not measured" in row for row in rows] == [False] + [True] * (len(rows) - 1)
+    only = table(path, "--all", "--area", "coverage").stdout
+    assert "| histc 8M | - | - | - | - | not measured | 1.15x | - | - |" in only
+    assert "Some GPU" not in only
 
 
 @pytest.mark.gpu

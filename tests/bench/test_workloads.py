@@ -1,4 +1,6 @@
 import pkgutil
+import re
+import sys
 from importlib import import_module
 
 import pytest
@@ -7,6 +9,7 @@ import torch
 from samebits.bench import areas, targets
 from samebits.bench.workload import Inputs, build
 from samebits.check.contents import contents_of, same_bytes
+from samebits.errors import SamebitsError
 
 SMALL = Inputs(torch.device("cpu"), 0.001)
 
@@ -16,6 +19,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:Sparse", "ignore:.*in beta")
 def named(name):
     (target,) = targets.select([name])
     return target
+
+
+def package_for(target):
+    if target.workload.startswith("pyg"):
+        return "torch_geometric"
+    return "torchvision" if re.search("torchvision|roi_|deform", target.workload) else None
 
 
 def test_targets_and_builders_match():
@@ -29,15 +38,23 @@ def test_targets_and_builders_match():
 
 @pytest.mark.parametrize("target", targets.load(), ids=lambda target: target.workload)
 def test_workload_yields_values_and_keeps_no_state(target):
-    if target.workload.startswith("pyg"):
-        pytest.importorskip("torch_geometric")
+    if package := package_for(target):
+        pytest.importorskip(package)
     case = build(target, SMALL)
     arguments = [case.to_compile] if case.to_compile else []
     first, second = (contents_of(case.call(*arguments)).clone().tensors for _ in range(2))
     assert any(tensor.any() for tensor in first.values())
     assert all(tensor.isfinite().all() for tensor in first.values())
     torch.testing.assert_close(first, second, rtol=1e-3, atol=1e-2)
-    assert target.workload.startswith("pyg") or case.least_bytes > sum(tensor.nbytes for tensor in first.values())
+    whole_model = target.workload.startswith(("pyg", "torchvision"))
+    assert whole_model or case.least_bytes > sum(tensor.nbytes for tensor in first.values())
+
+
+@pytest.mark.parametrize("target", list(filter(package_for, targets.load())), ids=lambda target: target.workload)
+def test_a_missing_package_is_named(target, monkeypatch):
+    monkeypatch.setitem(sys.modules, package_for(target), None)
+    with pytest.raises(SamebitsError, match=f"pip install {package_for(target).replace('_', '-')}$"):
+        build(target, SMALL)
 
 
 def test_inputs_are_seeded():

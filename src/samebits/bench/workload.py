@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, Literal
 
 import torch
@@ -61,6 +62,13 @@ def build(target: Target, inputs: Inputs) -> Case:
     builders: dict[str, Builder] = import_module(f"samebits.bench.areas.{target.area}").WORKLOADS
     torch.manual_seed(0)
     return builders[target.workload](inputs)
+
+
+def needed(package: str) -> Any:
+    """A package that samebits itself does without."""
+    if find_spec(package) is None:
+        raise SamebitsError(f"this needs {package}: pip install {package.replace('_', '-')}")
+    return import_module(package)
 
 
 def bytes_of(*tensors: Tensor) -> int:

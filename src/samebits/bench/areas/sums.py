@@ -1,14 +1,12 @@
 """Scattered sums, the backward passes that end in them, and graph networks built on them."""
 
 from functools import partial
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from samebits.bench.workload import Builder, Case, Inputs, Law, bytes_of, with_backward
-from samebits.errors import SamebitsError
+from samebits.bench.workload import Builder, Case, Inputs, Law, bytes_of, needed, with_backward
 
 
 def _rows(
@@ -40,6 +38,12 @@ def index_put(draw: Inputs) -> Case:
 def index_reduce(draw: Inputs) -> Case:
     index, source, shape, least = _rows(draw, 500_000, 50_000, 64)
     return Case(lambda: source.new_zeros(shape).index_reduce_(0, index, source, "mean"), least)
+
+
+def index_copy(draw: Inputs) -> Case:
+    index, source, shape, _ = _rows(draw, 500_000, 50_000, 64)
+    least = bytes_of(index) + 2 * bytes_of(source[: shape[0]])  # Only the row that wins a place has to be read.
+    return Case(lambda: source.new_zeros(shape).index_copy_(0, index, source), least)
 
 
 def scatter_add_expanded(draw: Inputs) -> Case:
@@ -97,6 +101,13 @@ def index_select(draw: Inputs) -> Case:
     return Case(call, _lookup_bytes(index, table, upstream))
 
 
+def gather(draw: Inputs) -> Case:
+    index, upstream, shape, _ = _rows(draw, 2_000_000, 100_000, 128)
+    table = draw.normal(*shape)
+    call = with_backward(lambda x: x.gather(0, index.unsqueeze(1).expand_as(upstream)), table, upstream)
+    return Case(call, _lookup_bytes(index, table, upstream))
+
+
 def embedding(draw: Inputs) -> Case:
     index, upstream, shape, _ = _rows(draw, 65_536, 50_000, 1024, "zipf")
     table = draw.normal(*shape)
@@ -104,11 +115,11 @@ def embedding(draw: Inputs) -> Case:
     return Case(call, _lookup_bytes(index, table, upstream))
 
 
-def embedding_bag(draw: Inputs) -> Case:
+def embedding_bag(draw: Inputs, mode: str = "sum") -> Case:
     bags, rows = draw.scaled(16_384), draw.scaled(50_000)
     index = draw.index(bags * 16, rows, "zipf").view(bags, 16)
     table, upstream = draw.normal(rows, 128), draw.normal(bags, 128)
-    call = with_backward(lambda weight: functional.embedding_bag(index, weight, mode="sum"), table, upstream)
+    call = with_backward(lambda weight: functional.embedding_bag(index, weight, mode=mode), table, upstream)
     return Case(call, _lookup_bytes(index, table, upstream))
 
 
@@ -128,12 +139,9 @@ def compiled_message_passing(draw: Inputs) -> Case:
 def graph_network(
     draw: Inputs, model: str, law: Law = "uniform", nodes: int = 170_000, edges: int = 2_300_000, **options: int
 ) -> Case:
-    if find_spec("torch_geometric") is None:
-        raise SamebitsError("this workload needs PyTorch Geometric: pip install torch-geometric")
-    import torch_geometric.nn
-
+    kind = getattr(needed("torch_geometric").nn, model)
     nodes, edges = draw.scaled(nodes), draw.scaled(edges)
-    network = getattr(torch_geometric.nn, model)(128, 256, num_layers=3, out_channels=40, **options).to(draw.device)
+    network = kind(128, 256, num_layers=3, out_channels=40, **options).to(draw.device)
     weights = list(network.parameters())
     features, classes = draw.normal(nodes, 128), draw.index(nodes, 40)
     edge_index = torch.stack([draw.index(edges, nodes), draw.index(edges, nodes, law)])
@@ -153,12 +161,14 @@ WORKLOADS: dict[str, Builder] = {
     "coo to_dense uncoalesced": coo_to_dense,
     "embedding bwd 64kx1024 zipf": embedding,
     "embedding_bag sum bwd": embedding_bag,
+    "gather expanded bwd 2Mx128": gather,
     "index_add 10kx16->2.7k (small)": partial(index_add, terms=10_556, rows=2708, width=16),
     "index_add 2Mx128->100k": partial(_index_add_2m, width=128),
     "index_add 2Mx128->100k bf16": partial(_index_add_2m, width=128, dtype=torch.bfloat16),
     "index_add 2Mx128->100k zipf": partial(_index_add_2m, width=128, law="zipf"),
     "index_add 2Mx8->100k": partial(_index_add_2m, width=8),
     "index_add moe 64kx4096->8k bf16": partial(index_add, terms=65_536, rows=8192, width=4096, dtype=torch.bfloat16),
+    "index_copy duplicates 500kx64": index_copy,
     "index_put accumulate zipf 1Mx64": index_put,
     "index_reduce mean": index_reduce,
     "index_select bwd 2Mx128": index_select,
