@@ -1,1 +1,6 @@
-"""What is known of the ops that vary, as data. It needs no torch."""
+"""Which ops repeat, why the others don't, and what the mode does about them. It needs no torch."""
+
+from samebits.catalog.lookup import entries, find
+from samebits.catalog.model import Cost, Entry
+
+__all__ = ["Cost", "Entry", "entries", "find"]

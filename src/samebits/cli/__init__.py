@@ -3,10 +3,12 @@
 import click
 
 from samebits.cli.bench import bench
+from samebits.cli.catalog import catalog
 from samebits.cli.check import check
 from samebits.cli.diff import diff
 from samebits.cli.doctor import doctor
 from samebits.cli.precision import precision
+from samebits.cli.probe import probe
 from samebits.cli.record import record
 from samebits.cli.run import run
 from samebits.version import __version__
@@ -18,5 +20,5 @@ def main() -> None:
     """Make PyTorch runs repeat bit for bit, at full speed."""
 
 
-for command in (bench, check, diff, doctor, precision, record, run):
+for command in (bench, catalog, check, diff, doctor, precision, probe, record, run):
     main.add_command(command)

@@ -65,7 +65,7 @@ def conv2d(draw: Inputs) -> Case:
 def max_unpool(draw: Inputs) -> Case:
     pooled, where = functional.max_pool2d(_planes(draw, 16, 64, 129, 129), 3, 2, return_indices=True)
     pooled += torch.randn_like(pooled)  # So that it matters which of two writes to one place wins.
-    call = partial(functional.max_unpool2d, pooled, where, 3, 2)
+    call = partial(functional.max_unpool2d, pooled, where, (3, 3), (2, 2))
     return Case(call, bytes_of(pooled, where, call()))
 
 

@@ -1,0 +1,1 @@
+"""Holds the catalog against this machine: `samebits catalog --measure` and `samebits probe`."""

@@ -1,0 +1,39 @@
+"""`samebits catalog`."""
+
+import json
+
+import click
+
+from samebits.bench.survey import findings
+from samebits.bench.survey.text import table
+from samebits.catalog import entries, find, text
+from samebits.cli import surveys
+from samebits.cli.conventions import echo, refusing
+from samebits.cli.verdicts import json_option
+
+
+@click.command(short_help="Say which ops repeat, why the others don't, and what the mode does about them.")
+@click.argument("name", required=False)
+@click.option("--measure", is_flag=True, help="Probe the entries on this machine, by default and under the mode.")
+@surveys.runs_option(20)
+@surveys.device_option
+@json_option
+def catalog(name: str | None, measure: bool, runs: int | None, device: str | None, as_json: bool) -> None:
+    """List the catalog, or describe the entries for NAME: one of its own, a function or an ATen op.
+
+    For example index_add, F.interpolate, torch.mv or aten.scatter_add_. With --measure, exits with 1 if this machine
+    disagrees with the catalog, and with 2 if a probe could not run.
+    """
+    if not measure and (runs or device):
+        raise click.UsageError(f"{'--runs' if runs else '--device'} is for probing; add --measure")
+    with refusing():
+        chosen = entries() if name is None else find(name)
+        if measure:
+            found = surveys.run(chosen, findings.Settings(device, runs or 20), table, as_json)
+            raise click.exceptions.Exit(findings.exit_status(found))
+        if as_json:
+            echo(json.dumps({"entries": [entry.to_dict() for entry in chosen]}, indent=2))
+        elif name is None:
+            echo("\n".join(text.listing(chosen)))
+        else:
+            echo("\n\n".join("\n".join(text.details(entry)) for entry in chosen))

@@ -1,0 +1,101 @@
+"""The catalog against all that it describes."""
+
+import csv
+import pkgutil
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from samebits import catalog
+from samebits.bench import targets
+from samebits.bench.survey.jobs import CALLS
+from samebits.mode.tables import TABLE
+from tests.cases import CASES
+from tests.catalog import regenerate
+
+ENTRIES = catalog.entries()
+OURS = [entry for entry in ENTRIES if entry.owner == "samebits"]
+ALIASES = {"F": "torch.nn.functional", "nn": "torch.nn", "Tensor": "torch.Tensor"}
+
+
+def each(entries):
+    return pytest.mark.parametrize("entry", entries, ids=lambda entry: entry.name)
+
+
+def test_our_entries_are_the_ops_of_the_override_table():
+    assert {entry.name for entry in OURS} == {row.op for row in TABLE}
+
+
+def test_every_overridden_schema_is_listed_by_its_entry():
+    listed = {(entry.name, name) for entry in OURS for name in entry.reached_as}
+    for row in TABLE:
+        library, _, name = row.schema.rpartition("::")
+        assert (row.op, f"{library or 'aten'}.{name.split('.')[0].rstrip('_')}") in listed
+
+
+def test_every_entry_has_one_name_and_a_call_to_probe():
+    assert sorted(entry.name for entry in ENTRIES) == sorted(CALLS)
+
+
+@each(ENTRIES)
+def test_entry_is_well_formed(entry):
+    assert entry.by_default in ("varies", "repeats")
+    assert (entry.owner, entry.under_mode) in {
+        ("samebits", "repeats"),
+        ("pytorch", "repeats"),
+        ("none", "raises"),
+        ("none", "varies"),
+    }
+    assert ("run_to_run" in entry.promises) == (entry.under_mode != "varies")
+    assert entry.owner == "samebits" or len(entry.promises) <= 1
+    assert all(text.endswith(".") and "|" not in text for text in (entry.why, entry.flag, entry.path))
+    assert {cost.workload for cost in entry.costs} <= {target.workload for target in targets.load()}
+
+
+@each(ENTRIES)
+def test_names_exist_in_pytorch(entry):
+    if entry.functions[0].startswith("torchvision") and find_spec("torchvision") is None:
+        pytest.skip("needs torchvision")
+    for name in entry.functions:
+        first, _, rest = name.partition(".")
+        home, _, last = f"{ALIASES.get(first, first)}.{rest}".rpartition(".")
+        assert callable(getattr(pkgutil.resolve_name(home), last)), name
+    for name in entry.reached_as:
+        library, op = name.split(".")
+        assert hasattr(getattr(torch.ops, library), op) or hasattr(getattr(torch.ops, library), f"{op}_"), name
+
+
+@each(OURS)
+def test_our_entry_has_a_bit_exact_case_and_a_benchmark_row(entry):
+    cases = [case for case in CASES if case.path.startswith(f"{entry.name}/")]
+    assert cases
+    assert entry.costs
+    # A portable case is one whose bits a golden digest pins, on every device.
+    portable = any(case.portable for case in cases)
+    assert ("across_devices" in entry.promises, "across_releases" in entry.promises) == (portable, portable)
+
+
+def test_costs_are_the_measured_ones_and_no_others():
+    lines = csv.DictReader(regenerate.RESULTS.read_text().splitlines())
+    ours = [line for line in lines if line["variant"] == "samebits" and line["distinct"] == "1"]
+    measured = {line["workload"]: float(line["ratio"]) for line in ours}
+    for cost in (cost for entry in ENTRIES for cost in entry.costs):
+        assert cost.ratio == measured.get(cost.workload), "run `python -m tests.catalog.regenerate`"
+        assert (cost.measured_on is None) == (cost.ratio is None)
+
+
+@pytest.mark.parametrize(
+    "change", [{"scale": "0.01"}, {"device": "CPU (x86_64)"}, {"distinct": "2"}, {"ratio": ""}, {"variant": "flag"}]
+)
+def test_only_a_full_size_gpu_row_that_repeats_is_a_cost(change, tmp_path):
+    good = {"workload": "a", "variant": "samebits", "ratio": "0.5", "distinct": "1", "scale": "1"}
+    good |= {"device": "GPU", "torch": "2"}
+    path = tmp_path / "ops.csv"
+    path.write_text("\n".join(",".join(line) for line in (good, good.values(), (good | change).values())))
+    assert regenerate.costs(path).splitlines()[1:] == ['a,0.5,"GPU, torch 2"']
+
+
+def test_generated_files_are_current():
+    assert regenerate.COSTS.read_text() == regenerate.costs(), "run `python -m tests.catalog.regenerate`"
+    assert regenerate.PAGE.read_text() == regenerate.page(), "run `python -m tests.catalog.regenerate`"
