@@ -1,5 +1,30 @@
-"""Ops that sample an image at computed places."""
+"""Ops that sample an image at computed places. Their `out=` forms call these ones."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from samebits.mode.tables.entry import Override
+from samebits.ops import deform, grid_sample, roi
 
-ENTRIES: tuple[Override, ...] = ()
+
+def _torchvision(op: str, adapter: Callable[..., Any]) -> Override:
+    # Detectors pass a new number of boxes at every step, so few calls would be replayed.
+    return Override(op, f"torchvision::_{op}", adapter, replay=False)
+
+
+def _grid_sample(schema: str, adapter: Callable[..., Any]) -> Override:
+    # It has two results, and replays the part that makes the first by itself.
+    return Override("grid_sample_backward", schema, adapter, replay=False)
+
+
+ENTRIES = (
+    _grid_sample("grid_sampler_2d_backward", partial(grid_sample.backward, 2)),
+    _grid_sample("grid_sampler_3d_backward", partial(grid_sample.backward, 3)),
+    _grid_sample("cudnn_grid_sampler_backward", grid_sample.cudnn_backward)._replace(on_cpu="never"),
+    _torchvision("roi_align_backward", roi.align_backward),
+    _torchvision("roi_pool_backward", roi.pool_backward),
+    _torchvision("ps_roi_align_backward", roi.ps_align_backward),
+    _torchvision("ps_roi_pool_backward", roi.ps_pool_backward),
+    _torchvision("deform_conv2d_backward", deform.backward),
+)

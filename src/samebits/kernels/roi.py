@@ -1,0 +1,152 @@
+"""Where roi_align samples its boxes, to the bits of `reference.roi`."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from samebits.kernels.arithmetic import widen
+from samebits.kernels.interpolation import floor
+from samebits.kernels.launch import Kernel, blocks
+from samebits.kernels.splat import new_points, store_cell
+from samebits.reference.order import accumulator
+from samebits.reference.roi import NEARBY_SAMPLES, Alignment
+from samebits.reference.splat import Points, slot_count
+
+BLOCK = 256
+WARPS = 8
+
+
+def _bits(x: float) -> int:
+    """A float64 in the form of a size, which kernels are not specialised on."""
+    return int(struct.unpack("q", struct.pack("d", x))[0])
+
+
+@triton.jit
+def _from_bits(bits: tl.tensor, like: tl.tensor) -> tl.tensor:
+    return bits.to(tl.int64).to(tl.float64, bitcast=True).to(like.dtype)
+
+
+@triton.jit
+def _divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    a, b = tl.broadcast(a, b.to(a.dtype))
+    return a / b if a.dtype == tl.float64 else tl.div_rn(a, b)
+
+
+@triton.jit
+def _rounded(x: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    return x.to(tl.float16).to(tl.float32) if HALF else x
+
+
+@triton.jit
+def _edge(x: tl.tensor, scale: tl.tensor, shift: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    if HALF:
+        x = _rounded(_rounded(x * _rounded(scale, True), True) - shift, True)
+    else:
+        x = (x.to(tl.float64) * scale.to(tl.float64) - shift.to(tl.float64)).to(x.dtype)
+    return x
+
+
+@triton.jit
+def _extent(
+    first: tl.tensor, last: tl.tensor, scale: tl.tensor, aligned: tl.tensor, bins: tl.tensor, HALF: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    shift = aligned.to(first.dtype) * 0.5
+    start = _edge(first, scale, shift, HALF)
+    length = _rounded(_edge(last, scale, shift, HALF) - start, HALF)
+    return start, _rounded(_divide(tl.where((aligned != 0) | (length > 1), length, 1.0), bins), HALF)
+
+
+@triton.jit
+def _bin(
+    edges: tl.tensor, live: tl.tensor, at: tl.tensor, bins: tl.tensor, scale: tl.tensor, aligned: tl.tensor,
+    ratio: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """A bin's start, length and count of samples."""
+    first, last = widen(tl.load(edges, live, other=0)), widen(tl.load(edges + 2, live, other=0))
+    scale = _from_bits(scale, first)
+    start, length = _extent(first, last, scale, aligned, bins, False)
+    spanned = length
+    if edges.dtype.element_ty == tl.float16:
+        _, spanned = _extent(first, last, scale, aligned, bins, True)
+    count = tl.where(ratio > 0, ratio.to(length.dtype), 0 - floor(0 - spanned))
+    return start + at.to(length.dtype) * length, length, count
+
+
+@triton.jit
+def _sample(
+    start: tl.tensor, length: tl.tensor, count: tl.tensor, i: tl.tensor, pixels: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    x, last = start + _divide((i + 0.5) * length, count), (pixels - 1).to(start.dtype)
+    counts = (i < count) & ~((x < -1) | (x > pixels.to(x.dtype)))
+    x = tl.where(x < 0, 0.0, tl.where(x > last, last, x))
+    # The minimum is for an axis so long that its last pixel has no float32.
+    low = tl.minimum(tl.where(x != x, 0.0, x).to(tl.int64), pixels - 1)
+    return low, x - low.to(x.dtype), counts
+
+
+@Kernel
+def _locate_samples(
+    cells: tl.tensor, fractions: tl.tensor, scales: tl.tensor, rois: tl.tensor, image_of: tl.tensor,
+    count: tl.int64, boxes: tl.int64, rows: tl.int64, columns: tl.int64,
+    images: tl.int64, height: tl.int64, width: tl.int64, slots: tl.int64,
+    share: tl.int64, scale: tl.int64, ratio: tl.int64, aligned: tl.int64,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    e = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    live, line = e < count, e // columns
+    sample = line // rows // boxes
+    k = line // rows - sample * boxes
+    start, length, samples = _bin(rois + k * 5 + 1, live, e - line * columns, columns, scale, aligned, ratio)
+    x, past_x, x_counts = _sample(start, length, samples, (sample % ratio).to(start.dtype), width)
+    start, length, samples = _bin(rois + k * 5 + 2, live, line % rows, rows, scale, aligned, ratio)
+    y, past_y, y_counts = _sample(start, length, samples, (sample // ratio).to(start.dtype), height)
+    n = tl.load(image_of + k, live, other=0).to(tl.int64)
+    store_cell(cells + e, live, n, (x, y), x_counts & y_counts & (n < images), (width, height), slots)
+    tl.store(fractions + e, past_x, live)
+    tl.store(fractions + count + e, past_y, live)
+    tl.store(scales + e, _from_bits(share, start), live)
+
+
+def locate(rois: Tensor, image_of: Tensor, bins: Sequence[int], shape: Sequence[int], how: Alignment) -> Points:
+    """`rois` is contiguous."""
+    count, slots = how.ratio**2 * rois.size(0) * bins[0] * bins[1], slot_count(shape[0], shape[2:])
+    found = new_points(rois, count, slots, 2, True)
+    _locate_samples(
+        blocks(count, BLOCK), WARPS, *found, rois, image_of, count, rois.size(0), *bins, shape[0], *shape[2:], slots,
+        _bits(1 / how.ratio**2), _bits(how.scale), how.ratio, int(how.aligned), BLOCK,
+    )  # fmt: skip
+    return found
+
+
+@Kernel
+def _tabulate(
+    table: tl.tensor, rois: tl.tensor,
+    count: tl.int64, axis: tl.int64, bins: tl.int64, pixels: tl.int64, steps: tl.int64,
+    scale: tl.int64, ratio: tl.int64, aligned: tl.int64,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    e = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    live, line = e < count, e // pixels
+    k, pixel = line // bins, e - line * pixels
+    start, length, samples = _bin(rois + k * 5 + 1 + axis, live, line - k * bins, bins, scale, aligned, ratio)
+    passed = _divide((pixel - 1).to(start.dtype) - start, _divide(length, samples))
+    first, total = tl.where((ratio <= 0) & (passed > 1), floor(passed) - 1, 0.0), tl.zeros((BLOCK,), start.dtype)
+    for step in range(steps):
+        low, past, counts = _sample(start, length, samples, first + step, pixels)
+        total += tl.where(counts & (low == pixel), 1 - past, tl.where(counts & (low + 1 == pixel), past, 0.0))
+    tl.store(table + e, tl.where(samples > 0, _divide(total, samples), 0.0), live)
+
+
+def tabulate(rois: Tensor, axis: int, bins: int, pixels: int, how: Alignment) -> Tensor:
+    """`rois` is contiguous."""
+    table = rois.new_empty(rois.size(0), bins, pixels, dtype=accumulator(rois.dtype))
+    _tabulate(
+        blocks(table.numel(), BLOCK), WARPS, table, rois, table.numel(), axis, bins, pixels,
+        how.ratio if how.ratio > 0 else NEARBY_SAMPLES, _bits(how.scale), how.ratio, int(how.aligned), BLOCK,
+    )  # fmt: skip
+    return table
