@@ -36,9 +36,7 @@ def samples(name, device, dtype, grad):
         return []
     torch.manual_seed(0)
     found = op.sample_inputs(device, dtype, requires_grad=grad)
-    return [
-        ((s.input, *s.args), s.kwargs) for s in found if not s.kwargs.get("sparse") and s.kwargs.get("mode") != "max"
-    ]
+    return [((s.input, *s.args), s.kwargs) for s in found if not s.kwargs.get("sparse")]
 
 
 def by_name(name):
@@ -58,11 +56,11 @@ def evaluate(fn, args, kwargs, wide=False):
 
     args, kwargs = tree_map_only(torch.Tensor, fresh, (args, kwargs))
     leaves = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.requires_grad]
-    result = fn(*args, **kwargs)
+    result, *others = tree_leaves(fn(*args, **kwargs))
     if not result.requires_grad:
-        return [result]
+        return [result, *others]
     upstream = (torch.arange(result.numel()) % 7 - 3).view(result.shape).to(result)
-    return [result, *torch.autograd.grad(result, leaves, upstream, allow_unused=True, materialize_grads=True)]
+    return [result, *others, *torch.autograd.grad(result, leaves, upstream, allow_unused=True, materialize_grads=True)]
 
 
 def assert_close(actual, exact):
@@ -102,6 +100,46 @@ def test_values_and_gradients(name, device, dtype):
             if ran:
                 assert_same_bits(named[0], ours[0])
     assert served >= len(found) / 3
+
+
+FUNCTIONAL = {
+    **{f"interpolate.{mode}": "interpolate_backward" for mode in ("linear", "bilinear", "bicubic", "trilinear")},
+    **{f"pad.{mode}": "pad_backward" for mode in ("reflect", "replicate", "replicate_negative")},
+    **{f"adaptive_{how}_pool{rank}d": f"adaptive_{how}_pool_backward" for how in ("avg", "max") for rank in (1, 2, 3)},
+    **{f"fractional_max_pool{rank}d": "fractional_max_pool_backward" for rank in (2, 3)},
+    **{f"max_unpool{rank}d": "max_unpool" for rank in (1, 2, 3)},
+    "avg_pool3d": "avg_pool3d_backward",
+    "max_pool3d": "max_pool3d_backward",
+    "nll_loss": "nll_loss2d",
+    "ctc_loss": "ctc_loss_backward",
+}
+COVERAGE = {
+    **{f"nn.functional.{name}": op for name, op in FUNCTIONAL.items()},
+    "_upsample_bilinear2d_aa": "interpolate_backward",
+    **{name: name for name in ("cumprod", "logcumsumexp", "bincount", "histc", "median")},
+    "nanmedian": "median",
+}
+# PyTorch's own takes logs of logs, and drifts by more than we allow.
+ORACLES = {"logcumsumexp": lambda x, dim: torch.stack([x[: n + 1].logsumexp(dim) for n in range(len(x))])}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", COVERAGE)
+def test_ops_that_the_flag_refuses_or_misses(name, device):
+    dtype = torch.int64 if name == "bincount" else torch.float64
+    found = samples(name, device, dtype, grad=dtype.is_floating_point and name != "histc")
+    served = 0
+    # Some have thousands of samples.
+    for args, kwargs in found[:: len(found) // 60 * 2 + 1]:
+        if name in ("cumprod", "logcumsumexp"):
+            args = (args[0].detach().flatten().requires_grad_(), 0)  # only a lone row is ours
+        # Fractional pooling draws its windows from the device's generator.
+        exact = evaluate(ORACLES.get(name, info(name).op), args, kwargs, wide="fractional" not in name)
+        with overridden() as ran:
+            ours = evaluate(info(name).op, args, kwargs)
+        served += bool(ran[COVERAGE[name]])
+        torch.testing.assert_close(ours, exact, rtol=1e-11, atol=1e-11, equal_nan=True, check_device=False)
+    assert served
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -86,3 +86,22 @@ def finish(
             # Triton's float32 division is approximate. This one rounds to the exact float32 quotient.
             total = (total.to(tl.float64) / count.to(total.dtype).to(tl.float64)).to(total.dtype)
     store_rounded(pointer, total, mask)
+
+
+@triton.jit
+def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Correctly rounded, which float32 `/` is not."""
+    return tl.div_rn(a, b) if a.dtype == tl.float32 else a / b
+
+
+@triton.jit
+def accumulator_of(bits: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """The number that `launch.float_bits` passed, in the accumulator's type for the pointer `like`."""
+    x = bits.to(tl.int64).to(tl.float64, bitcast=True)
+    return x if like.dtype.element_ty == tl.float64 else x.to(tl.float32)
+
+
+@triton.jit
+def as_index(size: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
+    """Division takes several times as long in 64 bits."""
+    return size.to(tl.int64 if WIDE else tl.int32)

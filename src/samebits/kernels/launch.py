@@ -1,6 +1,7 @@
 """Launches kernels with the options that our promises need, and with little work on the host."""
 
 import inspect
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -84,6 +85,11 @@ def _entry(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
         # Our kernels need none of the scratch memory that the Python launcher is there to allocate.
         return run.launch, (compiled.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *no_hooks)
     return run, (compiled.function, *no_hooks)
+
+
+def float_bits(x: float) -> int:
+    """A float as a size. Triton would round one that it is given to float32."""
+    return int.from_bytes(struct.pack("<d", x), "little", signed=True)
 
 
 def blocks(size: int, block: int) -> int:

@@ -4,13 +4,14 @@ An adapter returns the result and the mechanism that made it. None, with nothing
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from samebits import reference
-from samebits.ops import backend, lowering, sparse_product
+from samebits.ops import backend, embeddings, lowering, scans, sparse_product
 from samebits.ops.lowering import Scatter
 from samebits.ops.results import fits, resized, writable
 from samebits.ops.sparse_product import can_add, can_multiply
@@ -53,6 +54,36 @@ def into_out(lower: Lower) -> Adapter:
     return adapter
 
 
+def with_outputs(serve: Adapter) -> Adapter:
+    """The form of an op that writes its results to its keyword arguments."""
+
+    def adapter(*args: Any, **outputs: Tensor) -> Served:
+        if (served := serve(*args)) is None:
+            return None
+        several = isinstance(served[0], tuple)
+        written = tuple(map(_write, served[0] if several else (served[0],), outputs.values()))
+        return written if several else written[0], served[1]
+
+    return adapter
+
+
+def _write(result: Tensor, out: Tensor) -> Tensor:
+    if not fits(out, result):
+        raise RuntimeError(
+            f"Expected out tensor to have dtype {result.dtype} and device {result.device}, "
+            f"but got {out.dtype} and {out.device} instead"
+        )
+    return resized(out, result.shape).copy_(result)
+
+
+def cumprod_out(input: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: Tensor) -> Served:
+    return with_outputs(partial(scans.running, dtype=dtype or out.dtype, kind="product"))(input, dim, out=out)
+
+
+def cumprod_(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Served:
+    return cumprod_out(input, dim, dtype=dtype, out=input)
+
+
 def lower_index_put(input: Tensor, indices: list[Tensor | None], values: Tensor, *flags: bool) -> Scatter | None:
     given = [index for index in indices if index is not None]
     fills = len(given) == 1 and given[0].dtype == torch.bool and isinstance(values, Tensor) and values.numel() == 1
@@ -73,6 +104,10 @@ def put_(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False)
             f"got {index.dtype} on {index.device} and {source.dtype} on {source.device}"
         )
     return input, problem.update(input)
+
+
+def embedding_bag_backward(*args: Any) -> Served:
+    return embeddings.bag_maxima_backward(*args) or segment_sum(embeddings.embedding_bag_backward)(*args)
 
 
 def segment_sum(op: Callable[..., Tensor | None]) -> Adapter:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from samebits.errors import UnsupportedError
+from samebits.mode import reroutes
 from samebits.mode.launch.imports import after_import
 from samebits.mode.tables import TABLE
 from samebits.mode.tables.entry import DENSE, Override
@@ -30,6 +31,7 @@ _installed: set[tuple[str, str]] = set()
 def install() -> None:
     """Register the table, once for the life of the process. It does nothing until `switch.on` is set."""
     with _lock:
+        reroutes.install()
         for entry in TABLE:
             on_cpu = entry.on_cpu == "always" or (entry.on_cpu == "in tests" and switch.all_on_cpu)
             for device, wanted in (("CUDA", torch.backends.cuda.is_built()), ("CPU", on_cpu)):
@@ -51,9 +53,12 @@ def _register(schema: str, key: str, wrap: Callable[[dispatch.Kernel], dispatch.
 
 def _kernel(entry: Override, device: str, always: bool, native: Callable[..., Any]) -> Callable[..., Any]:
     adapter = replayed(entry.adapter) if entry.replay and device == "CUDA" else entry.adapter
+    only_if = entry.only_if
 
     def kernel(keys: Any, *args: Any, **options: Any) -> Any:
         if not (switch.on and (always or switch.all_on_cpu)) or _thread.inside:
+            return native(keys, *args, **options)
+        if only_if is not None and not only_if(*args, **options):
             return native(keys, *args, **options)
         _thread.inside = True
         try:

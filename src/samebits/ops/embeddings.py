@@ -10,10 +10,12 @@ from samebits.ops import backend
 from samebits.ops.grouping import group, keys_of
 from samebits.ops.indexing import index_select
 from samebits.ops.lowering import FLOATS, INDEX_TYPES
+from samebits.ops.paths import Rule, scatter_into
 from samebits.reference.order import Reduce, accumulator
 from samebits.runtime import switch
+from samebits.runtime.replay import Served
 
-_BAG_SUM, _BAG_MEAN = 0, 1
+_BAG_SUM, _BAG_MEAN, _BAG_MAX = 0, 1, 2
 
 
 def _table_gradient(
@@ -64,6 +66,20 @@ def embedding_bag_backward(
         weights = bag_size.clamp(min=1).to(accumulator(grad.dtype)).reciprocal().index_select(0, bag_of)
     weights = None if weights is None else weights.unsqueeze(0)
     return _table_gradient(grad, indices, rows, padding, False, bag_of.contiguous(), weights)
+
+
+def bag_maxima_backward(
+    grad: Tensor, indices: Tensor, bag_of: Tensor, bag_size: Tensor, maxima: Tensor, rows: int,
+    by_frequency: bool, mode: int, per_sample_weights: Tensor | None, padding: int = -1,
+) -> Served:  # fmt: skip
+    """The same op for maxima: each column of a bag's gradient goes to the row that won it."""
+    if mode != _BAG_MAX or not (_usable(grad, maxima, rows) and grad.dim() == 2 and maxima.shape == grad.shape):
+        return None
+    if bag_size.dim() != 1 or len(bag_size) < len(grad) or per_sample_weights is not None:
+        return None
+    unwon = (maxima < 0) | (maxima == padding) | (bag_size[: len(grad), None] == 0)
+    out = grad.new_zeros(1, rows, grad.size(1))
+    return out[0], scatter_into(out, maxima.masked_fill(unwon, 0)[None], grad.masked_fill(unwon, 0)[None], Rule("sum"))
 
 
 @torch.library.custom_op("samebits::embedding_backward", mutates_args=())

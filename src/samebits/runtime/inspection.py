@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
 
@@ -25,6 +26,11 @@ def sparse_parts(tensor: Tensor) -> dict[str, Tensor]:
     compressed = ["crow_indices", "col_indices"] if tensor.layout in BY_ROW else ["ccol_indices", "row_indices"]
     names = ["indices"] if tensor.layout == torch.sparse_coo else compressed
     return dict(zip([*names, "values"], stored_arrays(tensor.detach()), strict=True))
+
+
+def prefers_channels_last(tensor: Tensor) -> bool:
+    """Whether ATen would give a result like this tensor one of the channels-last formats."""
+    return not tensor.is_contiguous() and suggest_memory_format(tensor) != torch.contiguous_format
 
 
 def is_sparse(tensor: Tensor) -> bool:

@@ -18,7 +18,8 @@ from samebits.runtime.inspection import stored_arrays
 # Takes a stream and the addresses of a kernel's tensors.
 Launch = Callable[[int, list[int | None]], None]
 _Step = Callable[[list[Tensor], int], None]
-Served = tuple[Tensor, str] | None
+# A result and the mechanism that made it. Only a call whose result is one tensor can be replayed.
+Served = tuple[Any, str] | None
 
 _MOST_SIGNATURES = 512  # for each function
 _ALLOCATES = {"new_empty", "new_full"}

@@ -1,5 +1,6 @@
 """One row of the table of overrides."""
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from samebits.mode.adapters import Adapter
@@ -15,3 +16,4 @@ class Override(NamedTuple):
     # "always" where PyTorch's CPU kernel varies or refuses too, "never" where it has none.
     on_cpu: Literal["always", "in tests", "never"] = "in tests"
     replay: bool = True  # False where most calls are declined, and declining must be quick
+    only_if: Callable[..., bool] | None = None  # a quick test of the arguments, which comes before replay

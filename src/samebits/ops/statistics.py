@@ -1,0 +1,82 @@
+"""Weighted counts, histograms and medians.
+
+Under the flag PyTorch refuses these before it looks at the arguments, so the errors must be ours.
+"""
+
+from math import isfinite
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samebits.ops import backend
+from samebits.ops.lowering import INDEX_TYPES, INTEGERS
+from samebits.ops.paths import Rule, scatter_into
+from samebits.runtime.replay import Served
+
+_MOST_BINS = 2**30
+
+
+def bincount(index: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Served:
+    if weights is None:
+        return None
+    if index.dim() != 1 or index.dtype not in INTEGERS or minlength < 0 or not index.numel():
+        return torch.bincount(index, minlength=minlength), "empty"  # or PyTorch's error
+    if weights.shape != index.shape or weights.device != index.device:
+        raise RuntimeError(
+            f"weights should be 1-d and have the same length as input ({len(index)}), on {index.device}; "
+            f"got {list(weights.shape)} on {weights.device}"
+        )
+    lowest, highest = torch.stack(index.aminmax()).tolist()
+    if lowest < 0:
+        raise RuntimeError(f"bincount only supports 1-d non-negative integral inputs; got {lowest}")
+    weights = weights if weights.dtype == torch.float32 else weights.double()
+    index = index if index.dtype in INDEX_TYPES else index.int()
+    out = weights.new_zeros(max(highest + 1, minlength))
+    return out, scatter_into(out.view(1, -1, 1), index.view(1, -1, 1), weights.view(1, -1, 1), Rule("sum"))
+
+
+def histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Served:
+    if x.dtype not in (torch.float32, torch.float64):
+        return None
+    if not 0 < bins < _MOST_BINS:
+        raise RuntimeError(f"torch.histc: bins must be > 0 and under {_MOST_BINS:,}; got {bins}")
+    number: Any = np.float64 if x.dtype == torch.float64 else np.float32
+    with np.errstate(over="ignore"):
+        start, end = number(low), number(high)
+    if start == end and x.numel():
+        start, end = map(number, torch.stack(x.aminmax()).tolist())
+    if start == end:
+        start, end = start - number(1), end + number(1)
+    if not (isfinite(start) and isfinite(end)):
+        raise RuntimeError(f"torch.histc: range of [{start}, {end}] is not finite; pass a finite min and max")
+    if start >= end:
+        raise RuntimeError(f"torch.histc: max must be larger than min; got {end} and {start}")
+    if not x.numel():
+        return x.new_zeros(bins), "empty"
+    counts = backend.family("histogram", x).histogram(x.contiguous().view(-1), bins, float(start), float(end))
+    return counts.to(x.dtype), "integer"
+
+
+def median(x: Tensor, dim: int, keepdim: bool = False, *, skip_nan: bool) -> Served:
+    """The lower median, and the first place that holds it. PyTorch's kernel names whichever place is written last."""
+    rows = x if x.dim() else x.unsqueeze(0)
+    length, missing = rows.size(dim), rows.isnan()
+    if not length:
+        raise IndexError(f"median(): Expected reduction dim {dim} to have non-zero size.")
+    if x.dtype == torch.bool or x.is_complex():
+        raise NotImplementedError(f"median() is not implemented for {x.dtype}; convert it to a real number type")
+    if skip_nan and x.is_floating_point():
+        # NaNs sort last, whatever their sign, once all are the same one.
+        middle = (length - 1 - missing.sum(dim, keepdim=True)).clamp_(min=0) // 2
+        values = rows.masked_fill(missing, torch.nan).sort(dim).values.gather(dim, middle)
+        merit = (rows == values).view(torch.uint8)
+    else:
+        values = rows.kthvalue((length + 1) // 2, dim, keepdim=True).values
+        merit = (rows == values).view(torch.uint8).add_(missing.view(torch.uint8), alpha=2)
+    places = merit.argmax(dim, keepdim=True)
+    values = rows.gather(dim, places)
+    if not (keepdim and x.dim()):
+        values, places = values.squeeze(dim), places.squeeze(dim)
+    return (values, places), "first"

@@ -1,0 +1,49 @@
+"""Keeps Inductor from splitting a scan over blocks that pass totals on as they happen to finish.
+
+From torch 2.14 the flag does this by itself. The scan then goes to ATen, where it repeats.
+"""
+
+from typing import Any
+
+from samebits.runtime import switch
+
+
+class _WouldSplitError(Exception):
+    pass
+
+
+def avoid_split_scans(ir: Any) -> None:
+    """Takes `torch._inductor.ir`."""
+    create, count_splits = ir.Scan.create.__func__, ir.Scan.num_splits.__func__
+
+    def guarded(cls: Any, *args: Any, **options: Any) -> Any:
+        dtypes = options["dtypes"] if "dtypes" in options else args[1]
+        if not (switch.on and any(dtype.is_floating_point for dtype in dtypes)):
+            return create(cls, *args, **options)
+
+        class Unsplit(cls):  # type: ignore[misc]
+            @classmethod
+            def num_splits(cls, *sizes: Any, **named: Any) -> tuple[Any, int]:
+                hint, splits = count_splits(cls, *sizes, **named)
+                if splits > 1 and options.get("can_fallback_to_aten", True):
+                    raise _WouldSplitError
+                return hint, 1
+
+        try:
+            return create(Unsplit, *args, **options)
+        except _WouldSplitError:
+            return [None] * len(dtypes)
+
+    ir.Scan.create = classmethod(guarded)
+
+
+def separate_caches(codecache: Any) -> None:
+    """Takes `torch._inductor.codecache`. Code that was compiled under the flag alone may hold such a scan."""
+    describe = codecache.FxGraphHashDetails.__init__
+
+    def described(self: Any, *args: Any, **options: Any) -> None:
+        describe(self, *args, **options)
+        if switch.on:
+            self.samebits = "unsplit scans"
+
+    codecache.FxGraphHashDetails.__init__ = described

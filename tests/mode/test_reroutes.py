@@ -1,0 +1,106 @@
+"""Calls that PyTorch's flag sends elsewhere for GPU tensors. Fake CUDA tensors show where they go."""
+
+from contextlib import contextmanager, nullcontext
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
+from torch.nn.functional import interpolate
+
+import samebits
+from samebits.runtime.dispatch import DispatchMode
+
+CALLS = {
+    "upsample_bilinear2d": lambda x: interpolate(x[0], scale_factor=2, mode="bilinear"),
+    "upsample_trilinear3d": lambda x: torch.nn.Upsample((3, 4, 5), mode="trilinear", align_corners=True)(x),
+    "replication_pad2d": lambda x: F.pad(x[0], (1, 2, 0, 1), "replicate"),
+    "max_pool3d_with_indices": lambda x: F.max_pool3d(x, 2, return_indices=True)[0],
+}
+
+
+@contextmanager
+def flag_alone():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+class Names(DispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen.append(func.overloadpacket.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+def ops_behind(name, context):
+    class OnGpu(torch.Tensor):
+        is_cuda, is_cpu = True, False
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+        def __getitem__(self, at):
+            return super().__getitem__(at).as_subclass(OnGpu)
+
+    with context, Names() as names:
+        CALLS[name](torch.ones(1, 2, 4, 4, 4).as_subclass(OnGpu))
+    return names.seen
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_mode_keeps_the_native_forward(name):
+    assert name in ops_behind(name, samebits.reproducible())
+    # Only newer releases reroute max pooling.
+    assert name not in ops_behind(name, flag_alone()) or name == "max_pool3d_with_indices"
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_those_calls_still_compile_whole(name):
+    if not torch.backends.cuda.is_built():
+        pytest.skip("fake CUDA tensors need a CUDA build")
+
+    def traces(context):
+        with context, FakeTensorMode():
+            x = torch.empty(1, 2, 4, 4, 4, device="cuda")
+            return torch._dynamo.export(CALLS[name])(x).graph_module is not None
+
+    assert traces(samebits.reproducible())
+
+
+def lowered_scan(context, dtype=torch.float32):
+    """The kinds of buffer that Inductor makes for a sum, on a device that would split it."""
+    from torch._inductor import ir
+    from torch._inductor.graph import GraphLowering
+    from torch._inductor.virtualized import V
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    splits = mock.patch.object(ir.Reduction, "num_splits", lambda **_: (ir.ReductionHint.INNER, 8))
+    with context, splits, mock.patch.object(GraphLowering, "has_feature", lambda *_: True), FakeTensorMode() as fake:
+        x = torch.empty(1000, dtype=dtype)
+        graph = GraphLowering(make_fx(lambda x: (x.cumsum(0),))(x), [x])
+        with V.set_graph_handler(graph), V.set_fake_mode(fake):
+            graph.run(x)
+    return {type(getattr(buffer, "data", buffer)).__name__ for buffer in graph.buffers}
+
+
+def test_the_compiler_leaves_a_long_scan_to_aten():
+    assert "FallbackKernel" in (kinds := lowered_scan(samebits.reproducible())) and "SplitScan" not in kinds
+    assert lowered_scan(nullcontext()) == {"SplitScan"}
+
+
+def test_code_compiled_under_the_flag_alone_is_not_reused():
+    from torch._inductor.codecache import compiled_fx_graph_hash
+
+    def key(context):
+        with context:
+            graph = torch.fx.symbolic_trace(lambda x: x.cumsum(0))
+            return compiled_fx_graph_hash(graph, [], {}, [])[0]
+
+    with samebits.reproducible(), mock.patch("samebits.runtime.switch.on", False):
+        flagged = key(nullcontext())
+    assert key(samebits.reproducible()) == key(samebits.reproducible()) != flagged

@@ -1,0 +1,72 @@
+"""CTC and spatial NLL loss against PyTorch in float64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.cases import Draw
+from tests.harness import DEVICES, overridden
+
+each_device = pytest.mark.parametrize("device", DEVICES)
+
+
+@each_device
+@settings(max_examples=60)
+@given(
+    lengths=st.lists(st.tuples(st.integers(0, 20), st.integers(0, 6)), min_size=1, max_size=4),
+    blank=st.integers(0, 3), joined=st.booleans(), as_tensors=st.booleans(), zero_infinity=st.booleans(),
+    reduction=st.sampled_from(["none", "mean"]),
+)  # fmt: skip
+def test_ctc(device, lengths, blank, joined, as_tensors, zero_infinity, reduction):
+    draw, (heard, said) = Draw(str(lengths)), map(list, zip(*lengths, strict=True))
+    scores = draw.values(len(heard), 21, 4, dtype=torch.float64) * 3
+    labels = (draw.index(len(said), 7, size=3) + blank + 1) % 4
+    used = torch.arange(7) < torch.tensor(said)[:, None]
+    targets = labels[used] if joined else labels.masked_fill(~used, -100)
+
+    def gradient(device):
+        x = scores.to(device).requires_grad_()
+        counts = (torch.tensor(heard), torch.tensor(said)) if as_tensors else (heard, said)
+        loss = F.ctc_loss(
+            x.log_softmax(2).transpose(0, 1), targets.to(device), *counts, blank, reduction, zero_infinity
+        )
+        return torch.autograd.grad(loss, x, torch.arange(1, loss.numel() + 1).view(loss.shape).to(x))[0].cpu()
+
+    with overridden(fill_memory=True) as ran:
+        ours = gradient(device)
+    assert ran["ctc_loss_backward"] == 1
+    torch.testing.assert_close(ours, gradient("cpu"), rtol=1e-10, atol=1e-12, equal_nan=True)
+
+
+@each_device
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("weighted", [False, True])
+def test_spatial_nll_rounds_once(device, dtype, weighted):
+    draw = Draw("nll")
+    scores, weight = -draw.values(2, 5, 70, 90, dtype=dtype).abs(), draw.values(5, dtype=dtype, near_one=True)
+    target = draw.index(2, 70, 90, size=6)
+    target[target == 5] = 255
+
+    def loss(device, dtype):
+        x = scores.to(device, dtype).requires_grad_()
+        out = F.nll_loss(x, target.to(device), weight.to(x) if weighted else None, ignore_index=255)
+        return out.cpu().double(), torch.autograd.grad(out, x, out.new_tensor(1024))[0].cpu().double()
+
+    with overridden() as ran:
+        ours = loss(device, dtype)
+    exact, eps = loss("cpu", torch.float64), torch.finfo(dtype).eps
+    assert ran["nll_loss2d"] == 1
+    torch.testing.assert_close(ours[0], exact[0], rtol=eps / 2 + 2**-21, atol=0)
+    torch.testing.assert_close(ours[1], exact[1], rtol=2 * eps, atol=0)
+
+
+@each_device
+def test_spatial_nll_of_nothing(device):
+    x, target = torch.ones(1, 2, 3, 3, device=device), torch.full((1, 3, 3), -100, device=device)
+    with overridden() as ran:
+        assert F.nll_loss(x, target).isnan() and F.nll_loss(x[:0], target[:0], reduction="sum") == 0
+        with pytest.raises(RuntimeError, match="all or no classes"):
+            F.nll_loss(x, target, x.new_ones(3))
+    assert ran["nll_loss2d"] == 2
