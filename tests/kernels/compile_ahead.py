@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from samebits.kernels import digest
+from samebits.kernels import column_sum, digest
 from samebits.kernels.launch import OPTIONS, Kernel
 from samebits.runtime import switch
 from tests.cases import CASES
@@ -58,6 +58,8 @@ def launches(names):
                 with mock.patch("torch.Tensor.new_empty", lambda self, *size, **kind: self.new_zeros(*size, **kind)):
                     case()
         digest.add_digest(torch.zeros(1, dtype=torch.int64), digest.key_table(torch.device("cpu")), 16, 1, 0)
+        for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+            column_sum(torch.zeros(8, dtype=dtype), torch.zeros(3, 8, dtype=dtype), 3)
     return seen
 
 

@@ -1,5 +1,6 @@
 """Triton kernels. Each gives the bits of its namesake in `samebits.reference`."""
 
+from samebits.kernels.columns import column_sum
 from samebits.kernels.fixed_point import fixed_point_sum
 from samebits.kernels.gather import gather_rows
 from samebits.kernels.segment import segment_reduce
@@ -8,6 +9,7 @@ from samebits.kernels.sort import sort_keys
 from samebits.kernels.terms import count_below, integer_sum, keys, last_write
 
 __all__ = [
+    "column_sum",
     "count_below",
     "fixed_point_sum",
     "gather_rows",

@@ -1,7 +1,17 @@
 """Plain torch code that defines the bits of each kernel, and is the CPU path."""
 
+from samebits.reference.columns import column_sum
 from samebits.reference.fixed_point import fixed_point_sum
 from samebits.reference.segment import segment_reduce
 from samebits.reference.terms import count_below, integer_sum, keys, last_write, sort_keys
 
-__all__ = ["count_below", "fixed_point_sum", "integer_sum", "keys", "last_write", "segment_reduce", "sort_keys"]
+__all__ = [
+    "column_sum",
+    "count_below",
+    "fixed_point_sum",
+    "integer_sum",
+    "keys",
+    "last_write",
+    "segment_reduce",
+    "sort_keys",
+]
