@@ -84,6 +84,13 @@ class Lane:
         name, block.sender, block.digests = block.sender or "", None, {}
         self.emit("received", name, (block.place, "", "collective"), [], [self.memory.read(tensor, block)])
 
+    def collective(self, name: str, context: Context, inputs: list[Reading], written: list[Tensor]) -> None:
+        for tensor in written:
+            if (block := self.memory.block(tensor)) is not None:
+                block.set("op", context[0])
+                block.sender = name
+        self.emit("collective", name, (context[0], context[1], "collective"), inputs, [])
+
     def run(self, schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         role, op = schema.role, schema.op
         if role == schemas.VIEW:
@@ -129,11 +136,8 @@ class Lane:
             result = op(*args, **kwargs)
 
         if role == schemas.COLLECTIVE:
-            for tensor in written or flatten([result], []):
-                if (block := self.memory.block(tensor)) is not None and (written or "functional" in schema.name):
-                    block.set("op", context[0])
-                    block.sender = None if schema.name.startswith("c10d.send") else schema.name
-            self.emit("collective", schema.name, (context[0], context[1], "collective"), inputs, [])
+            made = flatten([result], []) if "functional" in schema.name else []
+            self.collective(schema.name, context, inputs, written or made)
         else:
             timed = "clock" in origins or (float in map(type, scalars) and _reads_clock(context[0]))
             timed = timed and _is_aside(context, args) and (origins.keys() <= {"clock"} or _are_small(args))

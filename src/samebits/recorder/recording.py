@@ -158,6 +158,17 @@ class Recorder:
         if outputs:
             lane.emit(kind, name, (place, "", "step"), [], outputs)
 
+    def collective(self, name: str, tensor: Tensor, written: list[Tensor]) -> None:
+        """Record a reduction of samebits' own, before it starts, as one event. Its inner ops depend on timing."""
+        if not (self.with_ops and self.mode.watching()) or state.thread.muted or generators.capturing():
+            return
+        lane = self.lane()
+        context = lane.context()
+        inputs: list[Reading] = []
+        with state.unwatched():
+            lane.read(tensor, inputs)
+            lane.collective(name, context, inputs, written)
+
     def end_step(self) -> None:
         session, lane = self.session, self._main
         if not (self.in_main_thread() and lane.ordered) or generators.capturing():

@@ -1,5 +1,7 @@
 """What the launcher does in a process once it has imported torch."""
 
+from importlib import import_module
+
 import torch
 
 from samebits.mode import findings, scope, stack, streams
@@ -12,6 +14,9 @@ def enter(run: Run, owns_report: bool) -> None:
     if run.tf32 is not None:
         tf32.apply(run.tf32)
     generators.replace_fresh_seeds(lambda: streams.draw("torch") % 2**63)
+    if torch.distributed.is_available():
+        # By name, as `sitecustomize` starts the recorder: that layer is above this one.
+        import_module("samebits.distributed.launched").install()
     # The script may have seeded `random` and NumPy by now, and keeps those seeds.
     stack.enter(run.settings, lasting=True, seed=False, owns_report=owns_report)
     torch.manual_seed(entropy.global_seed)

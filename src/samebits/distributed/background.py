@@ -1,0 +1,174 @@
+"""Where a group's asynchronous reductions run: on a thread for CPU tensors, and on a stream for a GPU's."""
+
+import _thread
+import atexit
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from samebits.distributed.layout import Group
+
+Job = Callable[[], None]
+
+
+class Work(dist.Work):
+    """What `async_op=True` returns."""
+
+    def __init__(self, outputs: list[Tensor]) -> None:
+        super().__init__()
+        self._outputs, device = outputs, outputs[0].device
+        # Given a device, a future makes the stream of whoever waits for it follow the stream that completed it.
+        self._future: Future[list[Tensor]] = Future(devices=[device] if device.type == "cuda" else None)
+        self._ended = threading.Event()
+        self._error: Exception | None = None
+        self._event: torch.cuda.Event | None = None
+
+    def complete(self, error: Exception | None = None) -> None:
+        if self._outputs[0].is_cuda:
+            self._event = torch.cuda.current_stream(self._outputs[0].device).record_event()
+        self._error = error
+        self._ended.set()
+        if error is None:
+            self._future.set_result(self._outputs)
+        else:
+            self._future.set_exception(error)  # type: ignore[arg-type]
+
+    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+        if not self._ended.wait(timeout.total_seconds() or None):
+            raise TimeoutError(f"The reduction has not ended after {timeout}. Check that every rank has started it.")
+        self._future.wait()
+        return True
+
+    def synchronize(self) -> None:
+        if self._event is not None:
+            self.wait()
+
+    def block_current_stream(self) -> None:
+        self.wait()
+
+    def is_completed(self) -> bool:
+        return self._ended.is_set() and (self._event is None or self._event.query())
+
+    def is_success(self) -> bool:
+        return self._error is None
+
+    def exception(self) -> Exception | None:
+        return self._error
+
+    def get_future(self) -> Future[list[Tensor]]:
+        return self._future
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._outputs
+
+
+class Worker:
+    """Runs one group's jobs one at a time, in the order they were given."""
+
+    def __init__(self) -> None:
+        # Why the group can't be used any more.
+        self.failure: str | None = None
+        self._steps: SimpleQueue[Job | None] = SimpleQueue()
+        self._running = threading.Lock()
+        self._thread: int | None = None
+        self._stopped = threading.Event()
+
+    def run(self, job: Job) -> None:
+        self.drain()
+        with self._running:
+            job()
+
+    def submit(self, job: Job, work: Work) -> None:
+        jobs = [job]
+
+        def step() -> None:
+            try:
+                with self._running:
+                    # Once the work is complete, this thread holds nothing that keeps the group alive.
+                    jobs.pop()()
+            except Exception as error:
+                work.complete(error)
+            else:
+                work.complete()
+
+        # A future's callback runs on our thread, and may wait for a reduction of its own.
+        if self._thread == threading.get_ident() or self._stopped.is_set():
+            step()
+            return
+        if self._thread is None:
+            _started.add(self)
+            # The launcher and the recorder hook `threading`, to treat each thread as one of the script's.
+            self._thread = _thread.start_new_thread(self._loop, ())
+        self._steps.put(step)
+
+    def drain(self) -> None:
+        if self._thread not in (None, threading.get_ident()) and not self._stopped.is_set():
+            reached = threading.Event()
+            self._steps.put(reached.set)
+            reached.wait()
+
+    def stop(self, wait: bool = False) -> None:
+        self._steps.put(None)
+        if wait:
+            self._stopped.wait()
+
+    def _loop(self) -> None:
+        while step := self._steps.get():
+            step()
+            del step
+        _started.discard(self)
+        self._stopped.set()
+
+
+_started: set[Worker] = set()
+_workers: weakref.WeakKeyDictionary[Group, Worker] = weakref.WeakKeyDictionary()
+_streams: weakref.WeakKeyDictionary[Group, dict[torch.device, Any]] = weakref.WeakKeyDictionary()
+
+
+def worker_of(group: Group) -> Worker:
+    if group not in _workers:
+        worker = _workers[group] = Worker()
+        weakref.finalize(group, worker.stop).atexit = False
+    return _workers[group]
+
+
+@atexit.register
+def _stop_all() -> None:
+    """Python aborts if it shuts down around a thread that is inside torch."""
+    for worker in tuple(_started):
+        worker.stop(wait=True)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_started.clear)
+
+
+def drain(group: Group) -> None:
+    if group in _workers:
+        _workers[group].drain()
+
+
+def on_side_stream(job: Job, work: Work, group: Group, tensors: list[Tensor]) -> None:
+    """Queue a job behind what the current stream holds now, and beside what it gets later."""
+    device, streams = tensors[0].device, _streams.setdefault(group, {})
+    if device not in streams:
+        # The other ranks wait for this one's sum, so it goes ahead of backward's kernels.
+        streams[device] = torch.cuda.Stream(device, priority=-1)
+    side = streams[device]
+    side.wait_stream(torch.cuda.current_stream(device))
+    for tensor in tensors:
+        # The caller may drop a tensor before the job has run. Scratch is made and dropped on the side stream.
+        tensor.record_stream(side)
+    with torch.cuda.stream(side):
+        job()
+        work.complete()

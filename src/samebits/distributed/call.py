@@ -1,0 +1,109 @@
+"""One reduction across ranks: what goes where, and how the ranks' values are combined."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from samebits.check.bits import packed
+from samebits.errors import UnsupportedError
+from samebits.ops import backend
+from samebits.reference.exact import FORMATS
+
+ALL_REDUCE, REDUCE, REDUCE_SCATTER = "all_reduce", "reduce", "reduce_scatter_tensor"
+
+
+class Operation(NamedTuple):
+    # "sum", "product", "min" or "max".
+    kind: str
+    divisor: int = 1
+    # What each rank multiplies its own values by first.
+    factor: float | Tensor | None = None
+
+    @staticmethod
+    def of(op: Any, ranks: int) -> "Operation":
+        """From a `ReduceOp`, or one of its constants."""
+        name = getattr(getattr(op, "op", op), "name", None)
+        if name == "PREMUL_SUM" and isinstance(op, dist.ReduceOp):
+            return Operation("sum", factor=op.__getstate__()[1])  # type: ignore[index]
+        if name == "AVG":
+            return Operation("sum", ranks)
+        if name not in ("SUM", "PRODUCT", "MIN", "MAX"):
+            raise ValueError(f"Floats can't be reduced by {name or op!r}. Use ReduceOp.SUM, AVG, PRODUCT, MIN or MAX.")
+        return Operation(name.lower())
+
+    def __str__(self) -> str:
+        return self.kind if self.divisor == 1 else f"sum/{self.divisor}"
+
+    def combine(self, out: Tensor, rows: Tensor) -> None:
+        """Reduce each column, to bits that don't depend on the order of the rows."""
+        if self.kind == "sum":
+            backend.backend_for(rows).column_sum(out, rows, self.divisor)
+            return
+        # As integers with these bits flipped, floats are in order, and -0 is below 0. Flipping again undoes it.
+        keys = _flipped(rows.view(FORMATS[rows.dtype].integer), rows.dtype)
+        if self.kind == "product":
+            result, *others = _flipped(keys.sort(0).values, rows.dtype).view(rows.dtype).double()
+            for other in others:
+                result *= other
+        else:
+            result = _flipped(keys.amax(0) if self.kind == "max" else keys.amin(0), rows.dtype).view(rows.dtype)
+            result.masked_fill_(rows.isnan().any(0), math.nan)
+        out.copy_(result).nan_to_num_(math.nan, math.inf, -math.inf)
+
+
+def _flipped(bits: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(bits < 0, bits ^ FORMATS[dtype].magnitude, bits)
+
+
+@dataclass
+class Call:
+    name: str
+    output: Tensor
+    input: Tensor
+    operation: Operation
+    # The rank within the group that `reduce` leaves its result on.
+    root: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.input.dtype.to_real() not in FORMATS:
+            raise UnsupportedError(f"{self.name} can't reduce {self.input.dtype}. Convert it to bfloat16 or float32.")
+        if self.input.is_complex() and self.operation.kind != "sum":
+            raise ValueError(f"{self.name} can't take the {self.operation.kind} of complex numbers. Use SUM or AVG.")
+
+    def __str__(self) -> str:
+        """What all ranks must agree on."""
+        tensor = self.output
+        shape = ", ".join(str(size) for size in tensor.shape if size != 1)
+        to = "" if self.root is None else f" to member {self.root}"
+        return f"{self.name} ({self.operation}{to}) of {str(tensor.dtype).removeprefix('torch.')}[{shape}]"
+
+    def flattened(self, rank: int) -> tuple[Tensor, Tensor, Callable[[], object]]:
+        """The input and output as rows of real numbers, and what to call once the output's row is filled.
+
+        They are the same row for `all_reduce`, and for the root of `reduce`.
+        """
+        # As in PyTorch, autograd doesn't hear of the change.
+        output, source = self.output.data, flat_reals(self.input.data)
+        if self.operation.factor is not None:
+            source = source * self.operation.factor
+        if self.name != REDUCE_SCATTER:
+            target = source
+        else:
+            target = flat_reals(output)
+            offset = target.data_ptr() - source.data_ptr()
+            if -target.nbytes < offset < source.nbytes and offset != rank * target.nbytes:
+                source = source.clone()
+        if target.data_ptr() == output.data_ptr() or self.root not in (None, rank):
+            return source, target, lambda: None
+        values = torch.view_as_complex(target.view(-1, 2)) if output.is_complex() else target
+        return source, target, lambda: output.copy_(values.view(output.shape))
+
+
+def flat_reals(tensor: Tensor) -> Tensor:
+    flat = packed(tensor)
+    return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat

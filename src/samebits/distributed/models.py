@@ -1,0 +1,149 @@
+"""Sends the gradients of DDP and FSDP2 models through our reductions."""
+
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from samebits.distributed import collectives, takeover
+from samebits.distributed.call import Operation
+from samebits.errors import SettingError, UnsupportedError
+from samebits.mode.launch.children import wrap
+from samebits.runtime import switch
+from samebits.runtime.watching import in_backward
+
+
+def register(model: nn.Module) -> None:
+    """Average the gradients of a DDP or FSDP2 model exactly, while backward runs. Call it once the model is wrapped.
+
+    The weights then depend neither on the buckets, nor on the topology, nor on which rank got which batch.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"register takes a torch.nn.Module, not a {type(model).__name__}.")
+    wrappers = [module for module in model.modules() if is_data_parallel(module)]
+    if not wrappers:
+        raise SettingError(
+            f"register found no DDP or FSDP2 module in this {type(model).__name__}. "
+            "Pass what DistributedDataParallel returned, or call fully_shard first."
+        )
+    for module in wrappers:
+        if isinstance(module, DistributedDataParallel):
+            _register_replicated(module)
+        else:
+            _register_sharded(module)
+
+
+def is_data_parallel(module: nn.Module) -> bool:
+    # FSDP takes a second to import, and no model is one of its own until it has been.
+    sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    return isinstance(module, (DistributedDataParallel, sharded))
+
+
+class _Hook:
+    """DDP takes one hook for good, so under the launcher ours passes buckets on to one that the script gives later."""
+
+    def __init__(self, model: DistributedDataParallel) -> None:
+        self.model = weakref.ref(model)
+        self.scripts_own: tuple[object, Callable[..., Future[Tensor]]] | None = None
+        # The public method would put this among what is pickled with the model.
+        dist._register_comm_hook(model.reducer, self, _Hook.run)  # type: ignore[attr-defined]
+
+    def run(self, bucket: Any) -> Future[Tensor]:
+        if self.scripts_own is not None:
+            return self.scripts_own[1](self.scripts_own[0], bucket)
+        model: Any = self.model()
+        group, gradients = model.process_group, bucket.buffer()
+        divisor = group.size()
+        if not getattr(model, "_divide_by_initial_world_size", True):
+            # Under `join`, a rank that has run out of data sends zeros from outside any backward.
+            active = torch.tensor(int(in_backward()), device=gradients.device)
+            dist.all_reduce(active, group=group)
+            divisor = int(active)
+        work = collectives.start_all_reduce(gradients, Operation("sum", divisor), group, async_op=True)
+        return work.get_future().then(lambda done: done.wait()[0])  # type: ignore[no-any-return]
+
+
+_hooks: weakref.WeakKeyDictionary[DistributedDataParallel, _Hook] = weakref.WeakKeyDictionary()
+
+
+def _register_replicated(model: DistributedDataParallel) -> None:
+    if model._use_python_reducer or model._delay_all_reduce_params:
+        raise UnsupportedError(
+            "register can't reach the reductions of DDP's Python reducer or of delay_all_reduce_named_params. "
+            "Switch that option off, or use `samebits run`."
+        )
+    hook = _hooks.get(model)
+    taken = SettingError(
+        "This DDP model has a communication hook already, and can have only one. "
+        "Remove it, or have it call samebits.distributed.all_reduce."
+    )
+    if hook is None:
+        try:
+            _hooks[model] = _Hook(model)
+        except RuntimeError as error:
+            raise taken from error
+    elif hook.scripts_own is not None:
+        raise taken
+
+
+class _ReduceScatter:
+    """What `set_custom_reduce_scatter` takes. FSDP2 calls it on a stream of its own, beside backward."""
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, op: Any, async_op: bool = False
+    ) -> dist.Work | None:
+        return collectives.reduce_scatter_tensor(output_tensor, input_tensor, op, group, async_op)
+
+
+def _register_sharded(module: Any) -> None:
+    state = module._get_fsdp_state()
+    # The public setter refuses a module whose parameters lie on several meshes.
+    for parameters in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
+        if parameters is not None:
+            parameters._reduce_scatter_comm = _ReduceScatter()
+            # FSDP2 has no hook that replaces its all-reduce among replicas.
+            if (replicas := getattr(parameters.mesh_info, "replicate_process_group", None)) is not None:
+                takeover.cover(replicas)
+
+
+def register_all() -> None:
+    """Give the hook to each DDP model that is made, copied or loaded under the mode from now on."""
+    wrap(DistributedDataParallel, "_ddp_init_helper", _make_reducer)
+    wrap(DistributedDataParallel, "register_comm_hook", _take_hook)
+    wrap(DistributedDataParallel, "_register_builtin_comm_hook", _take_builtin_hook)
+
+
+def _make_reducer(original: Callable[..., None], model: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> None:
+    original(model, *args, **kwargs)
+    if switch.on and all(takeover.can_serve(model.process_group, weight) for weight in model._module_parameters):
+        _hooks[model] = _Hook(model)
+    elif switch.on:
+        takeover.warn_passed_on("DistributedDataParallel", "its parameters' type or the group's backend")
+
+
+def _take_hook(original: Callable[..., None], model: DistributedDataParallel, state: object, hook: Any) -> None:
+    ours = _hooks.get(model)
+    if ours is None or ours.scripts_own is not None:
+        original(model, state, hook)
+        return
+    model._check_comm_hook(hook)
+    model._comm_hooks.append((hook, state))
+    ours.scripts_own = state, hook
+
+
+def _take_builtin_hook(original: Callable[..., None], model: DistributedDataParallel, comm_hook_type: Any) -> None:
+    if model not in _hooks:
+        original(model, comm_hook_type)
+    elif comm_hook_type.name == "FP16_COMPRESS":
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+        model.register_comm_hook(model.process_group, fp16_compress_hook)
