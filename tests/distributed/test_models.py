@@ -17,7 +17,7 @@ from torch.distributed import all_reduce as imported_early
 from torch.nn.parallel import DistributedDataParallel
 
 import samebits
-from samebits.distributed import all_reduce, assert_in_sync, clip_grad_norm_, collectives, launched, register
+from samebits.distributed import assert_in_sync, clip_grad_norm_, collectives, launched, register
 from samebits.reference.exact import exact_sum
 from tests.distributed.pool import Pool
 from tests.distributed.scripts.plain_ddp import batch, network, train

@@ -1,8 +1,18 @@
 """What `samebits run` does for the ranks of a job."""
 
+import torch
+
 from samebits.distributed import models, takeover
+from samebits.mode import findings
 
 
 def install() -> None:
-    takeover.cover_all()
-    models.register_all()
+    try:
+        takeover.cover_all()
+        models.register_all()
+    except (AttributeError, RuntimeError) as error:
+        # A release that moves a private name must not stop the scripts that have no ranks.
+        findings.warn_once(
+            f"samebits can't take over all reductions across ranks in torch {torch.__version__} ({error}), so their "
+            "bits can change with the topology. Upgrade samebits."
+        )

@@ -53,7 +53,8 @@ def wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     if isinstance(owner, type(os)):
         wrapper.__module__ = owner.__name__
     setattr(owner, name, wrapper)
-    if original in os.supports_fd:
+    # Some methods of extension types can't be hashed.
+    if any(original is function for function in os.supports_fd):
         os.supports_fd.add(wrapper)
 
 
