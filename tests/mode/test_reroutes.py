@@ -64,12 +64,10 @@ def test_those_calls_still_compile_whole(name):
     if not torch.backends.cuda.is_built():
         pytest.skip("fake CUDA tensors need a CUDA build")
 
-    def traces(context):
-        with context, FakeTensorMode():
-            x = torch.empty(1, 2, 4, 4, 4, device="cuda")
-            return torch._dynamo.export(CALLS[name])(x).graph_module is not None
-
-    assert traces(samebits.reproducible())
+    with samebits.reproducible(), FakeTensorMode():
+        x = torch.empty(1, 2, 4, 4, 4, device="cuda")
+        graph = torch._dynamo.export(CALLS[name])(x).graph_module
+    assert graph.graph.output_node().args[0][0].op == "call_function"
 
 
 def lowered_scan(context, dtype=torch.float32):

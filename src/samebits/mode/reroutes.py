@@ -18,10 +18,7 @@ from samebits.runtime.decompositions import MODULE, NativeOps
 
 class _Importer:
     def import_module(self, name: str, package: str | None = None) -> Any:
-        # The compiler decomposes these ops in any case.
-        if name == MODULE and not torch.compiler.is_compiling() and switch.on:
-            return NativeOps()
-        return importlib.import_module(name, package)
+        return NativeOps() if name == MODULE and switch.on else importlib.import_module(name, package)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(importlib, name)
