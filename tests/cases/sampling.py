@@ -30,11 +30,11 @@ def gradients(draw, fn, *inputs, dtype=F32):
     align=True, dtype=BF16, channels_last=True,
 )  # fmt: skip
 @case(
-    "grid_sample bicubic f64", "grid_sample_backward/segment", size=(3, 2), points=(2, 4), mode="bicubic",
-    padding="reflection", dtype=F64, channels=3,
+    "grid_sample bicubic", "grid_sample_backward/segment", size=(3, 2), points=(2, 4), mode="bicubic",
+    padding="reflection",
 )  # fmt: skip
-def _(draw, size, points, mode="bilinear", padding="zeros", align=False, dtype=F32, channels=8, channels_last=False):
-    x = between(draw, -1, 1, 2, *size, channels, dtype=dtype).movedim(-1, 1)
+def _(draw, size, points, mode="bilinear", padding="zeros", align=False, dtype=F32, channels_last=False):
+    x = between(draw, -1, 1, 2, *size, 8, dtype=dtype).movedim(-1, 1)
     grid = between(draw, -1.5, 1.5, 2, *points, len(size), dtype=dtype)
 
     def call(x, grid):

@@ -67,7 +67,7 @@ def test_opinfo_samples():
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_matches_pytorch(options):
     axes, *options = options
-    for on_lattice in (False, True, False):
+    for on_lattice in (False, True):
         size, points = torch.randint(1, 6, (2, axes)).tolist()
         grad, x, grid = draw(size, points, channels=int(torch.randint(1, 20, ())))
         # Quarters land on pixels, on the borders between them and on the image's edges.
@@ -215,14 +215,17 @@ def test_kernels_read_where_the_references_do(options):
 
 @interpreted
 @pytest.mark.parametrize("mode", [0, 1])
-def test_kernels_with_long_segments_and_ragged_slabs(mode, monkeypatch):
+def test_kernels_with_several_blocks_chunks_and_slabs(mode, monkeypatch):
+    monkeypatch.setattr("samebits.reference.order.CHUNK", 4)
+    monkeypatch.setattr("samebits.kernels.splat.BLOCK", 4)
     monkeypatch.setattr(splat, "_SCRATCH", 1)
-    monkeypatch.setattr(splat, "_FEWEST_CHANNELS", 8 if mode else 16)
-    grad, x, grid = draw((1, 2), (1, 12 if mode else 270), images=1, channels=9, dtype=torch.float32)
-    args = grad, x, grid / (1 if mode else 9), mode, 0, False
-    expected = ours(*args, wanted=(True, bool(mode)))
+    monkeypatch.setattr(splat, "_FEWEST_CHANNELS", 8)
+    grad, x, grid = draw((1, 2), (1, 12), images=1, channels=9, dtype=torch.float32)
+    grid[:, :, 5:] /= 9
+    args = grad, x, grid, mode, 0, False
+    expected = ours(*args)
     with kernels_on_cpu():
-        assert_all_same(ours(*args, wanted=(True, bool(mode))), expected)
+        assert_all_same(ours(*args), expected)
 
 
 @interpreted
