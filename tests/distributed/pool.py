@@ -39,7 +39,8 @@ class Pool:
         self._ranks = []
 
     def _start(self):
-        context = multiprocessing.get_context("forkserver")
+        # The preloaded modules may look for a GPU, after which a fork can't use it.
+        context = multiprocessing.get_context("spawn" if torch.cuda.device_count() else "forkserver")
         context.set_forkserver_preload(_PRELOADED)
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):

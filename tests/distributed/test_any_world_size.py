@@ -95,7 +95,7 @@ def _assorted(group, device):
     def noisy(index):
         return model(index, torch.rand((), device=device) + random.random() + np.random.rand())
 
-    with mock.patch.object(accumulation, "BUCKET", 40), samebits.reproducible(3):
+    with mock.patch.object(accumulation, "BUCKET", 40), samebits.reproducible(3, precision="ieee"):
         for count in (1, 2, 7, 12):
             accumulator, before = GradientAccumulator(model, count, group=group), samebits.digest(samebits.rng_state())
             loss = accumulator.backward(noisy, iter(part(count, ranks, rank)), step=count)
@@ -107,7 +107,8 @@ def _assorted(group, device):
     sums = {}
     for index in range(12):
         twin.zero_grad()
-        (one := twin(index)).backward()
+        with samebits.precision("ieee"):
+            (one := twin(index)).backward()
         for name, value in [("loss", one.detach()), *((name, each.grad) for name, each in twin.named_parameters())]:
             if value is not None:
                 sums[name] = sums.get(name, 0) + value.to_dense().to(torch.promote_types(value.dtype, torch.float64))
@@ -140,6 +141,13 @@ def test_each_micro_batch_has_its_own_random_numbers():
     for seed, step in ((0, 0), (0, 1), (1, 0), (0, 0)):
         GradientAccumulator(model, 2, seed=seed).backward(loss_of, iter("ab"), step=step)
     assert len(set(drawn)) == 6 and drawn[:2] == drawn[-2:] and model.bias.grad.isinf()
+
+
+def test_the_order_of_additions_is_the_documented_one():
+    model, g = nn.Linear(200, 1, bias=False), torch.randn(5, 200, generator=torch.Generator().manual_seed(0))
+    GradientAccumulator(model, 5, seed=0).backward(model, iter(g), step=0)
+    assert torch.equal(model.weight.grad[0], ((g[0] + g[1]) + (g[2] + (g[3] + g[4]))) / 5)
+    assert not torch.equal(model.weight.grad[0], sum(g) / 5)
 
 
 def test_the_tree_is_whole_and_a_rank_holds_few_subtrees():

@@ -14,15 +14,16 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
+from benchmarks.distributed_model import KEY_BYTES, ours
 from samebits import SamebitsError
-from samebits.distributed import agreement, all_reduce, collectives, messages, reduce, reduce_scatter_tensor
+from samebits.distributed import agreement, all_reduce, collectives, pipeline, reduce, reduce_scatter_tensor, stages
 from samebits.reference.exact import exact_sum
 from tests.distributed.pool import DIED, Pool
 from tests.distributed.values import FLOATS, hard_columns, same_bytes
 from tests.harness import counting
 
 # NCCL's path is "stages". Gloo can run it too.
-CPU_PATHS = [("cpu", "messages"), ("cpu", "stages")]
+CPU_PATHS = [("cpu", "pipeline"), ("cpu", "stages")]
 each_path = pytest.mark.parametrize(
     ("device", "path"), [*CPU_PATHS, pytest.param("cuda", "stages", marks=pytest.mark.gpu)]
 )
@@ -32,9 +33,9 @@ each_path = pytest.mark.parametrize(
 def taking(path):
     """With pieces so small that a few hundred elements need several."""
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.multiple(messages, PIECE=1024, FIRST_PIECE=512, SMALL=64))
+        stack.enter_context(mock.patch.object(pipeline, "PIECE", 256))
         if path == "stages":
-            stack.enter_context(mock.patch.object(collectives, "uses_messages", return_value=False))
+            stack.enter_context(mock.patch.object(collectives, "uses_pipeline", return_value=False))
         ran = stack.enter_context(counting())
         yield
     assert {name.partition("/")[2] for name in ran} == {"", path}
@@ -68,12 +69,12 @@ def test_sums_and_means_are_exact(pool, size, device, path):
 def _layouts(group, device, path):
     rank, ranks = group.rank(), group.size()
     with taking(path):
-        for length in (0, 1, 2, 5, 6, 97, 127, 353):
+        for length in (0, 1, 2, 5, 6, 97, 192, 193, 353):
             rows = values(ranks, length)
             all_reduce(tensor := rows[rank].to(device, copy=True), group=group)
             assert same_bytes(tensor, exact_sum(rows, 1) if length else rows[0])
-        rows = values(ranks, 6, 14)
-        expected, mine = exact_sum(rows.flatten(1), 1).view(6, 14), rows[rank].to(device)
+        rows = values(ranks, 6, 114)
+        expected, mine = exact_sum(rows.flatten(1), 1).view(6, 114), rows[rank].to(device)
 
         # Strides may differ among ranks.
         all_reduce(tensor := mine.T.contiguous().T if rank else mine.clone(), group=group)
@@ -81,7 +82,7 @@ def _layouts(group, device, path):
         reduce((tensor := mine.clone())[:, ::2], group=group, group_dst=0)
         assert same_bytes(tensor[:, ::2], (mine if rank else expected)[:, ::2])
         assert same_bytes(tensor[:, 1::2], mine[:, 1::2])
-        reduce_scatter_tensor(out := mine.new_empty(14, 6 // ranks).T, mine, group=group)
+        reduce_scatter_tensor(out := mine.new_empty(114, 6 // ranks).T, mine, group=group)
         assert same_bytes(out, expected.chunk(ranks)[rank])
         for place in (rank, 0):
             tensor = mine.clone()
@@ -152,9 +153,9 @@ def _placements(group):
 
 
 def test_neither_the_holder_nor_the_place_matters_as_it_does_to_gloo(pool):
-    stock, ours = zip(*pool.run(_placements), strict=True)
+    stock, exact = zip(*pool.run(_placements), strict=True)
     assert len(stock[0]) > 1
-    assert len(set().union(*ours)) == 1
+    assert len(set().union(*exact)) == 1
 
 
 def _in_flight(group, device, path):
@@ -183,6 +184,21 @@ def _in_flight(group, device, path):
 @each_path
 def test_work_in_flight_among_delays_and_other_collectives(pool, device, path):
     pool.check(_in_flight, device, path)
+
+
+def _traffic(group):
+    ranks, elements = group.size(), 1001
+    to_all, gather = (mock.Mock(wraps=function) for function in (dist.all_to_all_single, agreement.all_gather))
+    with taking("stages"), mock.patch.object(dist, "all_to_all_single", to_all):
+        with mock.patch.object(stages, "all_gather", gather):
+            all_reduce(torch.ones(elements), group=group)
+        to_each_peer = to_all.call_args.args[1].nbytes // ranks + gather.call_args.args[1].nbytes
+    assert (to_all.call_count, gather.call_count) == (1, 1)
+    assert (to_each_peer + KEY_BYTES) * (ranks - 1) == ours(elements, ranks).sent
+
+
+def test_the_model_of_traffic_describes_the_code(pool):
+    pool.check(_traffic, size=3)
 
 
 def _returns_early(group):
@@ -262,6 +278,7 @@ def _abandoned(group, how):
     all_reduce(torch.ones(1), group=group)
     if how == "hangs":
         group = dist.new_group(timeout=timedelta(seconds=30))
+        all_reduce(torch.ones(1), group=group)
         dist.barrier(group)
         group.set_timeout(timedelta(seconds=0.5))
     if group.rank() == 1:
@@ -283,24 +300,23 @@ def test_a_lost_rank_ends_in_an_error(how):
 def _streams(group):
     """A result read too early, or a freed input, would show: the stream before the call is kept busy."""
     rows, other = values(1, 1_000_003)[0].cuda(), torch.cuda.Stream()
-    all_reduce(rows.clone(), group=group, async_op=True).wait()
-    reduce_scatter_tensor(torch.empty_like(rows), rows, group=group)
-    torch.cuda.synchronize()
-    torch.cuda.set_sync_debug_mode("error")
-    torch.cuda._sleep(1_000_000_000)
-    tensor, out = rows * 2, torch.zeros_like(rows)
-    works = [
-        all_reduce(tensor, group=group, async_op=True),
-        reduce_scatter_tensor(out, rows * 3, group=group, async_op=True),
-    ]
-    overwriting = [torch.zeros_like(rows) for _ in range(4)]
-    with torch.cuda.stream(other):
-        assert all(work.wait() for work in works) and not works[0].is_completed()
-        seen = tensor.clone(), out.clone()
-    torch.cuda.set_sync_debug_mode("default")
-    torch.cuda.synchronize()
-    assert torch.equal(seen[0], rows * 2) and torch.equal(seen[1], rows * 3) and not any(map(torch.any, overwriting))
-    assert works[0].is_completed()
+    # The first round loads kernels, which may wait for the GPU.
+    for mode in ("default", "error"):
+        torch.cuda.set_sync_debug_mode(mode)
+        torch.cuda._sleep(1_000_000_000)
+        tensor, out = rows * 2, torch.zeros_like(rows)
+        works = [all_reduce(tensor, group=group, async_op=True)]
+        works.append(reduce_scatter_tensor(out, rows * 3, group=group, async_op=True))
+        overwriting = [torch.zeros_like(rows) for _ in range(4)]
+        with torch.cuda.stream(other):
+            assert all(work.wait() for work in works)
+            seen = tensor.clone(), out.clone()
+        host_was_ahead = not works[0].is_completed()
+        torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.synchronize()
+        assert torch.equal(seen[0], rows * 2) and torch.equal(seen[1], rows * 3)
+        assert works[0].is_completed() and not any(map(torch.any, overwriting))
+    assert host_was_ahead
 
 
 @pytest.mark.gpu

@@ -17,7 +17,7 @@ from torch.distributed import all_reduce as imported_early
 from torch.nn.parallel import DistributedDataParallel
 
 import samebits
-from samebits.distributed import assert_in_sync, clip_grad_norm_, collectives, launched, register
+from samebits.distributed import assert_in_sync, clip_grad_norm_, collectives, launched, register, takeover
 from samebits.reference.exact import exact_sum
 from tests.distributed.pool import Pool
 from tests.distributed.scripts.plain_ddp import batch, network, train
@@ -147,10 +147,13 @@ def test_join_sparse_unused_and_accumulated_gradients(pool):
 
 
 def _sharded(group, device, shape):
-    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    mesh = init_device_mesh(device, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+    if len(shape) == 1:
+        mesh = DeviceMesh.from_group(group, device)
+    else:
+        mesh = init_device_mesh(device, shape, mesh_dim_names=("replicate", "shard"))
     expected, found = exact_mean(group, network().to(device), one_backward), {}
     for ours, turn in ((False, 0), (False, 1), (True, 1), (True, 0)):
         model = network().to(device)
@@ -178,9 +181,13 @@ def _sharded(group, device, shape):
             assert_in_sync(model)
 
 
-@pytest.mark.parametrize("shape", [(4,), (2, 2), (4, 1)], ids=str)
-def test_fsdp2_gets_the_exact_mean(pool, shape):
-    pool.check(_sharded, "cpu", shape)
+@pytest.mark.parametrize(
+    ("device", "shape"),
+    [("cpu", (4,)), ("cpu", (2, 2)), ("cpu", (4, 1)), pytest.param("cuda", (4,), marks=pytest.mark.gpu)],
+    ids=str,
+)
+def test_fsdp2_gets_the_exact_mean(pool, device, shape):
+    pool.check(_sharded, device, shape)
 
 
 def _taken_over(group, device):
@@ -189,6 +196,9 @@ def _taken_over(group, device):
 
     launched.install()
     rank, ranks = group.rank(), group.size()
+    if ranks == 1:
+        # The launcher would leave it alone.
+        takeover.cover(group)
     rows = torch.randn(ranks, 300, generator=torch.Generator().manual_seed(0))
     total, mine = exact_sum(rows, 1), rows[rank].to(device)
     scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -238,7 +248,7 @@ def _taken_over(group, device):
 
     with counting() as ran:
         dist.all_reduce(mine)
-    assert not ran and (ranks < 3 or not same_bytes(mine, total))
+    assert ranks == 1 or not (ran or same_bytes(mine, total))
 
 
 @pytest.mark.parametrize("device", DEVICES)

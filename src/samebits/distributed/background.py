@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from samebits.distributed.layout import Group
+from samebits.distributed.pipeline import Pipeline
 
 Job = Callable[[], None]
 
@@ -76,6 +77,7 @@ class Worker:
     """Runs one group's jobs one at a time, in the order they were given."""
 
     def __init__(self) -> None:
+        self.pipeline: Pipeline | None = None
         # Why the group can't be used any more.
         self.failure: str | None = None
         self._steps: SimpleQueue[Job | None] = SimpleQueue()

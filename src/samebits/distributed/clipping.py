@@ -17,7 +17,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
     """Scale a model's gradients down to a norm of `max_norm`, as PyTorch does, and return their norm in float32.
 
     It counts each element once, whether it is on every rank or in a shard of FSDP2 or a tensor-parallel layer. The
-    tensors' own norms are joined by an exact sum, so their order and the ranks' don't matter.
+    shards' norms are joined by an exact sum, so every rank gets the same bits.
     """
     if not (max_norm >= 0 and norm_type > 0):
         raise SettingError(f"max_norm is {max_norm} and norm_type {norm_type}. Give 0 or more, and more than 0.")
@@ -34,14 +34,14 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
     if device is None:
         return torch.zeros((), dtype=torch.float32)
 
-    operation, power = (Operation("max"), 1.0) if math.isinf(norm_type) else (Operation("sum"), norm_type)
+    kind, join, power = ("max", torch.max, 1.0) if math.isinf(norm_type) else ("sum", torch.sum, norm_type)
     totals = []
     for across, tensors in gradients.items():
-        total = _join(_norms(tensors, norm_type, device).double() ** power, operation)
+        total = join(_norms(tensors, norm_type, device) ** power)
         for group in across:
-            start_all_reduce(total, operation, group, async_op=False)
+            start_all_reduce(total, Operation(kind), group, async_op=False)
         totals.append(total)
-    norm: Tensor = (_join(torch.cat(totals), operation)[0] ** (1 / power)).float()
+    norm: Tensor = (join(torch.stack(totals)) ** (1 / power)).float()
     scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
     for place, tensors in _by_place([tensor for each in gradients.values() for tensor in each]).items():
         torch._foreach_mul_(tensors, scale.to(place[0]))
@@ -62,9 +62,3 @@ def _norms(tensors: list[Tensor], norm_type: float, device: torch.device) -> Ten
         wide = torch.promote_types(dtype, torch.float32)
         norms.append(torch.stack(torch._foreach_norm(alike, norm_type, dtype=wide)).to(device, torch.float64))
     return torch.cat(norms)
-
-
-def _join(values: Tensor, operation: Operation) -> Tensor:
-    total = values.new_empty(1)
-    operation.combine(total, values[:, None])
-    return total

@@ -9,11 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from samebits.distributed import background, messages, stages
+from samebits.distributed import background, stages
 from samebits.distributed.agreement import MismatchError, agree
 from samebits.distributed.background import Work, Worker
 from samebits.distributed.call import ALL_REDUCE, REDUCE, REDUCE_SCATTER, Call, Operation
 from samebits.distributed.layout import Group, backend_name, member_group
+from samebits.distributed.pipeline import Pipeline
 from samebits.errors import SamebitsError, UnsupportedError
 from samebits.recorder import state
 from samebits.runtime import inspection, switch
@@ -121,18 +122,18 @@ def start(calls: Sequence[Call], group: Group, async_op: bool) -> Work:
     if group in dist.distributed_c10d._world.pg_coalesce_state:
         raise UnsupportedError(f"{calls[0].name} has stages that can't be coalesced. Call it outside the manager.")
     device = calls[0].input.device
-    by_messages = uses_messages(group, device)
+    by_pipeline = uses_pipeline(group, device)
     for call in calls:
         _check(call, group)
-        switch.count(call.name, "messages" if by_messages else "stages")
+        switch.count(call.name, "pipeline" if by_pipeline else "stages")
         if state.recorder is not None:
             written = [call.output] if call.root in (None, group.rank()) else []
             state.recorder.collective(f"samebits.distributed.{call.name}", call.input, written)
     work = Work([call.output for call in calls])
     with state.unwatched():
-        if by_messages:
+        if by_pipeline:
             worker = background.worker_of(group)
-            job = partial(_by_messages, calls, group, worker)
+            job = partial(_by_pipeline, calls, group, worker)
             if async_op:
                 worker.submit(job, work)
                 return work
@@ -147,7 +148,7 @@ def start(calls: Sequence[Call], group: Group, async_op: bool) -> Work:
     return work
 
 
-def uses_messages(group: Group, device: torch.device) -> bool:
+def uses_pipeline(group: Group, device: torch.device) -> bool:
     return device.type == "cpu" and backend_name(group, device) == "gloo"
 
 
@@ -186,18 +187,18 @@ def _by_stages(calls: Sequence[Call], group: Group, async_op: bool) -> None:
             stages.exchange(call, group, async_op)
 
 
-def _by_messages(calls: Sequence[Call], group: Group, worker: Worker) -> None:
+def _by_pipeline(calls: Sequence[Call], group: Group, worker: Worker) -> None:
     if worker.failure is not None:
         raise SamebitsError(f"The group can't be used, since an earlier call broke off: {worker.failure}")
     for call in calls:
         try:
             with torch.inference_mode():
-                messages.exchange(call, group)
+                worker.pipeline = worker.pipeline or Pipeline(group)
+                worker.pipeline.exchange(call, group)
         except MismatchError:
             raise
         except BaseException as error:
             # Messages of this call may still come, and a later call would take them for its own.
-            messages.forget_scratch()
             worker.failure = f"{call} failed on rank {dist.get_rank() if dist.is_initialized() else group.rank()}"
             if not isinstance(error, RuntimeError):
                 raise

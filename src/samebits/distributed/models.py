@@ -15,7 +15,6 @@ from samebits.distributed import collectives, takeover
 from samebits.distributed.call import Operation
 from samebits.errors import SettingError, UnsupportedError
 from samebits.mode.launch.children import wrap
-from samebits.runtime import switch
 from samebits.runtime.watching import in_backward
 
 
@@ -124,9 +123,11 @@ def register_all() -> None:
 
 def _make_reducer(original: Callable[..., None], model: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> None:
     original(model, *args, **kwargs)
-    if switch.on and all(takeover.can_serve(model.process_group, weight) for weight in model._module_parameters):
+    if not takeover.is_wanted(model.process_group):
+        return
+    if all(takeover.can_serve(model.process_group, weight) for weight in model._module_parameters):
         _hooks[model] = _Hook(model)
-    elif switch.on:
+    else:
         takeover.warn_passed_on("DistributedDataParallel", "its parameters' type or the group's backend")
 
 

@@ -13,7 +13,7 @@ from samebits.distributed.call import ALL_REDUCE, REDUCE_SCATTER, Call
 from samebits.distributed.layout import Group
 
 # Elements that a shard is a multiple of, so that the kernel's loads and NCCL's are 16 bytes wide.
-_ALIGNMENT = 8
+ALIGNMENT = 8
 
 
 def exchange(call: Call, group: Group, async_op: bool) -> None:
@@ -49,5 +49,5 @@ def exchange(call: Call, group: Group, async_op: bool) -> None:
 
 
 def padded(row: Tensor, ranks: int) -> Tensor:
-    spare = -len(row) % (ranks * _ALIGNMENT)
+    spare = -len(row) % (ranks * ALIGNMENT)
     return torch.cat([row, row.new_zeros(spare)]) if spare else row

@@ -46,6 +46,11 @@ def cover_all() -> None:
     _override_functional()
 
 
+def is_wanted(group: Group) -> bool:
+    """Whether the launcher serves this group now. A lone rank has nothing to add up."""
+    return _everywhere and switch.on and group.size() > 1
+
+
 def can_serve(group: Group, tensor: Tensor) -> bool:
     if not (collectives.is_plain(tensor) and tensor.dtype.to_real() in FORMATS and group not in _coalescing):
         return False
@@ -61,7 +66,7 @@ def warn_passed_on(name: str, reason: str) -> None:
 
 
 def _serves(name: str, group: Group, tensors: Sequence[Tensor], usual_form: bool = True) -> bool:
-    if not ((_everywhere and switch.on) or group in _covered) or not any(map(collectives.holds_floats, tensors)):
+    if not (is_wanted(group) or group in _covered) or not any(map(collectives.holds_floats, tensors)):
         return False
     if usual_form and all(can_serve(group, tensor) and tensor.device == tensors[0].device for tensor in tensors):
         return True
