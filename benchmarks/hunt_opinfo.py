@@ -9,8 +9,10 @@ import math
 import random
 import re
 import time
+from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -85,7 +87,7 @@ def variants(op, sample, elements, number):
         return op(*args, **kwargs)
 
     def probe_of(sample, output):
-        return Probe(call, sample, backward=differentiable(output))
+        return Probe(call, sample, backward=output is not None and output.differentiable)
 
     if any(part in op.full_name for part in FIXED_CHANNELS):
         ways = [partial(along, lambda x: [0] if x.dim() > 1 else [])]
@@ -108,35 +110,29 @@ def largest(value):
     return max((x.numel() if x.layout == torch.strided else x._nnz() for x in tensors_in(value)), default=0)
 
 
-def differentiable(output):
-    """Whether this call has a backward pass that stock PyTorch can run."""
-    if output is None:
-        return False
-    outputs = [x for x in tensors_in(output[0]) if x.requires_grad]
-    leaves = [x for x in tensors_in(output[1]) if x.requires_grad and x.is_leaf]
-    try:
-        torch.autograd.grad(outputs, leaves, [x.detach() for x in outputs], allow_unused=True)
-    except Exception:
-        return False
-    return bool(outputs)
+class Attempt(NamedTuple):
+    elements: int  # of the largest output
+    differentiable: bool
 
 
 def attempt(call, sample):
-    """The output and the copy of the sample that gave it, or None if the op rejects the sample."""
+    """Runs forward and backward in stock PyTorch. None if the op rejects the sample."""
     copy = tree_map_only(Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), sample)
-    gpu = any(x.is_cuda for x in tensors_in(sample))
-    try:
-        return call(*copy), copy
-    except Exception:
-        return None
-    finally:
-        if gpu:
-            torch.cuda.synchronize()  # Raises if the op has broken the device.
+    found = None
+    with suppress(Exception):
+        output = call(*copy)
+        found = Attempt(largest(output), False)
+        outputs, leaves = ([x for x in tensors_in(each) if x.requires_grad] for each in (output, copy))
+        torch.autograd.grad(outputs, leaves, [x.detach() for x in outputs], allow_unused=True)
+        found = found._replace(differentiable=bool(outputs))
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()  # Raises if the op has broken the device.
+    return found
 
 
 def grow_while_it_works(call, sample, plan, elements):
     """In stages, since an output or the time can grow far faster than the input."""
-    best = None
+    best, last = None, math.inf
     for size in (elements // 256, elements // 16, elements):
         grown = plan(sample, size)
         began = time.monotonic()
@@ -144,10 +140,12 @@ def grow_while_it_works(call, sample, plan, elements):
             break
         if best is not None and time.monotonic() - began > TOO_SLOW_SECONDS and stays_slow(call, grown):
             break
-        if max(largest(grown), largest(output[0])) >= elements // 512:
+        if max(largest(grown), output.elements) >= elements // 512:
             best = grown, output
-        if size == elements or largest(output[0]) > elements:
+        now = max(output.elements, 1)
+        if size == elements or now > elements or now * now / last > 4 * elements:
             break
+        last = now
         if time.monotonic() - began > SLOW_SECONDS and stays_slow(call, grown):
             break
     return best
@@ -233,7 +231,7 @@ def repeated(x, times):
     if dense.is_floating_point() or dense.is_complex():
         # Equal terms add up alike in any order. A quarter stay as they were, to make ties.
         shrink = (torch.rand(dense.shape, device=dense.device) / 8 - 1 / 32).relu()
-        dense = (dense * (1 - shrink)).to(x.dtype)
+        dense = ((dense.float() if x.itemsize == 1 else dense) * (1 - shrink)).to(x.dtype)
     if x.layout != torch.strided:
         block = x.values().shape[-2:] if x.layout in (torch.sparse_bsr, torch.sparse_bsc) else None
         dense = dense.to_sparse(layout=x.layout, blocksize=block)

@@ -127,6 +127,8 @@ class Prober:
             varied = repeat(call, runs if record.stock_varied != "yes" else 1)
         except Exception as error:
             self.check_device(error)
+            if call.backward and record.source == "opinfo":  # Some ops, such as eig, reject a random gradient.
+                return self.probe_call(call._replace(backward=False), large, record)
             return record.note("could not run", summary(error))
         record.stock_varied = "yes" if varied or record.stock_varied == "yes" else "no"
         try:

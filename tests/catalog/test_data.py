@@ -2,7 +2,6 @@
 
 import csv
 import pkgutil
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -21,6 +20,11 @@ ALIASES = {"F": "torch.nn.functional", "nn": "torch.nn", "Tensor": "torch.Tensor
 
 def each(entries):
     return pytest.mark.parametrize("entry", entries, ids=lambda entry: entry.name)
+
+
+def need_package(entry):
+    if entry.functions[0].startswith("torchvision"):
+        pytest.importorskip("torchvision")
 
 
 def test_our_entries_are_the_ops_of_the_override_table():
@@ -55,8 +59,7 @@ def test_entry_is_well_formed(entry):
 
 @each(ENTRIES)
 def test_names_exist_in_pytorch(entry):
-    if entry.functions[0].startswith("torchvision") and find_spec("torchvision") is None:
-        pytest.skip("needs torchvision")
+    need_package(entry)
     for name in entry.functions:
         first, _, rest = name.partition(".")
         home, _, last = f"{ALIASES.get(first, first)}.{rest}".rpartition(".")
@@ -68,9 +71,10 @@ def test_names_exist_in_pytorch(entry):
 
 @each(OURS)
 def test_our_entry_has_a_bit_exact_case_and_a_benchmark_row(entry):
+    assert entry.costs
+    need_package(entry)  # Its cases exist only with it.
     cases = [case for case in CASES if case.path.startswith(f"{entry.name}/")]
     assert cases
-    assert entry.costs
     # A portable case is one whose bits a golden digest pins, on every device.
     portable = any(case.portable for case in cases)
     assert ("across_devices" in entry.promises, "across_releases" in entry.promises) == (portable, portable)
