@@ -8,6 +8,8 @@ from tests.cases import CASES
 from tests.harness import digest, overridden
 
 if __name__ == "__main__":
+    import torchvision  # noqa: F401  Without it, its ops would lose their digests.
+
     path = Path(__file__).with_name("golden.json")
     old = json.loads(path.read_text())
     with overridden():

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 
 import samebits
-from samebits.mode import vision
 from samebits.runtime import replay
 from tests.harness import assert_same_bits, counting, overridden
 
@@ -74,7 +73,6 @@ each_call = pytest.mark.parametrize("name", CALLS)
 
 def build(name):
     """A function that returns every gradient, and its arguments."""
-    vision.install()
     torch.manual_seed(0)
     forward, inputs, constants = CALLS[name]()
 
@@ -185,7 +183,6 @@ def test_a_tie_sends_its_gradient_to_the_pixel_that_was_read(dtype, align_corner
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_roi_align_keeps_the_native_forwards_bits(compiled, autocast):
-    vision.install()
     pool, (x,), (rois,) = pooling("roi_align", sampling_ratio=2)
     x = x.to(torch.bfloat16 if autocast else torch.float32).requires_grad_()
     with torch.autocast("cuda", torch.bfloat16, enabled=autocast):

@@ -4,6 +4,7 @@ import threading
 import traceback
 import types
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -12,16 +13,17 @@ import torch.nn.functional as F
 import samebits
 from samebits import report
 from samebits.errors import UnsupportedError
-from samebits.mode import attention
+from samebits.mode import attention, overrides
 from samebits.runtime import dispatch, flags
 
 REMEDY = "pass warn_only=True to samebits.reproducible"
 
 
 def unpool(dims=2):
-    """PyTorch has no deterministic path for this on any device."""
+    """An op with no deterministic path: PyTorch's kernel, without ours before it."""
     x = torch.ones((1, 1) + (2,) * dims)
-    return getattr(F, f"max_unpool{dims}d")(x, torch.zeros_like(x, dtype=torch.long), 2)
+    with mock.patch.object(overrides._thread, "inside", True):
+        return getattr(F, f"max_unpool{dims}d")(x, torch.zeros_like(x, dtype=torch.long), 2)
 
 
 def test_the_strict_error_names_the_op_and_our_remedy_once():

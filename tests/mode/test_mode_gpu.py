@@ -100,7 +100,9 @@ def test_pytorchs_own_warn_only_does_let_attention_vary():
         assert len(attention_gradients([SDPBackend.FLASH_ATTENTION], torch.float16)) > 1
 
 
-def test_an_alert_from_autograds_thread_is_raised_or_listed(tmp_path):
+def test_an_alert_from_autograds_thread_is_raised_or_listed(tmp_path, monkeypatch):
+    monkeypatch.setattr("samebits.ops.pooling.is_gradient", lambda *_: False)  # so that we decline the op
+
     def backward():
         x = torch.randn(1, 1, 9, 9, device="cuda", requires_grad=True)
         F.fractional_max_pool2d(x, 2, output_size=5).sum().backward()

@@ -9,7 +9,6 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import samebits
-from samebits.mode import vision
 
 ops = pytest.importorskip("torchvision.ops")
 pytestmark = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of PyTorch")
@@ -26,7 +25,6 @@ def rewrite(x, *args):
 @pytest.fixture
 def flagged(monkeypatch):
     """PyTorch's flag alone, on a machine where torchvision could compile its rewrite."""
-    vision.install()
     monkeypatch.setattr("torch._dynamo.utils.has_triton", lambda: True)
     monkeypatch.setattr(sys.modules["torchvision.ops.roi_align"], "_roi_align", rewrite)
     torch.use_deterministic_algorithms(True)
@@ -78,9 +76,7 @@ def test_backward_formulas_refuse_outside_the_mode_only(flagged, op):
 
 LATE_IMPORT = """
 import sys, torch, samebits
-from samebits.mode import vision
 samebits.set_seed(0)
-vision.install()
 assert "torchvision" not in sys.modules
 from torchvision.ops import roi_align
 torch._dynamo.utils.has_triton = lambda: True

@@ -1,6 +1,7 @@
 """Tier 1: the references, reached through the override table, against float64 and the golden digests."""
 
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -51,4 +52,5 @@ def test_golden_digest(case):
 
 def test_golden_digests_belong_to_this_numerics_version():
     assert GOLDEN["numerics_version"] == NUMERICS_VERSION
-    assert sorted(GOLDEN["digests"]) == sorted(case.name for case in CASES if case.portable)
+    names = sorted(case.name for case in CASES if case.portable)
+    assert names == sorted(name for name in GOLDEN["digests"] if find_spec("torchvision") or "roi_" not in name)

@@ -39,7 +39,7 @@ def _kernel(op: Op, native: Callable[..., Any]) -> Callable[..., Any]:
             return native(keys, *args, **options)
         first = args[op.factors[0] if op.factors else 0]
         # Tracing and vmap pass tensors with no values of their own.
-        if type(first) not in (Tensor, nn.Parameter) or first.is_nested or graphs.is_transformed(first):
+        if type(first) not in (Tensor, nn.Parameter) or first.is_nested or graphs.under_transform(first):
             return native(keys, *args, **options)
         # Autocast reaches a recurrent layer only further in.
         if op.kind == "rnn" and torch.is_autocast_enabled(first.device.type):

@@ -54,6 +54,6 @@ def keep_until_backward_ends(value: object) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(lambda: value)  # type: ignore[arg-type]
 
 
-def is_transformed(tensor: Tensor) -> bool:
+def under_transform(tensor: Tensor) -> bool:
     """Whether `vmap`, `torch.func.grad` or the like is running."""
     return bool(torch._C._are_functorch_transforms_active() or torch._is_functional_tensor(tensor))
