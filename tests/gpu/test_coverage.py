@@ -157,3 +157,21 @@ def test_more_than_two_billion_elements():
     with samebits.reproducible():
         out = torch.ops.aten.replication_pad2d_backward(grad, grad[..., 2:, 2:], [1] * 4)
     assert out[-1, 0, -1, -1] == 4 and out.sum() == 4
+
+
+def test_ops_that_tracing_would_refuse_compile():
+    def fn(x, at):
+        return x.round().median(1).indices, torch.histc(x, 10, -1, 1), F.max_unpool2d(x, at, 2)
+
+    args = randn(4, 64, 64), index(4, 64, 64, size=99)
+    with samebits.reproducible():
+        for compiled, eager in zip(torch.compile(fn, fullgraph=True)(*args), fn(*args), strict=True):
+            assert_same_bits(compiled, eager)
+
+
+def test_compiled_flex_attention_refuses_a_learned_bias():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    q, bias = randn(2, 2, 128, 32).requires_grad_(), randn(128).requires_grad_()
+    with samebits.reproducible(), pytest.raises(Exception, match="score_mod captures"):
+        torch.compile(flex_attention)(q, q, q, lambda score, b, h, i, j: score + bias[j]).sum().backward()

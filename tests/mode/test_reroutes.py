@@ -102,3 +102,32 @@ def test_code_compiled_under_the_flag_alone_is_not_reused():
     with samebits.reproducible(), mock.patch("samebits.runtime.switch.on", False):
         flagged = key(nullcontext())
     assert key(samebits.reproducible()) == key(samebits.reproducible()) != flagged
+
+
+@pytest.mark.parametrize(
+    "call",
+    [lambda x: x.median(1), torch.histc, lambda x: torch.ops.aten.max_unpool2d(x, x.long(), [4, 4])],
+    ids=["median", "histc", "max_unpool"],
+)
+def test_tracing_refuses_no_op_that_we_serve(call):
+    if not torch.backends.cuda.is_built():
+        pytest.skip("fake CUDA tensors need a CUDA build")
+
+    def trace(context):
+        # Fake tensors remember the calls that passed.
+        FakeTensorMode.cache_clear()
+        with context, FakeTensorMode():
+            call(torch.empty(2, 3, 3, device="cuda"))
+
+    trace(samebits.reproducible())
+    with pytest.raises(RuntimeError, match="does not have a deterministic implementation"):
+        trace(flag_alone())
+
+
+def test_flex_attention_may_not_add_a_captured_gradient_with_atomics():
+    from torch._inductor.kernel.flex import common
+
+    with samebits.reproducible(), pytest.raises(RuntimeError, match="score_mod captures does not have a determ"):
+        common.zeros_and_scatter_lowering([3], [], None)
+    with flag_alone(), pytest.raises(AttributeError, match="get_device"):  # PyTorch's, on our None
+        common.zeros_and_scatter_lowering([3], [], None)

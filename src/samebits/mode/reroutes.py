@@ -1,4 +1,4 @@
-"""Steers the calls that would never reach an ATen kernel: compiled scans, and the detours of `torch.nn.functional`.
+"""Steers the calls that would never reach an ATen kernel: compiled code, and the detours of `torch.nn.functional`.
 
 Under PyTorch's flag, for GPU tensors, that module swaps linear resizing, replicate padding and 3-D max pooling for slow
 decompositions, which may change the forward's bits. It fetches those through its own `importlib`, which it uses for
@@ -12,8 +12,17 @@ from typing import Any
 import torch
 
 from samebits.mode.launch.imports import after_import
-from samebits.runtime import inductor, switch
+from samebits.runtime import inductor, refusals, switch
 from samebits.runtime.decompositions import MODULE, NativeOps
+
+
+# Compiled, the first two call our overrides, and unpooling becomes an index_put.
+_REFUSED_WHEN_TRACED = (
+    "median CUDA with indices output",
+    "_histc_cuda with floating point input",
+    "max_unpooling2d_forward_out",
+    "max_unpooling3d_forward_out",
+)
 
 
 class _Importer:
@@ -29,6 +38,8 @@ def install() -> None:
     """Once for the life of the process. It does nothing until `switch.on` is set."""
     after_import("torch._inductor.ir", inductor.avoid_split_scans)
     after_import("torch._inductor.codecache", inductor.separate_caches)
+    after_import("torch._inductor.kernel.flex.common", inductor.refuse_atomic_gradients)
+    refusals.waive(_REFUSED_WHEN_TRACED)
     namespace = vars(torch.nn.functional)
     if namespace.get("importlib") is importlib:
         namespace["importlib"] = _Importer()

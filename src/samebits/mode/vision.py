@@ -11,16 +11,14 @@ from typing import Any
 import torch
 
 from samebits.mode.launch.imports import after_import
-from samebits.runtime import switch
+from samebits.runtime import refusals, switch
 
-_SERVED = frozenset(
-    (
-        "roi_align_backward_kernel",
-        "roi_pool_backward_kernel",
-        "ps_roi_align_backward_kernel",
-        "ps_roi_pool_backward_kernel",
-        "compute_grad_input",  # deform_conv2d
-    )
+_REFUSALS = (
+    "roi_align_backward_kernel",
+    "roi_pool_backward_kernel",
+    "ps_roi_align_backward_kernel",
+    "ps_roi_pool_backward_kernel",
+    "compute_grad_input",  # deform_conv2d
 )
 
 
@@ -36,8 +34,7 @@ def _adapt(torchvision: Any) -> None:
     module: Any = sys.modules.get("torchvision.ops.roi_align")
     if hasattr(module, "is_compile_supported") and module._has_ops():
         _keep_native_roi_align(module)
-    if "torchvision._autograd_registrations" in sys.modules:
-        _drop_refusals(sys.modules["torch._prims_common"])
+    refusals.waive(_REFUSALS)
 
 
 def _keep_native_roi_align(module: Any) -> None:
@@ -48,14 +45,3 @@ def _keep_native_roi_align(module: Any) -> None:
         return False if switch.on and device_type == "cuda" else supported(device_type)
 
     module.is_compile_supported = is_compile_supported
-
-
-def _drop_refusals(module: Any) -> None:
-    alert = module.alert_not_deterministic
-
-    @functools.wraps(alert)
-    def alert_not_deterministic(caller: str) -> None:
-        if not (switch.on and caller in _SERVED):
-            alert(caller)
-
-    module.alert_not_deterministic = alert_not_deterministic

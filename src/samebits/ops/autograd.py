@@ -36,7 +36,8 @@ def _scatter(
     served = (_into_copy_on_gpu if base.is_cuda else _into_copy)(base, index, src, offsets, order, rule)
     assert served is not None
     switch.count(name, served[1])
-    return served[0]
+    result: Tensor = served[0]
+    return result
 
 
 @_scatter.register_fake

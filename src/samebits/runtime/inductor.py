@@ -1,11 +1,8 @@
-"""Keeps Inductor from splitting a scan over blocks that pass totals on as they happen to finish.
-
-From torch 2.14 the flag does this by itself. The scan then goes to ATen, where it repeats.
-"""
+"""Closes the places where Inductor makes code that varies although PyTorch's flag is on."""
 
 from typing import Any
 
-from samebits.runtime import switch
+from samebits.runtime import refusals, switch
 
 
 class _WouldSplitError(Exception):
@@ -13,7 +10,10 @@ class _WouldSplitError(Exception):
 
 
 def avoid_split_scans(ir: Any) -> None:
-    """Takes `torch._inductor.ir`."""
+    """Takes `torch._inductor.ir`. The blocks of a split scan pass totals on as they happen to finish.
+
+    Such a scan goes to ATen instead, as it does from torch 2.14 on by itself.
+    """
     create, count_splits = ir.Scan.create.__func__, ir.Scan.num_splits.__func__
 
     def guarded(cls: Any, *args: Any, **options: Any) -> Any:
@@ -37,13 +37,25 @@ def avoid_split_scans(ir: Any) -> None:
     ir.Scan.create = classmethod(guarded)
 
 
+def refuse_atomic_gradients(flex: Any) -> None:
+    """Takes `torch._inductor.kernel.flex.common`."""
+    lower = flex.zeros_and_scatter_lowering
+
+    def guarded(*args: Any, **options: Any) -> Any:
+        if switch.on:
+            refusals.refuse("flex_attention's gradient for a tensor that score_mod captures")
+        return lower(*args, **options)
+
+    flex.zeros_and_scatter_lowering = guarded
+
+
 def separate_caches(codecache: Any) -> None:
-    """Takes `torch._inductor.codecache`. Code that was compiled under the flag alone may hold such a scan."""
+    """Takes `torch._inductor.codecache`. Code that was compiled under the flag alone may hold either."""
     describe = codecache.FxGraphHashDetails.__init__
 
     def described(self: Any, *args: Any, **options: Any) -> None:
         describe(self, *args, **options)
         if switch.on:
-            self.samebits = "unsplit scans"
+            self.samebits = "repeatable"
 
     codecache.FxGraphHashDetails.__init__ = described

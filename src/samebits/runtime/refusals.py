@@ -1,0 +1,22 @@
+"""The function with which PyTorch's Python code refuses an op under its flag, before any kernel is reached."""
+
+from collections.abc import Iterable
+
+from torch import _prims_common
+
+from samebits.runtime import switch
+
+# Raises, or warns under `warn_only`, in the words of PyTorch's kernels.
+refuse = _prims_common.alert_not_deterministic
+_waived: set[str] = set()
+
+
+def _refuse_unless_served(caller: str) -> None:
+    if not (switch.on and caller in _waived):
+        refuse(caller)
+
+
+def waive(callers: Iterable[str]) -> None:
+    """Let these through while the switch is on."""
+    _waived.update(callers)
+    _prims_common.alert_not_deterministic = _refuse_unless_served
