@@ -15,7 +15,6 @@ from samebits.mode.launch.imports import after_import
 from samebits.runtime import inductor, refusals, switch
 from samebits.runtime.decompositions import MODULE, NativeOps
 
-
 # Compiled, the first two call our overrides, and unpooling becomes an index_put.
 _REFUSED_WHEN_TRACED = (
     "median CUDA with indices output",
