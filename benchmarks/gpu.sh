@@ -9,4 +9,5 @@ export PYTHONPATH=src${PYTHONPATH:+:$PYTHONPATH}
 "$python" -m pytest -q -m gpu -n "${WORKERS:-8}"
 "$python" benchmarks/recording.py --csv benchmarks/results/recording.csv
 "$python" benchmarks/auditing.py > benchmarks/results/auditing.csv
+"$python" benchmarks/distributed.py --gpu > benchmarks/results/distributed_gpu.csv
 "$python" -m samebits bench --csv "${CSV:-benchmarks/results/ops.csv}" "$@"

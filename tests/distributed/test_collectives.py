@@ -17,6 +17,7 @@ from torch.distributed import ReduceOp
 from benchmarks.distributed_model import KEY_BYTES, ours
 from samebits import SamebitsError
 from samebits.distributed import agreement, all_reduce, collectives, pipeline, reduce, reduce_scatter_tensor, stages
+from samebits.distributed.call import Operation
 from samebits.reference.exact import exact_sum
 from tests.distributed.pool import DIED, Pool
 from tests.distributed.values import FLOATS, hard_columns, same_bytes
@@ -33,7 +34,7 @@ each_path = pytest.mark.parametrize(
 def taking(path):
     """With pieces so small that a few hundred elements need several."""
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(pipeline, "PIECE", 256))
+        stack.enter_context(mock.patch.object(pipeline, "PIECE", 512))
         if path == "stages":
             stack.enter_context(mock.patch.object(collectives, "uses_pipeline", return_value=False))
         ran = stack.enter_context(counting())
@@ -48,9 +49,9 @@ def values(ranks, *shape, dtype=torch.float32, seed=0):
 def _exact(group, device, path):
     rank, ranks = group.rank(), group.size()
     with taking(path):
-        for number, dtype in enumerate(FLOATS):
-            op, divisor = (ReduceOp.AVG, ranks) if (number + ranks) % 2 else (ReduceOp.SUM, 1)
-            rows = hard_columns(dtype, ranks, each=23)
+        for number, (op, dtype) in enumerate(itertools.product((ReduceOp.SUM, ReduceOp.AVG), FLOATS)):
+            divisor = ranks if op == ReduceOp.AVG else 1
+            rows = hard_columns(dtype, ranks, each=35)
             expected, mine = exact_sum(rows, divisor), rows[(rank + number) % ranks].to(device)
             assert all_reduce(tensor := mine.clone(), op, group) is None
             assert same_bytes(tensor, expected)
@@ -165,7 +166,7 @@ def _in_flight(group, device, path):
     with taking(path):
         for number, tensor in enumerate(tensors):
             time.sleep(delays.random() / 50)
-            works.append(all_reduce(tensor, group=group, async_op=number != 3))
+            works.append(all_reduce(tensor, group=group, async_op=number != rank))
             # Gloo would pair this with a stage of ours, if ours were collectives started by a thread.
             dist.all_reduce(count := torch.ones(1, device=device), group=group)
             assert count == ranks
@@ -178,7 +179,7 @@ def _in_flight(group, device, path):
         chained = all_reduce(rows[rank, 0].to(device, copy=True), group=group, async_op=True).get_future().then(again)
         assert same_bytes(chained.wait(), tensors[0])
     assert same_bytes(torch.cat(tensors), exact_sum(rows.flatten(1), 1))
-    assert works[0].is_completed() and works[0].result()[0] is tensors[0]
+    assert works[5].is_completed() and works[5].result()[0] is tensors[5]
 
 
 @each_path
@@ -191,7 +192,7 @@ def _traffic(group):
     to_all, gather = (mock.Mock(wraps=function) for function in (dist.all_to_all_single, agreement.all_gather))
     with taking("stages"), mock.patch.object(dist, "all_to_all_single", to_all):
         with mock.patch.object(stages, "all_gather", gather):
-            all_reduce(torch.ones(elements), group=group)
+            collectives.start_all_reduce(torch.ones(elements), Operation("sum"), group, async_op=True).wait()
         to_each_peer = to_all.call_args.args[1].nbytes // ranks + gather.call_args.args[1].nbytes
     assert (to_all.call_count, gather.call_count) == (1, 1)
     assert (to_each_peer + KEY_BYTES) * (ranks - 1) == ours(elements, ranks).sent

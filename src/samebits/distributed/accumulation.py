@@ -20,12 +20,13 @@ from samebits.errors import SettingError, UnsupportedError
 from samebits.mode import findings, seeding, streams
 from samebits.mode.data import _given_or_current
 from samebits.mode.settings import MAX_SEED, checked_integer
+from samebits.reference.columns import settle_nans
 from samebits.runtime import generators, inspection, switch
 
 _T = TypeVar("_T")
 MOST_MICRO_BATCHES = 1 << 20
 # Elements exchanged at a time, which bounds the scratch memory.
-BUCKET = 1 << 23
+BUCKET = 1 << 22
 
 # One for each parameter and then the loss. None where no micro-batch gave a gradient.
 Totals = list[Tensor | None]
@@ -88,6 +89,10 @@ class GradientAccumulator:
                 dist.broadcast(values, group=self._group, group_src=0)
                 tensor.detach().copy_(values)
 
+    @property
+    def _device(self) -> torch.device:
+        return next(self._model.parameters()).device
+
     def backward(self, loss_of: Callable[[_T], Tensor], batches: Iterator[_T], *, step: int) -> Tensor:
         """Run this rank's share of a step, and set every `.grad` to the mean over all micro-batches.
 
@@ -113,7 +118,7 @@ class GradientAccumulator:
                 "A micro-batch changed the model's buffers, as batch norm's statistics do. They, and whatever reads "
                 "them, depend on the number of ranks. Freeze those layers, or use GroupNorm or LayerNorm."
             )
-        loss = torch.zeros((), dtype=torch.float32, device=next(self._model.parameters()).device)
+        loss = torch.zeros((), dtype=torch.float32, device=self._device)
         with torch.no_grad():
             self._agree(f"GradientAccumulator.backward at step {step}", weights)
             *gradients, mean = self._means(forest.sums, [*weights, loss])
@@ -127,7 +132,7 @@ class GradientAccumulator:
         self, loss_of: Callable[[_T], Tensor], batches: Iterator[_T], step: int, index: int, weights: list[nn.Parameter]
     ) -> Totals:
         # Loading has random numbers of its own, since a loader draws more of them for the first batch that it gives.
-        with _seeded("batch", self._seed, step, index):
+        with _seeded(self._device, "batch", self._seed, step, index):
             try:
                 batch = next(batches)
             except StopIteration:
@@ -137,7 +142,7 @@ class GradientAccumulator:
                 ) from None
         for weight in weights:
             weight.grad = None
-        with _seeded("micro-batch", self._seed, step, index):
+        with _seeded(self._device, "micro-batch", self._seed, step, index):
             loss = loss_of(batch)
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 found = f"the shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
@@ -147,12 +152,12 @@ class GradientAccumulator:
         for weight in weights:
             gradient, weight.grad = weight.grad, None
             totals.append(None if gradient is None else flat_reals(gradient.to_dense()).to(_wide(weight)))
-        return [*totals, loss.detach().float().view(1).to(weights[0].device)]
+        return [*totals, loss.detach().float().view(1).to(self._device)]
 
     def _means(self, sums: list[Totals], like: list[Tensor]) -> Totals:
         present = [any(totals[at] is not None for totals in sums) for at in range(len(like))]
         if self._group is not None:
-            flags = torch.tensor(present, dtype=torch.int32, device=like[0].device)
+            flags = torch.tensor(present, dtype=torch.int32, device=self._device)
             dist.all_reduce(flags, dist.ReduceOp.MAX, self._group)
             present = flags.tolist()
         means: Totals = [None] * len(like)
@@ -183,7 +188,7 @@ class GradientAccumulator:
         forest = _Forest[Tensor](self._nodes, torch.add)
         for subtree, row in zip(subtrees, rows, strict=True):
             forest.push(subtree, row)
-        mine = (forest.sums[0] / self._count).to(dtype).nan_to_num_(torch.nan, torch.inf, -torch.inf)
+        mine = settle_nans((forest.sums[0] / self._count).to(dtype))
         if self._group is None:
             return mine
         whole = mine.new_empty(self._ranks * width)
@@ -200,7 +205,7 @@ class GradientAccumulator:
         if self._group is not None:
             shapes = streams.derive([(tensor.dtype, *tensor.shape) for tensor in tensors]) % 2**32
             text = f"{what} with {self._count} micro-batches, seed {self._seed}, {len(tensors)} tensors ({shapes:08x})"
-            agree(text, self._group, next(self._model.parameters()).device)
+            agree(text, self._group, self._device)
 
 
 def _check_model(model: nn.Module) -> None:
@@ -254,9 +259,12 @@ def _buckets(tensors: list[Tensor], present: list[bool]) -> Iterator[list[int]]:
 
 
 @contextmanager
-def _seeded(*parts: object) -> Iterator[None]:
+def _seeded(device: torch.device, *parts: object) -> Iterator[None]:
     key = streams.derive(*parts)
-    seeding.seed_all(key & MAX_SEED)
+    # `seed_all` takes milliseconds to queue seeds for kinds of device that are not in use.
+    (seeding.seed_cpu if device.type in ("cpu", "cuda") else seeding.seed_all)(key & MAX_SEED)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(key & MAX_SEED)
     with streams.using(key):
         yield
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from samebits.check.bits import packed
 from samebits.errors import UnsupportedError
 from samebits.ops import backend
+from samebits.reference.columns import settle_nans
 from samebits.reference.exact import FORMATS
 
 ALL_REDUCE, REDUCE, REDUCE_SCATTER = "all_reduce", "reduce", "reduce_scatter_tensor"
@@ -53,7 +54,7 @@ class Operation(NamedTuple):
         else:
             result = _flipped(keys.amax(0) if self.kind == "max" else keys.amin(0), rows.dtype).view(rows.dtype)
             result.masked_fill_(rows.isnan().any(0), math.nan)
-        out.copy_(result).nan_to_num_(math.nan, math.inf, -math.inf)
+        settle_nans(out.copy_(result))
 
 
 def _flipped(bits: Tensor, dtype: torch.dtype) -> Tensor:
@@ -68,6 +69,8 @@ class Call:
     operation: Operation
     # The rank within the group that `reduce` leaves its result on.
     root: int | None = None
+    # Whether the caller is known to wait for the result before anything reads it.
+    awaited: bool = False
 
     def __post_init__(self) -> None:
         if self.input.dtype.to_real() not in FORMATS:

@@ -34,7 +34,7 @@ def all_reduce(
     if not _is_ours(ALL_REDUCE, group, tensor):
         return dist.all_reduce(tensor, op, group, async_op)  # type: ignore[no-any-return]
     group = member_group(group, ALL_REDUCE)
-    work = start_all_reduce(tensor, Operation.of(op, group.size()), group, async_op)
+    work = start_all_reduce(tensor, Operation.of(op, group.size()), group, async_op, awaited=False)
     return work if async_op else None
 
 
@@ -86,9 +86,9 @@ def is_plain(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta or inspection.is_wrapper(tensor))
 
 
-def start_all_reduce(tensor: Tensor, operation: Operation, group: Group, async_op: bool) -> Work:
+def start_all_reduce(tensor: Tensor, operation: Operation, group: Group, async_op: bool, awaited: bool = True) -> Work:
     if not tensor.is_sparse:
-        return start([Call(ALL_REDUCE, tensor, tensor, operation)], group, async_op)
+        return start([Call(ALL_REDUCE, tensor, tensor, operation, awaited=awaited)], group, async_op)
     with torch.no_grad():
         tensor.copy_(_sparse_sum(tensor.coalesce(), operation, group))
     work = Work([tensor])
@@ -112,7 +112,7 @@ def _sparse_sum(tensor: Tensor, operation: Operation, group: Group) -> Tensor:
     dist.all_to_all_single(everyones, keys.repeat(group.size()), lengths, [len(keys)] * group.size(), group=group)
     union = everyones.unique()
     total = values.new_zeros(len(union), *values.shape[1:]).index_copy_(0, torch.searchsorted(union, keys), values)
-    start([Call(ALL_REDUCE, total, total, operation)], group, async_op=False)
+    start([Call(ALL_REDUCE, total, total, operation, awaited=True)], group, async_op=False)
     where = torch.stack(torch.unravel_index(union, places))
     return torch.sparse_coo_tensor(where, total, tensor.shape, is_coalesced=True, check_invariants=False)
 

@@ -12,9 +12,10 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from samebits.distributed import collectives, takeover
-from samebits.distributed.call import Operation
+from samebits.distributed.call import REDUCE_SCATTER, Call, Operation
 from samebits.errors import SettingError, UnsupportedError
 from samebits.mode.launch.children import wrap
+from samebits.runtime.flags import uncompiled
 from samebits.runtime.watching import in_backward
 
 
@@ -97,10 +98,13 @@ class _ReduceScatter:
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
+    @uncompiled
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, op: Any, async_op: bool = False
     ) -> dist.Work | None:
-        return collectives.reduce_scatter_tensor(output_tensor, input_tensor, op, group, async_op)
+        call = Call(REDUCE_SCATTER, output_tensor, input_tensor, Operation.of(op, group.size()), awaited=True)
+        work = collectives.start([call], group, async_op)
+        return work if async_op else None
 
 
 def _register_sharded(module: Any) -> None:

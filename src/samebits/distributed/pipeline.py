@@ -13,6 +13,7 @@ from torch import Tensor
 from samebits.distributed import agreement
 from samebits.distributed.call import REDUCE_SCATTER, Call
 from samebits.distributed.layout import Group, part, timeout_of
+from samebits.reference.columns import settle_nans
 
 # Bytes in a piece.
 PIECE = 8 << 20
@@ -52,6 +53,10 @@ class Pipeline:
                 call.operation.combine(target, self._heard[:, columns].view(target.dtype))
         elif scatters:
             self._scatter(call, shares, target)
+        elif self._ranks == 2 and call.root is None and str(call.operation) == "sum":
+            # Two terms have no order, and their sum rounds once: only which NaN comes out is left to settle.
+            self._gloo.allreduce([target]).wait()
+            settle_nans(target)
         else:
             self._reduce(call, source)
         deliver()

@@ -28,24 +28,28 @@ def exchange(call: Call, group: Group, async_op: bool) -> None:
     finish(dist.all_to_all_single(rows, sent, group=group, async_op=async_op))
     if call.name == REDUCE_SCATTER:
         call.operation.combine(target, rows.view(ranks, -1))
-        deliver()
-        if async_op:
-            # A script may start another collective on the result without waiting. It must queue behind the sum.
-            flags = source.new_zeros(ranks)
-            finish(all_gather(flags, flags[rank:][:1], group=group, async_op=True))
-        return
+    else:
+        _share(call, group, async_op, rows.view(ranks, -1), sent)
+        if call.root in (None, rank) and sent is not target:
+            target.copy_(sent[: len(target)])
+    deliver()
+    if not call.awaited and (call.name == REDUCE_SCATTER or sent is not source):
+        # NCCL runs a group's collectives in order, so a script may start one on our result without waiting. This holds
+        # it back until our last kernel is done. It can't depend on `async_op`, in which ranks may differ.
+        flags = source.new_zeros(ranks)
+        finish(all_gather(flags, flags[rank:][:1], group=group, async_op=async_op))
 
-    keeps = call.root in (None, rank)
-    shards = sent.view(ranks, -1)
-    mine = shards[rank] if keeps else torch.empty_like(shards[rank])
-    call.operation.combine(mine, rows.view(ranks, -1))
+
+def _share(call: Call, group: Group, async_op: bool, rows: Tensor, whole: Tensor) -> None:
+    """Combine this rank's shard, and collect all of them in `whole`."""
+    shards, keeps = whole.view(rows.shape), call.root in (None, group.rank())
+    # NCCL gathers in place when the input is the rank's own part of the output.
+    mine = shards[group.rank()] if keeps else torch.empty_like(shards[0])
+    call.operation.combine(mine, rows)
     if call.name == ALL_REDUCE:
-        finish(all_gather(sent, mine, group=group, async_op=async_op))
+        finish(all_gather(whole, mine, group=group, async_op=async_op))
     else:
         finish(dist.gather(mine, list(shards) if keeps else None, group=group, async_op=async_op, group_dst=call.root))
-    if keeps and sent is not target:
-        target.copy_(sent[: len(target)])
-    deliver()
 
 
 def padded(row: Tensor, ranks: int) -> Tensor:

@@ -28,7 +28,12 @@ def column_sum(out: Tensor, rows: Tensor, divisor: int) -> None:
         ]
         for columns in torch.cat(doubtful).split(step) if doubtful else ():
             _settle(out, rows, columns, divisor)
-    out.nan_to_num_(math.nan, math.inf, -math.inf)
+    settle_nans(out)
+
+
+def settle_nans(values: Tensor) -> Tensor:
+    """Make every NaN the same one. Which of several an addition passes on depends on their order."""
+    return values.nan_to_num_(math.nan, math.inf, -math.inf)
 
 
 def exact_spread(dtype: torch.dtype, terms: int) -> int:
