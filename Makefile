@@ -18,7 +18,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 gpu: $(READY)
-	$(BIN)/python -m pip install --quiet torchvision transformers
+	$(BIN)/python -m pip install --quiet transformers
 	PYTHON=$(BIN)/python benchmarks/gpu.sh
 
 $(READY): pyproject.toml

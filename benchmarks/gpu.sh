@@ -10,4 +10,6 @@ export PYTHONPATH=src${PYTHONPATH:+:$PYTHONPATH}
 "$python" benchmarks/recording.py --csv benchmarks/results/recording.csv
 "$python" benchmarks/auditing.py > benchmarks/results/auditing.csv
 "$python" benchmarks/distributed.py --gpu > benchmarks/results/distributed_gpu.csv
+"$python" benchmarks/hunt.py --csv benchmarks/results/hunt.csv
+"$python" benchmarks/models.py --csv benchmarks/results/models.csv
 "$python" -m samebits bench --csv "${CSV:-benchmarks/results/ops.csv}" "$@"

@@ -11,6 +11,7 @@ from samebits.errors import SamebitsWarning as SamebitsWarning
 from samebits.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from samebits import catalog as catalog
     from samebits import distributed as distributed
     from samebits import ops as ops
     from samebits import testing as testing
@@ -60,7 +61,7 @@ _HOMES: dict[str, str] = {
     "DiffResult": "samebits.compare.result",
 }
 
-_MODULES = ("distributed", "ops", "testing")
+_MODULES = ("catalog", "distributed", "ops", "testing")
 
 __all__ = ["SamebitsError", "SamebitsWarning", *_MODULES, *_HOMES]
 

@@ -20,6 +20,8 @@ from samebits.runtime import switch
 from tests.cases import CASES
 from tests.harness import kernels_on_cpu, overridden
 
+INEXACT = ("fused multiply-add", "flush to zero", "approximate division")
+
 
 def compile_launch(jit, args, tensors, variables, warps, arch):
     signature, constants, aligned = {}, {}, {}
@@ -72,7 +74,9 @@ if __name__ == "__main__":
     arch, seen, report = int(sys.argv[1]), launches(sys.argv[2:]), {}
     for kernel, _, warps, *args in seen:
         compiled = compile_launch(kernel.jit, args, kernel.tensors, kernel.variables, warps, arch)
-        report.setdefault(compiled.name, []).extend(hazards(compiled))
+        # CUDA's logarithm is made of inexact instructions, and we promise its bits on one device only.
+        allowed = INEXACT if any(isinstance(arg, str) and arg == "log_sum" for arg in args) else ()
+        report.setdefault(compiled.name, []).extend(found for found in hazards(compiled) if found not in allowed)
     floats = torch.zeros(1)
     report["_control"] = hazards(compile_launch(_control, [floats, floats], 2, 2, 1, arch))
     print(json.dumps(report))

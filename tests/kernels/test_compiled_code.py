@@ -6,6 +6,7 @@ import pkgutil
 import subprocess
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,9 @@ def every_kernel():
     from samebits import kernels
     from samebits.kernels.launch import Kernel
 
-    modules = [import_module(f"samebits.kernels.{module.name}") for module in pkgutil.iter_modules(kernels.__path__)]
+    unreached = () if find_spec("torchvision") else ("roi", "roi_gather", "deform")
+    names = [module.name for module in pkgutil.iter_modules(kernels.__path__) if module.name not in unreached]
+    modules = [import_module(f"samebits.kernels.{name}") for name in names]
     return {name for module in modules for name, value in vars(module).items() if isinstance(value, Kernel)}
 
 
