@@ -52,7 +52,7 @@ def _(draw, **options):
     return gradient(draw, lambda x: F.avg_pool3d(x, (3, 2, 3), (2, 3, 2), 1, **options), (1, 2, 4, 5, 6))
 
 
-@case("max 3d", "max_pool3d_backward/gather", shape=(2, 2, 5, 6, 7), window=(3, 2, 1), special=90)
+@case("max 3d", "max_pool3d_backward/gather", sample=True, shape=(2, 2, 5, 6, 7), window=(3, 2, 1), special=90)
 @case("max 3d last, dilated", "max_pool3d_backward/gather", shape=(1, 3, 5, 5, 4), window=(2, 1, 0, 2), last=True)
 @case("max 3d, wide windows", "max_pool3d_backward/small", shape=(1, 2, 6, 6, 6), window=(5, 1, 2), last=True)
 def _(draw, shape, window, **kind):
@@ -93,7 +93,7 @@ def _(draw, count, **kind):
     return draw.values(1, count, near_one=True, **kind).cumprod(1)
 
 
-@case("running log of sums", "logcumsumexp/scan", portable=False, count=4101)
+@case("running log of sums", "logcumsumexp/scan", portable=False, sample=True, count=4101)
 def _(draw, count):
     x = draw.values(count) * 3
     x[:3], x[-2:] = -torch.inf, x.new_tensor([torch.inf, torch.nan])

@@ -70,3 +70,12 @@ def test_spatial_nll_of_nothing(device):
         with pytest.raises(RuntimeError, match="all or no classes"):
             F.nll_loss(x, target, x.new_ones(3))
     assert ran["nll_loss2d"] == 2
+
+
+@each_device
+def test_a_count_past_float16_shows_in_the_loss(device):
+    x = torch.ones(1, 2, 256, 256, dtype=torch.float16, device=device)
+    with overridden() as ran:
+        assert F.nll_loss(x, x[:, 0].long()).isnan()
+        assert F.nll_loss(x[..., 1:], x[:, 0, :, 1:].long()) == -1
+    assert ran["nll_loss2d"] == 2

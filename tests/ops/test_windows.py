@@ -192,6 +192,21 @@ def test_a_gradient_of_the_wrong_shape_is_pytorchs_to_refuse():
             assert not ran
 
 
+@pytest.mark.parametrize("width", [3, 9], ids=["neighbours", "scatter"])
+def test_a_winner_in_the_padding_gets_nothing(width):
+    """Compiled code gives such a one, as a flat position that may be negative or lie in another window."""
+    x, window = Draw("padding").values(1, 1, 5, 5, 6), ([width] * 3, [1] * 3, [width // 2] * 3, [1] * 3, False)
+    out, winners = aten.max_pool3d_with_indices(x, *window)
+    grad = Draw("strays").index(*out.shape, size=9).float() + 1
+    strays = winners.clone()
+    strays[..., 0, 0, 0], strays[..., 0, 1, 0], strays[..., 4, 4, 5] = -43, 5, 150
+    expected = aten.max_pool3d_with_indices_backward(grad * (strays == winners), x, *window, winners)
+    for code in (nullcontext(), kernels_on_cpu() if INTERPRETED and width == 3 else nullcontext()):
+        with overridden() as ran, code:
+            assert_same_bits(aten.max_pool3d_with_indices_backward(grad, x, *window, strays), expected)
+        assert bool(ran["max_pool3d_backward/gather"]) == (width == 3)
+
+
 def test_a_winner_outside_the_plane_is_an_error():
     x, grad = torch.zeros(1, 1, 4, 4), torch.ones(1, 1, 2, 2)
     with overridden(), pytest.raises(IndexError, match="16 is out of bounds"):

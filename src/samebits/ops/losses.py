@@ -32,7 +32,13 @@ def nll_loss_2d(input: Tensor, target: Tensor, weight: Tensor | None, reduction:
         weights = weight.reshape(-1).to(wide)[target.long().masked_fill(left_out, 0)].masked_fill_(left_out, 0)
         losses, count = losses * weights, weights.sum()
     total = losses.sum(dtype=wide)
-    return ((total / count if reduction == _MEAN else total).to(input.dtype), count.to(input.dtype)), "sum"
+    rounded = count.to(input.dtype)
+    if reduction == _MEAN:
+        total = total / count
+        if input.dtype == torch.float16:
+            # The backward divides by the rounded count. If that is infinite, a sound loss would hide a gradient of 0.
+            total = total.masked_fill(rounded.isinf(), torch.nan)
+    return (total.to(input.dtype), rounded), "sum"
 
 
 def ctc_backward(
@@ -57,9 +63,14 @@ def ctc_backward(
         path[:, 1::2] = labels.masked_fill_(padding, blank)
     emitted = log_probs.transpose(0, 1).gather(2, path.unsqueeze(1).expand(-1, frames, -1))
 
-    # Beta is alpha with time and labels reversed. A negative index here lands in padding, which is masked below.
-    mirror = (b.unsqueeze(2), (heard - 1 - t).unsqueeze(2), (2 * said - s).unsqueeze(1))
-    log_beta = _alpha(emitted[mirror], path[b, 2 * said - s], input_lengths, target_lengths)[mirror]
+    # Beta is alpha with time and labels reversed. What lands in the padding is masked below.
+    back_t, back_s = (heard - 1 - t).clamp_(min=0), (2 * said - s).clamp_(min=0)
+
+    def mirrored(x: Tensor) -> Tensor:
+        # Indexing by both at once would spell each index out in full.
+        return x.gather(1, back_t.unsqueeze(2).expand_as(x)).gather(2, back_s.unsqueeze(1).expand_as(x))
+
+    log_beta = mirrored(_alpha(mirrored(emitted), path.gather(1, back_s), input_lengths, target_lengths))
     shares = log_beta.add_(log_alpha[:, :, :states]).add_(losses.view(-1, 1, 1)).sub_(emitted).exp_()
     shares.masked_fill_((s > 2 * said).unsqueeze(1), 0).neg_()
 

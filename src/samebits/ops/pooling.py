@@ -12,6 +12,7 @@ from samebits.ops import backend
 from samebits.ops.lowering import FLOATS
 from samebits.ops.paths import Rule, scatter_into
 from samebits.ops.planes import Planes, gathered, is_gradient
+from samebits.reference.maxima import without_strays
 from samebits.reference.windows import Axis
 from samebits.runtime.replay import Served
 
@@ -57,7 +58,14 @@ def average_3d_backward(
     return gathered(grad, "scaled", [*axes[:2], axes[2]._replace(scale=share)])
 
 
-def _to_winners(grad: Tensor, input: Tensor, winners: Tensor, reach: Sequence[int], like: Tensor | None) -> Served:
+def _to_winners(
+    grad: Tensor,
+    input: Tensor,
+    winners: Tensor,
+    reach: Sequence[int],
+    like: Tensor | None,
+    sliding: Sequence[Axis] = (),
+) -> Served:
     """`reach` is how far apart two windows can be along each axis and still overlap."""
     if grad.dtype not in FLOATS or (winners.shape, winners.dtype, winners.device) != (
         grad.shape,
@@ -72,8 +80,11 @@ def _to_winners(grad: Tensor, input: Tensor, winners: Tensor, reach: Sequence[in
     reach = [min(far, outputs - 1) for far, outputs in zip(reach, grad.shape[-rank:], strict=True)]
     grad, winners = planes.view(grad), planes.view(winners)
     if prod(2 * far + 1 for far in reach) <= _MOST_NEIGHBOURS:
-        result, mechanism = backend.family("maxima", grad).to_winners(grad, winners, prod(sizes), reach), "gather"
+        result = backend.family("maxima", grad).to_winners(grad, winners, prod(sizes), reach, sliding)
+        mechanism = "gather"
     else:
+        if sliding:
+            grad, winners = without_strays(grad, winners, sliding)
         # A plane at a time in either format, since the choice of mechanism looks at the shape.
         index, terms = (x.flatten(1, -2).mT.reshape(prod(planes.leading), -1, 1) for x in (winners, grad))
         result = grad.new_zeros(len(index), prod(sizes), 1)
@@ -97,7 +108,7 @@ def max_3d_backward(
     axes = _sliding(input, kernel, stride, padding, dilation, ceil_mode) if is_gradient(grad, input, 3) else None
     if axes is None or list(grad.shape[-3:]) != [axis.outputs for axis in axes]:
         return None
-    return _to_winners(grad, input, winners, [(axis.width - 1) // axis.step for axis in axes], input)
+    return _to_winners(grad, input, winners, [(axis.width - 1) // axis.step for axis in axes], input, axes)
 
 
 def fractional_max_backward(
