@@ -15,6 +15,9 @@ settings.load_profile("seeded")
 if not torch.cuda.device_count():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+# Tests share the cores, so a thread that spins while it waits holds the others up.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 # Child processes import this checkout, installed or not.
 ROOT = Path(__file__).parents[1]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))

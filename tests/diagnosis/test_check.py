@@ -53,16 +53,16 @@ def assert_cause(found, script, mark, kind, confirmed=True):
     ("fault", "options", "kind", "confirmed", "step", "rerun"),
     [
         ("unseeded_in_worker", "", "unseeded", True, 3, "identical"),
-        ("two_unseeded", "", "unseeded", True, 0, "identical"),
-        ("late", "--level step", "unseeded", True, 40, "identical"),
+        ("two_unseeded", "--runs 2", "unseeded", True, 0, "identical"),
+        ("late", "--runs 2 --level step", "unseeded", True, 40, "identical"),
         ("cached", "--runs 2", "unseeded", True, 0, "identical"),
-        ("set_of_strings", "", "hash_seed", True, 0, "identical"),
-        ("popped_set", "", "hash_seed", True, 0, "identical"),
+        ("set_of_strings", "--runs 2", "hash_seed", True, 0, "identical"),
+        ("popped_set", "--runs 2", "hash_seed", True, 0, "identical"),
         ("listing", "--runs 2 --vary listing", "listing", True, 0, "identical"),
         ("threads", "--runs 2 --vary threads", "threads", True, 0, "identical"),
         ("leftover", "", "leftover_file", True, 0, None),
         ("branch", "", "control_flow", False, 0, "different"),
-        ("set_in_a_library", "", "hash_seed", True, 0, "identical"),
+        ("set_in_a_library", "--runs 2", "hash_seed", True, 0, "identical"),
         # The launcher cures none of these, so they are checked under it, which also saves the rerun.
         ("seed_from_the_clock", "--reproducible", "seed", True, 0, None),
         ("system_random", "--reproducible", "entropy", True, 0, None),
@@ -98,7 +98,7 @@ def test_an_op_that_varies_is_replayed_and_gets_a_reproducer(check, tmp_path):
 
 def test_a_fault_is_traced_to_its_rank(check):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-    found = check("--", *torchrun, SCRIPTS / "ranks.py")
+    found = check("--runs", "2", "--", *torchrun, SCRIPTS / "ranks.py")
     assert_cause(found, SCRIPTS / "ranks.py", "ranks", "unseeded")
     assert (found["cause"]["rank"], found["cause"]["step"]) == (1, 2)
     assert "reached rank 0 through c10d.allreduce_" in found["notes"][0]

@@ -187,7 +187,9 @@ def _sharded(group, device, shape):
     ids=str,
 )
 def test_fsdp2_gets_the_exact_mean(pool, device, shape):
-    pool.check(_sharded, device, shape)
+    # Hybrid sharding takes a group's reductions over for good, and other tests need PyTorch's as their control.
+    with Pool(4) if len(shape) > 1 else nullcontext(pool) as ranks:
+        ranks.check(_sharded, device, shape)
 
 
 def _taken_over(group, device):
