@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import samebits
-from tests.harness import assert_same_bits, counting
+from tests.gpu.checks import assert_a_graph_replays, assert_no_host_sync, assert_repeats_where_pytorch_varies
+from tests.harness import assert_same_bits
 
 pytestmark = pytest.mark.gpu
 
@@ -81,11 +82,7 @@ def build(name):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_one_output_where_pytorch_has_many(name):
-    fn, *args = build(name)
-    assert samebits.probe(fn, *args, runs=50, busy=True, cpu_control=False).distinct > 1
-    with samebits.reproducible(), counting() as ran:
-        assert samebits.probe(fn, *args, runs=50, busy=True, cpu_control=False).distinct == 1
-    assert ran[name.split()[0]] >= 50
+    assert_repeats_where_pytorch_varies(name.split()[0], *build(name))
 
 
 @pytest.mark.parametrize("name", [name for name in CALLS if name not in PICKS])
@@ -100,20 +97,9 @@ def test_as_accurate_as_pytorch(name):
 
 @pytest.mark.parametrize("name", [name for name in CALLS if name not in WAITS])
 def test_no_host_sync_and_graph_capture(name):
-    fn, *args = build(name)
-    with samebits.reproducible():
-        expected = fn(*args)
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            fn(*args)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            captured = fn(*args)
-    captured.fill_(7)
-    graph.replay()
-    assert_same_bits(captured, expected)
+    call = build(name)
+    assert_no_host_sync(*call)
+    assert_a_graph_replays(*call)
 
 
 FORWARDS = {

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import samebits
 from samebits import ops
 from samebits.runtime import replay
+from tests.gpu.checks import assert_a_graph_replays, assert_no_host_sync, assert_repeats_where_pytorch_varies
 from tests.harness import assert_same_bits, counting
 
 pytestmark = pytest.mark.gpu
@@ -85,11 +86,7 @@ def build(name):
 
 @each_call
 def test_one_output_where_pytorch_has_many(name):
-    fn, *args = build(name)
-    assert samebits.probe(fn, *args, runs=50, busy=True, cpu_control=False).distinct > 1
-    with samebits.reproducible(), counting() as ran:
-        assert samebits.probe(fn, *args, runs=50, busy=True, cpu_control=False).distinct == 1
-    assert ran[name.split()[0]] >= 50
+    assert_repeats_where_pytorch_varies(name.split()[0], *build(name))
 
 
 @each_call
@@ -108,21 +105,9 @@ def test_as_accurate_as_pytorch(name):
 
 @pytest.mark.parametrize("name", [name for name in CALLS if "to_dense" not in name])
 def test_no_host_sync_and_graph_capture(name):
-    fn, *args = build(name)
-    with samebits.reproducible():
-        expected = fn(*args)
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            fn(*args)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            captured = fn(*args)
-    for _ in range(2):
-        captured.fill_(7)
-        graph.replay()
-        assert_same_bits(captured, expected)
+    call = build(name)
+    assert_no_host_sync(*call)
+    assert_a_graph_replays(*call)
 
 
 @pytest.mark.parametrize("name", [name for name in CALLS if "to_dense" not in name])

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 import samebits
 from samebits.runtime import replay
+from tests.gpu.checks import assert_a_graph_replays, assert_no_host_sync, assert_repeats_where_pytorch_varies
 from tests.harness import assert_same_bits, counting, overridden
 
 pytestmark = pytest.mark.gpu
@@ -85,11 +86,7 @@ def build(name):
 
 @each_call
 def test_one_output_where_pytorch_has_many(name):
-    fn, *args = build(name)
-    assert samebits.probe(fn, *args, runs=50, busy=True, cpu_control=False).distinct > 1
-    with samebits.reproducible(), counting() as ran:
-        assert samebits.probe(fn, *args, runs=50, busy=True, cpu_control=False).distinct == 1
-    assert ran[name.split()[0]] >= 50
+    assert_repeats_where_pytorch_varies(name.split()[0], *build(name))
 
 
 @each_call
@@ -115,25 +112,11 @@ def test_the_same_bits_as_on_the_cpu(name):
 
 @each_call
 def test_no_host_sync_and_graph_capture(name):
-    fn, *args = build(name)
-    with samebits.reproducible():
-        expected = fn(*args)
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            fn(*args)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        # In some releases these forward passes wait for the device or leave the stream, and cannot be captured.
-        if name.startswith(("ps_roi_align", "deform")):
-            return
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            captured = fn(*args)
-    for result in captured:
-        result.fill_(7)
-    graph.replay()
-    for result, wanted in zip(captured, expected, strict=True):
-        assert_same_bits(result, wanted)
+    call = build(name)
+    assert_no_host_sync(*call)
+    # In some releases these forward passes wait for the device or leave the stream, and cannot be captured.
+    if not name.startswith(("ps_roi_align", "deform")):
+        assert_a_graph_replays(*call)
 
 
 @each_call
