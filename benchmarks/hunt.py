@@ -20,6 +20,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 import psutil
+from arguments import prepare_csv
 from hunt_record import FAULTS, GAPS, PLANTED, Record
 
 from samebits.mode import environment
@@ -171,11 +172,7 @@ def parse():
     for source in options.source:
         if source not in SOURCES and not Path(source).is_file():
             parser.error(f"--source {source!r} is no file; give one, or choose from {', '.join(SOURCES)}")
-    try:
-        options.csv.parent.mkdir(parents=True, exist_ok=True)
-        options.csv.touch()
-    except OSError as error:
-        parser.error(f"can't write {options.csv} ({error.strerror}); give --csv another path")
+    prepare_csv(parser, options.csv)
     return options
 
 

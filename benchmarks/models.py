@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
+from arguments import prepare_csv
+
 from samebits.bench.worker import Worker
 from samebits.errors import SamebitsError
 
@@ -94,11 +96,7 @@ def parse():
             parser.error(f"no model is called {model!r}; choose from {', '.join(MODELS)}")
     if options.steps <= WARM_UP:
         parser.error(f"--steps is {options.steps}; give more than the {WARM_UP} that warm up")
-    try:
-        options.csv.parent.mkdir(parents=True, exist_ok=True)
-        options.csv.touch()
-    except OSError as error:
-        parser.error(f"can't write {options.csv} ({error.strerror}); give --csv another path")
+    prepare_csv(parser, options.csv)
     return options
 
 

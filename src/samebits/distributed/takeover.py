@@ -20,7 +20,8 @@ from samebits.mode import findings
 from samebits.mode.launch.children import wrap
 from samebits.reference.exact import FORMATS
 from samebits.runtime import switch
-from samebits.runtime.dispatch import untraced
+from samebits.runtime.dispatch import override, untraced
+from samebits.runtime.inspection import tensors_among
 
 Function = Callable[..., Any]
 
@@ -28,8 +29,6 @@ _everywhere = False
 _covered: weakref.WeakSet[Group] = weakref.WeakSet()
 # Between `_start_coalescing` and its end NCCL holds collectives back, and our sum would run before its terms came.
 _coalescing: weakref.WeakSet[Group] = weakref.WeakSet()
-# Dropping a Library removes its kernels.
-_libraries: list[torch.library.Library] = []
 
 
 def cover(group: Group) -> None:
@@ -84,18 +83,14 @@ def _reduces(operation: Operation, opts: Any, tensors: list[Tensor]) -> list[Cal
 
 
 def _scatters(operation: Operation, opts: Any, outputs: Any, inputs: Any) -> list[Call]:
-    pairs = zip(_tensors(outputs), _tensors(inputs), strict=True)
+    pairs = zip(tensors_among(outputs), tensors_among(inputs), strict=True)
     return [Call(REDUCE_SCATTER, output, source, operation) for output, source in pairs]
 
 
 def _scatters_list(operation: Operation, opts: Any, outputs: list[Tensor], inputs: Any) -> list[Call]:
-    return _scatters(operation, opts, outputs, torch.cat([tensor.detach().flatten() for tensor in _tensors(inputs)]))
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in _tensors(item)]
-    return [value] if isinstance(value, Tensor) else []
+    return _scatters(
+        operation, opts, outputs, torch.cat([tensor.detach().flatten() for tensor in tensors_among(inputs)])
+    )
 
 
 # Releases differ in which of these they have.
@@ -123,7 +118,7 @@ def _wrap_methods() -> None:
 
 def _reduction(name: str, original: Function, group: Group, /, *args: Any, **kwargs: Any) -> Any:
     """`torch.distributed`'s functions pass their tensors, and then an object of options."""
-    tensors = _tensors([args, list(kwargs.values())])
+    tensors = tensors_among([args, list(kwargs.values())])
     usual = bool(args) and not kwargs and hasattr(args[-1], "reduceOp")
     if name in ("allreduce", "reduce"):
         usual = usual and len(tensors) == 1
@@ -157,17 +152,18 @@ _FUNCTIONAL = (
 
 @cache
 def _override_functional() -> None:
-    library = torch.library.Library("_c10d_functional", "IMPL")
-    _libraries.append(library)
     for name in _FUNCTIONAL:
         for key in ("CPU", "CUDA"):
-            original = torch.library.get_kernel(f"_c10d_functional::{name}", key).call_boxed
-            library.impl(name, partial(_functional, name, original), key, with_keyset=True)
+            override(f"_c10d_functional::{name}", key, partial(_serving, name))
+
+
+def _serving(name: str, original: Function) -> Function:
+    return lambda *args, **out: _functional(name, original, *args, **out)
 
 
 def _functional(name: str, original: Function, keys: Any, inputs: Any, op: str, *rest: Any, **out: Tensor) -> Any:
     """These have ended, or are queued on the current stream, when they return: `wait_tensor` finds nothing to do."""
-    tensors, group = _tensors(inputs), rest[-1]
+    tensors, group = tensors_among(inputs), rest[-1]
     if isinstance(group, str):
         group = group_named(group)
     elif not isinstance(group, Group):
@@ -185,6 +181,3 @@ def _functional(name: str, original: Function, keys: Any, inputs: Any, op: str, 
         calls = _all_reduces(operation, None, outputs)
     collectives.start(calls, group, async_op=False)
     return outputs if "coalesced" in name else outputs[0]
-
-
-untraced(_functional)

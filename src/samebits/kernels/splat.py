@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from samebits.kernels.arithmetic import as_index
 from samebits.kernels.launch import Kernel, block_for, blocks, vector_for
 from samebits.kernels.sort import sort_keys
 from samebits.kernels.terms import count_below
@@ -119,11 +120,12 @@ def _transpose(
     PADDED_AXES: tl.constexpr, WIDE: tl.constexpr, VECTOR: tl.constexpr, CHANNELS: tl.constexpr, PIXELS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Planes to plain rows, or padded rows to planes."""
-    INDEX: tl.constexpr = tl.int64 if WIDE else tl.int32
     channels = vectors * VECTOR
     across = tl.cdiv(channels, CHANNELS).to(tl.int32)
-    left, top = (tl.program_id(0) % across).to(tl.int64) * CHANNELS, (tl.program_id(0) // across).to(INDEX) * PIXELS
-    count, pixels, height, width = count.to(INDEX), pixels.to(INDEX), height.to(INDEX), width.to(INDEX)
+    left = (tl.program_id(0) % across).to(tl.int64) * CHANNELS
+    top = as_index(tl.program_id(0) // across, WIDE) * PIXELS
+    count, pixels = as_index(count, WIDE), as_index(pixels, WIDE)
+    height, width = as_index(height, WIDE), as_index(width, WIDE)
 
     # This side is flat, which makes every release of Triton give neighbouring pixels to neighbouring threads.
     at = tl.arange(0, CHANNELS * PIXELS)

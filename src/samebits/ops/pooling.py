@@ -14,6 +14,7 @@ from samebits.ops.paths import Rule, scatter_into
 from samebits.ops.planes import Planes, gathered, is_gradient
 from samebits.reference.maxima import without_strays
 from samebits.reference.windows import Axis
+from samebits.runtime.inspection import prefers_channels_last
 from samebits.runtime.replay import Served
 
 _MOST_NEIGHBOURS = 343  # beyond that, a sort is quicker
@@ -152,6 +153,6 @@ def max_unpool(input: Tensor, winners: Tensor, sizes: Sequence[int], *window: Se
     else:
         scatter_into(out, index, values, Rule("last"))
     out = out.view(*leading, *sizes)
-    if rank == 2 and out.is_cpu and Planes.of(input.shape, rank, input).channels_last:
+    if rank == 2 and out.is_cpu and prefers_channels_last(input):
         out = out.contiguous(memory_format=torch.channels_last)
     return out, "last_write"

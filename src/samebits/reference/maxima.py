@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from samebits.reference.order import accumulator
-from samebits.reference.terms import keys
+from samebits.reference.terms import keys, rounds
 from samebits.reference.windows import Axis
 
 
@@ -33,9 +33,7 @@ def to_winners(grad: Tensor, winners: Tensor, size: int, reach: Sequence[int], s
     outer, inner = grad.size(0), grad.size(-1)
     target, order = keys(winners.view(outer, -1, inner), size, False, torch.int64).sort(stable=True)
     terms = grad.view(-1)[order].to(accumulator(grad.dtype))
-    rank = torch.arange(len(target), device=grad.device) - torch.searchsorted(target, target)
     total = terms.new_zeros(outer * size * inner)
-    # No element has two terms of one rank.
-    for picked in rank.argsort(stable=True).split(rank.bincount().tolist()):
+    for picked in rounds(target):
         total.index_copy_(0, target[picked], total[target[picked]] + terms[picked])
     return total.to(grad.dtype).view(outer, size, inner)

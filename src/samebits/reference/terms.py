@@ -43,6 +43,12 @@ def last_write(out: Tensor, index: Tensor, src: Tensor, wrap: bool, contested: b
     out.copy_(out.reshape(-1).index_copy(0, where[wins], src.reshape(-1)[order[wins]]).view(out.shape))
 
 
+def rounds(ascending: Tensor) -> tuple[Tensor, ...]:
+    """The positions of every key's first term, then of its second, and so on: terms that can be added at once."""
+    rank = torch.arange(len(ascending), device=ascending.device) - torch.searchsorted(ascending, ascending)
+    return rank.argsort(stable=True).split_with_sizes(rank.bincount().tolist())
+
+
 def count_below(ascending: Tensor, first: int, count: int) -> Tensor:
     """For each of the `count` whole numbers from `first`, how many elements are smaller."""
     wanted = torch.arange(first, first + count, device=ascending.device)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from samebits.reference.order import accumulator
+from samebits.reference.terms import rounds
 
 # "average" divides by the part of a window inside the input, "padded_average" by that inside the padding, and
 # "scaled" multiplies by `Axis.scale`. The "smooth" kinds are antialiased.
@@ -45,10 +46,8 @@ def _along(grad: Tensor, kind: Kind, axis: Axis) -> Tensor:
     output, tap = (torch.arange(weights.size(1), device="cpu") < count.unsqueeze(1)).nonzero().unbind(1)
     target, order = (first[output] + tap).sort(stable=True)
     output, weights = output[order], weights[output, tap][order]
-    # No element has two terms of one rank, so a rank can be added at once.
-    rank = torch.arange(len(target), device="cpu") - torch.searchsorted(target, target)
     total = grad.new_zeros(*grad.shape[:-1], axis.size)
-    for picked in rank.argsort(stable=True).split(rank.bincount().tolist()):
+    for picked in rounds(target):
         i, j, weight = (x[picked].to(grad.device) for x in (target, output, weights))
         total.index_copy_(-1, i, total.index_select(-1, i) + grad.index_select(-1, j) * weight)
     return total
