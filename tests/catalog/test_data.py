@@ -9,6 +9,7 @@ import torch
 from samebits import catalog
 from samebits.bench import targets
 from samebits.bench.survey.jobs import CALLS
+from samebits.catalog import lookup
 from samebits.mode.tables import TABLE
 from tests.cases import CASES
 from tests.catalog import regenerate
@@ -28,7 +29,8 @@ def need_package(entry):
 
 
 def test_our_entries_are_the_ops_of_the_override_table():
-    assert {entry.name for entry in OURS} == {row.op for row in TABLE}
+    by_name = {row["name"] for row in lookup._rows() if row.get("by_name")}
+    assert {entry.name for entry in OURS} - by_name == {row.op for row in TABLE}
 
 
 def test_every_overridden_schema_is_listed_by_its_entry():
