@@ -3,6 +3,7 @@
 Runs in a process of its own, because the interpreter cannot be switched off again.
 """
 
+import ast
 import json
 import re
 import sys
@@ -12,6 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.compiler.code_generator import CodeGenerator
 from triton.runtime.jit import mangle_type
 
 from samebits.kernels import column_sum, digest
@@ -49,6 +51,23 @@ def hazards(compiled):
     return [name for name, match in found.items() if match]
 
 
+def note_uncarried(found):
+    """Triton visits a loop's body once to see what changes, and so misses `a = b` where both began as one value."""
+    find_carries = CodeGenerator._find_carries
+
+    def checked(self, node, liveins, *args, **options):
+        carries = find_carries(self, node, liveins, *args, **options)
+        for copy in (each for each in ast.walk(node) if isinstance(each, ast.Assign)):
+            targets, values = (getattr(side, "elts", [side]) for side in (copy.targets[0], copy.value))
+            for target, value in zip(targets, values, strict=False):
+                name = getattr(target, "id", None)
+                if name in liveins and name not in carries[0] and getattr(value, "id", None) in carries[0]:
+                    found.append(f"{name} is not carried round its loop")
+        return carries
+
+    CodeGenerator._find_carries = checked
+
+
 # PyTorch's CPU forward writes through indices that it gets from index_add, so that one must really run.
 @mock.patch("torch.embedding_bag", mock.patch.object(switch, "all_on_cpu", False)(torch.embedding_bag))
 def launches(names):
@@ -67,16 +86,27 @@ def launches(names):
 
 @triton.jit
 def _control(out, src):
-    triton.language.atomic_add(out, triton.language.load(src))
+    newer = triton.language.load(src)
+    older = newer
+    for _ in range(3):
+        older = newer
+        newer += 1
+    triton.language.atomic_add(out, older)
 
 
 if __name__ == "__main__":
     arch, seen, report = int(sys.argv[1]), launches(sys.argv[2:]), {}
+    note_uncarried(uncarried := [])
     for kernel, _, warps, *args in seen:
         compiled = compile_launch(kernel.jit, args, kernel.tensors, kernel.variables, warps, arch)
         # CUDA's logarithm is made of inexact instructions, and we promise its bits on one device only.
-        allowed = INEXACT if any(isinstance(arg, str) and arg == "log_sum" for arg in args) else ()
+        logs = compiled.name == "_shares" or any(isinstance(arg, str) and arg == "log_sum" for arg in args)
+        allowed = INEXACT if logs else ()
         report.setdefault(compiled.name, []).extend(found for found in hazards(compiled) if found not in allowed)
     floats = torch.zeros(1)
-    report["_control"] = hazards(compile_launch(_control, [floats, floats], 2, 2, 1, arch))
+    report["_uncarried"] = sorted(set(uncarried))
+    uncarried.clear()
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.always_compile = True
+        report["_control"] = hazards(compile_launch(_control, [floats, floats], 2, 2, 1, arch)) + uncarried[:1]
     print(json.dumps(report))

@@ -38,5 +38,6 @@ def test_no_float_atomics_or_inexact_instructions(arch):
     )
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
-    assert report.pop("_control") == ["float atomic"]
+    assert report.pop("_control") == ["float atomic", "older is not carried round its loop"]
+    assert report.pop("_uncarried") == []
     assert report == {name: [] for name in every_kernel()}

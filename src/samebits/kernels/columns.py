@@ -115,8 +115,11 @@ def _exact(
         plus_infinity |= ~finite & (~negative | (mantissa != 0))
         minus_infinity |= ~finite & (negative | (mantissa != 0))
 
+    # The compiler would take `third = second` to change nothing if both began as one value.
+    first, second = tl.zeros(live.shape, tl.int64), tl.zeros(live.shape, tl.int64)
+    third, fourth = tl.zeros(live.shape, tl.int64), tl.zeros(live.shape, tl.int64)
     zero = tl.zeros(live.shape, tl.int64)
-    carry, first, second, third, fourth, below = zero, zero, zero, zero, zero, zero
+    carry, below = zero, zero
     high, low, tail, unit = zero, zero, zero, zero
     length = tl.maximum(tl.max(highest - lowest), 0) + FRACTION + 1 + carries.to(tl.int32)
     for place in range((length + 2) // DIGIT + 1):
