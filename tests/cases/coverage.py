@@ -1,5 +1,9 @@
 """Resizing, pooling, padding, scans, statistics and losses."""
 
+from contextlib import nullcontext
+from importlib.util import find_spec
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 
@@ -81,7 +85,25 @@ def _(draw):
     return aten.max_unpool2d(draw.values(2, 3, 6, 7), draw.index(2, 3, 6, 7, size=20), [4, 5])
 
 
-@case("bag max", "embedding_bag_backward/small")
+def by_planes():
+    """Lets a few planes stand for many, since the interpreter takes long over each. No bit depends on this."""
+    return mock.patch("samebits.kernels.maxima._FEWEST_PLANES", 1) if find_spec("triton") else nullcontext()
+
+
+@case("unpool by planes", "max_unpool/last_write", sample=True)
+@case("unpool by planes bf16", "max_unpool/last_write", dtype=BF16)
+def _(draw, **kind):
+    with by_planes():
+        return aten.max_unpool2d(draw.values(1, 2, 35, 37, **kind), draw.index(1, 2, 35, 37, size=4200), [60, 70])
+
+
+@case("adaptive max by planes", "adaptive_max_pool_backward/gather")
+def _(draw):
+    with by_planes():
+        return gradient(draw, lambda x: F.adaptive_max_pool2d(x, (20, 19)), (2, 3, 23, 25), last=True)
+
+
+@case("bag max", "embedding_bag_backward/segment")
 def _(draw):
     indices, offsets = draw.index(40, size=6), torch.tensor([0, 0, 3, 4, 20, 31], device=draw.device)
     return gradient(draw, lambda table: F.embedding_bag(indices, table, offsets, mode="max", padding_idx=3), (6, 5))
@@ -116,6 +138,13 @@ def _(draw, bins, **kind):
 @case("nanmedian", "median/first", op=torch.nanmedian)
 def _(draw, op):
     return op(draw.values(5, 20, 3, special=40), 1).values + 0
+
+
+@case("median's places, long rows", "median/first", sample=True, op=torch.median, shape=(2, 2050), special=9000)
+@case("nanmedian's places bf16", "median/first", op=torch.nanmedian, shape=(9, 4, 5), special=18, dtype=BF16)
+def _(draw, op, shape, **kind):
+    x = draw.values(*shape, **kind)
+    return x.gather(1, op(x, 1, keepdim=True).indices) + 0
 
 
 @case("spatial nll", "nll_loss2d/sum", portable=False)

@@ -46,6 +46,12 @@ def test_views_allocations_sorts_and_launches_are_replayed():
     assert checked(fn) == 2
 
 
+@pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode])
+def test_conversions_and_other_views_of_a_result_are_replayed(context):
+    with context():
+        assert checked(lambda x: copy(x.new_empty(8), x[:]).to(torch.float64).view(torch.int64).view(2, 4).t()) == 2
+
+
 @pytest.mark.parametrize(
     "fn",
     [
@@ -54,8 +60,16 @@ def test_views_allocations_sorts_and_launches_are_replayed():
         lambda x: copy(x.new_empty(4), x[4:] if x[0] > 0.5 else x[:4]),
         lambda x: copy(x.new_empty(8), x[:])[1:],
         lambda x: x[:4].sort(stable=True)[0],
+        lambda x: x[4:].double(),
     ],
-    ids=["another op", "a hidden copy", "a choice by value", "part of an allocation", "a sort of a part"],
+    ids=[
+        "another op",
+        "a hidden copy",
+        "a choice by value",
+        "part of an allocation",
+        "a sort of a part",
+        "a part converted",
+    ],
 )
 @pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode])
 def test_anything_else_is_not(fn, context):

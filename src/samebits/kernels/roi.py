@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from samebits.kernels.arithmetic import widen
+from samebits.kernels.arithmetic import accumulator_of, divide, widen
 from samebits.kernels.interpolation import floor
-from samebits.kernels.launch import Kernel, blocks
+from samebits.kernels.launch import Kernel, blocks, float_bits
 from samebits.kernels.splat import new_points, store_cell
+from samebits.kernels.terms import assert_in_range
 from samebits.reference.order import accumulator
 from samebits.reference.roi import NEARBY_SAMPLES, Alignment
 from samebits.reference.splat import Points, slot_count
@@ -21,20 +21,10 @@ BLOCK = 256
 WARPS = 8
 
 
-def _bits(x: float) -> int:
-    """A float64 in the form of a size, which kernels are not specialised on."""
-    return int(struct.unpack("q", struct.pack("d", x))[0])
-
-
-@triton.jit
-def _from_bits(bits: tl.tensor, like: tl.tensor) -> tl.tensor:
-    return bits.to(tl.int64).to(tl.float64, bitcast=True).to(like.dtype)
-
-
 @triton.jit
 def _divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     a, b = tl.broadcast(a, b.to(a.dtype))
-    return a / b if a.dtype == tl.float64 else tl.div_rn(a, b)
+    return divide(a, b)
 
 
 @triton.jit
@@ -68,7 +58,7 @@ def _bin(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """A bin's start, length and count of samples."""
     first, last = widen(tl.load(edges, live, other=0)), widen(tl.load(edges + 2, live, other=0))
-    scale = _from_bits(scale, first)
+    scale = accumulator_of(scale, edges)
     start, length = _extent(first, last, scale, aligned, bins, False)
     spanned = length
     if edges.dtype.element_ty == tl.float16:
@@ -91,7 +81,7 @@ def _sample(
 
 @Kernel
 def _locate_samples(
-    cells: tl.tensor, fractions: tl.tensor, scales: tl.tensor, rois: tl.tensor, image_of: tl.tensor,
+    cells: tl.tensor, fractions: tl.tensor, scales: tl.tensor, rois: tl.tensor,
     count: tl.int64, boxes: tl.int64, rows: tl.int64, columns: tl.int64,
     images: tl.int64, height: tl.int64, width: tl.int64, slots: tl.int64,
     share: tl.int64, scale: tl.int64, ratio: tl.int64, aligned: tl.int64,
@@ -105,20 +95,22 @@ def _locate_samples(
     x, past_x, x_counts = _sample(start, length, samples, (sample % ratio).to(start.dtype), width)
     start, length, samples = _bin(rois + k * 5 + 2, live, line % rows, rows, scale, aligned, ratio)
     y, past_y, y_counts = _sample(start, length, samples, (sample // ratio).to(start.dtype), height)
-    n = tl.load(image_of + k, live, other=0).to(tl.int64)
-    store_cell(cells + e, live, n, (x, y), x_counts & y_counts & (n < images), (width, height), slots)
+    n = widen(tl.load(rois + k * 5, live, other=0)).to(tl.int64)
+    known = live & (n >= 0) & (n < images)
+    assert_in_range(known, live)
+    store_cell(cells + e, live, n, (x, y), x_counts & y_counts & known, (width, height), slots)
     tl.store(fractions + e, past_x, live)
     tl.store(fractions + count + e, past_y, live)
-    tl.store(scales + e, _from_bits(share, start), live)
+    tl.store(scales + e, accumulator_of(share, scales), live)
 
 
-def locate(rois: Tensor, image_of: Tensor, bins: Sequence[int], shape: Sequence[int], how: Alignment) -> Points:
+def locate(rois: Tensor, bins: Sequence[int], shape: Sequence[int], how: Alignment) -> Points:
     """`rois` is contiguous."""
     count, slots = how.ratio**2 * rois.size(0) * bins[0] * bins[1], slot_count(shape[0], shape[2:])
     found = new_points(rois, count, slots, 2, True)
     _locate_samples(
-        blocks(count, BLOCK), WARPS, *found, rois, image_of, count, rois.size(0), *bins, shape[0], *shape[2:], slots,
-        _bits(1 / how.ratio**2), _bits(how.scale), how.ratio, int(how.aligned), BLOCK,
+        blocks(count, BLOCK), WARPS, *found, rois, count, rois.size(0), *bins, shape[0], *shape[2:], slots,
+        float_bits(1 / how.ratio**2), float_bits(how.scale), how.ratio, int(how.aligned), BLOCK,
     )  # fmt: skip
     return found
 
@@ -147,6 +139,6 @@ def tabulate(rois: Tensor, axis: int, bins: int, pixels: int, how: Alignment) ->
     table = rois.new_empty(rois.size(0), bins, pixels, dtype=accumulator(rois.dtype))
     _tabulate(
         blocks(table.numel(), BLOCK), WARPS, table, rois, table.numel(), axis, bins, pixels,
-        how.ratio if how.ratio > 0 else NEARBY_SAMPLES, _bits(how.scale), how.ratio, int(how.aligned), BLOCK,
+        how.ratio if how.ratio > 0 else NEARBY_SAMPLES, float_bits(how.scale), how.ratio, int(how.aligned), BLOCK,
     )  # fmt: skip
     return table

@@ -24,7 +24,7 @@ def fold(
     acc: tl.tensor, first: tl.tensor, count: tl.tensor,
     columns: tl.tensor, in_row: tl.tensor, stride: tl.tensor, size: tl.tensor,
     order: tl.tensor, source: tl.tensor, weights: tl.tensor, weight_stride: tl.tensor,
-    REDUCE: tl.constexpr, LANES: tl.constexpr, UNROLL: tl.constexpr,
+    REDUCE: tl.constexpr, LANES: tl.constexpr, UNROLL: tl.constexpr, chosen: tl.tensor = None, width: tl.tensor = None,
 ) -> tl.tensor:  # fmt: skip
     """Fold every LANES-th of the `count` terms from position `first` into each row of `acc`."""
     sound = count == count
@@ -51,6 +51,8 @@ def fold(
             x = widen(tl.load(columns + rows[u].to(tl.int64) * stride, live & in_row))
             if weights is not None:
                 x *= widen(tl.load(weights + terms[u] * weight_stride, left > u * LANES))
+            if chosen is not None:
+                x = tl.where(tl.load(chosen + rows[u].to(tl.int64) * width, live & in_row) == terms[u], x, 0)
             addends += (x,)
         for u in tl.static_range(UNROLL):
             acc = tl.where(left > u * LANES, combine(acc, addends[u], REDUCE), acc)
@@ -97,7 +99,7 @@ def _note_owners(
 @Kernel
 def _reduce(
     out: tl.tensor, values: tl.tensor, work: tl.tensor,
-    offsets: tl.tensor, order: tl.tensor, rows: tl.tensor, source: tl.tensor, weights: tl.tensor,
+    offsets: tl.tensor, order: tl.tensor, rows: tl.tensor, source: tl.tensor, weights: tl.tensor, chosen: tl.tensor,
     segments: tl.int64, terms: tl.int64, windows: tl.int64, search_steps: tl.int64, size: tl.int64, vectors: tl.int64,
     out_o: tl.int64, out_n: tl.int64, out_w: tl.int64, values_o: tl.int64, values_e: tl.int64, values_w: tl.int64,
     weights_o: tl.int64, weights_e: tl.int64, down: tl.int64, across: tl.int64,
@@ -151,9 +153,11 @@ def _reduce(
         length = tl.where(is_window & (skipped <= 0), 0, tl.maximum(tl.minimum(count - skipped, CHUNK), 0))
         if weights is not None:
             weights += o * weights_o
+        if chosen is not None:
+            chosen += w
         acc = fold(
             acc, first + skipped + lane, length.to(tl.int32) - lane, columns, in_row, values_e * VECTOR, size,
-            order, source, weights, weights_e, REDUCE, LANES, UNROLL,
+            order, source, weights, weights_e, REDUCE, LANES, UNROLL, chosen, width,
         )  # fmt: skip
         acc = _tree(acc, ROWS, LANES)
         slot = tl.where(is_window, r * 2, second * 2 + 1)
@@ -196,6 +200,7 @@ def segment_reduce(
     source: Tensor | None = None,
     weights: Tensor | None = None,
     lanes: int = 1,
+    chosen: Tensor | None = None,
 ) -> None:
     """Reduce each segment in registers, to the bits of `reference.segment_reduce`. Lanes are for sums of width 1."""
     outer, _, width = out.shape
@@ -209,7 +214,7 @@ def segment_reduce(
     vector, strides = vectorised(out, values)
     weight_strides = (0, 0) if weights is None else (weights.stride(0) if weights.size(0) > 1 else 0, weights.stride(1))
     args = (
-        out, values, work, offsets, order, rows, source, weights,
+        out, values, work, offsets, order, rows, source, weights, chosen,
         count, terms, windows, count.bit_length(), values.size(1), width // vector,
         *strides, *weight_strides,
     )  # fmt: skip

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from samebits import reference
-from samebits.ops import backend, embeddings, lowering, scans, sparse_product
+from samebits.ops import backend, lowering, scans, sparse_product
 from samebits.ops.lowering import Scatter
 from samebits.ops.results import fits, resized, writable
 from samebits.ops.sparse_product import can_add, can_multiply
@@ -104,10 +104,6 @@ def put_(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False)
             f"got {index.dtype} on {index.device} and {source.dtype} on {source.device}"
         )
     return input, problem.update(input)
-
-
-def embedding_bag_backward(*args: Any) -> Served:
-    return embeddings.bag_maxima_backward(*args) or segment_sum(embeddings.embedding_bag_backward)(*args)
 
 
 def segment_sum(op: Callable[..., Tensor | None]) -> Adapter:

@@ -11,6 +11,7 @@ from samebits.ops.lowering import FLOATS
 from samebits.ops.splat import splat
 from samebits.reference.deform import Window
 from samebits.reference.order import accumulator
+from samebits.runtime.replay import Served, replayed
 
 # In one slab of images, unless one image has more.
 _MOST_COLUMN_VALUES = 1 << 26
@@ -48,9 +49,14 @@ def _check(
             )
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    # With `out`, autocast keeps out of it.
-    return torch.bmm(a, b, out=a.new_empty(a.size(0), a.size(1), b.size(2)))
+def _splat(
+    planes: Tensor, rows: Tensor, offset: Tensor, mask: Tensor | None, size: torch.Size, window: Window
+) -> Served:
+    splat(planes, rows, backend.family("deform", planes).locate(offset, mask, size, window), size)
+    return planes, "segment"
+
+
+_replayed_splat = replayed(_splat)
 
 
 def _channels_last(x: Tensor) -> Tensor:
@@ -70,12 +76,18 @@ def _slab(
     code, size, (groups, each, _) = backend.family("deform", grad), input.shape[2:], filters.shape
     upstream = _channels_last(grad).view(-1, groups, each).transpose(0, 1).to(filters.dtype)
     shape = (groups, -1, input.size(1) // groups)
-    columns = _product(upstream, filters).view(shape).transpose(0, 1).contiguous()
+    # With `out`, autocast keeps out of it.
+    columns = torch.bmm(upstream, filters, out=filters.new_empty(groups, upstream.size(1), filters.size(2)))
+    columns = columns.view(shape).transpose(0, 1).contiguous()
     channels = input.size(1) // window.groups
-    planes = for_input.view(-1, channels, size.numel())
-    splat(planes, columns.view(1, -1, channels).mT, code.locate(offset, mask, size, window), size)
+    planes, rows = for_input.view(-1, channels, size.numel()), columns.view(1, -1, channels).mT
+    (_replayed_splat if grad.is_cuda else _splat)(planes, rows, offset, mask, size, window)
     code.resample(for_offset, for_mask, columns, _channels_last(input).movedim(3, 1), offset, mask, window)
-    return _product(upstream.mT, columns.transpose(0, 1).reshape(groups, upstream.size(1), -1)), upstream.sum(1)
+    for_filters = torch.empty_like(filters)
+    for group in range(groups):
+        # Unlike `bmm`, this cuts a long sum into parts, which makes it several times as accurate.
+        torch.mm(upstream[group].T, columns[:, group].reshape(upstream.size(1), -1), out=for_filters[group])
+    return for_filters, upstream.sum(1)
 
 
 def backward(

@@ -10,24 +10,23 @@ from samebits.ops import backend
 from samebits.ops.grouping import group, keys_of
 from samebits.ops.indexing import index_select
 from samebits.ops.lowering import FLOATS, INDEX_TYPES
-from samebits.ops.paths import Rule, scatter_into
 from samebits.reference.order import Reduce, accumulator
 from samebits.runtime import switch
-from samebits.runtime.replay import Served
 
-_BAG_SUM, _BAG_MEAN, _BAG_MAX = 0, 1, 2
+_BAG_SUM, _BAG_MEAN, _BAG_MAX = range(3)
 
 
 def _table_gradient(
     grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool,
-    source: Tensor | None = None, weights: Tensor | None = None,
+    source: Tensor | None = None, weights: Tensor | None = None, chosen: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     out = grad.new_empty(1, rows, grad.size(1))
     if not out.numel() or not indices.numel():
         return out[0].zero_()
     segments = group(keys_of(indices.reshape(1, -1, 1), rows), rows)
     reduce: Reduce = "mean" if by_frequency else "sum"
-    backend.backend_for(grad).segment_reduce(out, grad.unsqueeze(0), segments, reduce, "zero", source, weights)
+    code = backend.backend_for(grad)
+    code.segment_reduce(out, grad.unsqueeze(0), segments, reduce, "zero", source, weights, chosen=chosen)
     if 0 <= padding < rows:
         out[0, padding].zero_()
     return out[0]
@@ -48,8 +47,10 @@ def embedding_bag_backward(
     grad: Tensor, indices: Tensor, bag_of: Tensor, bag_size: Tensor, maxima: Tensor, rows: int,
     by_frequency: bool, mode: int, per_sample_weights: Tensor | None, padding: int = -1,
 ) -> Tensor | None:  # fmt: skip
-    """ATen's `_embedding_bag_dense_backward` for sums and means, or None for a call that PyTorch should judge."""
-    if not (_usable(grad, indices, rows) and mode in (_BAG_SUM, _BAG_MEAN) and grad.dim() == 2) or by_frequency:
+    """ATen's `_embedding_bag_dense_backward`, or None for a call that PyTorch should judge."""
+    if not (_usable(grad, indices, rows) and mode in range(3) and grad.dim() == 2):
+        return None
+    if by_frequency and mode != _BAG_MAX:
         return None
     terms = indices.numel()
     if bag_of.shape != (terms,) or bag_of.dtype not in INDEX_TYPES or bag_of.device != grad.device:
@@ -64,22 +65,15 @@ def embedding_bag_backward(
             return None
     elif mode == _BAG_MEAN:
         weights = bag_size.clamp(min=1).to(accumulator(grad.dtype)).reciprocal().index_select(0, bag_of)
+    bag_of, chosen = bag_of.contiguous(), None
+    if mode == _BAG_MAX:
+        if not _usable(grad, maxima, rows) or maxima.shape != grad.shape:
+            return None
+        if terms and grad.numel():
+            offsets = backend.backend_for(grad).count_below(bag_of, 0, len(grad) + 1)
+            chosen = backend.family("maxima", grad).first_holders(maxima.contiguous(), indices.reshape(-1), offsets)
     weights = None if weights is None else weights.unsqueeze(0)
-    return _table_gradient(grad, indices, rows, padding, False, bag_of.contiguous(), weights)
-
-
-def bag_maxima_backward(
-    grad: Tensor, indices: Tensor, bag_of: Tensor, bag_size: Tensor, maxima: Tensor, rows: int,
-    by_frequency: bool, mode: int, per_sample_weights: Tensor | None, padding: int = -1,
-) -> Served:  # fmt: skip
-    """The same op for maxima: each column of a bag's gradient goes to the row that won it."""
-    if mode != _BAG_MAX or not (_usable(grad, maxima, rows) and grad.dim() == 2 and maxima.shape == grad.shape):
-        return None
-    if bag_size.dim() != 1 or len(bag_size) < len(grad) or per_sample_weights is not None:
-        return None
-    unwon = (maxima < 0) | (maxima == padding) | (bag_size[: len(grad), None] == 0)
-    out = grad.new_zeros(1, rows, grad.size(1))
-    return out[0], scatter_into(out, maxima.masked_fill(unwon, 0)[None], grad.masked_fill(unwon, 0)[None], Rule("sum"))
+    return _table_gradient(grad, indices, rows, padding, False, bag_of, weights, chosen)
 
 
 @torch.library.custom_op("samebits::embedding_backward", mutates_args=())

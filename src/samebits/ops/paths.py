@@ -21,7 +21,7 @@ _MOST_BINNED = 1 << 22  # destinations in one fixed-point pass
 _MOST_SORTED = 1 << 28  # keys in one sort
 _MOST_SPARE_CLAIMS = 1 << 20
 
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BINNED = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -42,8 +42,8 @@ def scatter_into(out: Tensor, index: Tensor, src: Tensor, rule: Rule, segments: 
     if not out.size(1):
         raise IndexError("every index is out of bounds for a dimension of size 0")
     dtype = out.dtype
-    if rule.reduce == "last" and dtype.itemsize in _BITS:
-        return _write(out.view(_BITS[dtype.itemsize]), index, src.view(_BITS[dtype.itemsize]), rule)
+    if rule.reduce == "last" and dtype.itemsize in BITS:
+        return _write(out.view(BITS[dtype.itemsize]), index, src.view(BITS[dtype.itemsize]), rule)
     if dtype.is_complex and rule.reduce != "prod":
         return _by_parts(out, index, src, rule, segments)
     if dtype == torch.bool:

@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samebits import reference
 from samebits.ops import backend
 from samebits.ops.lowering import FLOATS
-from samebits.ops.paths import Rule, scatter_into
+from samebits.ops.paths import BITS, Rule, scatter_into
 from samebits.ops.planes import Planes, gathered, is_gradient
-from samebits.reference.maxima import without_strays
+from samebits.reference.maxima import Placing, without_strays
 from samebits.reference.windows import Axis
 from samebits.runtime.inspection import prefers_channels_last
 from samebits.runtime.replay import Served
@@ -23,8 +22,11 @@ _MOST_NEIGHBOURS = 343  # beyond that, a sort is quicker
 def adaptive_average_backward(grad: Tensor, input: Tensor, *, rank: int) -> Served:
     if not is_gradient(grad, input, rank) or grad.is_complex():
         return None
-    axes = [Axis(*pair) for pair in zip(input.shape[-rank:], grad.shape[-rank:], strict=True)]
-    return gathered(grad, "adaptive", axes, input if rank == 2 else None)
+    return gathered(grad, "adaptive", _axes(grad, input, rank), input if rank == 2 else None)
+
+
+def _axes(grad: Tensor, input: Tensor, rank: int) -> list[Axis]:
+    return [Axis(*pair) for pair in zip(input.shape[-rank:], grad.shape[-rank:], strict=True)]
 
 
 def _sliding(
@@ -60,13 +62,9 @@ def average_3d_backward(
 
 
 def _to_winners(
-    grad: Tensor,
-    input: Tensor,
-    winners: Tensor,
-    reach: Sequence[int],
+    grad: Tensor, input: Tensor, winners: Tensor, placing: Placing, axes: Sequence[Axis], reach: Sequence[int],
     like: Tensor | None,
-    sliding: Sequence[Axis] = (),
-) -> Served:
+) -> Served:  # fmt: skip
     """`reach` is how far apart two windows can be along each axis and still overlap."""
     if grad.dtype not in FLOATS or (winners.shape, winners.dtype, winners.device) != (
         grad.shape,
@@ -81,11 +79,11 @@ def _to_winners(
     reach = [min(far, outputs - 1) for far, outputs in zip(reach, grad.shape[-rank:], strict=True)]
     grad, winners = planes.view(grad), planes.view(winners)
     if prod(2 * far + 1 for far in reach) <= _MOST_NEIGHBOURS:
-        result = backend.family("maxima", grad).to_winners(grad, winners, prod(sizes), reach, sliding)
+        result = backend.family("maxima", grad).to_winners(grad, winners, placing, axes, reach)
         mechanism = "gather"
     else:
-        if sliding:
-            grad, winners = without_strays(grad, winners, sliding)
+        if placing == "sliding":
+            grad, winners = without_strays(grad, winners, axes)
         # A plane at a time in either format, since the choice of mechanism looks at the shape.
         index, terms = (x.flatten(1, -2).mT.reshape(prod(planes.leading), -1, 1) for x in (winners, grad))
         result = grad.new_zeros(len(index), prod(sizes), 1)
@@ -97,9 +95,9 @@ def _to_winners(
 def adaptive_max_backward(grad: Tensor, input: Tensor, winners: Tensor, *, rank: int) -> Served:
     if not is_gradient(grad, input, rank) or 0 in input.shape[-rank:]:
         return None
-    pairs = zip(input.shape[-rank:], grad.shape[-rank:], strict=True)
-    reach = [0 if not outputs or size % outputs == 0 else -(-outputs // size) for size, outputs in pairs]
-    return _to_winners(grad, input, winners, reach, input if rank == 2 else None)
+    axes = _axes(grad, input, rank)
+    reach = [0 if not outputs or size % outputs == 0 else -(-outputs // size) for size, outputs, *_ in axes]
+    return _to_winners(grad, input, winners, "adaptive", axes, reach, input if rank == 2 else None)
 
 
 def max_3d_backward(
@@ -109,7 +107,7 @@ def max_3d_backward(
     axes = _sliding(input, kernel, stride, padding, dilation, ceil_mode) if is_gradient(grad, input, 3) else None
     if axes is None or list(grad.shape[-3:]) != [axis.outputs for axis in axes]:
         return None
-    return _to_winners(grad, input, winners, [(axis.width - 1) // axis.step for axis in axes], input, axes)
+    return _to_winners(grad, input, winners, "sliding", axes, [(axis.width - 1) // axis.step for axis in axes], input)
 
 
 def fractional_max_backward(
@@ -123,7 +121,7 @@ def fractional_max_backward(
             return None
         # Starts are even steps of (size - width) / (count - 1), shifted at random and rounded down in float32.
         reach.append(int((width + size * 2**-20) * (count - 1) / (size - width)) if count > 1 else 0)
-    return _to_winners(grad, input, winners, reach, None)
+    return _to_winners(grad, input, winners, "random", _axes(grad, input, rank), reach, None)
 
 
 def max_unpool(input: Tensor, winners: Tensor, sizes: Sequence[int], *window: Sequence[int], rank: int) -> Served:
@@ -145,13 +143,13 @@ def max_unpool(input: Tensor, winners: Tensor, sizes: Sequence[int], *window: Se
             f"got {', '.join(str(list(given)) for given in (sizes, *window))}"
         )
     leading, size = input.shape[:-rank], prod(sizes)
-    out = input.new_full((prod(leading), size, 1), 0)
-    index, values = (x.reshape(len(out), prod(input.shape[-rank:]), 1) for x in (winners, input))
-    if out.is_cpu and backend.backend_for(out) is reference:
-        # On the CPU this goes along a row in order.
-        out.scatter_(1, index, values)
+    index, values = (x.reshape(prod(leading), prod(input.shape[-rank:])) for x in (winners, input))
+    if size and values.numel() and input.element_size() in BITS:
+        bits = values.view(BITS[input.element_size()])
+        out = backend.family("maxima", input).unpool(bits, index, size).view(input.dtype)
     else:
-        scatter_into(out, index, values, Rule("last"))
+        out = input.new_zeros(len(values), size)
+        scatter_into(out.unsqueeze(2), index.unsqueeze(2), values.unsqueeze(2), Rule("last"))
     out = out.view(*leading, *sizes)
     if rank == 2 and out.is_cpu and prefers_channels_last(input):
         out = out.contiguous(memory_format=torch.channels_last)

@@ -78,9 +78,7 @@ def align_backward(
         return _gathered(grad, rois, shape, _align_tables(rois, bins, shape, how))
     # Boxes crowd around objects, which costs a segment sum nothing.
     out, locate = grad.new_empty(shape), backend.family("roi", grad).locate
-    splat(
-        out.flatten(2), grad.flatten(2), locate(rois.contiguous(), _image_of(rois, images), bins, shape, how), shape[2:]
-    )
+    splat(out.flatten(2), grad.flatten(2), locate(rois.contiguous(), bins, shape, how), shape[2:])
     return out, "segment"
 
 

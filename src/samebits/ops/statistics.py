@@ -13,7 +13,7 @@ from torch import Tensor
 from samebits.ops import backend
 from samebits.ops.lowering import INDEX_TYPES, INTEGERS
 from samebits.ops.paths import Rule, scatter_into
-from samebits.runtime.replay import Served
+from samebits.runtime.replay import Served, replayed
 
 _MOST_BINS = 2**30
 
@@ -28,13 +28,27 @@ def bincount(index: Tensor, weights: Tensor | None = None, minlength: int = 0) -
             f"weights should be 1-d and have the same length as input ({len(index)}), on {index.device}; "
             f"got {list(weights.shape)} on {weights.device}"
         )
-    lowest, highest = torch.stack(index.aminmax()).tolist()
+    lowest, highest = _extremes(index)
     if lowest < 0:
         raise RuntimeError(f"bincount only supports 1-d non-negative integral inputs; got {lowest}")
     weights = weights if weights.dtype == torch.float32 else weights.double()
     index = index if index.dtype in INDEX_TYPES else index.int()
-    out = weights.new_zeros(max(highest + 1, minlength))
+    # The GPU has just been waited for, and idles until this has launched.
+    return (_replayed_count if index.is_cuda else _count)(weights, index, max(highest + 1, minlength))
+
+
+def _extremes(x: Tensor) -> list[Any]:
+    both = x.new_empty(2)
+    torch.aminmax(x, out=both.unbind())
+    return both.tolist()
+
+
+def _count(weights: Tensor, index: Tensor, bins: int) -> Served:
+    out = weights.new_full((bins,), 0)
     return out, scatter_into(out.view(1, -1, 1), index.view(1, -1, 1), weights.view(1, -1, 1), Rule("sum"))
+
+
+_replayed_count = replayed(_count)
 
 
 def histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Served:
@@ -46,7 +60,7 @@ def histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Served
     with np.errstate(over="ignore"):
         start, end = number(low), number(high)
     if start == end and x.numel():
-        start, end = map(number, torch.stack(x.aminmax()).tolist())
+        start, end = map(number, _extremes(x))
     if start == end:
         start, end = start - number(1), end + number(1)
     if not (isfinite(start) and isfinite(end)):
@@ -62,21 +76,11 @@ def histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Served
 def median(x: Tensor, dim: int, keepdim: bool = False, *, skip_nan: bool) -> Served:
     """The lower median, and the first place that holds it. PyTorch's kernel names whichever place is written last."""
     rows = x if x.dim() else x.unsqueeze(0)
-    length, missing = rows.size(dim), rows.isnan()
-    if not length:
+    if not rows.size(dim):
         raise IndexError(f"median(): Expected reduction dim {dim} to have non-zero size.")
     if x.dtype == torch.bool or x.is_complex():
         raise NotImplementedError(f"median() is not implemented for {x.dtype}; convert it to a real number type")
-    if skip_nan and x.is_floating_point():
-        # NaNs sort last, whatever their sign, once all are the same one.
-        middle = (length - 1 - missing.sum(dim, keepdim=True)).clamp_(min=0) // 2
-        values = rows.masked_fill(missing, torch.nan).sort(dim).values.gather(dim, middle)
-        merit = (rows == values).view(torch.uint8)
-    else:
-        values = rows.kthvalue((length + 1) // 2, dim, keepdim=True).values
-        merit = (rows == values).view(torch.uint8).add_(missing.view(torch.uint8), alpha=2)
-    places = merit.argmax(dim, keepdim=True)
-    values = rows.gather(dim, places)
+    values, places = backend.family("median", x).median(rows, dim % rows.dim(), skip_nan)
     if not (keepdim and x.dim()):
         values, places = values.squeeze(dim), places.squeeze(dim)
     return (values, places), "first"

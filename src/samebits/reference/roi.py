@@ -12,6 +12,7 @@ from torch import Tensor
 
 from samebits.reference.order import accumulator
 from samebits.reference.splat import Points, number
+from samebits.reference.terms import in_range
 
 # Adaptive samples are over half a pixel apart, so this many, from just before a pixel's reach, hold all within it.
 NEARBY_SAMPLES = 6
@@ -56,12 +57,13 @@ def _sample(start: Tensor, length: Tensor, count: Tensor, i: Tensor, pixels: int
     return low, x - low, counts
 
 
-def locate(rois: Tensor, image_of: Tensor, bins: Sequence[int], shape: Sequence[int], how: Alignment) -> Points:
+def locate(rois: Tensor, bins: Sequence[int], shape: Sequence[int], how: Alignment) -> Points:
     """The samples for a fixed ratio: by their row in a bin, their column in it, the box, then the bin."""
     i = torch.arange(how.ratio, device=rois.device, dtype=accumulator(rois.dtype)).view(-1, 1, 1)
     across = [x[None, :, :, None, :] for x in _sample(*_bins(rois, 0, bins[1], how), i, shape[3])]
     down = [y[:, None, :, :, None] for y in _sample(*_bins(rois, 1, bins[0], how), i, shape[2])]
-    cells = number(image_of.long().view(-1, 1, 1), (across[0], down[0]), across[2] & down[2], shape[0], shape[2:])
+    image_of = in_range(rois[:, 0], shape[0], wrap=False).view(-1, 1, 1)
+    cells = number(image_of, (across[0], down[0]), across[2] & down[2], shape[0], shape[2:])
     fractions = torch.stack(torch.broadcast_tensors(across[1], down[1])).flatten(1)
     return Points(cells, fractions, torch.full_like(fractions[0], 1 / how.ratio**2))
 

@@ -18,6 +18,7 @@ def segment_reduce(
     source: Tensor | None = None,
     weights: Tensor | None = None,
     lanes: int = 1,
+    chosen: Tensor | None = None,
 ) -> None:
     """Reduce each segment's terms into its row of `out[outer, rows, width]`.
 
@@ -26,6 +27,8 @@ def segment_reduce(
     which adds in order, and neighbouring accumulators are then added in pairs until one is left. The later chunks'
     totals are reduced likewise, with the first chunk's total already in the first accumulator. The old value joins
     last, and the result is rounded once.
+
+    With `chosen`, a contiguous `[sources, width]`, term t is 0 in the columns where `chosen[source[t]]` is not t.
     """
     dtype = accumulator(out.dtype)
     if source is not None:
@@ -37,7 +40,10 @@ def segment_reduce(
 
     def term(position: Tensor) -> Tensor:
         t = position if segments.order is None else segments.order[position]
-        x = values.index_select(1, t if source is None else source[t]).to(dtype)
+        row = t if source is None else source[t]
+        x = values.index_select(1, row).to(dtype)
+        if chosen is not None:
+            x = x.masked_fill_(chosen[row] != t.unsqueeze(1), 0)
         return x if weights is None else x * weights.index_select(1, t).to(dtype).unsqueeze(2)
 
     def fold(fetch: Callable[[Tensor], Tensor], first: Tensor, count: Tensor, head: Tensor | None = None) -> Tensor:

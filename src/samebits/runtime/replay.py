@@ -2,7 +2,7 @@
 
 For a short op, validating and reshaping on the host takes longer than the GPU's work. The second time that a function
 meets one signature (shapes, strides, dtypes, alignment and other arguments) it is watched. If all it did was take
-views, allocate, sort and launch our kernels, later calls do just those steps: the same launches, so the same bits.
+views, allocate, convert, sort and launch our kernels, later calls do just those steps, and so give the same bits.
 """
 
 from collections.abc import Callable, Iterable
@@ -24,6 +24,7 @@ Served = tuple[Any, str] | None
 _MOST_SIGNATURES = 512  # for each function
 _ALLOCATES = {"new_empty", "new_full"}
 _READS = {"clone", "sort"}
+_CONVERTS = {"to", "_to_copy"}
 _IMPLIED = {"device", "layout", "pin_memory"}
 _ASKS = {"dense_dim", "is_coalesced"}
 
@@ -46,7 +47,7 @@ class _Recipe(NamedTuple):
 
     steps: list[_Step]
     result: int
-    shape: torch.Size | None  # of the result, where it is a view of that tensor
+    view: tuple[torch.dtype, torch.Size, tuple[int, ...]] | None  # where the result is a view of that tensor
     label: str
 
 
@@ -97,6 +98,12 @@ class _Watcher(DispatchMode):
                 self.complete &= _same_view(args[0], self.tensors[source])
             self.steps.append(_making(name, source, args[1:], options))
             self.tensors += result if name == "sort" else (result,)
+        elif name in _CONVERTS and result.dtype != args[0].dtype:
+            source = self.find(args[0])
+            self.complete &= _same_view(args[0], self.tensors[source]) and result.device == args[0].device
+            self.complete &= args[0].is_contiguous() and result.stride() == args[0].stride()
+            self.steps.append(_making("to", source, (result.dtype,), {}))
+            self.tensors.append(result)
         elif func.is_view:
             # Some, like reshape, may have copied.
             for view in result if isinstance(result, list | tuple) else (result,):
@@ -119,11 +126,11 @@ class _Watcher(DispatchMode):
             return None
         result, at = served[0], self.find(served[0])
         whole = self.tensors[at]
-        same = _same_view(result, whole)
-        flat = whole.is_contiguous() and result.is_contiguous() and _same_view(result.view(-1), whole.view(-1))
-        if not (self.complete and self.saw_ops and (same or flat)):
+        alike = (result.data_ptr(), result.element_size()) == (whole.data_ptr(), whole.element_size())
+        if not (self.complete and self.saw_ops and alike):
             return None
-        return _Recipe(self.steps, at, None if same else result.shape, served[1])
+        view = None if _same_view(result, whole) else (result.dtype, result.shape, result.stride())
+        return _Recipe(self.steps, at, view, served[1])
 
 
 def _same_view(a: Tensor, b: Tensor) -> bool:
@@ -169,7 +176,10 @@ def replayed(fn: Callable[..., Served]) -> Callable[..., Served]:
             for step in recipe.steps:
                 step(tensors, stream)
             result = tensors[recipe.result]
-            return result if recipe.shape is None else result.view(recipe.shape), recipe.label
+            if recipe.view is not None:
+                dtype, shape, strides = recipe.view
+                result = (result if dtype is result.dtype else result.view(dtype)).as_strided(shape, strides)
+            return result, recipe.label
         if recipe is False and _watching.watcher is None:
             watcher = _watching.watcher = _Watcher(tensors)
             try:

@@ -68,7 +68,7 @@ ENTRIES = (
     Override("cumprod", "cumprod.out", cumprod_out, replay=False, only_if=scans.is_lone_row),
     *_forms("logcumsumexp", "_logcumsumexp", _log_sum, "_logcumsumexp.out", only_if=scans.is_lone_row),
     Override("bincount", "bincount", statistics.bincount, replay=False),
-    *_forms("histc", "histc", statistics.histc, "histc.out", replay=False),
+    *_forms("histc", "histc", statistics.histc, "histc.out"),
     *(
         Override("median", f"{name}.dim_values", with_outputs(partial(statistics.median, skip_nan=skip)), replay=False)
         for name, skip in (("median", False), ("nanmedian", True))

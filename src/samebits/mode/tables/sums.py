@@ -28,7 +28,11 @@ ENTRIES = (
     Override("index_select", "index_select", adapters.index_select, replay=False),
     Override("gather", "gather", adapters.gather, replay=False),
     Override("embedding_backward", "embedding_dense_backward", adapters.segment_sum(embeddings.embedding_backward)),
-    Override("embedding_bag_backward", "_embedding_bag_dense_backward", adapters.embedding_bag_backward),
+    Override(
+        "embedding_bag_backward",
+        "_embedding_bag_dense_backward",
+        adapters.segment_sum(embeddings.embedding_bag_backward),
+    ),
     *(
         Override("sparse_mm", schema, adapter, layout)
         for layout in (COO, COMPRESSED)
