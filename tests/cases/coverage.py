@@ -66,6 +66,7 @@ def _(draw, shape, window, **kind):
 @case(
     "adaptive max bf16", "adaptive_max_pool_backward/gather", sample=True, shape=(2, 3, 9, 4), size=(5, 9), dtype=BF16
 )
+@case("adaptive max last", "adaptive_max_pool_backward/gather", shape=(2, 3, 23, 25), size=(20, 19), last=True)
 @case("adaptive max 3d", "adaptive_max_pool_backward/gather", shape=(2, 7, 6, 5), size=(4, 3, 3))
 def _(draw, shape, size, **kind):
     pool = F.adaptive_max_pool2d if len(size) == 2 else F.adaptive_max_pool3d
@@ -95,12 +96,6 @@ def by_planes():
 def _(draw, **kind):
     with by_planes():
         return aten.max_unpool2d(draw.values(1, 2, 35, 37, **kind), draw.index(1, 2, 35, 37, size=4200), [60, 70])
-
-
-@case("adaptive max by planes", "adaptive_max_pool_backward/gather")
-def _(draw):
-    with by_planes():
-        return gradient(draw, lambda x: F.adaptive_max_pool2d(x, (20, 19)), (2, 3, 23, 25), last=True)
 
 
 @case("bag max", "embedding_bag_backward/segment")

@@ -7,6 +7,8 @@ import torch
 
 from samebits.runtime import replay
 
+OUTSIDE = torch.rand(8)
+
 
 @pytest.fixture(autouse=True)
 def on_cpu(monkeypatch):
@@ -25,14 +27,15 @@ def copy(to, source):
     return to
 
 
-def checked(fn, make=lambda: (torch.rand(8),), calls=5):
+def checked(fn, make=lambda: (torch.rand(8),), calls=5, patience=1):
     """How many of the calls ran `fn` itself. All must give its result."""
     ran = []
-    quick = replay.replayed(lambda *args: (ran.append(1), (fn(*args), "label"))[1])
+    quick = replay.replayed(lambda *args: (ran.append(1), (fn(*args), "label"))[1], patience)
     for _ in range(calls):
         args = make()
         result, label = quick(*args)
-        assert torch.equal(result, fn(*args)) and label == "label"
+        torch.testing.assert_close(result, fn(*args), rtol=0, atol=0, check_stride=True)
+        assert label == "label"
     return len(ran)
 
 
@@ -46,30 +49,53 @@ def test_views_allocations_sorts_and_launches_are_replayed():
     assert checked(fn) == 2
 
 
+def product(x):
+    out = x.new_empty(3, 2, 2).zero_()
+    torch.mm(x.view(2, 4), x.view(2, 4).t(), out=out[1])
+    return torch.sum(out, 0, out=x.new_empty(2, 2))
+
+
+REPLAYED = {
+    "a cast and other views": lambda x: copy(x.new_empty(8), x[:]).double().view(torch.int64).view(2, 4).t(),
+    "a result in another shape": lambda x: copy(x.new_empty(8), x[:]).view(torch.int32).view(2, 4).t(),
+    "a hidden copy": lambda x: copy(x.new_empty(8), x.view(2, 4).t().reshape(8)),
+    "part of an allocation": lambda x: copy(x.new_empty(8), x[:])[1:],
+    "a sort of a part": lambda x: x[2:6].sort(stable=True)[0],
+    "a fill in a view's dtype": lambda x: x.view(torch.int32).new_full((3,), 7),
+    "a product into a view": product,
+    "two results": lambda x: (y := copy(x.new_empty(8), x[:]), y.view(2, 4)[1].clone()),
+}
+
+
+@pytest.mark.parametrize("name", REPLAYED)
 @pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode])
-def test_conversions_and_other_views_of_a_result_are_replayed(context):
+def test_plain_ops_on_views_are_replayed(name, context):
+    starts = iter(range(0, 20, 4))
     with context():
-        assert checked(lambda x: copy(x.new_empty(8), x[:]).to(torch.float64).view(torch.int64).view(2, 4).t()) == 2
+        assert checked(REPLAYED[name], lambda: (torch.rand(24).narrow(0, next(starts), 8),)) == 2
+
+
+def test_a_large_call_is_not_held_on_to(monkeypatch):
+    monkeypatch.setattr(replay, "_MOST_HELD", 40)
+    assert checked(lambda x: copy(x.new_empty(8), x[:])) == 2
+    assert checked(lambda x: copy(x.new_empty(8), x.clone())) == 5
+
+
+def test_patience_puts_watching_off():
+    assert checked(lambda x: x.clone(), calls=9, patience=3) == 4
 
 
 @pytest.mark.parametrize(
     "fn",
     [
         lambda x: copy(x.new_empty(8), x[:]).mul_(2),
-        lambda x: copy(x.new_empty(8), x.view(2, 4).t().reshape(8)),
         lambda x: copy(x.new_empty(4), x[4:] if x[0] > 0.5 else x[:4]),
-        lambda x: copy(x.new_empty(8), x[:])[1:],
-        lambda x: x[:4].sort(stable=True)[0],
-        lambda x: x[4:].double(),
+        lambda x: x.clone().copy_(OUTSIDE),
+        lambda x: copy(x.new_empty(8), OUTSIDE),
+        lambda x: x.view(torch.int16).clone(),
+        lambda x: x.view(2, 4).mm(x.view(4, 2)),
     ],
-    ids=[
-        "another op",
-        "a hidden copy",
-        "a choice by value",
-        "part of an allocation",
-        "a sort of a part",
-        "a part converted",
-    ],
+    ids=["another op", "a choice by value", "an op on another tensor", "a launch on one", "halves", "autocast's"],
 )
 @pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode])
 def test_anything_else_is_not(fn, context):

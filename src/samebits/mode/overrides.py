@@ -53,7 +53,7 @@ def _register(schema: str, key: str, wrap: Callable[[dispatch.Kernel], dispatch.
 
 
 def _kernel(entry: Override, device: str, always: bool, native: Callable[..., Any]) -> Callable[..., Any]:
-    adapter = replayed(entry.adapter) if entry.replay and device == "CUDA" else entry.adapter
+    adapter = replayed(entry.adapter, entry.patience) if entry.replay and device == "CUDA" else entry.adapter
     only_if = entry.only_if
 
     def kernel(keys: Any, *args: Any, **options: Any) -> Any:

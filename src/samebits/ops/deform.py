@@ -11,7 +11,6 @@ from samebits.ops.lowering import FLOATS
 from samebits.ops.splat import splat
 from samebits.reference.deform import Window
 from samebits.reference.order import accumulator
-from samebits.runtime.replay import Served, replayed
 
 # In one slab of images, unless one image has more.
 _MOST_COLUMN_VALUES = 1 << 26
@@ -49,16 +48,6 @@ def _check(
             )
 
 
-def _splat(
-    planes: Tensor, rows: Tensor, offset: Tensor, mask: Tensor | None, size: torch.Size, window: Window
-) -> Served:
-    splat(planes, rows, backend.family("deform", planes).locate(offset, mask, size, window), size)
-    return planes, "segment"
-
-
-_replayed_splat = replayed(_splat)
-
-
 def _channels_last(x: Tensor) -> Tensor:
     """[images, height, width, channels], contiguous."""
     if (moved := x.movedim(1, 3)).is_contiguous():
@@ -80,14 +69,14 @@ def _slab(
     columns = torch.bmm(upstream, filters, out=filters.new_empty(groups, upstream.size(1), filters.size(2)))
     columns = columns.view(shape).transpose(0, 1).contiguous()
     channels = input.size(1) // window.groups
-    planes, rows = for_input.view(-1, channels, size.numel()), columns.view(1, -1, channels).mT
-    (_replayed_splat if grad.is_cuda else _splat)(planes, rows, offset, mask, size, window)
+    planes = for_input.view(-1, channels, size.numel())
+    splat(planes, columns.view(1, -1, channels).mT, code.locate(offset, mask, size, window), size)
     code.resample(for_offset, for_mask, columns, _channels_last(input).movedim(3, 1), offset, mask, window)
     for_filters = torch.empty_like(filters)
     for group in range(groups):
         # Unlike `bmm`, this cuts a long sum into parts, which makes it several times as accurate.
         torch.mm(upstream[group].T, columns[:, group].reshape(upstream.size(1), -1), out=for_filters[group])
-    return for_filters, upstream.sum(1)
+    return for_filters, torch.sum(upstream, 1, out=upstream.new_empty(groups, each))
 
 
 def backward(

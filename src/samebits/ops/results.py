@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from samebits.runtime.dispatch import shares_storage
+from samebits.runtime.inspection import is_dense
 
 
 def writable(target: Tensor, *read: object) -> bool:
@@ -24,10 +25,9 @@ def writable(target: Tensor, *read: object) -> bool:
 
 
 def _plainly_overlap(a: Tensor, b: Tensor) -> bool:
-    def dense(x: Tensor) -> bool:
-        return x.numel() > 0 and x.permute(sorted(range(x.dim()), key=x.stride, reverse=True)).is_contiguous()
-
-    return dense(a) and dense(b) and a.data_ptr() < b.data_ptr() + b.nbytes and b.data_ptr() < a.data_ptr() + a.nbytes
+    if not (is_dense(a) and is_dense(b)):
+        return False
+    return a.data_ptr() < b.data_ptr() + b.nbytes and b.data_ptr() < a.data_ptr() + a.nbytes
 
 
 def fits(out: Tensor, like: Tensor) -> bool:

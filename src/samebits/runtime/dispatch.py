@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,14 @@ current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.c
 current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
 )
+
+
+def allocator(like: Tensor) -> Callable[[], Tensor]:
+    """Makes tensors of this one's shape, strides and dtype. A GPU's skip the dispatcher, and go on the current one."""
+    shape, quick = tuple(like.shape), getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    if like.is_cuda and quick is not None:
+        return partial(quick, shape, like.stride(), like.dtype)
+    return partial(torch.empty_strided, shape, like.stride(), dtype=like.dtype, device=like.device)
 
 
 def untraced(function: Callable[..., Any]) -> None:

@@ -70,3 +70,8 @@ def tensors_among(value: Any) -> list[Tensor]:
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that this one is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def is_dense(x: Tensor) -> bool:
+    """Whether it has elements, and they fill a stretch of memory in some order."""
+    return x.numel() > 0 and x.permute(sorted(range(x.dim()), key=x.stride, reverse=True)).is_contiguous()

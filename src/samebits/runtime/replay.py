@@ -2,30 +2,35 @@
 
 For a short op, validating and reshaping on the host takes longer than the GPU's work. The second time that a function
 meets one signature (shapes, strides, dtypes, alignment and other arguments) it is watched. If all it did was take
-views, allocate, convert, sort and launch our kernels, later calls do just those steps, and so give the same bits.
+views, allocate, call a few plain ops and launch our kernels, later calls do just those steps, for the same bits.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from threading import local
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from samebits.runtime.dispatch import DispatchMode, current_device, current_stream, shares_storage
-from samebits.runtime.inspection import stored_arrays
+from samebits.runtime.dispatch import DispatchMode, allocator, current_device, current_stream, shares_storage
+from samebits.runtime.inspection import is_dense, stored_arrays
 
 # Takes a stream and the addresses of a kernel's tensors.
 Launch = Callable[[int, list[int | None]], None]
 _Step = Callable[[list[Tensor], int], None]
-# A result and the mechanism that made it. Only a call whose result is one tensor can be replayed.
+# A result and the mechanism that made it. Only a call whose result is a tensor or a tuple of them can be replayed.
 Served = tuple[Any, str] | None
 
 _MOST_SIGNATURES = 512  # for each function
-_ALLOCATES = {"new_empty", "new_full"}
-_READS = {"clone", "sort"}
-_CONVERTS = {"to", "_to_copy"}
-_IMPLIED = {"device", "layout", "pin_memory"}
+_MOST_HELD = 512 << 20  # bytes: a replay keeps all that it allocates to the end, and a call this large doesn't need one
+_ALLOCATES = {"new_empty", "empty_like"}
+_FILLS = {"new_full", "new_zeros"}
+# Calling these by method is quicker.
+_METHODS = {*_FILLS, "clone", "sort"}
+# Their results' shapes don't depend on values.
+_PLAIN = {*_METHODS, "contiguous", "reshape", "flatten", "to", "_to_copy", "copy_", "zero_"}
+# So too with `out`, which keeps autocast away.
+_PLAIN_WITH_OUT = {"sum", "mm", "bmm"}
 _ASKS = {"dense_dim", "is_coalesced"}
 
 
@@ -42,23 +47,49 @@ def note_launch(tensors: Iterable[Tensor | None], launch: Launch | None) -> None
         _watching.watcher.launched(tensors, launch)
 
 
+class _Place:
+    """Finds a tensor, or a view of it, in a replay's list."""
+
+    def __init__(self, at: int, tensor: Tensor, whole: Tensor) -> None:
+        self.at, self.dtype = at, None if tensor.dtype == whole.dtype else tensor.dtype
+        self.view = None if _same_view(tensor, whole) else (tensor.shape, tensor.stride())
+        self.offset = tensor.storage_offset() - whole.storage_offset()
+
+    def __call__(self, tensors: list[Tensor]) -> Tensor:
+        whole = tensors[self.at]
+        if self.view is None:
+            return whole
+        found = whole.as_strided(*self.view, whole.storage_offset() + self.offset)
+        return found if self.dtype is None else found.view(self.dtype)
+
+
 class _Recipe(NamedTuple):
     """Steps on a list of tensors, which starts as the call's arguments and grows with what the steps make."""
 
     steps: list[_Step]
-    result: int
-    view: tuple[torch.dtype, torch.Size, tuple[int, ...]] | None  # where the result is a view of that tensor
+    result: _Place | list[_Place]
     label: str
 
 
-def _making(method: str, source: int, args: tuple[Any, ...], options: dict[str, Any]) -> _Step:
-    make = getattr(Tensor, method)
+def _allocating(like: Tensor) -> _Step:
+    allocate = allocator(like)
+    return lambda tensors, stream: tensors.append(allocate())
 
+
+def _calling(func: Any, args: list[Any], options: dict[str, Any], makes: bool) -> _Step:
     def step(tensors: list[Tensor], stream: int) -> None:
-        made = make(tensors[source], *args, **options)
-        tensors += made if method == "sort" else (made,)
+        made = func(
+            *[x(tensors) if type(x) is _Place else x for x in args],
+            **{key: x(tensors) if type(x) is _Place else x for key, x in options.items()},
+        )
+        if makes:
+            tensors += _several(made)
 
     return step
+
+
+def _several(result: Any) -> Sequence[Any]:
+    return result if isinstance(result, list | tuple) else (result,)
 
 
 def _launching(launch: Launch, places: list[tuple[int, int] | None]) -> _Step:
@@ -75,62 +106,80 @@ class _Watcher(DispatchMode):
         super().__init__()
         self.tensors = list(tensors)
         self.steps: list[_Step] = []
+        self.allocated: dict[int, int] = {}  # the step that made a tensor, while only kernels have used it
+        self.held = 0
         self.saw_ops = False  # a caller may have switched dispatch modes off
         self.complete = not any(shares_storage(a, b) for at, a in enumerate(tensors) for b in tensors[:at])
 
-    def find(self, tensor: Tensor) -> int:
-        for at, known in enumerate(self.tensors):
-            if tensor.layout == torch.strided and shares_storage(tensor, known):
-                return at
-        self.complete = False
-        return 0
+    def find(self, tensor: Tensor) -> int | None:
+        strided = tensor.layout == torch.strided
+        return next((at for at, known in enumerate(self.tensors) if strided and shares_storage(tensor, known)), None)
+
+    def place(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        at = self.find(value)
+        if at is None or value.element_size() != self.tensors[at].element_size() or value.is_conj() or value.is_neg():
+            self.complete = False
+            return None
+        self.allocated.pop(at, None)
+        return _Place(at, value, self.tensors[at])
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         self.saw_ops, name = True, func.overloadpacket.__name__
-        if name in _ALLOCATES or name in _READS:
-            source = self.find(args[0])
-            options = {key: value for key, value in (kwargs or {}).items() if key not in _IMPLIED}
-            if name in _ALLOCATES:
-                options["dtype"] = result.dtype
-                self.complete &= result.device == args[0].device
-            else:
-                self.complete &= _same_view(args[0], self.tensors[source])
-            self.steps.append(_making(name, source, args[1:], options))
-            self.tensors += result if name == "sort" else (result,)
-        elif name in _CONVERTS and result.dtype != args[0].dtype:
-            source = self.find(args[0])
-            self.complete &= _same_view(args[0], self.tensors[source]) and result.device == args[0].device
-            self.complete &= args[0].is_contiguous() and result.stride() == args[0].stride()
-            self.steps.append(_making("to", source, (result.dtype,), {}))
-            self.tensors.append(result)
-        elif func.is_view:
-            # Some, like reshape, may have copied.
-            for view in result if isinstance(result, list | tuple) else (result,):
-                self.find(view)
-        elif name not in _ASKS:
-            self.complete = False
+        if not self.complete or name in _ASKS:
+            return result
+        # Some views, like reshape, may have copied.
+        new = [x for x in _several(result) if isinstance(x, Tensor) and self.find(x) is None]
+        if name in _ALLOCATES:
+            self.allocated[len(self.tensors)] = len(self.steps)
+            self.steps.append(_allocating(result))
+        elif new or not (func.is_view or name == "_unsafe_view"):
+            self.complete &= name in _PLAIN or (name in _PLAIN_WITH_OUT and "out" in (kwargs or {}))
+            if name in _FILLS:
+                # Of their first argument these read only the dtype and the device.
+                args, kwargs = (self.tensors[0], *args[1:]), {"dtype": result.dtype}
+            options = {key: self.place(value) for key, value in (kwargs or {}).items()}
+            func = getattr(Tensor, name) if name in _METHODS and new else func
+            self.steps.append(_calling(func, [*map(self.place, args)], options, bool(new)))
+        self.tensors += new
+        self.complete &= all(x.layout == torch.strided and x.device == self.tensors[0].device for x in new)
+        self.held += sum(x.nbytes for x in new) if self.complete else 0
+        if self.held > _MOST_HELD:
+            self.complete, self.tensors = False, []
         return result
 
     def launched(self, tensors: Iterable[Tensor | None], launch: Launch | None) -> None:
-        if launch is None:
+        found = [(x, None if x is None else self.find(x)) for x in tensors]
+        if launch is None or any(x is not None and at is None for x, at in found):
             self.complete = False
             return
         places = [
-            None if x is None else (at := self.find(x), x.data_ptr() - self.tensors[at].data_ptr()) for x in tensors
+            None if x is None or at is None else (at, x.data_ptr() - self.tensors[at].data_ptr()) for x, at in found
         ]
         self.steps.append(_launching(launch, places))
 
-    def recipe(self, served: Served) -> _Recipe | None:
-        if served is None:
+    def deliver(self, result: Any) -> Any:
+        at = self.find(result) if isinstance(result, Tensor) else None
+        if at is None:
+            self.complete = False
             return None
-        result, at = served[0], self.find(served[0])
         whole = self.tensors[at]
-        alike = (result.data_ptr(), result.element_size()) == (whole.data_ptr(), whole.element_size())
-        if not (self.complete and self.saw_ops and alike):
+        if (
+            at in self.allocated
+            and (result.data_ptr(), result.nbytes) == (whole.data_ptr(), whole.nbytes)
+            and is_dense(result)
+        ):
+            # It can be made in its final shape.
+            self.steps[self.allocated[at]], self.tensors[at] = _allocating(result), result
+        return self.place(result)
+
+    def recipe(self, served: Served) -> _Recipe | None:
+        if served is None or not (self.complete and self.saw_ops):
             return None
-        view = None if _same_view(result, whole) else (result.dtype, result.shape, result.stride())
-        return _Recipe(self.steps, at, view, served[1])
+        result = [*map(self.deliver, served[0])] if type(served[0]) is tuple else self.deliver(served[0])
+        return _Recipe(self.steps, result, served[1]) if self.complete else None
 
 
 def _same_view(a: Tensor, b: Tensor) -> bool:
@@ -153,10 +202,13 @@ def _describe(values: Iterable[Any], signature: list[Any], tensors: list[Tensor]
             _describe(stored_arrays(value), signature, tensors)
 
 
-def replayed(fn: Callable[..., Served]) -> Callable[..., Served]:
-    """`fn`, quicker on signatures that it has met. Of the tensors that it is given it may write to the first only."""
-    # False: met once. None: cannot be replayed.
-    recipes: dict[tuple[Any, ...], _Recipe | bool | None] = {}
+def replayed(fn: Callable[..., Served], patience: int = 1) -> Callable[..., Served]:
+    """`fn`, quicker on signatures that it has met. Of the tensors that it is given it may write to the first only.
+
+    Watching a call takes as long as several, so where signatures often recur by chance, give more `patience`.
+    """
+    # A number: how often it was met. None: cannot be replayed.
+    recipes: dict[tuple[Any, ...], _Recipe | int | None] = {}
 
     def call(*args: Any, **options: Any) -> Served:
         parts: list[Any] = [*options]
@@ -170,17 +222,14 @@ def replayed(fn: Callable[..., Served]) -> Callable[..., Served]:
             if shares_storage(first, other):
                 return fn(*args, **options)
 
-        recipe = recipes.get(signature, True)
+        recipe = recipes.get(signature, 0)
         if type(recipe) is _Recipe:
             stream = current_stream(device)
             for step in recipe.steps:
                 step(tensors, stream)
-            result = tensors[recipe.result]
-            if recipe.view is not None:
-                dtype, shape, strides = recipe.view
-                result = (result if dtype is result.dtype else result.view(dtype)).as_strided(shape, strides)
-            return result, recipe.label
-        if recipe is False and _watching.watcher is None:
+            result = recipe.result
+            return result(tensors) if isinstance(result, _Place) else tuple(x(tensors) for x in result), recipe.label
+        if recipe == patience and _watching.watcher is None:
             watcher = _watching.watcher = _Watcher(tensors)
             try:
                 with watcher:
@@ -189,10 +238,10 @@ def replayed(fn: Callable[..., Served]) -> Callable[..., Served]:
                 _watching.watcher = None
             recipes[signature] = watcher.recipe(served)
             return served
-        if recipe:
+        if isinstance(recipe, int) and recipe < patience:
             if len(recipes) >= _MOST_SIGNATURES:
                 recipes.clear()
-            recipes[signature] = False
+            recipes[signature] = recipe + 1
         return fn(*args, **options)
 
     return call

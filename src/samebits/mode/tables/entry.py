@@ -17,3 +17,4 @@ class Override(NamedTuple):
     on_cpu: Literal["always", "in tests", "never"] = "in tests"
     replay: bool = True  # False where most calls are declined, and declining must be quick
     only_if: Callable[..., bool] | None = None  # a quick test of the arguments, which comes before replay
+    patience: int = 1  # calls with one signature before replay watches one

@@ -9,12 +9,12 @@ from samebits.ops import deform, grid_sample, roi
 
 
 def _torchvision(op: str, adapter: Callable[..., Any]) -> Override:
-    # Detectors pass a new number of boxes at every step, so few calls would be replayed.
-    return Override(op, f"torchvision::_{op}", adapter, replay=False)
+    # Some detectors pass a new number of boxes at every step.
+    return Override(op, f"torchvision::_{op}", adapter, patience=8)
 
 
 def _grid_sample(schema: str, adapter: Callable[..., Any]) -> Override:
-    # It has two results, and replays the part that makes the first by itself.
+    # It replays the part that makes the input's gradient by itself, a slab at a time.
     return Override("grid_sample_backward", schema, adapter, replay=False)
 
 
@@ -26,5 +26,5 @@ ENTRIES = (
     _torchvision("roi_pool_backward", roi.pool_backward),
     _torchvision("ps_roi_align_backward", roi.ps_align_backward),
     _torchvision("ps_roi_pool_backward", roi.ps_pool_backward),
-    _torchvision("deform_conv2d_backward", deform.backward),
+    Override("deform_conv2d_backward", "torchvision::_deform_conv2d_backward", deform.backward),
 )
