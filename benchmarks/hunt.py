@@ -15,7 +15,7 @@ import sys
 import time
 from collections import Counter, deque
 from contextlib import suppress
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -55,8 +55,8 @@ class Worker:
 
 
 class Hunt:
-    def __init__(self, options, write):
-        self.options, self.write = options, write
+    def __init__(self, options, write, done):
+        self.options, self.write, self.done = options, write, done
         self.end = time.monotonic() + options.seconds
         self.queue = None  # The first worker to be ready lists the ops.
         self.workers = []
@@ -103,7 +103,8 @@ class Hunt:
             raise SystemExit(content)
         if kind == "ready":
             worker.ready, worker.failures = True, 0
-            self.queue = deque(content) if self.queue is None else self.queue
+            if self.queue is None:
+                self.queue = deque(task for task in content if task[0].key() not in self.done)
         elif kind == "progress":
             worker.record, worker.due = content, time.monotonic() + self.options.limit
         elif kind == "poisoned":
@@ -157,6 +158,7 @@ def parse():
     add, cores = parser.add_argument, len(psutil.Process().cpu_affinity()) if psutil.LINUX else psutil.cpu_count()
     add("names", nargs="*", help="only ops with one of these in their name")
     add("--csv", type=Path, required=True, help="a line for each op and dtype, written as each ends")
+    add("--resume", action="store_true", help="keep the CSV's settled lines, and probe only the other ops")
     add("--source", action="append", help=f"{', '.join(SOURCES)} or a file like hunt_extra.py; may be repeated")
     add("--dtypes", default="float32,bfloat16", help="for OpInfo (default: %(default)s)")
     add("--device", choices=["cuda", "cpu"], help="by default the GPU, where there is one")
@@ -172,12 +174,24 @@ def parse():
     for source in options.source:
         if source not in SOURCES and not Path(source).is_file():
             parser.error(f"--source {source!r} is no file; give one, or choose from {', '.join(SOURCES)}")
+    try:
+        kept = settled(options.csv) if options.resume else []
+    except (OSError, ValueError, TypeError, csv.Error) as error:
+        parser.error(f"can't resume from {options.csv} ({error}); give the CSV of an earlier hunt, or drop --resume")
     prepare_csv(parser, options.csv)
-    return options
+    return options, kept
+
+
+def settled(path):
+    """The lines that need no second look. The planted op is probed in every run."""
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        records = [Record(**line) for line in csv.DictReader(file)]
+    records = [replace(record, samples=int(record.samples)) for record in records if record.op != PLANTED]
+    return [record for record in records if record.outcome not in {*FAULTS, *GAPS, "could not run"} - {record.expected}]
 
 
 def main():
-    options, records = parse(), []
+    (options, kept), records = parse(), []
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
     with options.csv.open("w", encoding="utf-8", newline="") as file:
         writer = csv.DictWriter(file, [each.name for each in fields(Record)], lineterminator="\n")
@@ -188,8 +202,10 @@ def main():
             writer.writerow(asdict(record))
             file.flush()
 
+        for record in kept:
+            write(record)
         try:
-            Hunt(options, write).run()
+            Hunt(options, write, {record.key() for record in kept}).run()
         except SystemExit as reason:
             print(f"Error: {reason}", file=sys.stderr)
             return 2

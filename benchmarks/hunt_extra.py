@@ -3,6 +3,7 @@
 `CALLS` maps a name to a function that takes `Inputs` and returns a `Probe`.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -28,6 +29,11 @@ def uncoalesced(draw, *dense):
 def matrix(draw, layout=COO):
     made = uncoalesced(draw).coalesce()
     return made.to_sparse(layout=layout, blocksize=(4, 4) if layout == BSR else None)
+
+
+def smaller(draw):
+    """For a backward pass that takes gigabytes at the full size."""
+    return matrix(replace(draw, scale=draw.scale / 16))
 
 
 def tall(draw, width=32):
@@ -148,7 +154,7 @@ CALLS = {
     "sparse + sparse, coo": binary(lambda a, b: (a + b).coalesce(), uncoalesced, uncoalesced),
     "sparse + sparse, csr": binary(torch.add, csr, csr),
     "sparse * sparse, uncoalesced": binary(lambda a, b: (a * b).coalesce(), uncoalesced, uncoalesced),
-    "sparse x sparse, coo": binary(torch.sparse.mm, matrix, matrix, grad=True),
+    "sparse x sparse, coo": binary(torch.sparse.mm, smaller, smaller, grad=True),
     "sparse x sparse, csr": binary(torch.matmul, csr, csr),
     "sparse x sparse, csc": binary(torch.matmul, csc, csc),
     "sparse x sparse, csr addmm": binary(lambda a, b: torch.addmm(a, a, b), csr, csr),

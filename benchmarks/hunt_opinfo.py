@@ -84,7 +84,12 @@ def calls(op, dtype, device, elements, record):
 
 def variants(op, sample, elements, number):
     def call(args, kwargs):
-        return op(*args, **kwargs)
+        result = op(*args, **kwargs)
+        # After the output and its statistics comes dropout's state, which is left unwritten when there is no dropout.
+        return result[:2] if "_attention_forward" in op.full_name else result
+
+    if op.full_name == "repeat_interleave":
+        sample[1].pop("output_size", None)  # which the kernel would assert on
 
     def probe_of(sample, output):
         return Probe(call, sample, backward=output is not None and output.differentiable)

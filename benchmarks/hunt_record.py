@@ -27,6 +27,9 @@ class Record:
     device: str = ""
     torch: str = ""
 
+    def key(self):
+        return self.op, self.source, self.dtype
+
     def note(self, outcome, detail=""):
         if OUTCOMES.index(outcome) < OUTCOMES.index(self.outcome):
             self.outcome, self.detail = outcome, detail

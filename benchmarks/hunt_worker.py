@@ -181,13 +181,13 @@ def serve(pipe, options):
         device, tasks = prepare(options)
     except Exception as error:
         return pipe.send(("error", summary(error)))
-    by_name = {(task.record.op, task.record.source, task.record.dtype): task for task in tasks}
+    by_name = {task.record.key(): task for task in tasks}
     prober = Prober(pipe, options, device)
     pipe.send(("ready", [(task.record, task.weight) for task in tasks]))
     while True:
         try:
             record, seconds = pipe.recv()
-            prober.probe_op(by_name[record.op, record.source, record.dtype], record, seconds)
+            prober.probe_op(by_name[record.key()], record, seconds)
         except EOFError:
             return None
         except Poisoned as error:

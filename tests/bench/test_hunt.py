@@ -70,6 +70,19 @@ def test_it_catches_variation_and_survives_a_crash_and_a_hang(tmp_path):
     assert "died with status 7" in done.stdout
     assert "The planted op was caught" in done.stdout
 
+    # With the faults mended and the sound op broken, only what was unsettled is probed again.
+    mended = "CALLS |= dict.fromkeys(CALLS, CALLS['sound']) | {'sound': CALLS['varying']}"
+    (tmp_path / "calls.py").write_text(FAULTY + mended)
+    done = hunt("--source", tmp_path / "calls.py", "--csv", path, "--resume", *small)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert [row["op"] for row in csv.DictReader(path.open())] == [
+        "sound",
+        "planted control",
+        "crashing",
+        "varying",
+        "hanging",
+    ]
+
 
 @pytest.mark.parametrize(
     ("word", "message"), [("--runs=1", "at least 2"), ("--source=nope", "is no file"), ("--seconds=0", "out of range")]

@@ -192,3 +192,18 @@ def test_hspmm_is_served(rows, device):
     for result in results:
         assert result._indices().tolist() == [sorted(set(rows))]
         assert torch.equal(result.to_dense(), a.to_dense() @ b)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("layout", ["csr", "csc"])
+def test_a_sparse_product_is_added_to_a_matrix_of_another_pattern(layout, device):
+    draw = Draw("three sparse", device)
+    addend, a, b = (draw.sparse(*shape, 30, layout, torch.float64) for shape in ((9, 11), (9, 7), (7, 11)))
+    with overridden(fill_memory=True) as ran:
+        results = [torch.addmm(addend, a, b, beta=0.5, alpha=-3)]
+        results.append(torch.addmm(addend, a, b, beta=0.5, alpha=-3, out=addend.clone()))
+        results.append(addend.clone().addmm_(a, b, beta=0.5, alpha=-3))
+    assert ran["sparse_mm/apart"] == 3
+    for result in results:
+        assert result.layout == addend.layout
+        assert_close(result, 0.5 * dense(addend) - 3 * dense(a) @ dense(b))

@@ -6,7 +6,7 @@ from samebits.kernels.gather import gather_rows
 from samebits.kernels.segment import segment_reduce
 from samebits.kernels.small import small_reduce
 from samebits.kernels.sort import sort_keys
-from samebits.kernels.terms import count_below, integer_sum, keys, last_write
+from samebits.kernels.terms import count_below, integer_sum, join_indices, keys, last_write
 
 __all__ = [
     "column_sum",
@@ -14,6 +14,7 @@ __all__ = [
     "fixed_point_sum",
     "gather_rows",
     "integer_sum",
+    "join_indices",
     "keys",
     "last_write",
     "segment_reduce",

@@ -1,9 +1,10 @@
-"""Where roi_align samples its boxes, to the bits of `reference.roi`."""
+"""Where boxes are sampled or pooled, to the bits of `reference.roi`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,6 +14,7 @@ from samebits.kernels.interpolation import floor
 from samebits.kernels.launch import Kernel, blocks, float_bits
 from samebits.kernels.splat import new_points, store_cell
 from samebits.kernels.terms import assert_in_range
+from samebits.reference import roi as reference
 from samebits.reference.order import accumulator
 from samebits.reference.roi import NEARBY_SAMPLES, Alignment
 from samebits.reference.splat import Points, slot_count
@@ -141,4 +143,67 @@ def tabulate(rois: Tensor, axis: int, bins: int, pixels: int, how: Alignment) ->
         blocks(table.numel(), BLOCK), WARPS, table, rois, table.numel(), axis, bins, pixels,
         how.ratio if how.ratio > 0 else NEARBY_SAMPLES, float_bits(how.scale), how.ratio, int(how.aligned), BLOCK,
     )  # fmt: skip
+    return table
+
+
+@Kernel
+def _mark(
+    down: tl.tensor, across: tl.tensor, argmax: tl.tensor,
+    each: tl.int64, rows: tl.int64, columns: tl.int64, height: tl.int64, width: tl.int64, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program serves a box. Threads that meet all store 1."""
+    k, rows, columns, width = tl.program_id(0).to(tl.int64), rows.to(tl.int32), columns.to(tl.int32), width.to(tl.int32)
+    for first in range(0, each.to(tl.int32), BLOCK):
+        e = first + tl.arange(0, BLOCK)
+        pixel = tl.load(argmax + k * each + e, e < each, other=-1)
+        live = (pixel >= 0) & (pixel < height * width)
+        tl.store(down + (k * rows + e // columns % rows) * height + pixel // width, 1, live)
+        tl.store(across + (k * columns + e % columns) * width + pixel % width, 1, live)
+
+
+def mark(argmax: Tensor, height: int, width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """`argmax` is contiguous."""
+    boxes, channels, rows, columns = argmax.shape
+    down = argmax.new_zeros(boxes, rows, height, dtype=dtype)
+    across = argmax.new_zeros(boxes, columns, width, dtype=dtype)
+    _mark(boxes, WARPS, down, across, argmax, channels * rows * columns, rows, columns, height, width, 4 * BLOCK)
+    return down, across
+
+
+@triton.jit
+def _nearest(edge: tl.tensor, live: tl.tensor, scale: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """A scaled edge's whole number in float64, with halves away from 0."""
+    x = _rounded(widen(tl.load(edge, live, other=0)) * _rounded(accumulator_of(scale, edge), HALF), HALF)
+    x = x.to(tl.float32).to(tl.float64)
+    return tl.where(x < 0, 0 - floor(0.5 - x), floor(x + 0.5))
+
+
+@Kernel
+def _averages(
+    table: tl.tensor, rois: tl.tensor, count: tl.int64, axis: tl.int64, bins: tl.int64, pixels: tl.int64,
+    scale: tl.int64, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    HALF: tl.constexpr = rois.dtype.element_ty == tl.float16
+    kind: tl.constexpr = table.dtype.element_ty
+    e = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    live, line = e < count, e // pixels
+    edges, pixel = rois + line // bins * 5 + 1 + axis, (e - line * pixels).to(tl.float64)
+    start = _nearest(edges, live, scale, HALF)
+    extent = _nearest(edges + 2, live, scale, HALF) - start
+    extent = _rounded(tl.where(extent < 1, 1.0, extent).to(kind), HALF)
+    length, at = _rounded(_divide(extent, _rounded(bins.to(kind), HALF)), HALF), (line % bins).to(kind)
+    first = start + floor(_rounded(_rounded(at, HALF) * length, HALF).to(tl.float64))
+    end = start - floor(0 - _rounded(_rounded(at + 1, HALF) * length, HALF).to(tl.float64))
+    inside = (pixel >= first) & (pixel < end)
+    covered = tl.where(inside, tl.minimum(end, pixels.to(tl.float64)) - tl.maximum(first, 0), 1.0)
+    tl.store(table + e, _divide(inside.to(kind), covered), live)
+
+
+def averages(rois: Tensor, axis: int, bins: int, pixels: int, scale: float) -> Tensor:
+    """`rois` is contiguous."""
+    if rois.dtype == torch.bfloat16:  # which torchvision's forward pass doesn't take
+        return reference.averages(rois, axis, bins, pixels, scale)
+    table = rois.new_empty(rois.size(0), bins, pixels, dtype=accumulator(rois.dtype))
+    sizes = table.numel(), axis, bins, pixels
+    _averages(blocks(table.numel(), BLOCK), WARPS, table, rois, *sizes, float_bits(scale), BLOCK)
     return table

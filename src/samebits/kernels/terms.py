@@ -134,6 +134,29 @@ def last_write(out: Tensor, index: Tensor, src: Tensor, wrap: bool, contested: b
 
 
 @Kernel
+def _join(
+    out: tl.tensor, major: tl.tensor, minor: tl.tensor, count: tl.int64, majors: tl.int64, minors: tl.int64,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    e = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    high, high_valid = load_index(major + e, e < count, majors, True)
+    low, low_valid = load_index(minor + e, e < count, minors, True)
+    tl.store(out + e, tl.where(high_valid & low_valid, high * minors + low, majors * minors), e < count)
+
+
+def join_indices(indices: list[Tensor], sizes: list[int], shape: tuple[int, ...]) -> Tensor:
+    """One index of this shape for several dimensions. It is out of range wherever any of them is."""
+    flat, *rest = ((x if x.shape == shape else x.expand(shape)).contiguous() for x in indices)
+    size = sizes[0]
+    for index, minors in zip(rest, sizes[1:], strict=True):
+        major, flat = flat, flat.new_empty(shape, dtype=torch.int64)
+        if count := flat.numel():
+            _join(blocks(count, BLOCK), WARPS, flat, major, index, count, size, minors, BLOCK)
+        size *= minors
+    return flat
+
+
+@Kernel
 def _count_below(
     out: tl.tensor, ascending: tl.tensor, count: tl.int64, length: tl.int64, first: tl.int64, steps: tl.int64,
     BLOCK: tl.constexpr,

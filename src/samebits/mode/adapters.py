@@ -166,6 +166,9 @@ def addmm(
     addend: Tensor, a: Tensor, b: Tensor,
     *, beta: complex = 1, alpha: complex = 1, out: Tensor | None = None, rank: int = 2,
 ) -> Served:  # fmt: skip
+    if beta != 0 and sparse_product.all_compressed(addend, a, b, addend if out is None else out):
+        total = sparse_product.add_sparse_product(addend, a, b, beta, alpha)
+        return total if out is None else out.resize_as_sparse_(total).copy_(total), "apart"
     result = _multiply_add(addend, a, b, beta, alpha, rank) if out is None or fits(out, a) else None
     return None if result is None else _deliver(result, out)
 

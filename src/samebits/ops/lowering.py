@@ -12,6 +12,8 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
+from samebits import reference
+from samebits.ops import backend
 from samebits.ops.paths import Rule, scatter_into
 from samebits.reference.order import Reduce
 from samebits.reference.terms import in_range
@@ -184,7 +186,7 @@ def index_put(
     outer, terms, width, size = prod(before), prod(picked), prod(after), prod(shape[d] for d in dims)
     if terms and not target.numel():
         return None
-    index = by_dim[dims[0]] if len(dims) == 1 else _flatten(by_dim, shape, size)
+    index = by_dim[dims[0]] if len(dims) == 1 else _flatten(by_dim, shape, size, picked)
     given = [index for index in indices if index is not None]
     rule = Rule(reduce, wrap=True, unique=len(given) == 1 and given[0].dtype not in INDEX_TYPES)
     region = (lambda tensor: tensor.permute(*dims, *rest)) if apart else None
@@ -222,8 +224,17 @@ def _broadcast(shapes: Sequence[Sequence[int]]) -> tuple[int, ...] | None:
     return tuple(result)
 
 
-def _flatten(by_dim: dict[int, Tensor], shape: Sequence[int], size: int) -> Tensor:
+def _flatten(by_dim: dict[int, Tensor], shape: Sequence[int], size: int, picked: Sequence[int]) -> Tensor:
     """One index for several dimensions. It is out of range wherever any of them is."""
+    first = next(iter(by_dim.values()))
+    if (
+        not torch.compiler.is_compiling()
+        and type(first) is Tensor
+        and (code := backend.backend_for(first)) is not reference
+    ):
+        # The torch ops below would keep the host busy for several times as long.
+        joined: Tensor = code.join_indices([*by_dim.values()], [shape[dim] for dim in by_dim], picked)
+        return joined
     flat, valid = None, None
     for dim, index in by_dim.items():
         if index.is_cpu and not torch.compiler.is_compiling():

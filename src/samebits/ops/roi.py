@@ -61,11 +61,6 @@ def _align_tables(rois: Tensor, bins: Sequence[int], shape: Sequence[int], how: 
     return [tabulate(rois, 1, bins[0], shape[2], how), tabulate(rois, 0, bins[1], shape[3], how)]
 
 
-def _between(first: Tensor, end: Tensor, pixels: int, dtype: torch.dtype) -> Tensor:
-    pixel = torch.arange(pixels, device=first.device)
-    return ((pixel >= first.unsqueeze(2)) & (pixel < end.unsqueeze(2))).to(accumulator(dtype))
-
-
 def align_backward(
     grad: Tensor, rois: Tensor, scale: float, rows: int, columns: int,
     images: int, channels: int, height: int, width: int, ratio: int, aligned: bool,
@@ -99,23 +94,9 @@ def pool_backward(
     _check("roi_pool", grad, rois, (rows, columns), shape, argmax)
     if not grad.numel() or 0 in shape:
         return grad.new_zeros(shape), "empty"
-    # The bins' bounds come from the maxima, so no rounding can lose one. An empty bin's -1 is moved out of the way.
-    height, width = shape[2:]
-    top, bottom = (argmax & 0x7FFFFFFF).amin(1).amin(2) // width, argmax.amax(1).amax(2) // width + 1
-    left, right = argmax.remainder(width).amin(1).amin(1), argmax.fmod(width).amax(1).amax(1) + 1
-    tables = _between(top, bottom, height, grad.dtype), _between(left, right, width, grad.dtype)
-    return _gathered(grad, rois, shape, tables, argmax.contiguous())
-
-
-def _averages(edges: Tensor, bins: int, pixels: int) -> Tensor:
-    """Each pixel's weight in each bin along one axis. The bounds are rounded in `edges.dtype`, as torchvision does."""
-    wide = edges.float().double()
-    start, end = (wide + wide.sign() * 0.5).trunc().unbind(1)
-    length = (end - start).clamp(min=1).to(edges.dtype) / edges.new_full((), bins)
-    bounds = (torch.arange(bins + 1, device=edges.device).to(edges.dtype) * length.unsqueeze(1)).double()
-    first, last = ((x + start.unsqueeze(1)).clamp(0, pixels) for x in (bounds[:, :-1].floor(), bounds[:, 1:].ceil()))
-    inside = _between(first, last, pixels, edges.dtype)
-    return inside / inside.sum(2, keepdim=True).clamp(min=1)
+    argmax = argmax.contiguous()
+    tables = backend.family("roi", grad).mark(argmax, *shape[2:], accumulator(grad.dtype))
+    return _gathered(grad, rois, shape, tables, argmax)
 
 
 def ps_pool_backward(
@@ -124,6 +105,6 @@ def ps_pool_backward(
     _check("ps_roi_pool", grad, rois, (rows, columns), shape, mapping)
     if not grad.numel() or 0 in shape:
         return grad.new_zeros(shape), "empty"
-    edges = rois * rois.new_full((), scale)
-    tables = _averages(edges[:, 2::2], rows, shape[2]), _averages(edges[:, 1::2], columns, shape[3])
-    return _gathered(grad, rois, shape, [table.contiguous() for table in tables], sensitive=True)
+    averages, rois = backend.family("roi", rois).averages, rois.contiguous()
+    tables = averages(rois, 1, rows, shape[2], scale), averages(rois, 0, columns, shape[3], scale)
+    return _gathered(grad, rois, shape, tables, sensitive=True)

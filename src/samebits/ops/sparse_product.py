@@ -161,3 +161,19 @@ def scale_and_add(addend: Tensor, result: Tensor, beta: complex, alpha: complex)
     if beta != 0:
         result = result + (addend if beta == 1 else addend.to(result.dtype) * beta)
     return result.to(addend.dtype)
+
+
+def all_compressed(addend: Tensor, a: Tensor, b: Tensor, out: Tensor) -> bool:
+    """Whether these are CSR or CSC matrices, with a product that can be added to `addend` and kept in `out`."""
+    return (
+        all(x.layout in (torch.sparse_csr, torch.sparse_csc) and x.dim() == 2 for x in (addend, a, b, out))
+        and all((x.dtype, x.device) == (addend.dtype, addend.device) for x in (a, b, out))
+        and (addend.shape, a.size(1), out.layout) == ((a.size(0), b.size(1)), b.size(0), addend.layout)
+    )
+
+
+def add_sparse_product(addend: Tensor, a: Tensor, b: Tensor, beta: complex, alpha: complex) -> Tensor:
+    """cuSPARSE adds a product only to a matrix of the product's own pattern. Given another, its result varies."""
+    addend_by_row, a, b = (x.to_sparse_csr() for x in (addend, a, b))
+    scaled = addend_by_row if beta == 1 else addend_by_row * beta
+    return torch.add(scaled, torch.mm(a, b), alpha=alpha).to_sparse(layout=addend.layout)

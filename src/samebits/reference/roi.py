@@ -1,4 +1,4 @@
-"""Where roi_align samples its boxes. Edge cases follow torchvision's CUDA kernels.
+"""Where boxes are sampled or pooled. Edge cases follow torchvision's CUDA kernels.
 
 A box is a row of `rois`: an image's number, then x1, y1, x2, y2. Axis 0 is x. Divisors are tensors, because on a GPU
 PyTorch divides by a Python number through its reciprocal.
@@ -82,3 +82,27 @@ def tabulate(rois: Tensor, axis: int, bins: int, pixels: int, how: Alignment) ->
             counts & (low == pixel), 1 - past, torch.where(counts & (low + 1 == pixel), past, 0)
         )
     return torch.where(count > 0, total / count, 0)
+
+
+def mark(argmax: Tensor, height: int, width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Tables for both axes that are 1 where a bin has a maximum in some channel. An empty bin's maximum is -1."""
+    boxes, _, rows, columns = argmax.shape
+    down = argmax.new_zeros(boxes, rows, height, dtype=dtype)
+    across = argmax.new_zeros(boxes, columns, width, dtype=dtype)
+    k, channel, row, column = ((argmax >= 0) & (argmax < height * width)).nonzero().unbind(1)
+    pixel = argmax[k, channel, row, column]
+    down[k, row, pixel // width] = across[k, column, pixel % width] = 1
+    return down, across
+
+
+def averages(rois: Tensor, axis: int, bins: int, pixels: int, scale: float) -> Tensor:
+    """Each pixel's weight in each bin along one axis. The bounds are rounded in `rois.dtype`, as torchvision does."""
+    edges = rois[:, 1 + axis :: 2] * rois.new_full((), scale)
+    wide = edges.float().double()
+    start, end = (wide + wide.sign() * 0.5).trunc().unbind(1)
+    length = (end - start).clamp(min=1).to(edges.dtype) / edges.new_full((), bins)
+    bounds = (torch.arange(bins + 1, device=edges.device).to(edges.dtype) * length.unsqueeze(1)).double()
+    first, last = ((x + start.unsqueeze(1)).unsqueeze(2) for x in (bounds[:, :-1].floor(), bounds[:, 1:].ceil()))
+    pixel = torch.arange(pixels, device=edges.device)
+    inside = ((pixel >= first) & (pixel < last)).to(accumulator(edges.dtype))
+    return inside / inside.sum(2, keepdim=True).clamp(min=1)
