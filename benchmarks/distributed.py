@@ -14,6 +14,7 @@ import tempfile
 import time
 from contextlib import nullcontext
 from functools import partial
+from importlib import import_module
 
 import torch
 import torch.distributed as dist
@@ -22,16 +23,19 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from samebits import distributed
+from samebits.distributed import native
 from samebits.runtime import switch
 
 FIELDS = ("workload", "ranks", "stock_ms", "samebits_ms", "ratio", "ratio_q1", "ratio_q3", "target", "machine", "torch")
 
 
-def compare(workload, ranks, stock, ours, timer, rounds, target, machine):
+def compare(workload, ranks, stock, ours, timer, seconds, target, machine):
     """The median and quartiles of the ratios of neighbouring calls, which a busy spell slows alike."""
-    for _ in range(3):
-        stock(), ours()
-    pairs = [(timer(stock), timer(ours)) if turn % 2 else (timer(ours), timer(stock))[::-1] for turn in range(rounds)]
+    stock(), ours()
+    pairs = []
+    # All ranks get the same times, and so stop together.
+    while len(pairs) < 3 or (len(pairs) < 200 and sum(map(sum, pairs)) < seconds):
+        pairs.append((timer(stock), timer(ours)) if len(pairs) % 2 else (timer(ours), timer(stock))[::-1])
     times = [f"{statistics.median(each) * 1e3:.3f}" for each in zip(*pairs, strict=True)]
     low, middle, high = (f"{ratio:.2f}" for ratio in statistics.quantiles([b / a for a, b in pairs], n=4))
     if not dist.is_initialized() or dist.get_rank() == 0:
@@ -59,7 +63,7 @@ def on_cpu(rank, ranks, store, options):
         (16, torch.float64),
     ]
     for megabytes, dtype in sizes:
-        values = torch.randn((megabytes << 20) // dtype.itemsize, dtype=dtype)
+        values = torch.randn((1 << 20) // dtype.itemsize, dtype=dtype).repeat(megabytes)
         tensor = values.clone()
 
         def timer(call, tensor=tensor, values=values):
@@ -68,20 +72,23 @@ def on_cpu(rank, ranks, store, options):
 
         stock, ours = partial(dist.all_reduce, tensor), partial(distributed.all_reduce, tensor)
         name = f"all_reduce {megabytes} MB {str(dtype).removeprefix('torch.')}"
-        compare(name, ranks, stock, ours, timer, max(min(1000 // megabytes, 200), 11), 1.25, machine)
+        compare(name, ranks, stock, ours, timer, max(megabytes / 100, 0.4) * options.longer, 1.25, machine)
+    if None in native.built.values() and rank == 0:
+        print("The C kernel could not be built: these sums ran in plain torch.", file=sys.stderr)
     scalar = torch.zeros(())
     stock, ours = partial(dist.all_reduce, scalar), partial(distributed.all_reduce, scalar)
-    compare("all_reduce of a scalar", ranks, stock, ours, slowest_rank, 200, "", machine)
+    compare("all_reduce of a scalar", ranks, stock, ours, slowest_rank, 0.1 * options.longer, "", machine)
 
     layer = nn.TransformerEncoderLayer(384, 6, 1536, dropout=0.0, batch_first=True)
     model, batch = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False), torch.randn(4, 64, 384)
     stock, ours = (DistributedDataParallel(copy.deepcopy(model)) for _ in range(2))
     distributed.register(ours)
     before = switch.ran["all_reduce"]
-    compare("DDP step", ranks, stepper(stock, batch), stepper(ours, batch), slowest_rank, 25, 1.1, machine)
+    steps = stepper(stock, batch), stepper(ours, batch)
+    compare("DDP step", ranks, *steps, slowest_rank, 3.5 * options.longer, 1.1, machine)
     assert switch.ran["all_reduce"] > before
-    steps = stepper(stock, batch, 4), accumulating(model, batch, 4 * ranks)
-    compare("step of 4 micro-batches a rank", ranks, *steps, slowest_rank, 11, "", machine)
+    steps = stepper(stock, batch, 2), accumulating(model, batch, 2 * ranks)
+    compare("step of 2 micro-batches a rank", ranks, *steps, slowest_rank, 1.5 * options.longer, "", machine)
     dist.destroy_process_group()
 
 
@@ -123,7 +130,7 @@ def gpu_seconds(call, repeats=10):
     return began.elapsed_time(ended) / 1e3 / repeats
 
 
-def on_gpu(store):
+def on_gpu(store, longer):
     from samebits.kernels import column_sum
 
     machine = torch.cuda.get_device_name()
@@ -136,12 +143,12 @@ def on_gpu(store):
             for name, divisor in (("sum", 1), ("mean", terms)):
                 name = f"local {name} of {terms} {str(dtype).removeprefix('torch.')} against a copy"
                 calls = partial(target.copy_, source), partial(column_sum, out, rows, divisor)
-                compare(name, 1, *calls, gpu_seconds, 21, "" if dtype == torch.float64 else 1.43, machine)
+                compare(name, 1, *calls, gpu_seconds, 0.02 * longer, "" if dtype == torch.float64 else 1.43, machine)
     dist.init_process_group("nccl", init_method=f"file://{store}", rank=0, world_size=1)
     for megabytes in (1, 256):
         tensor = torch.randn(megabytes << 18, device="cuda")
         calls = partial(dist.all_reduce, tensor), partial(distributed.all_reduce, tensor)
-        compare(f"NCCL all_reduce {megabytes} MB float32", 1, *calls, gpu_seconds, 21, "", machine)
+        compare(f"NCCL all_reduce {megabytes} MB float32", 1, *calls, gpu_seconds, 0.02 * longer, "", machine)
     dist.destroy_process_group()
 
 
@@ -150,12 +157,15 @@ if __name__ == "__main__":
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 3, 4])
     parser.add_argument("--megabytes", type=int, nargs="+", default=[1, 4, 16, 64, 256])
+    parser.add_argument("--longer", type=float, default=1, help="time each row for this many times as long")
     options = parser.parse_args()
     print(",".join(FIELDS), flush=True)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory() as folder:
         if options.gpu:
-            on_gpu(f"{folder}/store")
+            on_gpu(f"{folder}/store", options.longer)
         for ranks in () if options.gpu else options.ranks:
-            mp.spawn(on_cpu, (ranks, f"{folder}/store{ranks}", options), ranks)
+            # Forked ranks need not import these again.
+            import_module("torch._dynamo")
+            mp.start_processes(on_cpu, (ranks, f"{folder}/store{ranks}", options), ranks, start_method="fork")

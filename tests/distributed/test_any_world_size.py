@@ -224,3 +224,10 @@ def test_what_it_refuses(pool):
     norm = nn.BatchNorm1d(2)
     with pytest.warns(samebits.SamebitsWarning, match="changed the model's buffers"):
         GradientAccumulator(norm, 1, seed=0).backward(lambda x: norm(x).sum(), iter([x]), step=0)
+
+
+def test_a_norm_that_is_unfrozen_later_is_refused():
+    accumulator = GradientAccumulator(model := nn.SyncBatchNorm(2).eval(), 1, seed=0)
+    model.train()
+    with pytest.raises(samebits.SamebitsError, match="model is a SyncBatchNorm"):
+        accumulator.backward(lambda x: model(x).sum(), iter([torch.ones(2, 2)]), step=0)

@@ -16,7 +16,16 @@ from torch.distributed import ReduceOp
 
 from benchmarks.distributed_model import KEY_BYTES, ours
 from samebits import SamebitsError
-from samebits.distributed import agreement, all_reduce, collectives, pipeline, reduce, reduce_scatter_tensor, stages
+from samebits.distributed import (
+    agreement,
+    all_reduce,
+    background,
+    collectives,
+    pipeline,
+    reduce,
+    reduce_scatter_tensor,
+    stages,
+)
 from samebits.distributed.call import Operation
 from samebits.reference.exact import exact_sum
 from tests.distributed.pool import DIED, Pool
@@ -120,6 +129,10 @@ def _other_ops(group, device):
         torch.testing.assert_close(results[0].cpu(), stock(rows.double(), 0).float(), equal_nan=True)
     all_reduce(tensor := rows[rank].to(device, copy=True), dist._make_nccl_premul_sum(0.3), group)
     assert same_bytes(tensor, exact_sum(rows * 0.3, 1))
+    halves, factor = values(ranks, ranks, 400).bfloat16().to(device), torch.tensor([0.5], device=device)
+    out = torch.empty_like(halves[0, 0])
+    reduce_scatter_tensor(out, halves[rank], dist._make_nccl_premul_sum(factor), group, async_op=True).wait()
+    assert same_bytes(out, exact_sum(halves[:, rank].cpu(), 2))
 
     with counting() as ran:
         all_reduce(tensor := torch.tensor([2**60 + rank], device=device), group=group)
@@ -247,6 +260,37 @@ def test_a_mismatch_names_the_rank_and_leaves_the_group_usable(pool, device, pat
     pool.check(_mismatches, device, path, size=3)
 
 
+def _after_a_false_start(group):
+    """Two ranks have begun to swap their terms by the time they hear that the third's call differs."""
+    rank, rows = group.rank(), values(group.size(), 30_001)
+    for length in (40_000, 5, 0):
+        tensor = torch.ones(length if rank == 1 else rows.size(1))
+        with pytest.raises(SamebitsError, match="different calls"):
+            all_reduce(tensor, group=group)
+        assert (tensor == 1).all()
+    all_reduce(tensor := rows[rank].clone(), group=group)
+    assert same_bytes(tensor, exact_sum(rows, 1))
+
+
+def test_messages_of_a_mismatched_call_reach_no_later_one(pool):
+    pool.check(_after_a_false_start, size=3)
+
+
+def _messages(group):
+    all_reduce(torch.ones(1), group=group)
+    ours, peers = background.worker_of(group).pipeline, group.size() - 1
+    for tensor, each in ((torch.ones(1), 1), (torch.ones(3000), 3)):
+        with mock.patch.object(ours, "_gloo", mock.Mock(wraps=ours._gloo, options=ours._gloo.options)) as gloo:
+            all_reduce(tensor, group=group)
+        assert gloo.send.call_count == gloo.recv.call_count == each * peers
+    sent = [call.args[0][0].nbytes for call in gloo.send.call_args_list]
+    assert sum(sent[peers:]) == 2 * tensor.nbytes * peers // group.size()
+
+
+def test_a_rank_sends_a_rings_bytes_in_three_messages_to_each_peer(pool):
+    pool.check(_messages, size=3)
+
+
 def _bad_calls(group):
     x = torch.ones(4)
     for error, words, call in [
@@ -276,7 +320,8 @@ def test_bad_calls(pool):
 
 
 def _abandoned(group, how):
-    all_reduce(torch.ones(1), group=group)
+    # A rank can be lost before the group's first reduction.
+    dist.barrier(group)
     if how == "hangs":
         group = dist.new_group(timeout=timedelta(seconds=30))
         all_reduce(torch.ones(1), group=group)

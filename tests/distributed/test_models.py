@@ -17,7 +17,16 @@ from torch.distributed import all_reduce as imported_early
 from torch.nn.parallel import DistributedDataParallel
 
 import samebits
-from samebits.distributed import assert_in_sync, clip_grad_norm_, collectives, launched, register, takeover
+from samebits.distributed import (
+    ColumnParallelLinear,
+    GradientAccumulator,
+    assert_in_sync,
+    clip_grad_norm_,
+    collectives,
+    launched,
+    register,
+    takeover,
+)
 from samebits.reference.exact import exact_sum
 from tests.distributed.pool import Pool
 from tests.distributed.scripts.plain_ddp import batch, network, train
@@ -79,6 +88,31 @@ def _ddp_gradients(group, device):
 @pytest.mark.parametrize("size", [1, 2, 4])
 def test_ddp_gets_the_exact_mean(pool, size, device):
     pool.check(_ddp_gradients, device, size=size)
+
+
+def _in_a_compiled_step(group):
+    model = network()
+    expected = exact_mean(group, model, one_backward)
+    register(wrapped := DistributedDataParallel(model, process_group=group))
+    column = ColumnParallelLinear(nn.Linear(3, 4), group)
+    accumulator = GradientAccumulator(lone := nn.Linear(3, 1), 2, seed=0, group=group)
+
+    @torch.compile(backend="eager")
+    def step(losses, x):
+        for loss in losses:
+            loss.backward()
+        accumulator.backward(lambda x: lone(x).sum(), iter([x]), step=0)
+        assert_in_sync(column, group)
+        return clip_grad_norm_(column, 1.0)
+
+    x = torch.ones(3, requires_grad=True)
+    norm = step([wrapped(batch(0, group.rank())).square().mean(), column(x).sum()], x.detach())
+    assert all(same_bytes(weight.grad, mean) for weight, mean in zip(model.parameters(), expected, strict=True))
+    assert (norm, lone.bias.grad) == (4, 1)
+
+
+def test_a_compiled_function_may_run_the_whole_step(pool):
+    pool.check(_in_a_compiled_step, size=2)
 
 
 def _overlaps(group):
@@ -192,6 +226,21 @@ def test_fsdp2_gets_the_exact_mean(pool, device, shape):
         ranks.check(_sharded, device, shape)
 
 
+def _hooks_of_ddps_own(device, rank):
+    """Those for mixed precision and for optimizers in backward need a GPU. This one reduces as they do."""
+
+    def hook(_, bucket):
+        wrapped.reducer._run_allreduce_hook(bucket).wait()
+        (done := torch.futures.Future()).set_result(bucket.buffer())
+        return done
+
+    wrapped = DistributedDataParallel(model := nn.Linear(300, 1, bias=False).to(device))
+    wrapped.register_comm_hook(None, hook)
+    rows = torch.randn(dist.get_world_size(), 300, generator=torch.Generator().manual_seed(0))
+    wrapped(rows[rank].to(device)).sum().backward()
+    assert same_bytes(model.weight.grad[0], exact_sum(rows, 1))
+
+
 def _taken_over(group, device):
     from torch.distributed import _functional_collectives as functional
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -235,6 +284,8 @@ def _taken_over(group, device):
     with samebits.reproducible():
         model = network().to(device)
         expected = exact_mean(group, model, one_backward)
+        # As a quantised model has.
+        model[2].codes = nn.Parameter(torch.ones(3, dtype=torch.uint8, device=device), requires_grad=False)
         one_backward(wrapped := copy.deepcopy(DistributedDataParallel(model)), rank)
         assert same_bytes(wrapped.module[0].weight.grad, expected[0])
         calls = []
@@ -245,6 +296,7 @@ def _taken_over(group, device):
         assert calls == [group] and ran["all_reduce"] == 1
         torch.testing.assert_close(model[0].weight.grad.cpu(), expected[0])
         if ranks > 2:
+            _hooks_of_ddps_own(device, rank)
             with pytest.warns(samebits.SamebitsWarning, match="left allreduce to PyTorch"):
                 dist.all_reduce(mine.to_sparse())
 

@@ -1,12 +1,14 @@
-"""The local sum: the reference against rational arithmetic, and the kernel against the reference."""
+"""The local sum: the reference against rational arithmetic, and the kernels against the reference."""
 
 import os
+import shutil
 from unittest import mock
 
 import pytest
 import torch
 
 from samebits import reference
+from samebits.distributed import native
 from samebits.reference import columns
 from samebits.reference.exact import MOST_TERMS, exact_sum
 from tests.distributed.values import FLOATS, hard_columns, rational_sum, same_bytes
@@ -33,8 +35,47 @@ def test_the_reference_rounds_the_exact_result_once(dtype, terms):
             assert same_bytes(summed(reference, rows, divisor), expected)
 
 
+def compiled(dtype):
+    """The C kernel, with no way round it."""
+    if shutil.which(os.environ.get("CC", "cc").split()[0]) is None:
+        pytest.skip("needs a C compiler")
+    summed(native, torch.ones(4, native.WORTH_BUILDING // 4, dtype=dtype))
+    assert native.built[dtype] is not None
+    return native
+
+
 @each_float
-def test_shortcuts_hold_at_every_spread_of_exponents(dtype):
+def test_the_c_kernel_has_the_references_bits(dtype):
+    backend = compiled(dtype)
+    with mock.patch.object(columns, "column_sum", side_effect=AssertionError("the kernel must run")):
+        for terms in (3, 4, 33):
+            rows = hard_columns(dtype, terms, each=50)[:, 1:]
+            for divisor in (1, terms, MOST_TERMS):
+                assert same_bytes(summed(backend, rows, divisor), exact_sum(rows, divisor))
+        if dtype.itemsize == 2:
+            # Every value, and many a result that lies halfway between two.
+            every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+            rows = torch.stack([every, every.roll(1), torch.zeros_like(every)])
+            assert same_bytes(summed(backend, rows, 2), exact_sum(rows, 2))
+        rows = torch.randn(3, 999, generator=torch.Generator().manual_seed(0), dtype=torch.float64).to(dtype)
+        rows[:, ::3] = 0
+        with mock.patch.object(columns, "settle", side_effect=AssertionError("ordinary values need one pass")):
+            assert same_bytes(summed(backend, rows, 3), exact_sum(rows, 3))
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true"])
+def test_the_sum_needs_no_compiler(monkeypatch, compiler):
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr(native, "built", {})
+    rows = torch.randn(4, native.WORTH_BUILDING // 4, generator=torch.Generator().manual_seed(0))
+    assert same_bytes(summed(native, rows), summed(reference, rows))
+    assert native.built == {torch.float32: None}
+
+
+@each_float
+@pytest.mark.parametrize("in_c", [False, True])
+def test_shortcuts_hold_at_every_spread_of_exponents(dtype, in_c):
+    backend = compiled(dtype) if in_c else reference
     generator = torch.Generator().manual_seed(0)
     for terms in (3, 8):
         values = 2 - torch.rand(terms, 120, 40, generator=generator, dtype=torch.float64) ** 8
@@ -42,7 +83,7 @@ def test_shortcuts_hold_at_every_spread_of_exponents(dtype):
         values[1, :, ::2] = -values[2:, :, ::2].to(dtype).double().sum(0)
         rows = values.to(dtype).flatten(1)
         for divisor in (1, terms):
-            assert same_bytes(summed(reference, rows, divisor), exact_sum(rows, divisor))
+            assert same_bytes(summed(backend, rows, divisor), exact_sum(rows, divisor))
 
 
 @each_float

@@ -22,6 +22,7 @@ from samebits.mode.data import _given_or_current
 from samebits.mode.settings import MAX_SEED, checked_integer
 from samebits.reference.columns import settle_nans
 from samebits.runtime import generators, inspection, switch
+from samebits.runtime.flags import uncompiled
 
 _T = TypeVar("_T")
 MOST_MICRO_BATCHES = 1 << 20
@@ -93,6 +94,7 @@ class GradientAccumulator:
     def _device(self) -> torch.device:
         return next(self._model.parameters()).device
 
+    @uncompiled
     def backward(self, loss_of: Callable[[_T], Tensor], batches: Iterator[_T], *, step: int) -> Tensor:
         """Run this rank's share of a step, and set every `.grad` to the mean over all micro-batches.
 
@@ -107,6 +109,8 @@ class GradientAccumulator:
         step = checked_integer("step", step, 0, 2**63 - 1)
         if not isinstance(batches, Iterator):
             raise TypeError(f"batches is a {type(batches).__name__}. Pass iter(loader), made once for each epoch.")
+        # A model is often made ready in eval mode.
+        _check_norms(self._model)
         weights = [weight for weight in self._model.parameters() if weight.requires_grad]
         versions = _versions(self._model)
         forest = _Forest(self._nodes, _add_totals)
@@ -217,13 +221,18 @@ def _check_model(model: nn.Module) -> None:
                 f"{name} is a {type(module).__name__} that reduces or shards its own gradients. "
                 "GradientAccumulator takes the place of DDP and FSDP: give it the plain model."
             )
+    _check_norms(model)
+    if len(devices := {str(weight.device) for weight in model.parameters()}) != 1:
+        raise UnsupportedError(f"The model's parameters are on {sorted(devices)}. They must be on exactly one device.")
+
+
+def _check_norms(model: nn.Module) -> None:
+    for name, module in model.named_modules(prefix="model"):
         if isinstance(module, nn.SyncBatchNorm) and module.training:
             raise UnsupportedError(
                 f"{name} is a SyncBatchNorm, whose statistics come from as many micro-batches as there are ranks. "
                 "Freeze it with eval(), or use GroupNorm or LayerNorm."
             )
-    if len(devices := {str(weight.device) for weight in model.parameters()}) != 1:
-        raise UnsupportedError(f"The model's parameters are on {sorted(devices)}. They must be on exactly one device.")
 
 
 def _versions(model: nn.Module) -> list[tuple[int, int]]:

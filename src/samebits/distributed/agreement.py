@@ -2,7 +2,6 @@
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from samebits.distributed.layout import Group, backend_name, named_ranks
 from samebits.errors import SamebitsError
@@ -14,20 +13,19 @@ _REMEDY = "Every rank must make the same calls in the same order, with one shape
 all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
-def encoded(text: str) -> Tensor:
+def encoded(text: str) -> bytes:
     data = text.encode()
     if len(data) > WIDTH:
         data = data[: WIDTH - 40] + f"... {derive(text):x}".encode()
-    return torch.frombuffer(bytearray(data.ljust(WIDTH)), dtype=torch.uint8)
+    return data.ljust(WIDTH)
 
 
-def compare(texts: Tensor, group: Group) -> None:
-    """Raise unless every rank's row is the same."""
-    data = texts.numpy().tobytes()
-    if data == data[:WIDTH] * len(texts):
+def compare(data: bytes, group: Group) -> None:
+    """Raise unless the ranks' texts, which follow one another, are all the same."""
+    if data == data[:WIDTH] * group.size():
         return
     members: dict[str, list[int]] = {}
-    for member in range(len(texts)):
+    for member in range(group.size()):
         members.setdefault(data[member * WIDTH :][:WIDTH].decode(errors="replace").rstrip(), []).append(member)
     calls = "; ".join(f"{named_ranks(group, ranks)}: {text}" for text, ranks in list(members.items())[:8])
     raise MismatchError(f"The ranks made different calls. {calls}. {_REMEDY}")
@@ -43,8 +41,9 @@ def agree(text: str, group: Group, device: torch.device, async_op: bool = False)
         agree_on_device(text, group, device, async_op)
         return
     texts = torch.empty(group.size() * WIDTH, dtype=torch.uint8, device=device)
-    finish(all_gather(texts, encoded(text).to(device), group=group, async_op=async_op))
-    compare(texts.cpu().view(-1, WIDTH), group)
+    mine = torch.frombuffer(bytearray(encoded(text)), dtype=torch.uint8).to(device)
+    finish(all_gather(texts, mine, group=group, async_op=async_op))
+    compare(texts.cpu().numpy().tobytes(), group)
 
 
 def agree_on_device(text: str, group: Group, device: torch.device, async_op: bool) -> None:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from samebits.check.bits import packed
+from samebits.distributed import native
 from samebits.errors import UnsupportedError
 from samebits.ops import backend
 from samebits.reference.columns import settle_nans
@@ -30,7 +31,9 @@ class Operation(NamedTuple):
         """From a `ReduceOp`, or one of its constants."""
         name = getattr(getattr(op, "op", op), "name", None)
         if name == "PREMUL_SUM" and isinstance(op, dist.ReduceOp):
-            return Operation("sum", factor=op.__getstate__()[1])  # type: ignore[index]
+            factor: float | Tensor = op.__getstate__()[1]  # type: ignore[index]
+            # With a dimension, a float32 factor would widen the products of a narrower type.
+            return Operation("sum", factor=factor.reshape(()) if isinstance(factor, Tensor) else factor)
         if name == "AVG":
             return Operation("sum", ranks)
         if name not in ("SUM", "PRODUCT", "MIN", "MAX"):
@@ -43,7 +46,7 @@ class Operation(NamedTuple):
     def combine(self, out: Tensor, rows: Tensor) -> None:
         """Reduce each column, to bits that don't depend on the order of the rows."""
         if self.kind == "sum":
-            backend.backend_for(rows).column_sum(out, rows, self.divisor)
+            (native if rows.is_cpu else backend.backend_for(rows)).column_sum(out, rows, self.divisor)
             return
         # As integers with these bits flipped, floats are in order, and -0 is below 0. Flipping again undoes it.
         keys = _flipped(rows.view(FORMATS[rows.dtype].integer), rows.dtype)

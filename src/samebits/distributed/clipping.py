@@ -10,8 +10,10 @@ from samebits.distributed.collectives import start_all_reduce
 from samebits.distributed.layout import Group
 from samebits.distributed.shards import holdings, local
 from samebits.errors import SettingError, UnsupportedError
+from samebits.runtime.flags import uncompiled
 
 
+@uncompiled
 @torch.no_grad()
 def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
     """Scale a model's gradients down to a norm of `max_norm`, as PyTorch does, and return their norm in float32.

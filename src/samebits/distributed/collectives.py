@@ -13,7 +13,7 @@ from samebits.distributed import background, stages
 from samebits.distributed.agreement import MismatchError, agree
 from samebits.distributed.background import Work, Worker
 from samebits.distributed.call import ALL_REDUCE, REDUCE, REDUCE_SCATTER, Call, Operation
-from samebits.distributed.layout import Group, backend_name, member_group
+from samebits.distributed.layout import Group, member_group
 from samebits.distributed.pipeline import Pipeline
 from samebits.errors import SamebitsError, UnsupportedError
 from samebits.recorder import state
@@ -139,7 +139,8 @@ def start(calls: Sequence[Call], group: Group, async_op: bool) -> Work:
                 return work
             worker.run(job)
         elif async_op and device.type == "cuda":
-            tensors = [tensor for call in calls for tensor in (call.input, call.output)]
+            used = (each for call in calls for each in (call.input, call.output, call.operation.factor))
+            tensors = [each for each in used if isinstance(each, Tensor) and each.is_cuda]
             background.on_side_stream(partial(_by_stages, calls, group, True), work, group, tensors)
             return work
         else:
@@ -149,7 +150,8 @@ def start(calls: Sequence[Call], group: Group, async_op: bool) -> Work:
 
 
 def uses_pipeline(group: Group, device: torch.device) -> bool:
-    return device.type == "cpu" and backend_name(group, device) == "gloo"
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps gloo to compare the ranks' counts of calls, which a thread's would upset.
+    return device.type == "cpu" and isinstance(group._get_backend(device), getattr(dist, "ProcessGroupGloo", ()))
 
 
 def _check(call: Call, group: Group) -> None:

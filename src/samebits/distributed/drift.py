@@ -10,12 +10,14 @@ from samebits.errors import UnsupportedError
 from samebits.recorder import state
 from samebits.recorder.hashing import Hasher, resolved
 from samebits.recorder.memory import type_of
+from samebits.runtime.flags import uncompiled
 
 _MOST_SHOWN = 8
 # By name: which part the rank holds, its dtype and shape, and its digest.
 Inventory = dict[str, tuple[tuple[int, ...], str, int]]
 
 
+@uncompiled
 def assert_in_sync(model: nn.Module, group: Group | None = None, *, buffers: bool = True) -> None:
     """Check that all ranks hold the same bits, and raise on all of them if not. Only digests are sent.
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from samebits.distributed.layout import Group, group_if_any, named_ranks
 from samebits.errors import SamebitsError
+from samebits.runtime.flags import uncompiled
 
 _T = TypeVar("_T")
 
@@ -20,6 +21,7 @@ def all_gather_objects(value: _T, group: Group) -> list[_T]:
     return values
 
 
+@uncompiled
 def gather_by_key(
     results: Mapping[Any, Any] | Iterable[Any], group: Group | None = None, *, local: bool = False
 ) -> dict[Any, Any]:

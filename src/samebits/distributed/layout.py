@@ -1,6 +1,5 @@
 """Who holds what: groups, and the cutting of a range into one part for each rank."""
 
-from datetime import timedelta
 from typing import TypeAlias
 
 import torch
@@ -33,11 +32,6 @@ def group_if_any(group: Group | None, caller: str) -> Group | None:
 
 def group_named(name: str) -> Group:
     return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type, attr-defined]
-
-
-def timeout_of(group: Group) -> timedelta:
-    """For CPU tensors, as `set_timeout` last left it."""
-    return group._get_backend(torch.device("cpu")).options._timeout
 
 
 def rank_and_size(group: Group | None) -> tuple[int, int]:

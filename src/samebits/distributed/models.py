@@ -54,6 +54,8 @@ class _Hook:
         # The public method would put this among what is pickled with the model.
         dist._register_comm_hook(model.reducer, self, _Hook.run)  # type: ignore[attr-defined]
 
+    # A compiled function that calls `backward` would have the compiler start on this.
+    @uncompiled
     def run(self, bucket: Any) -> Future[Tensor]:
         if self.scripts_own is not None:
             return self.scripts_own[1](self.scripts_own[0], bucket)
@@ -123,16 +125,28 @@ def register_all() -> None:
     wrap(DistributedDataParallel, "_ddp_init_helper", _make_reducer)
     wrap(DistributedDataParallel, "register_comm_hook", _take_hook)
     wrap(DistributedDataParallel, "_register_builtin_comm_hook", _take_builtin_hook)
+    wrap(dist.Reducer, "_run_allreduce_hook", _sum_bucket)  # type: ignore[attr-defined]
 
 
 def _make_reducer(original: Callable[..., None], model: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> None:
     original(model, *args, **kwargs)
     if not takeover.is_wanted(model.process_group):
         return
-    if all(takeover.can_serve(model.process_group, weight) for weight in model._module_parameters):
+    trained = (weight for weight in model._module_parameters if weight.requires_grad)
+    if all(takeover.can_serve(model.process_group, weight) for weight in trained):
         _hooks[model] = _Hook(model)
     else:
         takeover.warn_passed_on("DistributedDataParallel", "its parameters' type or the group's backend")
+
+
+@uncompiled
+def _sum_bucket(original: Callable[..., Any], reducer: object, bucket: Any) -> Any:
+    """DDP's own hooks for `mixed_precision` and for optimizers in backward call this, which would reduce in C++."""
+    model = next((model for model in _hooks if model.reducer is reducer), None)
+    if model is None:
+        return original(reducer, bucket)
+    work = collectives.start_all_reduce(bucket.buffer(), Operation("sum"), model.process_group, async_op=True)
+    return work.get_future()
 
 
 def _take_hook(original: Callable[..., None], model: DistributedDataParallel, state: object, hook: Any) -> None:

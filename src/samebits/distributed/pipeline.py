@@ -1,9 +1,10 @@
 """Reduces CPU tensors over gloo, in pieces: one is summed while the next travels.
 
-Gloo matches collectives by the order in which they start, and our later ones start only when a sum is done. On the
-script's own group they would race the script's, so they run on a gloo group of their own with the same ranks.
+Gloo matches collectives by the order in which they start, and our later stages start only when a sum is done, so as
+collectives they would race the script's. Messages between two ranks are matched by tag instead, and need no copies.
 """
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,112 +12,124 @@ import torch.distributed as dist
 from torch import Tensor
 
 from samebits.distributed import agreement
+from samebits.distributed.agreement import WIDTH, MismatchError
 from samebits.distributed.call import REDUCE_SCATTER, Call
-from samebits.distributed.layout import Group, part, timeout_of
-from samebits.reference.columns import settle_nans
+from samebits.distributed.layout import Group, part
+from samebits.mode.streams import derive
 
 # Bytes in a piece.
 PIECE = 8 << 20
 # Up to this many bytes travel whole with the description of the call, and each rank adds them all up.
 SMALL = 768
+# Our tags are this one, for descriptions, and those above it.
+FIRST_TAG = 1 << 30
+
+# One for each member of the group, or none at all. Nothing travels for None, for an empty tensor or for this rank.
+Parcels = Sequence[Tensor | None]
 
 
 class Pipeline:
-    """For one group, and one thread at a time. Making it connects to the other ranks."""
+    """For one group, and one thread at a time."""
 
     def __init__(self, group: Group) -> None:
-        self._rank, self._ranks, self._timeout = group.rank(), group.size(), timeout_of(group)
-        store = dist.PrefixStore("samebits", group.get_group_store())  # type: ignore[attr-defined]
-        self._gloo: Any = dist.ProcessGroupGloo(store, self._rank, self._ranks, self._timeout)  # type: ignore[attr-defined]
+        self._rank, self._ranks = group.rank(), group.size()
+        self._gloo: Any = group._get_backend(torch.device("cpu"))
+        self._timeout = self._gloo.options._timeout
+        # Each rank begins with the next, so that not all send to the same one at once.
+        self._peers = [(self._rank + step) % self._ranks for step in range(1, self._ranks)]
+        # Messages outlive a call that breaks off: one whose buffer is gone would block its connection.
+        self._started: list[dist.Work] = []
+        self._abandoned: list[dist.Work] = []
+        self._mismatches = 0
         # Kept from call to call: the first touch of new memory costs as much as the sum.
-        self._memory: dict[tuple[str, int], Tensor] = {}
-        self._said, self._heard = torch.zeros(2, self._ranks, agreement.WIDTH + SMALL, dtype=torch.uint8, device="cpu")
+        self._memory: dict[int, tuple[Tensor, Tensor, Parcels]] = {}
+        self._said, self._heard = torch.zeros(2, self._ranks, WIDTH + SMALL, dtype=torch.uint8, device="cpu")
+        self._said_bytes, self._heard_bytes = self._said.numpy(), self._heard.numpy()
+        self._descriptions = self._said.unbind(), self._heard.unbind()
 
     def exchange(self, call: Call, group: Group) -> None:
-        if self._timeout != timeout_of(group):
-            self._timeout = timeout_of(group)
-            self._gloo.set_timeout(self._timeout)
+        # Messages would keep to the timeout that the group was made with, whatever `set_timeout` has said since.
+        self._timeout = self._gloo.options._timeout
         source, target, deliver = call.flattened(self._rank)
-        scatters = call.name == REDUCE_SCATTER
-        shares = source.view(self._ranks, len(target)) if scatters else source
-        small = target.nbytes <= SMALL
-        columns = slice(agreement.WIDTH, agreement.WIDTH + target.nbytes)
+        text, size = agreement.encoded(str(call)), target.nbytes
+        self._said_bytes[:, :WIDTH] = memoryview(text)
+        if 0 < size <= SMALL:
+            self._said[:, WIDTH : WIDTH + size] = source.view(torch.uint8).view(-1, size)
+        self._heard_bytes[self._rank] = self._said_bytes[self._rank]
+        descriptions = self._start(FIRST_TAG, *self._descriptions)
 
-        # Gloo aborts the process on a message that is too long, so the first is the same size for every call.
-        self._said[:, : agreement.WIDTH] = agreement.encoded(str(call))
-        if small and len(target):
-            self._said[:, columns] = shares.view(torch.uint8)
-        self._gloo.alltoall_base(self._heard, self._said, [], []).wait()
-        agreement.compare(self._heard[:, : agreement.WIDTH], group)
-        if small:
-            if len(target) and call.root in (None, self._rank):
-                call.operation.combine(target, self._heard[:, columns].view(target.dtype))
-        elif scatters:
-            self._scatter(call, shares, target)
-        elif self._ranks == 2 and call.root is None and str(call.operation) == "sum":
-            # Two terms have no order, and their sum rounds once: only which NaN comes out is left to settle.
-            self._gloo.allreduce([target]).wait()
-            settle_nans(target)
-        else:
-            self._reduce(call, source)
+        # Gloo aborts the process on a message that is too long. With a tag made from the description, the first piece
+        # can leave before the calls are compared: it reaches only ranks that make the same one.
+        tag = FIRST_TAG + 1 + derive(text, self._mismatches) % (FIRST_TAG - 2)
+        steps = self._reduce(call, source, target, tag) if size > SMALL else self._reduce_small(call, target)
+        next(steps)
+        self._wait(descriptions)
+        try:
+            agreement.compare(self._heard_bytes[:, :WIDTH].tobytes(), group)
+        except MismatchError:
+            self._abandoned, self._started, self._memory = self._started, [], {}
+            self._mismatches += 1
+            raise
+        next(steps, None)
+        self._started, self._abandoned = [], []
         deliver()
 
-    def _scatter(self, call: Call, shares: Tensor, target: Tensor) -> None:
-        width = self._width(target)
-        pieces = shares.split(width, 1)
+    def _reduce_small(self, call: Call, target: Tensor) -> Iterator[None]:
+        yield
+        if target.numel() and call.root in (None, self._rank):
+            call.operation.combine(target, self._heard[:, WIDTH : WIDTH + target.nbytes].view(target.dtype))
 
-        def send(number: int) -> tuple[Tensor, dist.Work]:
-            piece = pieces[number]
-            rows = self._scratch("terms", number, piece, piece.size(1))
-            if not piece.is_contiguous():
-                piece = self._scratch("sent", number, piece, piece.size(1)).copy_(piece)
-            return rows, self._gloo.alltoall_base(rows, piece, [], [])
+    def _reduce(self, call: Call, source: Tensor, target: Tensor, tag: int) -> Iterator[None]:
+        """Each rank sums its share, and sends the sum to those that keep it. This pauses before it writes anything."""
+        members, width = range(self._ranks), max(PIECE // self._ranks // source.element_size(), 1)
+        scatters = call.name == REDUCE_SCATTER
+        keeps = [not scatters and call.root in (None, member) for member in members]
+        shares = [len(part(source.numel(), self._ranks, member)) for member in members]
+        offsets = range(0, max(shares), width)
+        sizes = [min(max(share - offset, 0), width) for share in shares for offset in offsets]
+        cuts = source.split_with_sizes(sizes)
 
-        ahead = send(0)
-        for number, result in enumerate(target.split(width)):
-            rows, work = ahead
-            if number + 1 < len(pieces):
-                ahead = send(number + 1)
-            work.wait()
-            call.operation.combine(result, rows)
+        def start(number: int) -> tuple[Tensor, list[dist.Work], list[dist.Work]]:
+            pieces = cuts[number :: len(offsets)]
+            rows, each = self._scratch(number % 2, pieces[self._rank])
+            terms = self._start(tag, pieces, each)
+            # A sum can't come before its terms have left, so it may take their place.
+            results = self._start(tag + 1, (), pieces if keeps[self._rank] else ())
+            each[self._rank].copy_(pieces[self._rank])  # type: ignore[union-attr]
+            return rows, terms, results
 
-    def _reduce(self, call: Call, tensor: Tensor) -> None:
-        """Each rank sums a part of every piece."""
-        members, pieces = range(self._ranks), tensor.split(self._width(tensor) * self._ranks)
-        keeps = [call.root in (None, member) for member in members]
+        ahead, behind = start(0), []
+        yield
+        sums: Sequence[Tensor] = cuts[self._rank * len(offsets) :][: len(offsets)]
+        if not keeps[self._rank]:
+            sums = target.split(width) if scatters else [torch.empty_like(piece) for piece in sums]
+        for number, result in enumerate(sums):
+            rows, terms, results = ahead
+            if number + 1 < len(sums):
+                ahead = start(number + 1)
+            self._wait(terms)
+            if result.numel():
+                call.operation.combine(result, rows)
+            behind += results + self._start(tag + 1, [result if keep else None for keep in keeps], ())
+        self._wait(behind)
 
-        def send(number: int) -> tuple[Tensor, list[int], dist.Work]:
-            piece = pieces[number]
-            lengths = [len(part(len(piece), self._ranks, member)) for member in members]
-            rows = self._scratch("terms", number, piece, lengths[self._rank])
-            return rows, lengths, self._gloo.alltoall_base(rows.view(-1), piece, [rows.size(1)] * len(rows), lengths)
+    def _start(self, tag: int, sent: Parcels, received: Parcels) -> list[dist.Work]:
+        first = len(self._started)
+        for post, parcels in ((self._gloo.recv, received), (self._gloo.send, sent)):
+            for peer in self._peers if parcels else ():
+                if (parcel := parcels[peer]) is not None and parcel.numel():
+                    self._started.append(post([parcel], peer, tag))
+        return self._started[first:]
 
-        ahead = send(0)
-        answers: list[dist.Work] = []
-        for number, piece in enumerate(pieces):
-            rows, lengths, work = ahead
-            if number + 1 < len(pieces):
-                ahead = send(number + 1)
-            work.wait()
-            if len(answers) == 2:
-                answers.pop(0).wait()
-            # Gloo's all-gather takes a step for each rank and copies twice, so this is an all-to-all of copies.
-            copies = self._scratch("sent", number, piece, rows.size(1))[: sum(keeps)]
-            call.operation.combine(copies[0], rows)
-            copies[1:] = copies[0]
-            if not keeps[self._rank]:
-                piece, lengths = piece[:0], [0] * self._ranks
-            answers.append(self._gloo.alltoall_base(piece, copies.view(-1), lengths, [rows.size(1) * k for k in keeps]))
-        for work in answers:
-            work.wait()
+    def _wait(self, works: list[dist.Work]) -> None:
+        for work in works:
+            work.wait(self._timeout)
 
-    def _width(self, like: Tensor) -> int:
-        """Elements that a piece holds for each rank."""
-        return max(PIECE // self._ranks // 64, 1) * 64 // like.element_size()
-
-    def _scratch(self, name: str, number: int, like: Tensor, width: int) -> Tensor:
-        """A row for each rank. Pieces take turns at two of each name."""
-        size, key = self._ranks * width * like.element_size(), (name, number % 2)
-        if key not in self._memory or len(self._memory[key]) < size:
-            self._memory[key] = like.new_empty(size, dtype=torch.uint8)
-        return self._memory[key][:size].view(like.dtype).view(self._ranks, width)
+    def _scratch(self, turn: int, like: Tensor) -> tuple[Tensor, Parcels]:
+        """A row for each rank, together and apart. Pieces take turns at two of these."""
+        size, shape, kept = self._ranks * like.nbytes, (self._ranks, like.numel()), self._memory.get(turn)
+        if kept is None or (kept[1].dtype, kept[1].shape) != (like.dtype, shape):
+            memory = like.new_empty(max(size, 8), dtype=torch.uint8) if kept is None or len(kept[0]) < size else kept[0]
+            rows = memory[:size].view(like.dtype).view(shape)
+            kept = self._memory[turn] = memory, rows, rows.unbind()
+        return kept[1:]

@@ -19,15 +19,15 @@ def column_sum(out: Tensor, rows: Tensor, divisor: int) -> None:
     if not out.numel():
         return
     if not (divisor <= len(rows) <= 2 and _add_pair(out, rows, divisor)):
-        step = max((_BLOCK if rows.is_cpu else _BLOCK << 6) // len(rows), 1)
+        step = _step(rows)
         add = _add_doubles if rows.dtype == torch.float64 else _add_narrow
         doubtful = [
             columns + start
             for start in range(0, len(out), step)
             if (columns := add(out[start : start + step], rows[:, start : start + step], divisor)) is not None
         ]
-        for columns in torch.cat(doubtful).split(step) if doubtful else ():
-            _settle(out, rows, columns, divisor)
+        if doubtful:
+            settle(out, rows, torch.cat(doubtful), divisor)
     settle_nans(out)
 
 
@@ -39,6 +39,15 @@ def settle_nans(values: Tensor) -> Tensor:
 def exact_spread(dtype: torch.dtype, terms: int) -> int:
     """By how much the exponents of a column may differ, for every partial sum to be exact in float64."""
     return 52 - FORMATS[dtype].fraction - carry_bits(terms)
+
+
+def grid_room(terms: int, divisor: int) -> int:
+    """The bits left free above a column of float64, so that its upper parts add up and divide exactly."""
+    return carry_bits(max(terms, divisor) + 2)
+
+
+def _step(rows: Tensor) -> int:
+    return max((_BLOCK if rows.is_cpu else _BLOCK << 6) // len(rows), 1)
 
 
 def _add_pair(out: Tensor, rows: Tensor, divisor: int) -> bool:
@@ -102,7 +111,7 @@ def _add_narrow(out: Tensor, rows: Tensor, divisor: int) -> Tensor | None:
 
 def _add_doubles(out: Tensor, rows: Tensor, divisor: int) -> Tensor | None:
     """Cut each term at a grid that suits its column, so that both parts add up exactly. Return where they may not."""
-    room = carry_bits(max(len(rows), divisor) + 2)
+    room = grid_room(len(rows), divisor)
     largest, smallest = _extremes(rows.abs().view(torch.int64), FORMATS[rows.dtype].magnitude)
     # Adding this power of two and taking it away again rounds to the grid, which is 2**53 times finer.
     cutter = (largest & (2047 << 52)).view(torch.float64).mul_(2.0 ** (room + 1))
@@ -118,8 +127,13 @@ def _add_doubles(out: Tensor, rows: Tensor, divisor: int) -> Tensor | None:
     return None if sure.all() else (~sure).nonzero()[:, 0]
 
 
-def _settle(out: Tensor, rows: Tensor, columns: Tensor, divisor: int) -> None:
+def settle(out: Tensor, rows: Tensor, columns: Tensor, divisor: int) -> None:
     """Put right the columns whose first sum is in doubt."""
+    for some in columns.split(_step(rows)):
+        _settle(out, rows, some, divisor)
+
+
+def _settle(out: Tensor, rows: Tensor, columns: Tensor, divisor: int) -> None:
     picked = rows[:, columns]
     if rows.dtype == torch.float64:
         doubtful = (picked != 0).any(0)

@@ -1,0 +1,67 @@
+"""The local sum on a CPU in one pass, where the system has a C compiler. The bits are those of the reference.
+
+A build takes under half a second, so each process makes its own: there is no cache to go stale or to meet another CPU.
+"""
+
+import ctypes
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samebits.mode import streams
+from samebits.reference import columns
+from samebits.reference.exact import FORMATS
+
+# A sum of fewer elements is not worth a build.
+WORTH_BUILDING = 1 << 16
+_FLAGS = "-O3", "-fno-fast-math", "-ffp-contract=off", "-fno-trapping-math", "-shared", "-fPIC"
+
+# None where the build failed.
+built: dict[torch.dtype, Callable[..., int] | None] = {}
+
+
+def column_sum(out: Tensor, rows: Tensor, divisor: int) -> None:
+    """As `reference.column_sum`, for CPU tensors."""
+    terms, width = rows.shape
+    # PyTorch's own addition serves a pair.
+    suits = terms > 2 and rows.stride(1) == out.stride(0) == 1 and rows.stride(0) >= width
+    if suits and rows.dtype not in built and rows.numel() >= WORTH_BUILDING:
+        built[rows.dtype] = build(rows.dtype)
+    kernel = built.get(rows.dtype) if suits else None
+    if kernel is None:
+        columns.column_sum(out, rows, divisor)
+        return
+    assert (out.dtype, out.shape) == (rows.dtype, (width,))
+    wide = rows.dtype == torch.float64
+    bound = columns.grid_room(terms, divisor) if wide else columns.exact_spread(rows.dtype, terms)
+    doubtful = np.empty(width, np.int64)
+    found = kernel(out.data_ptr(), doubtful.ctypes.data, rows.data_ptr(), rows.stride(0), terms, width, divisor, bound)
+    if found:
+        columns.settle(out, rows, torch.from_numpy(doubtful[:found]), divisor)
+
+
+def build(dtype: torch.dtype) -> Callable[..., int] | None:
+    form = f"-DBITS={dtype.itemsize * 8}", f"-DFRACTION={FORMATS[dtype].fraction}"
+    # Not every compiler knows the first flag.
+    for tuning in (["-march=native"], []):
+        try:
+            # The compiler's process must not use up a seed that the launcher would give to one of the script's.
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, streams.using(0):
+                source, library = Path(__file__).with_name("column_sum.c"), os.path.join(folder, "column_sum.so")
+                command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *tuning, *form, source, "-o", library]
+                subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=20)
+                kernel = ctypes.CDLL(library).column_sum
+        except subprocess.CalledProcessError:
+            continue
+        except (OSError, ValueError, AttributeError, subprocess.TimeoutExpired):
+            break
+        kernel.argtypes, kernel.restype = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * 5, ctypes.c_int64
+        return kernel
+    return None
