@@ -9,7 +9,6 @@ import shlex
 import subprocess
 import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -21,6 +20,7 @@ from samebits.reference.exact import FORMATS
 
 # A sum of fewer elements is not worth a build.
 WORTH_BUILDING = 1 << 16
+_SOURCE = os.path.join(os.path.dirname(__file__), "column_sum.c")
 _FLAGS = "-O3", "-fno-fast-math", "-ffp-contract=off", "-fno-trapping-math", "-shared", "-fPIC"
 
 # None where the build failed.
@@ -54,8 +54,8 @@ def build(dtype: torch.dtype) -> Callable[..., int] | None:
         try:
             # The compiler's process must not use up a seed that the launcher would give to one of the script's.
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, streams.using(0):
-                source, library = Path(__file__).with_name("column_sum.c"), os.path.join(folder, "column_sum.so")
-                command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *tuning, *form, source, "-o", library]
+                library = os.path.join(folder, "column_sum.so")
+                command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *tuning, *form, _SOURCE, "-o", library]
                 subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=20)
                 kernel = ctypes.CDLL(library).column_sum
         except subprocess.CalledProcessError:
