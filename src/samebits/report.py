@@ -50,14 +50,17 @@ FIELDS: dict[str, tuple[type, ...]] = {
     "tf32": (dict,),
     "environment": (dict,),
     "at_start": (dict,),
+    "tuning_table": _TEXT,
+    "tuning_hash": _TEXT,
     "kernels": (list,),
+    "triton_configs": (list,),
     "nondeterministic_ops": (list,),
     "warnings": (list,),
     "package_hash": (str,),
     "packages": (dict,),
 }
 # What a run adds to as it goes. Each is a sorted list of distinct strings, so that processes can merge theirs.
-FINDINGS = ("kernels", "nondeterministic_ops", "warnings")
+FINDINGS = ("kernels", "triton_configs", "nondeterministic_ops", "warnings")
 _AT_START = {name: FIELDS[name] for name in ("threads", "tf32", "environment")}
 
 
@@ -102,13 +105,12 @@ def parse(data: bytes) -> object:
 def _checked(report: object) -> Report:
     if not isinstance(report, dict) or report.get("format") != FORMAT:
         raise ValueError(f'it lacks "format": "{FORMAT}". Give the {file_name()} that a run wrote.')
-    version = report.get("format_version")
-    if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
-        raise ValueError(
-            f"its format_version is {version!r:.40}, and this samebits reads up to {FORMAT_VERSION}. Upgrade samebits."
-        )
-    _check_fields(report, FIELDS, "")
-    _check_fields(report["at_start"], _AT_START, "at_start.")
+    check_version(report, FORMAT_VERSION)
+    # Earlier releases wrote version 1 without these.
+    for name, absent in (("tuning_table", None), ("tuning_hash", None), ("triton_configs", [])):
+        report.setdefault(name, absent)
+    check_fields(report, FIELDS, "")
+    check_fields(report["at_start"], _AT_START, "at_start.")
     strings = {name: report[name] for name in FINDINGS} | {
         "packages": report["packages"].values(),
         "environment": report["environment"].values(),
@@ -121,7 +123,15 @@ def _checked(report: object) -> Report:
     return report
 
 
-def _check_fields(found: Report, fields: dict[str, tuple[type, ...]], prefix: str) -> None:
+def check_version(found: Report, newest: int) -> None:
+    version = found.get("format_version")
+    if type(version) is not int or not 1 <= version <= newest:
+        raise ValueError(
+            f"its format_version is {version!r:.40}, and this samebits reads up to {newest}. Upgrade samebits."
+        )
+
+
+def check_fields(found: Report, fields: dict[str, tuple[type, ...]], prefix: str) -> None:
     for name, types in fields.items():
         if name not in found:
             raise ValueError(f"the field {prefix}{name} is missing.")

@@ -23,7 +23,7 @@ VARIES = replace(SAME, distinct=7)
 EMPTY = replace(SAME, planted_noise_seen=False)
 REFUSED = ProbeResult(distinct=0, runs=1, raised="RuntimeError: put_ does not have a deterministic implementation")
 BROKEN = ProbeResult(distinct=0, runs=1, raised="RuntimeError: CUDA error")
-NEEDS_GPU = ("cudnn_attention_backward", "flex_attention_captured_backward")
+NEEDS_GPU = ("attention", "cudnn_attention_backward", "flex_attention_captured_backward")
 
 
 def named(name):

@@ -84,6 +84,12 @@ def test_the_stored_sample_pins_the_format():
     assert [name for name in sample if f"`{name}`" not in documented] == []
 
 
+def test_a_report_from_before_tuning_tables_opens():
+    assert "tuning" not in SAMPLE.read_text()
+    sample = report.read(SAMPLE)
+    assert (sample["tuning_table"], sample["tuning_hash"], sample["triton_configs"]) == (None, None, [])
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_windows_editors_change_nothing(tmp_path, encoding):
     (tmp_path / "r.json").write_bytes(SAMPLE.read_text().replace("\n", "\r\n").encode(encoding))

@@ -17,8 +17,10 @@ from samebits.cli.conventions import ScriptCommand, refusing
 @click.option(
     "--precision", type=click.Choice(["ieee", "tf32"]), help="Start with float32 products in full, or in TF32."
 )
+@click.option("--tuning", metavar="FILE", help="Take the configs of autotuned Triton kernels from this table.")
+@click.option("--save-tuning", metavar="FILE", help="As --tuning, but time what the table lacks, and add it.")
 @click.pass_context
-def run(ctx: click.Context, /, like: str | None, **options: Any) -> None:
+def run(ctx: click.Context, /, like: str | None, save_tuning: str | None, **options: Any) -> None:
     """Run a script under the reproducible mode, with all the processes that it starts.
 
     It also fixes the hash seed, seeds generators that are made with no seed, and sorts directory listings.
@@ -32,6 +34,10 @@ def run(ctx: click.Context, /, like: str | None, **options: Any) -> None:
     """
     from samebits.mode.launch import command, plan
 
+    if save_tuning is not None:
+        if options["tuning"] is not None:
+            raise click.UsageError("Give --tuning or --save-tuning, not both.")
+        options |= {"tuning": save_tuning, "save_tuning": True}
     with refusing():
         target = command.resolve(ctx.args)
         environ, unmatched = plan.make(target, {name: v for name, v in options.items() if v is not None}, like)

@@ -12,12 +12,22 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from samebits.errors import UnsupportedError
+from samebits.runtime import flags
+
 _ALERT = re.compile(r"(?P<op>[^\n]+?) does not have a deterministic implementation, but you set")
 _REMEDY = (
     "samebits: this op has no repeatable kernel, so the mode stopped it. Use another op, or run this one on the CPU if "
     "it is a GPU op. To let it vary and have it listed in the report, pass warn_only=True to samebits.reproducible(), "
     "or --warn-only to samebits run."
 )
+
+
+def refuse(op: str, remedy: str) -> None:
+    """Raise an alert of our own. Under `warn_only` it is in PyTorch's words, so that it is seen once and listed."""
+    if not flags.warn_only():
+        raise UnsupportedError(f"{op} does not have a deterministic implementation. {remedy}")
+    warnings.warn(f"{op} does not have a deterministic implementation, but you set warn_only. {remedy}", stacklevel=2)
 
 
 def add_remedy(error: BaseException | None) -> None:

@@ -1,34 +1,40 @@
-"""Keeps CUDA attention repeatable under `warn_only`.
+"""What attention needs beyond its rows in the override table: the choice of backend, and guards under `warn_only`.
 
 PyTorch reads that flag in three places: flash and memory-efficient backward take their atomic paths under it, and the
-choice of backend admits cuDNN, whose backward always varies. Each of these calls runs with the flag cleared.
+choice of backend admits cuDNN's own backward, which always varies. Each of these calls runs with the flag cleared.
 """
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from samebits.errors import UnsupportedError
+from samebits.ops import attention, attention_choice
 from samebits.runtime import dispatch, flags, switch
 
 Kernel = Callable[..., Any]
 
 
 @functools.cache
-def guard_backward() -> None:
-    """Needed in the strict mode too, since the code under it may set PyTorch's warn_only by itself."""
+def install() -> None:
+    """After the table. The strict mode needs the guards too, since the code under it may set PyTorch's warn_only."""
     # Nested and variable-length inputs reach the inner op of each pair directly.
     for name in ("flash", "efficient"):
         dispatch.override(f"_scaled_dot_product_{name}_attention_backward", "CUDA", strict)
         dispatch.override(f"_{name}_attention_backward", "CUDA", strict)
-    dispatch.override("_scaled_dot_product_cudnn_attention_backward", "CUDA", refused)
     dispatch.override("_cudnn_attention_backward", "CUDA", refused)
+    # The second key serves inference mode. It would change what the first falls back to, so it comes later.
+    for key in ("AutogradCUDA", "CUDA"):
+        dispatch.override("scaled_dot_product_attention", key, choosing)
 
 
-@functools.cache
-def guard_choice() -> None:
-    """The mode switches cuDNN attention off, but `sdpa_kernel([...])` can switch it back on."""
-    dispatch.override("scaled_dot_product_attention", "AutogradCUDA", strict)
+def choosing(original: Kernel) -> Kernel:
+    otherwise = strict(original)
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        out = attention_choice.attend(*args, **kwargs) if switch.on else None
+        return otherwise(keys, *args, **kwargs) if out is None else out
+
+    return kernel
 
 
 def strict(original: Kernel) -> Kernel:
@@ -44,10 +50,7 @@ def strict(original: Kernel) -> Kernel:
 def refused(original: Kernel) -> Kernel:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if switch.on:
-            raise UnsupportedError(
-                "The backward pass of cuDNN attention varies from run to run. Run the forward pass under the mode too, "
-                "and leave SDPBackend.CUDNN_ATTENTION out of sdpa_kernel(), so that PyTorch picks another backend."
-            )
+            raise attention.refusal()
         return original(*args, **kwargs)
 
     return kernel

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from samebits import report
 from samebits.errors import FormatError, SettingError
-from samebits.mode import environment, findings, machine, streams
+from samebits.mode import autotuning, environment, findings, machine, streams
 from samebits.mode.settings import Settings, current_rank
 from samebits.report import Report
 from samebits.runtime import switch
@@ -34,6 +34,7 @@ def describe(settings: Settings, script: str | None = None) -> Report:
         **machine.commit(script),
         **machine.changeable(),
         "at_start": machine.changeable(),
+        **autotuning.current.described(),
         **{field: [] for field in report.FINDINGS},
         **machine.packages(),
     }
@@ -60,6 +61,7 @@ class Reporter:
         self._lock = threading.RLock()
         self._pid = os.getpid()
         self._ran_before = dict(switch.ran)
+        self._chooser = autotuning.current
         self._found: dict[str, set[str]] = {field: set() for field in report.FINDINGS}
         self._own = describe(settings) if owner else None
         if self._own is not None:
@@ -108,4 +110,7 @@ class Reporter:
         # Another timestamp means that a later process took the report over, as rank 0 does from torchrun.
         if self._own is not None and merged["timestamp_utc"] == self._own["timestamp_utc"]:
             merged = merged | machine.gpus() | machine.changeable()
+            if self._chooser.save and self._chooser.path is not None:
+                # Any process of the run may have added to the table.
+                merged |= autotuning.Chooser(str(self._chooser.path), save=True).described()
         return merged | {field: sorted({*merged[field], *found}) for field, found in self._found.items()}

@@ -28,6 +28,7 @@ class reproducible:
         threads: torch's CPU thread count, which some CPU results depend on. None leaves it.
         run_dir: Where to write `reproducibility_report.json`.
         precision: "ieee" or "tf32", as in `samebits.precision`. None leaves it, since both repeat.
+        tuning: A table of Triton configs from `samebits run --save-tuning`. None keeps that of an enclosing block.
     """
 
     _used = True
@@ -42,11 +43,12 @@ class reproducible:
         threads: int | None = None,
         run_dir: str | os.PathLike[str] | None = None,
         precision: str | None = None,
+        tuning: str | os.PathLike[str] | None = None,
     ) -> None:
         if callable(seed):
             raise TypeError("As a decorator, reproducible needs its parentheses: write @samebits.reproducible().")
         given = Settings(seed, deterministic, warn_only, fill_memory, threads, cast(str, run_dir), precision)
-        self._settings = given.checked()
+        self._settings = given._replace(tuning=cast(str, tuning)).checked()
         self._stays: list[tuple[int, stack.Stay]] = []
         self._used = False
 
@@ -73,7 +75,7 @@ class reproducible:
 
         # Each call has a copy of its own, since generators and coroutines interleave within one thread.
         def fresh() -> reproducible:
-            return reproducible(**self._settings._asdict())
+            return reproducible(**{name: x for name, x in self._settings._asdict().items() if name != "save_tuning"})
 
         def call(*args: Any, **kwargs: Any) -> Any:
             with fresh():
@@ -103,13 +105,14 @@ class reproducible:
 
 
 @uncompiled
-def set_seed(seed: int, deterministic: bool = True) -> None:
+def set_seed(seed: int, deterministic: bool = True, *, tuning: str | os.PathLike[str] | None = None) -> None:
     """Enter the mode for the rest of the process, or of the `reproducible` block around the call.
 
-    `warn_only` and `fill_memory` stay as that block, or `samebits run`, set them.
+    `warn_only` and `fill_memory` stay as that block, or `samebits run`, set them. So does `tuning`, if it is None.
     """
     outer = stack.settings() or Settings()
-    stack.enter(Settings(seed, deterministic, outer.warn_only, outer.fill_memory).checked(), lasting=True)
+    given = Settings(seed, deterministic, outer.warn_only, outer.fill_memory, tuning=cast(str, tuning))
+    stack.enter(given.checked(), lasting=True)
 
 
 def is_enabled() -> bool:

@@ -21,6 +21,9 @@ class Settings(NamedTuple):
     threads: int | None = None
     run_dir: str | None = None
     precision: str | None = None
+    tuning: str | None = None
+    # Time what the table at `tuning` lacks, and add it. Only `samebits run` offers this.
+    save_tuning: bool = False
 
     def checked(self) -> "Settings":
         for name in ("deterministic", "warn_only", "fill_memory"):
@@ -29,6 +32,8 @@ class Settings(NamedTuple):
                 raise TypeError(f"{name} must be True or False, not {value!r}.")
         if self.run_dir is not None and not isinstance(self.run_dir, str | os.PathLike):
             raise TypeError(f"run_dir must be a directory's path or None, not {self.run_dir!r}.")
+        if self.tuning is not None and not isinstance(self.tuning, str | os.PathLike):
+            raise TypeError(f"tuning must be a tuning table's path or None, not {self.tuning!r}.")
         return Settings(
             checked_seed(self.seed),
             bool(self.deterministic),
@@ -37,6 +42,8 @@ class Settings(NamedTuple):
             None if self.threads is None else checked_integer("threads", self.threads, 1, MAX_THREADS),
             None if self.run_dir is None else os.fspath(self.run_dir),
             checked_precision("precision", self.precision),
+            None if self.tuning is None else os.fspath(self.tuning),
+            self.save_tuning,
         )
 
 

@@ -9,7 +9,17 @@ from dataclasses import dataclass, field
 
 import torch
 
-from samebits.mode import alerts, attention, environment, findings, overrides, precision_stack, seeding
+from samebits.mode import (
+    alerts,
+    attention,
+    autotuning,
+    environment,
+    findings,
+    overrides,
+    packages,
+    precision_stack,
+    seeding,
+)
 from samebits.mode.reporting import Reporter
 from samebits.mode.settings import Settings
 from samebits.runtime import cublas, generators, switch, tf32
@@ -24,12 +34,14 @@ class _Before:
     def __init__(self) -> None:
         self.flags = Flags.current()
         self.switch = switch.on
+        self.chooser = autotuning.current
         self.threads = torch.get_num_threads()
         self.variables = {name: os.environ.get(name) for name in _VARIABLES}
         self.generators: list[Callable[[], None]] = [seeding.save_cpu(), generators.save_gpu_generators()]
 
     def restore(self) -> None:
         switch.on = self.switch
+        autotuning.current = self.chooser
         self.flags.apply()
         if torch.get_num_threads() != self.threads:
             torch.set_num_threads(self.threads)
@@ -74,6 +86,7 @@ def enter(settings: Settings, *, lasting: bool = False, seed: bool = True, owns_
             os.environ.update(added)
             if "CUBLAS_WORKSPACE_CONFIG" in added:
                 cublas.drop_small_workspaces()
+            autotuning.current = autotuning.current.within(settings.tuning, settings.save_tuning)
             _apply(settings)
             if settings.precision is not None:
                 stay.precision = precision_stack.hold(dict.fromkeys(tf32.KINDS, settings.precision))
@@ -117,10 +130,10 @@ def _apply(settings: Settings) -> None:
         torch.set_num_threads(settings.threads)
     if settings.deterministic:
         overrides.install()
+        autotuning.install()
+        packages.install()
         if torch.backends.cuda.is_built():
-            attention.guard_backward()
-            if settings.warn_only:
-                attention.guard_choice()
+            attention.install()
         if _watch is None:
             _watch = alerts.watch(_on_varying_op)
         switch.on = True

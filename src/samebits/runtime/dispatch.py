@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wrapper
 
-__all__ = ["DispatchMode"]
+__all__ = ["DispatchMode", "is_wrapper"]
 
 Kernel = Callable[..., Any]
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from samebits.runtime import refusals, switch
+from samebits.runtime import cudnn, refusals, switch
 
 
 class _WouldSplitError(Exception):
@@ -56,6 +56,7 @@ def separate_caches(codecache: Any) -> None:
     def described(self: Any, *args: Any, **options: Any) -> None:
         describe(self, *args, **options)
         if switch.on:
-            self.samebits = "repeatable"
+            # Which op attention with dropout was traced to depends on that package.
+            self.samebits = ("repeatable", cudnn.frontend_release())
 
     codecache.FxGraphHashDetails.__init__ = described

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from samebits.bench.survey.call import Builder, Probe, Unavailable, backward, forward
 from samebits.bench.workload import Inputs
+from samebits.ops.attention import suits_cudnn
 
 _RANKS = 3
 
@@ -41,8 +42,17 @@ def _need_ampere(draw: Inputs) -> None:
         raise Unavailable("needs a GPU of compute capability 8.0 or more")
 
 
+def _fast_attention(draw: Inputs) -> Probe:
+    q, k, v = _heads(draw)
+    if not suits_cudnn(q, k, v, None, True):
+        raise Unavailable("needs a GPU of compute capability 9.0 or 10.0, and cuDNN 9.15.1 or later")
+    return backward(lambda *qkv: functional.scaled_dot_product_attention(*qkv, is_causal=True), q, k, v)
+
+
 def _attention(draw: Inputs) -> Probe:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> object:
+        # Too few heads for cuDNN to be chosen.
+        q, k, v = (x[:, :2] for x in (q, k, v))
         results = []
         for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION):
             with sdpa_kernel([backend, SDPBackend.MATH]):
@@ -54,9 +64,13 @@ def _attention(draw: Inputs) -> Probe:
 
 def _cudnn_attention(draw: Inputs) -> Probe:
     _need_ampere(draw)
-    # The op itself, since under the mode the public function never picks it.
+    # The op itself, causal and oblong, which the public function never gives it under the mode.
     attend = torch.ops.aten._scaled_dot_product_cudnn_attention
-    return backward(lambda *qkv: attend(*qkv, None, True)[0], *_heads(draw))._replace(cpu_control=False)
+
+    def oblong(q: Tensor, k: Tensor, v: Tensor) -> object:
+        return attend(q[:, :, : q.shape[2] // 2], k, v, None, True, 0.0, True)[0]
+
+    return backward(oblong, *_heads(draw))._replace(cpu_control=False)
 
 
 def _flex_attention(draw: Inputs) -> Probe:
@@ -148,6 +162,7 @@ def _quantized_resize(draw: Inputs) -> Probe:
 CALLS: dict[str, Builder] = {
     "convolution": _convolution,
     "cumsum": lambda draw: forward(lambda x: x.cumsum(0), draw.normal(draw.scaled(2**22) + 3)),
+    "attention": _fast_attention,
     "attention_backward": _attention,
     "elementwise": lambda draw: backward(_elementwise, _table(draw)),
     "reduction": lambda draw: backward(_reduction, _table(draw)),

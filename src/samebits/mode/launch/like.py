@@ -1,5 +1,6 @@
 """`samebits run --like`: what can be taken over from an earlier report, and what still differs."""
 
+import os
 from collections.abc import Mapping
 
 from samebits.errors import FormatError, SettingError
@@ -26,6 +27,7 @@ _COMPARED = (
     "device_count",
     "device_name",
     "git_commit",
+    "tuning_hash",
 )
 # Each can run the ones before it.
 _INSTRUCTION_SETS = ("DEFAULT", "AVX2", "AVX512")
@@ -37,7 +39,10 @@ def settings(earlier: Report) -> Settings:
         if earlier["hash_seed"] is not None:
             checked_integer("hash_seed", earlier["hash_seed"], 0, 2**32 - 1)
         threads = earlier["at_start"]["threads"]
-        return Settings(earlier["seed"], True, earlier["warn_only"], earlier["fill_memory"], threads).checked()
+        # A table that is gone shows among the differences.
+        table = earlier["tuning_table"] if os.path.isfile(earlier["tuning_table"] or "") else None
+        taken = Settings(earlier["seed"], True, earlier["warn_only"], earlier["fill_memory"], threads, tuning=table)
+        return taken.checked()
     except SettingError as error:
         raise FormatError(f"The report is damaged: {error}") from None
 

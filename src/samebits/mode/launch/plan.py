@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from samebits import report
-from samebits.errors import FormatError
+from samebits import report, tuning
+from samebits.errors import FormatError, SettingError
 from samebits.mode import environment
 from samebits.mode.launch import command, like
 from samebits.mode.launch.handover import Run
@@ -25,6 +25,8 @@ def make(target: command.Command, options: Mapping[str, Any], like_path: str | N
     settings = (Settings() if earlier is None else like.settings(earlier))._replace(**options).checked()
     if settings.run_dir is not None:
         settings = settings._replace(run_dir=os.path.abspath(settings.run_dir))
+    if settings.tuning is not None:
+        settings = settings._replace(tuning=_table(settings.tuning, settings.save_tuning))
     environ = dict(os.environ) if earlier is None else like.variables(earlier, os.environ)
     if "threads" in options:
         # NumPy's BLAS has a thread pool of its own.
@@ -46,6 +48,16 @@ def make(target: command.Command, options: Mapping[str, Any], like_path: str | N
     return Plan(environ, [] if earlier is None else like.differences(earlier, now))
 
 
+def _table(path: str, save: bool) -> str:
+    """Fail before the script starts."""
+    folder = os.path.dirname(os.path.realpath(path))
+    if not save or os.path.exists(path):
+        tuning.read(path)
+    if save and not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
+        raise SettingError(f"Can't save the tuning table in {folder!r}. Choose a folder that exists and is writable.")
+    return os.path.abspath(path)
+
+
 def _foresee(run: Run, environ: Mapping[str, str], target: command.Command) -> report.Report:
     """The report that the command would write. This process is about to be replaced, so it can take on its settings."""
     for name in environment.RECORDED:
@@ -55,7 +67,7 @@ def _foresee(run: Run, environ: Mapping[str, str], target: command.Command) -> r
 
     import torch
 
-    from samebits.mode import reporting
+    from samebits.mode import autotuning, reporting
     from samebits.runtime import tf32
 
     if run.settings.threads is not None:
@@ -68,4 +80,5 @@ def _foresee(run: Run, environ: Mapping[str, str], target: command.Command) -> r
     if run.settings.precision is not None:
         tf32.choose(dict.fromkeys(tf32.KINDS, run.settings.precision), tf32.State.current())
     described = reporting.describe(run.settings, target.script)
+    described |= autotuning.Chooser(run.settings.tuning, run.settings.save_tuning).described()
     return described | {"launcher": True, "hash_seed": int(environ["PYTHONHASHSEED"])}

@@ -1,0 +1,123 @@
+"""Picks the op for the calls of `scaled_dot_product_attention` that PyTorch's flag leaves with a slow one, or none.
+
+The flag bars cuDNN. That fails a call that asks for it alone, sends grouped heads with a mask to the unfused backend,
+and slows dropout down. All here is differentiable and can be traced.
+"""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from torch.backends import cuda
+from torch.nn import functional
+
+from samebits.ops import attention
+from samebits.ops import attention_tiles as tiling
+from samebits.runtime import cudnn, dispatch
+
+aten = torch.ops.aten
+# The memory-efficient op wants the rows of a bias aligned to this many elements.
+_BIAS_ALIGNMENT = 8
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    """None leaves the call to PyTorch, as it does every bad one."""
+    # The mode switches cuDNN off, so it is on only by request.
+    asked, mask, causal = cuda.cudnn_sdp_enabled(), attn_mask, is_causal
+    if not (asked or ((dropout_p or (enable_gqa and mask is not None)) and cuda.mem_efficient_sdp_enabled())):
+        return None
+    if any(x.is_nested for x in (query, key, value)) or not attention.is_well_formed(query, key, value, mask):
+        return None
+    grouped = query.shape[1] != key.shape[1]
+    if (grouped and not enable_gqa) or not 0 <= dropout_p < 1 or any(x.stride(3) != 1 for x in (query, key, value)):
+        return None
+    if (mask is not None and (causal or mask.requires_grad)) or not _has_fused_kernels(query.device):
+        return None
+    wrapped = dispatch.is_wrapper(query)
+    if dropout_p and not wrapped:
+        out = _with_dropout(query, key, value, mask, dropout_p, causal, scale)
+        if out is not None:
+            return out
+    # Some GPUs lack flash attention's backward pass for wider heads.
+    plain = mask is None and key.shape[3] == value.shape[3] and (not causal or query.shape[2] == key.shape[2])
+    if asked and plain and (query.shape[3] <= 192 or cudnn.generation(query.device)):
+        out = aten._scaled_dot_product_flash_attention.default(query, key, value, dropout_p, causal, scale=scale)[0]
+        return out
+    if asked or (grouped and mask is not None and not wrapped):
+        return _efficiently(query, key, value, mask, dropout_p, causal, scale)
+    return None
+
+
+def _has_fused_kernels(device: torch.device) -> bool:
+    return torch.version.cuda is not None and (8, 0) <= torch.cuda.get_device_capability(device) <= (12, 1)
+
+
+def _efficiently(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None
+) -> Tensor:
+    group, keys = query.shape[1] // key.shape[1], key.shape[2]
+    if group > 1:
+        key, value = (x.unsqueeze(2).expand(-1, -1, group, -1, -1).flatten(1, 2) for x in (key, value))
+    if mask is not None:
+        mask = functional.pad(attention.additive(mask, query.dtype), (0, -keys % _BIAS_ALIGNMENT)).contiguous()
+        mask = mask[..., :keys].expand(*query.shape[:3], keys)
+    wanted = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
+    out: Tensor = aten._scaled_dot_product_efficient_attention.default(
+        query, key, value, mask, wanted, dropout, causal, scale=scale
+    )[0]
+    return out
+
+
+def _with_dropout(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None
+) -> Tensor | None:
+    """Differentiable. Each tile is an op of its own, for which autograd keeps the seed and offset that it drew from.
+
+    The choice must not depend on whether gradients are wanted: checkpointing runs a pass both ways.
+    """
+    if not all(isinstance(n, int) for n in (*query.shape, *key.shape)) or key.shape != value.shape:
+        return None
+    # There is no falling back in the backward pass, so only what cuDNN surely serves.
+    if cudnn.generation(query.device) != 9 or query.shape[3] > 128:
+        return None
+    if not attention.suits_cudnn(query, key, value, mask, causal):
+        return None
+    plan = tiling.tiles(query.shape, key.shape, causal)
+    if (plan[0].queries.stop, plan[0].keys.stop) != (query.shape[2], key.shape[2]) or cudnn.frontend() is None:
+        return None
+    bias = None if mask is None else attention.additive(mask, query.dtype)
+    safe = None if bias is None else attention.finite(bias)
+    rows = [list(row) for _, row in groupby(plan, lambda tile: tile.samples.start)]
+    outs = []
+    by_sample = [_split(x, [row[0].samples for row in rows], 0) for x in (query, key, value)]
+    for row, *inputs in zip(rows, *by_sample, strict=True):
+        parts = [_split(x, [tile.key_heads for tile in row], 1) for x in inputs[1:]]
+        found = []
+        for tile, q, k, v in zip(row, _split(inputs[0], [tile.heads for tile in row], 1), *parts, strict=True):
+            part = None if safe is None else tiling.bias_for(safe, tile).clone()
+            found.append(attention.fused_forward(q, k, v, part, dropout, causal, scale)[0])
+        outs.append(_joined(found, 1))
+    out = _joined(outs, 0)
+    return out if bias is None else out.masked_fill(attention.empty_rows(bias), 0)
+
+
+def _split(x: Tensor, cuts: Sequence[slice], dim: int) -> list[Tensor]:
+    """Cuts may repeat. Unlike slicing, this has one backward op, and not a zero-filled tensor for each part."""
+    sizes = {cut.start: cut.stop - cut.start for cut in cuts}
+    parts = dict(zip(sizes, x.split(list(sizes.values()), dim) if len(sizes) > 1 else [x], strict=True))
+    return [parts[cut.start] for cut in cuts]
+
+
+def _joined(parts: list[Tensor], dim: int) -> Tensor:
+    return torch.cat(parts, dim) if len(parts) > 1 else parts[0]
