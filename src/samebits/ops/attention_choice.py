@@ -6,6 +6,7 @@ and slows dropout down. All here is differentiable and can be traced.
 
 from collections.abc import Sequence
 from itertools import groupby
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -52,8 +53,8 @@ def attend(
     # Some GPUs lack flash attention's backward pass for wider heads.
     plain = mask is None and key.shape[3] == value.shape[3] and (not causal or query.shape[2] == key.shape[2])
     if asked and plain and (query.shape[3] <= 192 or cudnn.generation(query.device)):
-        out = aten._scaled_dot_product_flash_attention.default(query, key, value, dropout_p, causal, scale=scale)[0]
-        return out
+        flash = aten._scaled_dot_product_flash_attention.default
+        return cast(Tensor, flash(query, key, value, dropout_p, causal, scale=scale)[0])
     if asked or (grouped and mask is not None and not wrapped):
         return _efficiently(query, key, value, mask, dropout_p, causal, scale)
     return None

@@ -1,6 +1,7 @@
 """The private parts of Triton's autotuner and of Inductor's. Triton is never imported from here."""
 
 import copy
+import functools
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -94,6 +95,7 @@ def forget_timings(wrapper: Any) -> None:
     """Takes `INDUCTOR_CODE`. A user's kernel in compiled code must not load a choice that another run timed."""
     define = wrapper.PythonWrapperCodegen.define_user_defined_triton_kernel
 
+    @functools.wraps(define)
     def guarded(*args: Any, **options: Any) -> Any:
         if not switch.on:
             return define(*args, **options)

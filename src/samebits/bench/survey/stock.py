@@ -46,7 +46,7 @@ def _fast_attention(draw: Inputs) -> Probe:
     q, k, v = _heads(draw)
     if not suits_cudnn(q, k, v, None, True):
         raise Unavailable("needs a GPU of compute capability 9.0 or 10.0, and cuDNN 9.15.1 or later")
-    return backward(lambda *qkv: functional.scaled_dot_product_attention(*qkv, is_causal=True), q, k, v)
+    return backward(lambda q, k, v: functional.scaled_dot_product_attention(q, k, v, is_causal=True), q, k, v)
 
 
 def _attention(draw: Inputs) -> Probe:
