@@ -83,6 +83,8 @@ def test_no_entry_disagrees_with_the_cpu(entry):
 
 @pytest.mark.parametrize("name", [entry.name for entry in catalog.entries() if entry.owner == "samebits"])
 def test_our_entrys_call_reaches_its_kernel(name, monkeypatch):
+    if name in NEEDS_GPU:
+        pytest.skip("test_no_entry_disagrees_with_the_gpu checks that")
     if named(name).functions[0].startswith("torchvision"):
         pytest.importorskip("torchvision")
     if name in ("index_select", "gather"):

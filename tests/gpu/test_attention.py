@@ -32,7 +32,7 @@ CALLS = {
     "grouped": GROUPED,
     "odd": Call(3, 6, 6, 1001, 1001, 80, causal=True, layout="packed"),
     "cross": Call(8, 8, 8, 4096, 77, 40, layout="expanded"),
-    "narrow values": CAUSAL._replace(width=192, value_width=128),
+    "narrow values": CAUSAL._replace(value_width=64),
     "empty rows": MASKED,
     "lowest": MASKED._replace(mask="lowest"),
     "padding": MASKED._replace(mask="padding", key_heads=2),
@@ -83,7 +83,9 @@ def test_every_option_is_accurate(name, with_package):
 
 def test_float16_and_the_widest_heads(with_package):
     assert check(MASKED, torch.float16)["attention/cudnn"] == 1
-    assert check(GROUPED._replace(width=256))["attention/forward"] == 1
+    # Whether cuDNN has a deterministic backward pass for these depends on its release.
+    for call in (GROUPED._replace(width=256), CAUSAL._replace(width=192, value_width=128)):
+        assert check(call)["attention/forward"] == 1
 
 
 @pytest.mark.parametrize(("call", "backend"), [(CAUSAL, FLASH), (CAUSAL, EFFICIENT), (CAUSAL, CUDNN), (MASKED, CUDNN)])
