@@ -1,6 +1,8 @@
 """Repeatable ops by name, with PyTorch's signatures and autograd. They need no mode."""
 
+from samebits.ops.causal_conv import causal_conv1d
 from samebits.ops.embeddings import embedding
+from samebits.ops.grouped import grouped_mm
 from samebits.ops.indexing import (
     gather,
     index_add,
@@ -22,14 +24,19 @@ from samebits.ops.indexing import (
     scatter_reduce_,
 )
 from samebits.ops.planning import IndexPlan
+from samebits.ops.routing import router_topk, routing_map
 from samebits.ops.sparse import addmm, addmv, mm, mv, to_dense
+from samebits.ops.tokens import TokenPlan, permute_tokens, unpermute_tokens
 
 __all__ = [
     "IndexPlan",
+    "TokenPlan",
     "addmm",
     "addmv",
+    "causal_conv1d",
     "embedding",
     "gather",
+    "grouped_mm",
     "index_add",
     "index_add_",
     "index_copy",
@@ -41,8 +48,11 @@ __all__ = [
     "index_select",
     "mm",
     "mv",
+    "permute_tokens",
     "put",
     "put_",
+    "router_topk",
+    "routing_map",
     "scatter",
     "scatter_",
     "scatter_add",
@@ -50,4 +60,5 @@ __all__ = [
     "scatter_reduce",
     "scatter_reduce_",
     "to_dense",
+    "unpermute_tokens",
 ]
