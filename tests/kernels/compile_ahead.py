@@ -14,13 +14,15 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from samebits.kernels import column_sum, digest
+from samebits.kernels import column_sum, digest, grouped
 from samebits.kernels.launch import OPTIONS, Kernel
 from samebits.runtime import switch
 from tests.cases import CASES
 from tests.harness import kernels_on_cpu, overridden
 
 INEXACT = ("fused multiply-add", "flush to zero", "approximate division")
+# Kernels whose bits we promise on one device only.
+ON_ONE_DEVICE = {"_causal_forward", "_causal_backward"}
 
 
 def compile_launch(jit, args, tensors, variables, warps, arch):
@@ -62,6 +64,8 @@ def launches(names):
         digest.add_digest(torch.zeros(1, dtype=torch.int64), digest.key_table(torch.device("cpu")), 16, 1, 0)
         for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
             column_sum(torch.zeros(8, dtype=dtype), torch.zeros(3, 8, dtype=dtype), 3)
+        rows = torch.zeros(8, 8, dtype=torch.bfloat16)
+        grouped.native_product(rows, rows[None], torch.tensor([8]))
     return seen
 
 
@@ -76,6 +80,7 @@ if __name__ == "__main__":
         compiled = compile_launch(kernel.jit, args, kernel.tensors, kernel.variables, warps, arch)
         # CUDA's logarithm is made of inexact instructions, and we promise its bits on one device only.
         allowed = INEXACT if any(isinstance(arg, str) and arg == "log_sum" for arg in args) else ()
+        allowed = INEXACT if compiled.name in ON_ONE_DEVICE else allowed
         report.setdefault(compiled.name, []).extend(found for found in hazards(compiled) if found not in allowed)
     floats = torch.zeros(1)
     report["_control"] = hazards(compile_launch(_control, [floats, floats], 2, 2, 1, arch))

@@ -5,6 +5,8 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
 
 @triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
@@ -23,9 +25,18 @@ def widen(x: tl.tensor) -> tl.tensor:
 def store_rounded(pointer: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
     """Store an accumulator, rounded to nearest even."""
     if pointer.dtype.element_ty == tl.bfloat16:
-        bits = x.to(tl.int32, bitcast=True)
+        bits = x.to(tl.float32).to(tl.int32, bitcast=True)
         upper = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
         tl.store(pointer, upper.to(tl.int16).to(tl.bfloat16, bitcast=True), mask)
+    else:
+        tl.store(pointer, x.to(pointer.dtype.element_ty), mask)
+
+
+@triton.jit
+def store_quickly(pointer: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    """`store_rounded` but for the payload of NaN, by the GPU's own conversion. For kernels bound by arithmetic."""
+    if _INTERPRETED:
+        store_rounded(pointer, x, mask)
     else:
         tl.store(pointer, x.to(pointer.dtype.element_ty), mask)
 
@@ -63,6 +74,15 @@ def combine(a: tl.tensor, b: tl.tensor, REDUCE: tl.constexpr) -> tl.tensor:
     else:
         x = a + b
     return x
+
+
+@triton.jit
+def add_pairs(x: tl.tensor, ROWS: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
+    """The [ROWS, 1] sums of each LANES neighbours, added in pairs. The order of `tl.sum` depends on the layout."""
+    for level in tl.static_range(1, 11):
+        if LANES >> level > 0:
+            x = tl.sum(tl.reshape(x, (ROWS, LANES >> level, 2)), 2)
+    return tl.reshape(x, (ROWS, 1))
 
 
 @triton.jit

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from samebits.kernels.arithmetic import combine, finish, identity, widen
+from samebits.kernels.arithmetic import add_pairs, combine, finish, identity, widen
 from samebits.kernels.launch import Kernel, block_for, blocks, vector_for
 from samebits.kernels.terms import assert_in_range
 from samebits.reference.order import Old, Reduce, Segments, accumulator, chunk_length
@@ -63,10 +63,7 @@ def fold(
 def _tree(acc: tl.tensor, ROWS: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
     """Each segment's lanes added in pairs, with the total in all of them."""
     if LANES > 1:
-        for level in tl.static_range(1, 6):
-            if LANES >> level > 0:
-                # A sum of two has one order, whatever the layout.
-                acc = tl.sum(tl.reshape(acc, (ROWS // LANES, LANES >> level, 2)), 2)
+        acc = add_pairs(acc, ROWS // LANES, LANES)
         acc = tl.reshape(tl.broadcast_to(acc, (ROWS // LANES, LANES)), (ROWS, 1))
     return acc
 

@@ -22,28 +22,20 @@ def _has_native_kernel(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
-def _multiply(name: str, a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+def _multiply(name: str, a: Tensor, b: Tensor, offsets: Tensor, *shape: int) -> Tensor:
     """`reference.product` or `reference.outer`. Only dtypes, shapes and the card's generation choose the path."""
-    code = backend.family("grouped", a) if a.dtype != torch.float64 and a.numel() and b.numel() else reference
-    whole_vectors = all(size % 8 == 0 for size in (*a.shape[1:], *b.shape[1:]))
-    if code is reference:
-        mechanism = "loop"
-    elif (
-        a.dtype == torch.bfloat16
-        and whole_vectors
-        and len(offsets) <= _MOST_NATIVE_GROUPS
-        and _has_native_kernel(a.device)
-    ):
-        mechanism, name = "native", f"native_{name}"
-    else:
-        mechanism = "tiles"
-    switch.count("grouped_mm", mechanism)
-    return cast(Tensor, getattr(code, name)(a, b, offsets.contiguous()))
+    if not (a.numel() and b.numel() and offsets.numel()):
+        return a.new_zeros(shape)
+    code = reference if a.dtype == torch.float64 else backend.family("grouped", a)
+    fits = len(offsets) <= _MOST_NATIVE_GROUPS and all(size % 8 == 0 for size in (*a.shape[1:], *b.shape[1:]))
+    native = code is not reference and a.dtype == torch.bfloat16 and fits and _has_native_kernel(a.device)
+    switch.count("grouped_mm", "native" if native else "tiles")
+    return cast(Tensor, getattr(code, f"native_{name}" if native else name)(a, b, offsets.contiguous()))
 
 
 @torch.library.custom_op("samebits::grouped_mm", mutates_args=())
 def _product(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
-    return _multiply("product", x, weight, offsets)
+    return _multiply("product", x, weight, offsets, x.size(0), weight.size(2))
 
 
 @_product.register_fake
@@ -53,7 +45,7 @@ def _(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
 
 @torch.library.custom_op("samebits::grouped_outer", mutates_args=())
 def _outer(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
-    return _multiply("outer", a, b, offsets)
+    return _multiply("outer", a, b, offsets, offsets.size(0), a.size(1), b.size(1))
 
 
 @_outer.register_fake

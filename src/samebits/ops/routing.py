@@ -45,7 +45,7 @@ def _(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("samebits::routing_map", mutates_args=())
 def _lay_out(weights: Tensor, experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    switch.count("routing_map", "compare")
+    switch.count("routing_map", "dense")
     return cast(tuple[Tensor, Tensor], backend.family("routing", weights).lay_out(weights, experts, count))
 
 

@@ -12,8 +12,8 @@ from samebits.reference.order import accumulator
 
 def empty(like: Tensor, channels_last: bool) -> Tensor:
     """A dense tensor of that shape, in either layout."""
-    batch, channels, time = like.shape
-    return like.new_empty(batch, time, channels).transpose(1, 2) if channels_last else like.new_empty(like.shape)
+    _, channels, time = like.shape
+    return like.new_empty_strided(like.shape, (channels * time, *((1, channels) if channels_last else (time, 1))))
 
 
 def _ages(cu_seqlens: Tensor | None, x: Tensor) -> Tensor:

@@ -1,5 +1,5 @@
 """The ops that reach our kernels while the switch is on. Each module holds a family's rows."""
 
-from samebits.mode.tables import coverage, sampling, sums
+from samebits.mode.tables import coverage, routing, sampling, sums
 
-TABLE = (*sums.ENTRIES, *coverage.ENTRIES, *sampling.ENTRIES)
+TABLE = (*sums.ENTRIES, *coverage.ENTRIES, *sampling.ENTRIES, *routing.ENTRIES)
