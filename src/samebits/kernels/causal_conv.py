@@ -215,7 +215,7 @@ def _causal_backward(
         # The gradients before the activation, for this run and for the later steps that it feeds.
         slopes = ()
         for s in tl.static_range(7 + WIDTH):
-            slope = grads[s]
+            slope = grads[s]  # type: ignore[var-annotated]
             if SILU:
                 z = _output(xs, factors, offset, starts, s, WIDTH)
                 gate = _sigmoid(z)
@@ -304,7 +304,7 @@ def _arranged(x: Tensor, channels_last: bool) -> Tensor:
 
 
 def _sizes(channels_last: bool, *tensors: Tensor) -> tuple[int, list[int]]:
-    """The elements in one load; and the channels, steps and each tensor's two other strides, as the kernels take them."""
+    """The elements in one load; and the channels, steps and each tensor's two other strides, for the kernels."""
     batch, channels, time = tensors[0].shape
     strides = [s for x in tensors for s in (x.stride(0) if batch > 1 else 0, x.stride(2 if channels_last else 1))]
     vector = vector_for(tensors[0], channels if channels_last else time, *strides)

@@ -35,7 +35,7 @@ def topk(input: Tensor, k: int, *_: Any) -> Served:
 def _top(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     short = is_short(scores, k)
     switch.count("topk", "passes" if short else "sort")
-    return (backend.family("routing", scores) if short else reference).top(scores, k)
+    return cast(tuple[Tensor, Tensor], (backend.family("routing", scores) if short else reference).top(scores, k))
 
 
 @_top.register_fake

@@ -110,7 +110,7 @@ _unpermute.register_autograd(_unpermute_backward, setup_context=_remember_rows)
 def _places_of(plan: TokenPlan) -> Tensor:
     if not isinstance(plan, TokenPlan):
         raise TypeError(f"plan must be a TokenPlan, not {type(plan).__name__}; pass TokenPlan(experts, num_experts)")
-    return plan._places
+    return cast(Tensor, plan._places)
 
 
 def permute_tokens(input: Tensor, plan: TokenPlan) -> Tensor:
