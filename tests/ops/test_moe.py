@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
 
-from samebits import ops
+from samebits import ops, reference
+from samebits.ops import backend
 from tests.cases.moe import gradients, multiply, permute, unpermute
-from tests.harness import assert_same_bits, overridden
+from tests.harness import assert_same_bits, counting, overridden
 from tests.paths import device  # noqa: F401
 
 # ruff: noqa: F811
@@ -89,15 +90,23 @@ def test_empty_groups_and_rows_past_the_end_get_zeros(device, transposed):
 
 
 def test_what_pytorchs_grouped_product_leaves_unwritten_is_cleared(device, monkeypatch):
-    from samebits.ops import backend
-
     x, offsets = torch.ones(5, 8, dtype=torch.bfloat16, device=device), torch.tensor([2, 2, 3], device=device)
-    if not hasattr(code := backend.family("grouped", x), "native_product"):
+    if backend.backend_for(x) is reference:
         pytest.skip("the reference never calls it")
-    shapes = iter([(5, 8), (3, 8, 8)])
-    monkeypatch.setattr("torch.nn.functional.grouped_mm", lambda *args, offs: x.new_ones(next(shapes)))
-    assert code.native_product(x, x.new_ones(3, 8, 8), offsets).sum(1).tolist() == [8, 8, 8, 0, 0]
-    assert code.native_outer(x, x, offsets).sum((1, 2)).tolist() == [64, 0, 64]
+    stock = torch.nn.functional.grouped_mm
+
+    def careless(a, b, offs):
+        out = stock(a, b, offs=offs)
+        out[1 if out.dim() == 3 else slice(3, None)] = nan
+        return out
+
+    monkeypatch.setattr("torch.nn.functional.grouped_mm", careless)
+    monkeypatch.setattr("samebits.ops.grouped._has_native_kernel", lambda device: True)
+    tensors = x.new_ones(()).expand(5, 16), x, x.new_ones(3, 16, 8).mT
+    with counting() as ran:
+        ours = gradients(lambda *args: ops.grouped_mm(*args, offsets), *tensors)
+    assert ran["grouped_mm/native"] == 3
+    assert all(map(torch.equal, ours, gradients(lambda *args: multiply(*args, offsets), *tensors)))
 
 
 def test_no_tokens(device):
