@@ -89,7 +89,7 @@ def lower_index_put(input: Tensor, indices: list[Tensor | None], values: Tensor,
     fills = len(given) == 1 and given[0].dtype == torch.bool and isinstance(values, Tensor) and values.numel() == 1
     if fills and values.is_cpu and not any(flags[:1]):
         return None  # PyTorch makes this a masked fill, which needs no sync
-    return lowering.index_put(input, indices, values, *flags)
+    return lowering.index_put(input, indices, values, *flags, in_kernel=True)
 
 
 def put_(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Served:

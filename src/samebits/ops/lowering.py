@@ -160,8 +160,10 @@ def put(target: Tensor, index: Tensor, source: Tensor, accumulate: bool = False)
 
 
 def index_put(
-    target: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False, unsafe: bool = False
-) -> Scatter | None:
+    target: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False, unsafe: bool = False,
+    *, in_kernel: bool = False,
+) -> Scatter | None:  # fmt: skip
+    """`in_kernel` says that no tracer is watching, so that one launch can stand for a dozen torch ops."""
     reduce: Reduce = "sum" if accumulate else "last"
     if isinstance(values, Tensor) and values.dim() == 0 and values.is_cpu and not target.is_cpu:
         # A fill, unlike a copy from the host, neither waits for the GPU nor breaks graph capture.
@@ -186,7 +188,12 @@ def index_put(
     outer, terms, width, size = prod(before), prod(picked), prod(after), prod(shape[d] for d in dims)
     if terms and not target.numel():
         return None
-    index = by_dim[dims[0]] if len(dims) == 1 else _flatten(by_dim, shape, size, picked)
+    if len(dims) == 1:
+        index = by_dim[dims[0]]
+    elif in_kernel and (code := backend.backend_for(target)) is not reference:
+        index = code.join_indices([*by_dim.values()], [shape[d] for d in dims], picked)
+    else:
+        index = _flatten(by_dim, shape, size)
     given = [index for index in indices if index is not None]
     rule = Rule(reduce, wrap=True, unique=len(given) == 1 and given[0].dtype not in INDEX_TYPES)
     region = (lambda tensor: tensor.permute(*dims, *rest)) if apart else None
@@ -224,17 +231,8 @@ def _broadcast(shapes: Sequence[Sequence[int]]) -> tuple[int, ...] | None:
     return tuple(result)
 
 
-def _flatten(by_dim: dict[int, Tensor], shape: Sequence[int], size: int, picked: Sequence[int]) -> Tensor:
+def _flatten(by_dim: dict[int, Tensor], shape: Sequence[int], size: int) -> Tensor:
     """One index for several dimensions. It is out of range wherever any of them is."""
-    first = next(iter(by_dim.values()))
-    if (
-        not torch.compiler.is_compiling()
-        and type(first) is Tensor
-        and (code := backend.backend_for(first)) is not reference
-    ):
-        # The torch ops below would keep the host busy for several times as long.
-        joined: Tensor = code.join_indices([*by_dim.values()], [shape[dim] for dim in by_dim], picked)
-        return joined
     flat, valid = None, None
     for dim, index in by_dim.items():
         if index.is_cpu and not torch.compiler.is_compiling():
