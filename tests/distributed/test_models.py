@@ -180,6 +180,14 @@ def test_join_sparse_unused_and_accumulated_gradients(pool):
     pool.check(_ddp_features, size=3)
 
 
+def _whole(sharded):
+    """On the CPU. `full_tensor` crashes PyTorch 2.11 when gloo carries a GPU's tensors."""
+    group = sharded.device_mesh.get_group(sharded.device_mesh.ndim - 1)
+    parts = [None] * group.size()
+    dist.all_gather_object(parts, sharded.to_local().cpu(), group)
+    return torch.cat(parts)
+
+
 def _sharded(group, device, shape):
     from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -197,7 +205,7 @@ def _sharded(group, device, shape):
             register(model)
         with counting() as ran:
             one_backward(model, (group.rank() + turn) % group.size())
-        found[ours, turn] = [weight.grad.full_tensor().cpu() for weight in model.parameters()]
+        found[ours, turn] = [_whole(weight.grad) for weight in model.parameters()]
     assert ran["all_reduce"] == 2 * (len(shape) - 1)
     assert ran["reduce_scatter_tensor"] == (2 if shape[-1] > 1 else 0)
     torch.testing.assert_close(found[True, 0], expected)
@@ -207,7 +215,7 @@ def _sharded(group, device, shape):
 
     norm = torch.cat([mean.flatten() for mean in expected]).double().norm()
     torch.testing.assert_close(clip_grad_norm_(model, 0.01).cpu(), norm.float())
-    torch.testing.assert_close(model[0].weight.grad.full_tensor().cpu(), expected[0] * 0.01 / (norm + 1e-6))
+    torch.testing.assert_close(_whole(model[0].weight.grad), expected[0] * 0.01 / (norm + 1e-6))
     assert_in_sync(model)
     if shape == (2, 2):
         model[0].weight.to_local().data.add_(group.rank() == 3)
