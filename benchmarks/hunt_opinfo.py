@@ -28,8 +28,9 @@ UNINITIALISED = {
 # Their integers are offsets or pivots, which are invalid once repeated, and which the kernels trust. hunt_extra.py has
 # large calls of those that add.
 NOT_ENLARGED = ("_segment_reduce", "_attention_forward", "lu_solve", "lu_unpack", "ldl_solve")
-# These kernels trust that the weights have as many channels as the input.
-FIXED_CHANNELS = ("native_batch_norm", "_batch_norm_with_update")
+# The first kernels trust that the weights have as many channels as the input. The last takes minutes on a large matrix.
+BATCH_ONLY = ("native_batch_norm", "_batch_norm_with_update", "matrix_exp")
+MOST_OUTPUTS = 512  # tensors, of which splitting a long axis makes millions
 LIKELY = re.compile("nn.functional|index|scatter|gather|put|take|cum|sparse|sample|median|value|mode|topk|hist|count")
 MOST_SAMPLES = 400
 TOO_SLOW_SECONDS = 0.25  # to probe
@@ -90,11 +91,15 @@ def variants(op, sample, elements, number):
 
     if op.full_name == "repeat_interleave":
         sample[1].pop("output_size", None)  # which the kernel would assert on
+    if "_attention_forward" in op.full_name and (ends := sample[1].get("cu_seqlens_k")) is not None:
+        # Keys that belong to no sequence get a gradient that nothing has written.
+        ends[-1] = sample[0][1].size(1)
+        sample[1]["max_seqlen_k"] = int(ends.diff().max())
 
     def probe_of(sample, output):
         return Probe(call, sample, backward=output is not None and output.differentiable)
 
-    if any(part in op.full_name for part in FIXED_CHANNELS):
+    if any(part in op.full_name for part in BATCH_ONLY):
         ways = [partial(along, lambda x: [0] if x.dim() > 1 else [])]
     else:
         ways = [] if any(part in op.full_name for part in NOT_ENLARGED) else list(plans(op.full_name, sample))
@@ -126,6 +131,8 @@ def attempt(call, sample):
     found = None
     with suppress(Exception):
         output = call(*copy)
+        if len(tensors_in(output)) > MOST_OUTPUTS:
+            return None
         found = Attempt(largest(output), False)
         outputs, leaves = ([x for x in tensors_in(each) if x.requires_grad] for each in (output, copy))
         torch.autograd.grad(outputs, leaves, [x.detach() for x in outputs], allow_unused=True)

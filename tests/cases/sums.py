@@ -122,6 +122,13 @@ def _(draw, accumulate):
     return aten.index_put_(draw.values(4, 5, 3), indices, draw.values(30, 20, 5), accumulate)
 
 
+@case("one value at many places", "index_put/fill")
+def _(draw):
+    x = draw.values(4, 9, 3)
+    x[:, draw.index(5, 2, size=12) - 6] = -2.5
+    return x
+
+
 @case("select rows", "index_select/rows", sample=True, expanded=False)
 @case("gather rows", "gather/rows", expanded=True)
 def _(draw, expanded):

@@ -63,7 +63,7 @@ REPLAYED = {
     "a sort of a part": lambda x: x[2:6].sort(stable=True)[0],
     "a fill in a view's dtype": lambda x: x.view(torch.int32).new_full((3,), 7),
     "a product into a view": product,
-    "two results": lambda x: (y := copy(x.new_empty(8), x[:]), y.view(2, 4)[1].clone()),
+    "two results": lambda x: (y := copy(x.new_empty(8), x[:]), None, y.view(2, 4)[1].clone()),
 }
 
 

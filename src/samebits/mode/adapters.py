@@ -15,7 +15,7 @@ from samebits.ops import backend, lowering, scans, sparse_product
 from samebits.ops.lowering import Scatter
 from samebits.ops.results import fits, resized, writable
 from samebits.ops.sparse_product import can_add, can_multiply
-from samebits.runtime.replay import Served
+from samebits.runtime.replay import Served, replayed
 
 Adapter = Callable[..., Served]
 Lower = Callable[..., Scatter | None]
@@ -84,12 +84,22 @@ def cumprod_(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Se
     return cumprod_out(input, dim, dtype=dtype, out=input)
 
 
-def lower_index_put(input: Tensor, indices: list[Tensor | None], values: Tensor, *flags: bool) -> Scatter | None:
+_scatter_by_indices = in_place(partial(lowering.index_put, in_kernel=True))
+# Detectors index with new lengths at every step.
+_replayed_scatter_by_indices = replayed(_scatter_by_indices, patience=4)
+
+
+def index_put_(input: Tensor, indices: list[Tensor | None], values: Tensor, *flags: bool) -> Served:
     given = [index for index in indices if index is not None]
-    fills = len(given) == 1 and given[0].dtype == torch.bool and isinstance(values, Tensor) and values.numel() == 1
-    if fills and values.is_cpu and not any(flags[:1]):
-        return None  # PyTorch makes this a masked fill, which needs no sync
-    return lowering.index_put(input, indices, values, *flags, in_kernel=True)
+    if len(given) == 1 and isinstance(values, Tensor) and values.is_cpu and values.numel() == 1 and not any(flags[:1]):
+        (index,) = given
+        if index.dtype == torch.bool:
+            return None  # PyTorch makes this a masked fill, which needs no sync
+        plain = (index.dtype, index.device, values.dtype, values.dim()) == (torch.int64, input.device, input.dtype, 0)
+        if plain and indices[-1] is index and len(indices) <= input.dim() and input.numel() and writable(input, index):
+            # Writes that meet are equal.
+            return input.index_fill_(len(indices) - 1, index.reshape(-1), values.item()), "fill"
+    return (_replayed_scatter_by_indices if input.is_cuda else _scatter_by_indices)(input, indices, values, *flags)
 
 
 def put_(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Served:

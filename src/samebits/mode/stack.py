@@ -15,6 +15,7 @@ from samebits.mode import (
     autotuning,
     environment,
     findings,
+    nvml,
     overrides,
     packages,
     precision_stack,
@@ -50,8 +51,15 @@ class _Before:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+        if switch.on:
+            _spare_matmuls()
         for restore in self.generators:
             restore()
+
+
+def _spare_matmuls() -> None:
+    if {gpu.capability[0] for gpu in nvml.driver().gpus} == {9}:
+        cublas.hide_hoppers_default()
 
 
 @dataclass(eq=False)
@@ -134,6 +142,7 @@ def _apply(settings: Settings) -> None:
         packages.install()
         if torch.backends.cuda.is_built():
             attention.install()
+            _spare_matmuls()
         if _watch is None:
             _watch = alerts.watch(_on_varying_op)
         switch.on = True

@@ -12,39 +12,33 @@ from samebits.ops.splat import splat
 from samebits.reference.grid_sample import MODES, PADDINGS, Sampling
 from samebits.reference.order import accumulator
 from samebits.reference.splat import slot_count
-from samebits.runtime.replay import Served, replayed
 
 # Up to these sizes one sort takes our quick path, and scratch memory is bounded.
 _MOST_POINTS = 1 << 22
 _MOST_SLOTS = (1 << 20) - 1
 
 
-def _splat(out: Tensor, grad: Tensor, grid: Tensor, size: tuple[int, ...], how: Sampling) -> Served:
+def _splat(out: Tensor, grad: Tensor, grid: Tensor, size: tuple[int, ...], how: Sampling) -> None:
     splat(out, grad, backend.family("grid_sample", out).locate(grid, size, how), size)
-    return out, "segment"
-
-
-# A dozen short launches. Replay holds on to all that a call allocates, so it gets one slab at a time.
-_replayed_splat = replayed(_splat)
 
 
 def _input_gradient(grad: Tensor, grid: Tensor, shape: torch.Size, how: Sampling) -> Tensor:
     """Images are independent, so slabs of them change no bits. One image's slabs of points are added in order."""
     (images, channels, points), size = grad.shape, tuple(shape[2:])
     result, pixels = grad.new_empty(shape), prod(size)
-    out, run = result.view(images, channels, pixels), _replayed_splat if grad.is_cuda else _splat
+    out = result.view(images, channels, pixels)
     # Every slab passes over the whole image, so a larger image gets larger slabs.
     most = max(_MOST_POINTS, pixels // 4) // (16 if how.mode == "cubic" else 1)
     step = max(min(most // points, _MOST_SLOTS // slot_count(1, size)), 1)
     slabs = [(out, grad, grid)] if step >= images else zip(*(x.split(step) for x in (out, grad, grid)), strict=True)
     for target, upstream, places in slabs:
         if points <= most:
-            run(target, upstream, places, size, how)
+            _splat(target, upstream, places, size, how)
             continue
         total = target.new_zeros(target.shape, dtype=accumulator(target.dtype))
         part = torch.empty_like(total)
         for first in range(0, points, most):
-            run(part, upstream[..., first : first + most], places[:, first : first + most], size, how)
+            _splat(part, upstream[..., first : first + most], places[:, first : first + most], size, how)
             total += part
         target.copy_(total)
     return result

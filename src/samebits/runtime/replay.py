@@ -67,7 +67,7 @@ class _Recipe(NamedTuple):
     """Steps on a list of tensors, which starts as the call's arguments and grows with what the steps make."""
 
     steps: list[_Step]
-    result: _Place | list[_Place]
+    result: _Place | list[_Place | None]
     label: str
 
 
@@ -161,6 +161,8 @@ class _Watcher(DispatchMode):
         self.steps.append(_launching(launch, places))
 
     def deliver(self, result: Any) -> Any:
+        if result is None:
+            return None
         at = self.find(result) if isinstance(result, Tensor) else None
         if at is None:
             self.complete = False
@@ -179,7 +181,7 @@ class _Watcher(DispatchMode):
         if served is None or not (self.complete and self.saw_ops):
             return None
         result = [*map(self.deliver, served[0])] if type(served[0]) is tuple else self.deliver(served[0])
-        return _Recipe(self.steps, result, served[1]) if self.complete else None
+        return _Recipe(self.steps, result, served[1]) if self.complete and result else None
 
 
 def _same_view(a: Tensor, b: Tensor) -> bool:
@@ -228,7 +230,9 @@ def replayed(fn: Callable[..., Served], patience: int = 1) -> Callable[..., Serv
             for step in recipe.steps:
                 step(tensors, stream)
             result = recipe.result
-            return result(tensors) if isinstance(result, _Place) else tuple(x(tensors) for x in result), recipe.label
+            return result(tensors) if isinstance(result, _Place) else tuple(
+                x and x(tensors) for x in result
+            ), recipe.label
         if recipe == patience and _watching.watcher is None:
             watcher = _watching.watcher = _Watcher(tensors)
             try:

@@ -13,15 +13,10 @@ def _torchvision(op: str, adapter: Callable[..., Any]) -> Override:
     return Override(op, f"torchvision::_{op}", adapter, patience=8)
 
 
-def _grid_sample(schema: str, adapter: Callable[..., Any]) -> Override:
-    # It replays the part that makes the input's gradient by itself, a slab at a time.
-    return Override("grid_sample_backward", schema, adapter, replay=False)
-
-
 ENTRIES = (
-    _grid_sample("grid_sampler_2d_backward", partial(grid_sample.backward, 2)),
-    _grid_sample("grid_sampler_3d_backward", partial(grid_sample.backward, 3)),
-    _grid_sample("cudnn_grid_sampler_backward", grid_sample.cudnn_backward)._replace(on_cpu="never"),
+    Override("grid_sample_backward", "grid_sampler_2d_backward", partial(grid_sample.backward, 2)),
+    Override("grid_sample_backward", "grid_sampler_3d_backward", partial(grid_sample.backward, 3)),
+    Override("grid_sample_backward", "cudnn_grid_sampler_backward", grid_sample.cudnn_backward, on_cpu="never"),
     _torchvision("roi_align_backward", roi.align_backward),
     _torchvision("roi_pool_backward", roi.pool_backward),
     _torchvision("ps_roi_align_backward", roi.ps_align_backward),

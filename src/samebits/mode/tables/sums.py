@@ -23,7 +23,7 @@ ENTRIES = (
     *_forms("scatter", lowering.scatter, ".reduce", ".reduce_out"),
     *_forms("scatter_add", lowering.scatter_add),
     *_forms("scatter_reduce", lowering.scatter_reduce, ".two", ".two_out"),
-    Override("index_put", "_index_put_impl_", adapters.in_place(adapters.lower_index_put)),
+    Override("index_put", "_index_put_impl_", adapters.index_put_, replay=False),
     Override("put", "put_", adapters.put_, on_cpu="always"),
     Override("index_select", "index_select", adapters.index_select, replay=False),
     Override("gather", "gather", adapters.gather, replay=False),
