@@ -22,6 +22,7 @@ from samebits.ops.indexing import (
     scatter_reduce_,
 )
 from samebits.ops.planning import IndexPlan
+from samebits.ops.recurrent import gated_delta_rule, mamba2_scan
 from samebits.ops.sparse import addmm, addmv, mm, mv, to_dense
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "addmm",
     "addmv",
     "embedding",
+    "gated_delta_rule",
     "gather",
     "index_add",
     "index_add_",
@@ -39,6 +41,7 @@ __all__ = [
     "index_reduce",
     "index_reduce_",
     "index_select",
+    "mamba2_scan",
     "mm",
     "mv",
     "put",
