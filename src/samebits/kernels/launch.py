@@ -3,6 +3,7 @@
 import inspect
 import struct
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -32,6 +33,10 @@ class Kernel:
         self.jit = triton.jit(fn, do_not_specialize=sizes)
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
+    def compiling(self) -> AbstractContextManager[None]:
+        """Surrounds each launch that may compile."""
+        return nullcontext()
+
     def __call__(self, programs: int, warps: int, *args: Any) -> None:
         device = args[0].get_device()
         if device >= 0 and device != current_device():
@@ -42,7 +47,8 @@ class Kernel:
         compiled = self._compiled.get(key)
         if compiled is None:
             note_launch(tensors, None)
-            compiled = self.jit[(programs,)](*args, num_warps=warps, **OPTIONS)
+            with self.compiling():
+                compiled = self.jit[(programs,)](*args, num_warps=warps, **OPTIONS)
             if _DIRECT and device >= 0 and 0 not in addresses:
                 self._compiled[key] = _entry(compiled)
             return None

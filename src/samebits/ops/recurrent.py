@@ -14,8 +14,6 @@ from samebits.reference.recurrent import Operands, Options, state_shape
 from samebits.runtime import switch
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-# A kernel holds whole rows of a state in registers.
-_WIDEST_KEY = 256
 # Head sizes are padded to a multiple of this, so that every row starts on 16 bytes.
 _ALIGNMENT = 8
 
@@ -122,7 +120,7 @@ def _run(x: Operands, cu_seqlens: Tensor | None, options: Options) -> tuple[Tens
 
 
 def _family(x: Operands) -> Any:
-    if x.v.dtype == torch.float64 or x.k.size(3) > _WIDEST_KEY or x.v.numel() == 0:
+    if x.v.dtype == torch.float64 or x.k.size(3) > reference.WIDEST_KEY or x.v.numel() == 0:
         return reference
     return backend.family("recurrent", x.v)
 

@@ -22,6 +22,8 @@ from samebits.runtime.autograd import recording_gradients
 
 CHUNK = 64
 NORM_EPSILON = 1e-6
+# The kernels hold whole rows of a state in registers, and leave wider keys to this module.
+WIDEST_KEY = 256
 
 # Its exponential is 0 even in float64. Raising lower log decays to it keeps -inf out of the differences.
 _LEAST_LOG_DECAY = -750.0
