@@ -44,6 +44,8 @@ def hazards(compiled):
         "compare-and-swap": "atomic_cas" in ttir or re.search(r"\batom\.\S*cas", ptx),
         "fused multiply-add": re.search(r"\bfma\.", ptx),
         "flush to zero": ".ftz" in ptx,
+        "wgmma": "wgmma" in ptx,  # see `ProductKernel`
+        "TF32": ".tf32" in ptx,
         "approximate division": re.search(r"div\.(full|approx)", ptx),
     }
     return [name for name, match in found.items() if match]
@@ -73,9 +75,12 @@ def _control(out, src):
 if __name__ == "__main__":
     arch, seen, report = int(sys.argv[1]), launches(sys.argv[2:]), {}
     for kernel, _, warps, *args in seen:
-        compiled = compile_launch(kernel.jit, args, kernel.tensors, kernel.variables, warps, arch)
+        with kernel.compiling():
+            compiled = compile_launch(kernel.jit, args, kernel.tensors, kernel.variables, warps, arch)
         # CUDA's logarithm is made of inexact instructions, and we promise its bits on one device only.
         allowed = INEXACT if any(isinstance(arg, str) and arg == "log_sum" for arg in args) else ()
+        if kernel.jit.module.startswith("samebits.kernels.recurrent"):  # as are exponentials and matrix products
+            allowed = INEXACT
         report.setdefault(compiled.name, []).extend(found for found in hazards(compiled) if found not in allowed)
     floats = torch.zeros(1)
     report["_control"] = hazards(compile_launch(_control, [floats, floats], 2, 2, 1, arch))

@@ -23,10 +23,10 @@ class Tuning(NamedTuple):
 HALF_CHUNK, FLOAT_CHUNK = 64, 32
 INVERSES = Tuning(4)
 STATES = Tuning(4, 64, 3)
-OUTPUTS = Tuning(4, 64, 1)
+OUTPUTS = Tuning(4, 64, 2)
 STATE_GRADIENTS = Tuning(4, 64, 2)
-PAIR_GRADIENTS = Tuning(4, 64, 1)
-KEY_GRADIENTS = Tuning(4, 64, 2)
+PAIR_GRADIENTS = Tuning(4, 64, 2)
+KEY_GRADIENTS = Tuning(4, 64, 3)
 KEY_COLUMNS = 64
 # The most heads of a group that one program sums dQ and dK over.
 PART_HEADS = 8

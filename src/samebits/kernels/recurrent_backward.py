@@ -63,20 +63,20 @@ def chunk_state_gradients(
     for done in tl.range(chunks, num_stages=STAGES):
         chunk = chunks - 1 - done
         cell, first, count = (slot + chunk) * heads + head, start + chunk * CHUNK, length - chunk * CHUNK
-        q_tiles = load_key_blocks(q, elements(q_stride8), first, count, group, keys, CHUNK, KEYS)
-        k_tiles = load_key_blocks(k, elements(k_stride8), first, count, group, keys, CHUNK, KEYS)
-        upstream = tl.trans(load_tokens(d_out, elements(out_stride8), first, count, head, values, column, CHUNK, TILE))
         keep_state(d_states + cell * (VALUES * KEYS) + in_states, d_state, CHUNK)
+        upstream = tl.trans(load_tokens(d_out, elements(out_stride8), first, count, head, values, column, CHUNK, TILE))
+        k_tiles = load_key_blocks(k, elements(k_stride8), first, count, group, keys, CHUNK, KEYS)
         d_update = read_state(d_state, k_tiles) * factor(factors, cell, UNTIL_END, CHUNK)[None, :]
         d_update = product(upstream, tl.load(square(scores, cell, CHUNK)), d_update)
-        since_start = factor(factors, cell, SINCE_START, CHUNK)[None, :]
-        d_read = upstream.to(tl.float32) * (since_start * scale)
-        d_state = write_state(d_state, chunk_decay(factors, cell, CHUNK), d_read, q_tiles)
+        decay = chunk_decay(factors, cell, CHUNK)
         if inverses is not None:
             d_update = product(d_update, tl.load(square(inverses, cell, CHUNK)))
-            d_read = d_update * (-since_start * factor(factors, cell, WEIGHT, CHUNK)[None, :])
-            d_state = write_state(d_state, 1.0, d_read, k_tiles)
+            erased = -factor(factors, cell, SINCE_START, CHUNK) * factor(factors, cell, WEIGHT, CHUNK)
+            d_state = write_state(d_state, decay, d_update * erased[None, :], k_tiles)
         tl.store(d_written + cell * (CHUNK * VALUES) + in_written, d_update)
+        d_read = upstream.to(tl.float32) * (factor(factors, cell, SINCE_START, CHUNK) * scale)[None, :]
+        q_tiles = load_key_blocks(q, elements(q_stride8), first, count, group, keys, CHUNK, KEYS)
+        d_state = write_state(d_state, decay if inverses is None else 1.0, d_read, q_tiles)
     if d_initial is not None:
         store_state(d_initial, d_state, index, keys, values, column, TILE, CHUNK, inverses is not None)
 
@@ -182,17 +182,18 @@ def chunk_key_gradients(
         read = product(upstream, state) * (since_start * scale)[:, None]
         d_total, d_weight = tl.sum(read * q_tile.to(tl.float32), 1), tl.zeros((CHUNK,), tl.float32)
         d_q += read
-        kept = product(tl.load(updates + in_updates), d_state) * factor(factors, cell, UNTIL_END, CHUNK)[:, None]
-        tl.store(terms + UNTIL_END * CHUNK + row, tl.sum(kept * k_tile.to(tl.float32), 1))
-        d_k += kept
         if d_kk is not None:
             weight = factor(factors, cell, WEIGHT, CHUNK)
             erased = product(tl.load(d_written + in_updates), state) * -since_start[:, None]
             d_weight = tl.sum(erased * k_tile.to(tl.float32), 1)
             d_total += d_weight * weight
             d_k += erased * weight[:, None]
+        kept = product(tl.load(updates + in_updates), d_state) * factor(factors, cell, UNTIL_END, CHUNK)[:, None]
+        d_until_end = tl.sum(kept * k_tile.to(tl.float32), 1)
+        d_k += kept
         carried = tl.sum(state.to(tl.float32) * d_state.to(tl.float32))
         tl.store(terms + SINCE_START * CHUNK + row, d_total + tl.where(row == CHUNK - 1, carried * since_start, 0.0))
+        tl.store(terms + UNTIL_END * CHUNK + row, d_until_end)
         tl.store(terms + WEIGHT * CHUNK + row, d_weight)
 
     first += part * tokens

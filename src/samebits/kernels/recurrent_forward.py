@@ -77,18 +77,19 @@ def chunk_states(
     chunks = tl.cdiv(length, CHUNK)
     for chunk in tl.range(chunks, num_stages=STAGES):
         cell, first, count = (slot + chunk) * heads + head, start + chunk * CHUNK, length - chunk * CHUNK
-        k_tiles = load_key_blocks(k, elements(k_stride8), first, count, group, keys, CHUNK, KEYS)
-        v_tile = load_tokens(v, elements(v_stride8), first, count, head, values, column, CHUNK, TILE)
+        # A store has barriers, so one between a load and its last product would pin the tile in registers.
         keep_state(states + cell * (VALUES * KEYS) + in_states, state, CHUNK)
+        v_tile = load_tokens(v, elements(v_stride8), first, count, head, values, column, CHUNK, TILE)
         update = tl.trans(v_tile).to(tl.float32)
+        k_tiles = load_key_blocks(k, elements(k_stride8), first, count, group, keys, CHUNK, KEYS)
         if inverses is not None:
             update -= read_state(state, k_tiles) * factor(factors, cell, SINCE_START, CHUNK)[None, :]
         update *= factor(factors, cell, WEIGHT, CHUNK)[None, :]
         if inverses is not None:
             update = product(update, tl.trans(tl.load(square(inverses, cell, CHUNK))))
+        lasting = update * factor(factors, cell, UNTIL_END, CHUNK)[None, :]
+        state = write_state(state, chunk_decay(factors, cell, CHUNK), lasting, k_tiles)
         tl.store(updates + cell * (CHUNK * VALUES) + in_updates, update)
-        update *= factor(factors, cell, UNTIL_END, CHUNK)[None, :]
-        state = write_state(state, chunk_decay(factors, cell, CHUNK), update, k_tiles)
     store_state(final, state, index, keys, values, column, TILE, CHUNK, inverses is not None)
 
     # A recording digests all that an op returns, so none of it may be left unwritten.

@@ -92,7 +92,7 @@ def chunk_gate_gradients(
     heads: tl.int64, entries: tl.int64, low: tl.int64, high: tl.int64,
     CHUNK: tl.constexpr, HEADS: tl.constexpr, SOFTPLUS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Adds up `sums` (see `recurrent_backward.py`). `by_slot` gets each slot's share of dA, dD and the bias's gradient."""
+    """Adds up `sums` (see `recurrent_backward.py`). `by_slot` gets each slot's share of dA, dD and d(bias)."""
     blocks = tl.cdiv(heads, HEADS).to(tl.int32)
     slot, block = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
     first, count = tl.load(spans + 2 * slot), tl.load(spans + 2 * slot + 1)
@@ -107,7 +107,8 @@ def chunk_gate_gradients(
         d_until_end += _load_wide(sums + (3 * entry + UNTIL_END) * CHUNK, filled)
         d_weight += _load_wide(sums + (3 * entry + WEIGHT) * CHUNK, filled)
     # A token's decay is in G from that token on, and in G[-1] - G before it.
-    d_g = tl.cumsum(d_total, 1, reverse=True) + (tl.cumsum(d_until_end, 1) - d_until_end)
+    change = d_until_end - d_total
+    d_g = tl.sum(d_total, 1)[:, None] + (tl.cumsum(change, 1) - change)
 
     g = _load_wide(gate + at, mask)
     if A is None:

@@ -1,5 +1,6 @@
 """The gated delta rule and Mamba-2's scan. Both are the chunked recurrence of `reference/recurrent.py`."""
 
+from functools import cache
 from typing import Any, NoReturn
 
 import torch
@@ -122,7 +123,12 @@ def _run(x: Operands, cu_seqlens: Tensor | None, options: Options) -> tuple[Tens
 def _family(x: Operands) -> Any:
     if x.v.dtype == torch.float64 or x.k.size(3) > reference.WIDEST_KEY or x.v.numel() == 0:
         return reference
-    return backend.family("recurrent", x.v)
+    return reference if x.v.is_cuda and _before_ampere(x.v.device) else backend.family("recurrent", x.v)
+
+
+@cache
+def _before_ampere(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) < (8, 0)
 
 
 def _name(x: Operands) -> str:

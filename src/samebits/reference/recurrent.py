@@ -162,7 +162,7 @@ def backward(
         if x.initial is not None and d_final is not None:
             grads["initial"].copy_(d_final)
         return list(grads.values())
-    with recording_gradients():
+    with recording_gradients(), torch.autocast(x.v.device.type, enabled=False):
         out, final = _each_alone(x._replace(**given), cu_seqlens, options)
         upstream = d_out, torch.zeros_like(final) if d_final is None else d_final
         found = torch.autograd.grad((out, final), list(given.values()), upstream)
