@@ -67,6 +67,10 @@ class _Sizes:
         stages = tuning.stages if self.keys <= PIPELINED_KEYS else 1
         return self.chunk, self.keys, self.values, min(tuning.tile, self.chunk), stages
 
+    def warps(self, tuning: Tuning) -> int:
+        """Without tensor cores each thread has more to hold, and the compiler more to unroll."""
+        return tuning.warps * (2 if self.chunk == FLOAT_CHUNK else 1)
+
     def value_tiles(self, tuning: Tuning) -> int:
         return self.values // min(tuning.tile, self.chunk)
 
@@ -149,17 +153,17 @@ def forward(x: Operands, cu_seqlens: Tensor | None, options: Options) -> list[Te
     inverses = kept.inverses if x.A is None else None
     if inverses is not None:
         chunk_inverses(
-            n.cells, INVERSES.warps, k, spans, totals, factors, inverses,
+            n.cells, n.warps(INVERSES), k, spans, totals, factors, inverses,
             *n.common[:3], k_stride, n.chunk, n.keys, n.chunk.bit_length() - 1,
         )  # fmt: skip
     final = v.new_empty(state_shape(x, cu_seqlens), dtype=torch.float32)
     chunk_states(
-        n.scans(STATES), STATES.warps, k, v, bounds, factors, inverses, _optional(x.initial, torch.float32),
+        n.scans(STATES), n.warps(STATES), k, v, bounds, factors, inverses, _optional(x.initial, torch.float32),
         states, updates, final, *n.common, k_stride, v_stride, *n.constants(STATES),
     )  # fmt: skip
     out = v.new_empty(v.shape)
     chunk_outputs(
-        n.cells, OUTPUTS.warps, q, k, v, _optional(x.D), spans, totals, factors, states, updates, scores, out,
+        n.cells, n.warps(OUTPUTS), q, k, v, _optional(x.D), spans, totals, factors, states, updates, scores, out,
         *n.common, q_stride, k_stride, v_stride, float_bits(options.scale), *n.constants(OUTPUTS),
     )  # fmt: skip
     return [out, final, *kept]
@@ -178,7 +182,7 @@ def backward(
     d_states, d_written = torch.empty_like(states), torch.empty_like(updates)
     d_initial = None if x.initial is None else factors.new_empty(x.initial.shape)
     chunk_state_gradients(
-        n.scans(STATE_GRADIENTS), STATE_GRADIENTS.warps, q, k, d_out, _bounds(x, cu_seqlens, n), factors, scores,
+        n.scans(STATE_GRADIENTS), n.warps(STATE_GRADIENTS), q, k, d_out, _bounds(x, cu_seqlens, n), factors, scores,
         inverses, _optional(d_final), d_states, d_written, d_initial,
         *n.common, q_stride, k_stride, out_stride, scale, *n.constants(STATE_GRADIENTS),
     )  # fmt: skip
@@ -189,7 +193,7 @@ def backward(
     d_qk, d_kk = torch.empty_like(scores), None if inverses is None else torch.empty_like(scores)
     sums, d_v = factors.new_empty(n.cells, entries, 3, n.chunk), v.new_empty(v.shape)
     chunk_pair_gradients(
-        n.cells, PAIR_GRADIENTS.warps, k, v, _optional(x.D), d_out, spans, totals, factors, scores, updates, d_written,
+        n.cells, n.warps(PAIR_GRADIENTS), k, v, _optional(x.D), d_out, spans, totals, factors, scores, updates, d_written,
         d_qk, d_kk, sums, d_v,
         *n.common, k_stride, v_stride, out_stride, entries, scale, *n.constants(PAIR_GRADIENTS),
     )  # fmt: skip
@@ -197,7 +201,7 @@ def backward(
     d_q, d_k = q.new_empty(q.shape), k.new_empty(k.shape)
     q_parts, k_parts = (d_q, d_k) if parts == 1 else factors.new_empty(2, parts, *k.shape)
     chunk_key_gradients(
-        n.slots * n.groups * parts * key_tiles, KEY_GRADIENTS.warps, q, k, d_out, spans, factors, states, updates,
+        n.slots * n.groups * parts * key_tiles, n.warps(KEY_GRADIENTS), q, k, d_out, spans, factors, states, updates,
         d_states, d_written, d_qk, d_kk, sums, q_parts, k_parts,
         *n.common, q_stride, k_stride, out_stride, key_tiles, parts, n.tokens, scale,
         *n.constants(KEY_GRADIENTS), columns,
