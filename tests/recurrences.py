@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 from samebits import ops
+from tests.harness import assert_same_bits, counting
 
 PER_TOKEN = ("q", "k", "v", "g", "beta", "x", "dt", "B", "C")
 
@@ -103,3 +104,48 @@ def errors(actual, expected):
         name: float((actual[name].double() - x).abs().max() / x.abs().max().clamp(min=1e-30)) if x.numel() else 0.0
         for name, x in expected.items()
     }
+
+
+# Products round their operands to a half type several times in a row. TF32 would miss float32's bound 100 times over.
+_BOUNDS = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}
+
+
+def assert_accurate(given, upstream):
+    like = given["v" if "v" in given else "x"]
+    with counting() as ran:
+        actual = evaluate(ours, given, upstream)
+    assert ran["gated_delta_rule/backward"] + ran["mamba2_scan/backward"] == 1
+    assert (actual["out"].dtype, actual["final"].dtype) == (like.dtype, torch.promote_types(like.dtype, torch.float32))
+    found = errors(actual, exact(given, upstream))
+    assert all(error < _BOUNDS[like.dtype] for error in found.values()), found
+
+
+def assert_packed_as_alone(given, upstream):
+    """Results and gradients. Those of A, D and dt_bias are sums over all sequences, and have no match."""
+    packed, (d_out, d_final) = evaluate(ours, given, upstream), upstream
+    for at, (start, end) in enumerate(pairwise(given["cu_seqlens"].tolist())):
+        tokens, state = (slice(None), slice(start, end)), slice(at, at + 1)
+        where = dict.fromkeys((*PER_TOKEN, "out"), tokens) | {"initial_state": state, "final": state}
+        alone = {name: x[where[name]] if name in where else x for name, x in given.items() if name != "cu_seqlens"}
+        for name, x in evaluate(ours, alone, (d_out[tokens], d_final[state])).items():
+            if name in where:
+                assert_same_bits(packed[name][where[name]], x)
+
+
+def strided(given):
+    """With the three large operands as slices of one projection, as models have them."""
+    names = [name for name in given if name in "qkvxBC"]
+    joined = torch.cat([given[name].flatten(2) for name in names], 2)
+    parts = joined.split([given[name].shape[2:].numel() for name in names], 2)
+    return given | {name: part.view_as(given[name]) for name, part in zip(names, parts, strict=True)}
+
+
+def with_resets(given):
+    """Some early tokens wipe out the state."""
+    if "g" in given:
+        g = given["g"].clone()
+        g[:, 3:20:2], g[:, 8] = -1e30, -torch.inf
+        return given | {"g": g}
+    dt, x = given["dt"].clone(), given["x"].clone()
+    dt[:, 3:20:2], x[:, 3:20:2] = 1e4, 0
+    return given | {"dt": dt, "x": x}

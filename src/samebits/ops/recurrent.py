@@ -72,7 +72,12 @@ def mamba2_scan(
 
 def _checked(x: Operands, cu_seqlens: Tensor | None, first_names: tuple[str, str, str, str]) -> Operands:
     """The operands, after autocast, which treats the first three as it does those of a matrix product."""
-    names, device = (*first_names, "beta", "A", "D", "dt_bias", "initial_state"), x.v.device
+    names = (*first_names, "beta", "A", "D", "dt_bias", "initial_state")
+    optional = ("A" if first_names[0] == "q" else "beta", *names[6:])
+    for name, given in (*zip(names, x, strict=True), ("cu_seqlens", cu_seqlens)):
+        if not (isinstance(given, Tensor) or (given is None and name in (*optional, "cu_seqlens"))):
+            raise TypeError(f"{name} must be a tensor, got {type(given).__name__}")
+    device = x.v.device
     for name, part in zip(names, x, strict=True):
         if part is not None and part.dtype not in _DTYPES:
             raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {part.dtype}")
