@@ -193,8 +193,8 @@ def backward(
     d_qk, d_kk = torch.empty_like(scores), None if inverses is None else torch.empty_like(scores)
     sums, d_v = factors.new_empty(n.cells, entries, 3, n.chunk), v.new_empty(v.shape)
     chunk_pair_gradients(
-        n.cells, n.warps(PAIR_GRADIENTS), k, v, _optional(x.D), d_out, spans, totals, factors, scores, updates, d_written,
-        d_qk, d_kk, sums, d_v,
+        n.cells, n.warps(PAIR_GRADIENTS), k, v, _optional(x.D), d_out, spans, totals, factors, scores,
+        updates, d_written, d_qk, d_kk, sums, d_v,
         *n.common, k_stride, v_stride, out_stride, entries, scale, *n.constants(PAIR_GRADIENTS),
     )  # fmt: skip
 

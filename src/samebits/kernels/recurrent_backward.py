@@ -26,20 +26,20 @@ from samebits.kernels.recurrent_tiles import (
     chunk_decay,
     decays_between,
     elements,
+    factor,
+    grid,
     keep_state,
     load_key_blocks,
     load_state,
-    read_state,
-    store_state,
-    write_state,
-    factor,
-    grid,
     load_tokens,
     lower,
     product,
+    read_state,
     sequence_of,
     square,
+    store_state,
     token_tile,
+    write_state,
 )
 
 
@@ -131,9 +131,7 @@ def chunk_pair_gradients(
 
 
 @triton.jit
-def _over_heads(
-    buffer: tl.tensor, cell: tl.tensor, begin: tl.tensor, end: tl.tensor, CHUNK: tl.constexpr
-) -> tl.tensor:
+def _over_heads(buffer: tl.tensor, cell: tl.tensor, begin: tl.tensor, end: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
     total = tl.zeros((CHUNK, CHUNK), tl.float32)
     for member in range(begin, end):
         total += tl.load(square(buffer, cell + member, CHUNK)).to(tl.float32)

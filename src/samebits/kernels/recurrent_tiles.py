@@ -201,9 +201,7 @@ def read_state(state: tl.tuple, k: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def write_state(
-    state: tl.tuple, decay: tl.tensor, rows: tl.tensor, k: tl.tuple
-) -> tuple[tl.tensor, ...]:
+def write_state(state: tl.tuple, decay: tl.tensor, rows: tl.tensor, k: tl.tuple) -> tuple[tl.tensor, ...]:
     """decay Sᵀ + rows K."""
     written = ()
     for block in tl.static_range(len(state)):

@@ -114,14 +114,14 @@ def _checked(x: Operands, cu_seqlens: Tensor | None, first_names: tuple[str, str
 def _run(x: Operands, cu_seqlens: Tensor | None, options: Options) -> tuple[Tensor, Tensor]:
     more_keys, more_values = -x.k.size(3) % _ALIGNMENT, -x.v.size(3) % _ALIGNMENT
     if not (more_keys or more_values):
-        out, final, *_ = _forward(*x, cu_seqlens, *options)
+        out, final = _Recurrence.apply(*x, cu_seqlens, *options)
         return out, final
     rows, columns = state_shape(x, cu_seqlens)[2:]
     q, k = functional.pad(x.q, (0, more_keys)), functional.pad(x.k, (0, more_keys))
     v = functional.pad(x.v, (0, more_values))
     more = (0, -columns % _ALIGNMENT, 0, -rows % _ALIGNMENT)
     initial = None if x.initial is None else functional.pad(x.initial, more)
-    out, final, *_ = _forward(q, k, v, *x[3:8], initial, cu_seqlens, *options)
+    out, final = _Recurrence.apply(q, k, v, *x[3:8], initial, cu_seqlens, *options)
     return out[..., : x.v.size(3)].contiguous(), final[..., :rows, :columns].contiguous()
 
 
@@ -178,23 +178,28 @@ def _(*args: Any) -> list[Tensor]:
     return [part.new_empty(part.shape) for part in args[:9] if part is not None]
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.options = inputs[10:]
-    ctx.save_for_backward(*inputs[:10], *output[2:])
-    ctx.mark_non_differentiable(*output[2:])
-    ctx.set_materialize_grads(False)
+class _Recurrence(torch.autograd.Function):
+    """A formula registered on the op would cost the host more, since it would track all that is kept."""
 
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
+        out, final, *kept = _forward(*args)
+        ctx.options = args[10:]
+        ctx.save_for_backward(*args[:10], *kept)
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)
+        return out, final
 
-def _differentiate(ctx: Any, upstream: list[Tensor | None]) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
-    d_out = torch.zeros_like(saved[2]) if upstream[0] is None else upstream[0]
-    grads = iter(_backward(*saved[:10], *ctx.options, list(saved[10:]), d_out, upstream[1]))
-    return *(None if part is None else next(grads) for part in saved[:9]), *[None] * (1 + len(ctx.options))
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_final: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        d_out = torch.zeros_like(saved[2]) if d_out is None else d_out
+        grads = iter(_backward(*saved[:10], *ctx.options, list(saved[10:]), d_out, d_final))
+        return *(None if part is None else next(grads) for part in saved[:9]), *[None] * (1 + len(ctx.options))
 
 
 def _refuse(*_: Any) -> NoReturn:
     raise UnsupportedError("gated_delta_rule and mamba2_scan have no second derivative; detach their gradients")
 
 
-_forward.register_autograd(_differentiate, setup_context=_keep)
 _backward.register_autograd(_refuse)

@@ -61,7 +61,7 @@ def _in_chunks(x: Tensor, heads: int, dtype: torch.dtype) -> Tensor:
     """[batch, time, groups, width] as [batch, heads, chunks, CHUNK, width]. Tokens of zeros leave a state alone."""
     x = functional.pad(x.to(dtype), (0, 0, 0, 0, 0, -x.size(1) % CHUNK)).transpose(1, 2)
     x = x.unsqueeze(2).expand(-1, -1, heads // x.size(1), -1, -1).flatten(1, 2)
-    return x.contiguous().unflatten(2, (-1, CHUNK))
+    return x.contiguous().view(x.size(0), heads, -1, CHUNK, x.size(3))
 
 
 def _gates(x: Operands, options: Options, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
