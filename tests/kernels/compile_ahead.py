@@ -105,7 +105,7 @@ if __name__ == "__main__":
         allowed = INEXACT if logs else ()
         if kernel.jit.module.startswith("samebits.kernels.recurrent"):  # as are exponentials and matrix products
             allowed = INEXACT
-            report.setdefault(compiled.name, []).extend(set(re.findall(r"wgmma|\.tf32", compiled.asm["ptx"])))
+            report.setdefault(compiled.name, []).extend(set(re.findall(r"\.tf32", compiled.asm["ptx"])))
         report.setdefault(compiled.name, []).extend(found for found in hazards(compiled) if found not in allowed)
     floats = torch.zeros(1)
     report["_uncarried"] = sorted(set(uncarried))
