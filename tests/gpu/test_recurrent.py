@@ -74,15 +74,15 @@ def test_packed_as_alone(op):
 def test_repeats(op):
     given, upstream = like_a_model(op, [3000, 77, 5000])
 
-    def call():
+    def call(given, upstream):
         return evaluate(ours, given, upstream)
 
-    def control():
-        terms = call()["out"].flatten().float()
+    def control(*args):
+        terms = call(*args)["out"].flatten().float()
         return terms.new_zeros(3).index_add(0, torch.arange(len(terms), device="cuda") % 3, terms)
 
-    assert samebits.probe(control, runs=10, busy=True, cpu_control=False).distinct > 1
-    assert samebits.probe(call, runs=50, busy=True, cpu_control=False).distinct == 1
+    assert samebits.probe(control, given, upstream, runs=10, busy=True, cpu_control=False).distinct > 1
+    assert samebits.probe(call, given, upstream, runs=50, busy=True, cpu_control=False).distinct == 1
 
 
 @each_op
