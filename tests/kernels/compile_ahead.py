@@ -102,10 +102,14 @@ if __name__ == "__main__":
     arch, seen, report = int(sys.argv[1]), launches(sys.argv[2:]), {}
     note_uncarried(uncarried := [])
     for kernel, _, warps, *args in seen:
-        compiled = compile_launch(kernel.jit, args, kernel.tensors, kernel.variables, warps, arch)
+        with kernel.compiling():
+            compiled = compile_launch(kernel.jit, args, kernel.tensors, kernel.variables, warps, arch)
         # CUDA's logarithm is made of inexact instructions, and we promise its bits on one device only.
         logs = compiled.name in ON_ONE_DEVICE or any(isinstance(arg, str) and arg == "log_sum" for arg in args)
         allowed = INEXACT if logs else ()
+        if kernel.jit.module.startswith("samebits.kernels.recurrent"):  # as are exponentials and matrix products
+            allowed = INEXACT
+            report.setdefault(compiled.name, []).extend(set(re.findall(r"\.tf32", compiled.asm["ptx"])))
         report.setdefault(compiled.name, []).extend(found for found in hazards(compiled) if found not in allowed)
     floats = torch.zeros(1)
     report["_uncarried"] = sorted(set(uncarried))

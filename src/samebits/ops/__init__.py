@@ -24,6 +24,7 @@ from samebits.ops.indexing import (
     scatter_reduce_,
 )
 from samebits.ops.planning import IndexPlan
+from samebits.ops.recurrent import gated_delta_rule, mamba2_scan
 from samebits.ops.routing import router_topk, routing_map
 from samebits.ops.sparse import addmm, addmv, mm, mv, to_dense
 from samebits.ops.tokens import TokenPlan, permute_tokens, unpermute_tokens
@@ -35,6 +36,7 @@ __all__ = [
     "addmv",
     "causal_conv1d",
     "embedding",
+    "gated_delta_rule",
     "gather",
     "grouped_mm",
     "index_add",
@@ -46,6 +48,7 @@ __all__ = [
     "index_reduce",
     "index_reduce_",
     "index_select",
+    "mamba2_scan",
     "mm",
     "mv",
     "permute_tokens",
