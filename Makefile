@@ -18,7 +18,6 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 gpu: $(READY)
-	$(BIN)/python -m pip install --quiet transformers
 	PYTHON=$(BIN)/python benchmarks/gpu.sh
 
 $(READY): pyproject.toml

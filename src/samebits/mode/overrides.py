@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from samebits.errors import UnsupportedError
-from samebits.mode import reroutes, vision
+from samebits.mode import huggingface, reroutes, vision
 from samebits.mode.launch.imports import after_import
 from samebits.mode.tables import TABLE
 from samebits.mode.tables.entry import DENSE, Override
@@ -33,6 +33,7 @@ def install() -> None:
     with _lock:
         reroutes.install()
         vision.install()
+        huggingface.install()
         for entry in TABLE:
             on_cpu = entry.on_cpu == "always" or (entry.on_cpu == "in tests" and switch.all_on_cpu)
             for device, wanted in (("CUDA", torch.backends.cuda.is_built()), ("CPU", on_cpu)):

@@ -1,6 +1,6 @@
 """Repeatable ops by name, with PyTorch's signatures and autograd. They need no mode."""
 
-from samebits.ops.embeddings import embedding
+from samebits.ops.embeddings import embedding, embedding_shard
 from samebits.ops.indexing import (
     gather,
     index_add,
@@ -21,7 +21,9 @@ from samebits.ops.indexing import (
     scatter_reduce,
     scatter_reduce_,
 )
+from samebits.ops.logits import fused_cross_entropy
 from samebits.ops.planning import IndexPlan
+from samebits.ops.projection import linear_cross_entropy
 from samebits.ops.sparse import addmm, addmv, mm, mv, to_dense
 
 __all__ = [
@@ -29,6 +31,8 @@ __all__ = [
     "addmm",
     "addmv",
     "embedding",
+    "embedding_shard",
+    "fused_cross_entropy",
     "gather",
     "index_add",
     "index_add_",
@@ -39,6 +43,7 @@ __all__ = [
     "index_reduce",
     "index_reduce_",
     "index_select",
+    "linear_cross_entropy",
     "mm",
     "mv",
     "put",

@@ -135,3 +135,63 @@ def embedding(
         torch.embedding_renorm_(weight.detach(), input.contiguous(), max_norm, norm_type)
     padding = -1 if padding_idx is None else padding_idx % rows
     return cast(Tensor, _Embedding.apply(weight, input, padding, scale_grad_by_freq))
+
+
+@torch.library.custom_op("samebits::embedding_shard_backward", mutates_args=())
+def _shard_gradient(grad: Tensor, places: Tensor, rows: int) -> Tensor:
+    """The place `rows` sorts last and joins no segment, so the gradient of another shard's token is never read."""
+    switch.count("embedding_backward", "shard")
+    out = grad.new_empty(1, rows, grad.size(1))
+    if not grad.numel():
+        return out[0].zero_()
+    backend.backend_for(grad).segment_reduce(out, grad.unsqueeze(0), group(places, rows), "sum", "zero")
+    return out[0]
+
+
+@_shard_gradient.register_fake
+def _(grad: Tensor, places: Tensor, rows: int) -> Tensor:
+    return grad.new_empty(rows, grad.size(1))
+
+
+def _remember_places(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[1])
+
+
+def _second_shard_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    return embedding_shard(ctx.saved_tensors[0], grad, 0), None, None
+
+
+_shard_gradient.register_autograd(_second_shard_backward, setup_context=_remember_places)
+
+
+class _Shard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, places: Tensor, padding: int | None) -> Tensor:
+        ctx.rows = rows = weight.size(0)
+        near = places.clamp(0, rows - 1)
+        foreign = near != places
+        silent = foreign if padding is None else foreign | (places == padding)
+        ctx.save_for_backward(near.to(torch.int32 if rows < 2**31 - 1 else torch.int64).masked_fill(silent, rows))
+        # Adding -0 changes no value, not even -0.
+        return F.embedding(near, weight).masked_fill_(foreign.unsqueeze(-1), -0.0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        places = ctx.saved_tensors[0].reshape(-1)
+        return _shard_gradient(grad.reshape(places.size(0), grad.size(-1)), places, ctx.rows), None, None
+
+
+def embedding_shard(input: Tensor, weight: Tensor, start: int, *, padding_idx: int | None = None) -> Tensor:
+    """`embedding` for the rows from `start` of a larger table. Any other token gives zeros, and costs no backward work.
+
+    The shards' outputs add up to the whole table's, and each gradient has the bits of its rows of the whole table's.
+    `padding_idx` counts from the start of the whole table.
+    """
+    if weight.dtype not in FLOATS or input.dtype not in INDEX_TYPES:
+        raise TypeError(f"Got a {weight.dtype} weight and {input.dtype} tokens. Give floats, and int64 or int32.")
+    if weight.dim() != 2 or not weight.size(0):
+        raise ValueError(f"The weight has the shape {list(weight.shape)}. Give [rows, features], with a row or more.")
+    if start < 0 or (padding_idx or 0) < 0:
+        raise ValueError(f"start is {start} and padding_idx {padding_idx}. Count both from the whole table's row 0.")
+    padding = None if padding_idx is None else padding_idx - start
+    return cast(Tensor, _Shard.apply(weight, input.long() - start, padding))
