@@ -24,6 +24,7 @@ from samebits.ops.indexing import (
 from samebits.ops.logits import fused_cross_entropy
 from samebits.ops.planning import IndexPlan
 from samebits.ops.projection import linear_cross_entropy
+from samebits.ops.recurrent import gated_delta_rule, mamba2_scan
 from samebits.ops.sparse import addmm, addmv, mm, mv, to_dense
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "embedding",
     "embedding_shard",
     "fused_cross_entropy",
+    "gated_delta_rule",
     "gather",
     "index_add",
     "index_add_",
@@ -44,6 +46,7 @@ __all__ = [
     "index_reduce_",
     "index_select",
     "linear_cross_entropy",
+    "mamba2_scan",
     "mm",
     "mv",
     "put",
