@@ -12,4 +12,5 @@ export PYTHONPATH=src${PYTHONPATH:+:$PYTHONPATH}
 "$python" benchmarks/distributed.py --gpu > benchmarks/results/distributed_gpu.csv
 "$python" benchmarks/hunt.py --csv benchmarks/results/hunt.csv
 "$python" benchmarks/models.py --csv benchmarks/results/models.csv
+"$python" benchmarks/cross_entropy.py > benchmarks/results/cross_entropy.csv
 "$python" -m samebits bench --csv "${CSV:-benchmarks/results/ops.csv}" "$@"

@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import os
 import random
 import time
 
@@ -21,11 +22,14 @@ class Run:
         self.network.to(device).train()
         self.optimizer = torch.optim.AdamW(self.network.parameters(), lr=1e-4)
         self.start, self.ran = digest(self.network.parameters()), switch.ran.copy()
+        self.losses = []
 
     def step(self):
         began = time.perf_counter()
         self.optimizer.zero_grad()
-        self.loss().backward()
+        loss = self.loss()
+        loss.backward()
+        self.losses.append(loss.detach())
         torch.nn.utils.clip_grad_norm_(self.network.parameters(), 1)
         self.optimizer.step()
         if self.gpu:
@@ -39,6 +43,12 @@ def digest(tensors):
     for tensor in tensors:
         whole.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
     return whole.hexdigest()[:16]
+
+
+def cache_in(directory):
+    """Compiled kernels and tuning results that runs shared would hide a choice made by timing."""
+    for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH"):
+        os.environ[name] = os.path.join(directory, name.lower())
 
 
 def begin(model, variant, device, small):
@@ -79,6 +89,7 @@ def finish():
     return {
         "start": run.start,
         "digest": digest(state),
+        "losses": [float(loss) for loss in run.losses],
         "peak_mib": peak,
         "kernels": sorted(name for name in switch.ran - run.ran if "/" not in name),
         "device": torch.cuda.get_device_name() if run.gpu else "CPU",

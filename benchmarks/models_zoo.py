@@ -3,11 +3,14 @@
 A builder takes the device and whether to be small, which is for a CPU. Nothing is downloaded.
 """
 
+from functools import partial
+
 import torch
 from torch import nn
 from torch.nn import functional
 
-from samebits.bench.workload import needed
+from samebits.bench.areas.language.models import language_model
+from samebits.bench.workload import Inputs, needed
 
 
 def deeplabv3(device, small):
@@ -132,4 +135,18 @@ def ctc_speech(device, small):
     return network, loss
 
 
+def language(kind, device, small):
+    """The models of `samebits bench`, on fewer tokens, so that four runs fit on one GPU."""
+    batch, length = (2, 80) if small else (1 if kind == "mamba2" else 2, 2048)
+    network = language_model(kind, device, small, torch.bfloat16 if device.type == "cuda" else torch.float32)
+
+    def loss():
+        # Skewed, so that there is something to learn.
+        tokens = Inputs(device, 1).index(batch * length, network.config.vocab_size, "zipf").view(batch, length)
+        return network(tokens, labels=tokens, use_cache=False).loss
+
+    return network, loss
+
+
 MODELS = {build.__name__: build for build in (deeplabv3, mask_rcnn, rt_detr, unet3d, ctc_speech)}
+MODELS |= {kind: partial(language, kind) for kind in ("llama", "qwen3_moe", "qwen3_next", "mamba2")}

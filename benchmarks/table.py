@@ -69,7 +69,7 @@ def markdown(lines: list[Line], wanted: list[targets.Target]) -> str:
     rows = [HEADER, ["---", *["---:"] * (len(HEADER) - 1)], *(cells(*each) for each in workloads.items())]
     rows += [unmeasured(target) for target in wanted if target.workload not in workloads]
     captions = dict.fromkeys(caption(line) for line in lines)
-    return "\n".join([*captions, "", *(f"| {' | '.join(row)} |" for row in rows)])
+    return "\n".join([*captions, *targets.caveats(workloads), "", *(f"| {' | '.join(row)} |" for row in rows)])
 
 
 def main() -> None:

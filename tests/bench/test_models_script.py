@@ -23,7 +23,7 @@ def part(monkeypatch):
 
 def ends(digests="aabb", peak=100.0, starts="ssss"):
     keys = [(variant, timed) for variant in ("default", "samebits") for timed in (True, False)]
-    common = {"kernels": ["nll_loss2d"], "device": "GPU", "torch": "2"}
+    common = {"kernels": ["nll_loss2d"], "device": "GPU", "torch": "2", "losses": [4.0, 2.0]}
     return {
         key: common | {"digest": digest, "start": start, "peak_mib": peak if key[0] == "samebits" else 100.0}
         for key, digest, start in zip(keys, digests, starts, strict=True)
@@ -44,6 +44,14 @@ def test_verdict(found, ms, small, verdict, part):
     line = part("models").conclude(found, {"default": [10, 10, 99], "samebits": [ms]}, small)
     assert (line["verdict"], line["time_ratio"]) == (verdict, ms / 10)
     assert line["default_varied"] == ("no" if verdict == "different" else "yes")
+
+
+@pytest.mark.parametrize(("last", "verdict"), [(2.03, "same, met"), (2.05, "same, strayed")])
+def test_a_language_models_loss_must_follow_the_defaults(last, verdict, part):
+    found = ends()
+    found["samebits", True]["losses"] = [4.0, last]
+    line = part("models").conclude(found, {"default": [10], "samebits": [10]}, False, must_follow=True)
+    assert (line["verdict"], line["loss_gap"], line["default_loss_gap"]) == (verdict, pytest.approx(last / 2 - 1), 0)
 
 
 def test_runs_that_began_apart_prove_nothing(part):
@@ -94,10 +102,18 @@ def test_every_run_takes_all_its_steps_and_a_failure_costs_one_row(part, monkeyp
             pass
 
     monkeypatch.setattr(models, "Worker", Scripted)
-    monkeypatch.setattr(sys, "argv", ["models.py", "rt_detr", "unet3d", "--csv", str(tmp_path / "models.csv")])
+    monkeypatch.setattr(
+        sys, "argv", ["models.py", "rt_detr", "unet3d", "mamba2", "--csv", str(tmp_path / "models.csv")]
+    )
     assert models.main() == 2
-    assert taken == [20] * 4
+    assert taken == [20] * 4 + [50] * 4
     rows = csv.DictReader((tmp_path / "models.csv").read_text().splitlines())
-    assert [(row["model"], row["verdict"]) for row in rows] == [("rt_detr", "failed"), ("unet3d", "same, met")]
-    assert "rt_detr: failed: this needs transformers" in capsys.readouterr().out
+    assert [(row["model"], row["verdict"]) for row in rows] == [
+        ("rt_detr", "failed"),
+        ("unet3d", "same, met"),
+        ("mamba2", "same, met"),
+    ]
+    printed = capsys.readouterr().out
+    assert "rt_detr: failed: this needs transformers" in printed
+    assert printed.count("plain-torch fallbacks") == 1
     assert tuple(part("models_zoo").MODELS) == models.MODELS

@@ -24,6 +24,8 @@ def named(name):
 def package_for(target):
     if target.workload.startswith("pyg"):
         return "torch_geometric"
+    if target.workload.startswith("hf "):
+        return "transformers"
     return "torchvision" if re.search("torchvision|roi_|deform", target.workload) else None
 
 
@@ -46,7 +48,7 @@ def test_workload_yields_values_and_keeps_no_state(target):
     assert any(tensor.any() for tensor in first.values())
     assert all(tensor.isfinite().all() for tensor in first.values())
     torch.testing.assert_close(first, second, rtol=1e-3, atol=1e-2)
-    whole_model = target.workload.startswith(("pyg", "torchvision"))
+    whole_model = target.workload.startswith(("pyg", "torchvision", "hf "))
     assert whole_model or case.least_bytes > sum(tensor.nbytes for tensor in first.values())
 
 

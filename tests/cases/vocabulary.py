@@ -44,7 +44,9 @@ def _(draw, classes, dtype=F64, **options):
 @case("projected cross-entropy", "linear_cross_entropy/chunks", False)
 def _(draw):
     x, weight, target = draw.values(4, 8).requires_grad_(), draw.values(40, 8).requires_grad_(), targets(draw, 4, 40)
-    loss = plain_loss(x @ weight.T, target, **BOTH) if draw.wide else ops.linear_cross_entropy(x, weight, target, **BOTH)
+    loss = (
+        plain_loss(x @ weight.T, target, **BOTH) if draw.wide else ops.linear_cross_entropy(x, weight, target, **BOTH)
+    )
     return torch.cat(torch.autograd.grad(loss * 3, (x, weight)))
 
 

@@ -16,6 +16,10 @@ MODELS = {
     "rt_detr": ("transformers", {"grid_sample_backward"}),
     "unet3d": ("torch", {"interpolate_backward", "max_pool3d_backward", "pad_backward"}),
     "ctc_speech": ("torch", {"ctc_loss_backward"}),
+    "llama": ("transformers", {"fused_cross_entropy"}),
+    "qwen3_moe": ("transformers", {"fused_cross_entropy", "grouped_mm", "unpermute_tokens"}),
+    "qwen3_next": ("transformers", {"gated_delta_rule", "causal_conv1d", "grouped_mm"}),
+    "mamba2": ("transformers", {"mamba2_scan", "causal_conv1d"}),
 }
 
 

@@ -76,6 +76,7 @@ if __name__ == "__main__":
         compiled = compile_launch(kernel.jit, args, kernel.tensors, kernel.variables, warps, arch)
         # CUDA's logarithm is made of inexact instructions, and we promise its bits on one device only.
         allowed = INEXACT if any(isinstance(arg, str) and arg == "log_sum" for arg in args) else ()
+        allowed = INEXACT if compiled.name in ("_loss_rows", "_loss_gradient") else allowed
         report.setdefault(compiled.name, []).extend(found for found in hazards(compiled) if found not in allowed)
     floats = torch.zeros(1)
     report["_control"] = hazards(compile_launch(_control, [floats, floats], 2, 2, 1, arch))

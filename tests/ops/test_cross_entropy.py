@@ -241,7 +241,9 @@ def test_compiled(where):
 @pytest.mark.gpu
 def test_no_host_sync_and_a_graph_replays():
     table, weight, tokens = drawn((600, 64), (1000, 64), classes=1000, dtype=torch.bfloat16, device="cuda", ignored=5)
-    call = partial(results, lambda *values: _all_three(*values, tokens) + ops.fused_cross_entropy(values[0], tokens % 64))
+    call = partial(
+        results, lambda *values: _all_three(*values, tokens) + ops.fused_cross_entropy(values[0], tokens % 64)
+    )
     assert_no_host_sync(call, table, weight)
     assert_a_graph_replays(call, table, weight)
 

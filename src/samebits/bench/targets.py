@@ -1,7 +1,7 @@
 """The list of workloads, with the most that samebits may take on each as a multiple of default PyTorch's time."""
 
 import csv
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 
@@ -16,6 +16,16 @@ class Target:
 def load() -> list[Target]:
     lines = files("samebits.bench").joinpath("targets.csv").read_text(encoding="utf-8").splitlines()
     return [Target(row["workload"], row["area"], float(row["target"])) for row in csv.DictReader(lines)]
+
+
+def caveats(names: Iterable[str]) -> list[str]:
+    """What must be said beside the figures of these workloads or models."""
+    if not any(model in name for name in names for model in ("qwen3_next", "mamba2")):
+        return []
+    return [
+        "The Qwen3-Next and Mamba-2 baselines are transformers' plain-torch fallbacks, "
+        "unless flash-linear-attention or mamba-ssm is installed."
+    ]
 
 
 def select(names: Sequence[str] = (), areas: Sequence[str] = ()) -> list[Target]:

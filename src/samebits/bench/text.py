@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import click
 
 from samebits.bench.results import Machine, Measurement, Row
+from samebits.bench.targets import caveats
 
 _MOST_KERNELS = 12
 _COLOURS = {"met": "green", "missed": "red", "raises": "yellow", "failed": "red"}
@@ -58,6 +59,7 @@ def footer(rows: Sequence[Row]) -> str:
     text = "No verdicts: they need a GPU, full size, and the default and samebits variants."
     if verdicts:
         text = f"{verdicts.count('met')} of {len(rows)} targets met."
+    text = "\n".join([*caveats(row.workload for row in rows), text])
     failures = sum(row.failed for row in rows)
     return f"\n{text} {failures} of {len(rows)} workloads failed." if failures else f"\n{text}"
 

@@ -21,7 +21,8 @@ FEWEST_LOGITS, AMPLE_TOKENS = 1 << 22, 2048
 
 def _chunk_length(tokens: int, width: int, size: int, widened: bool) -> int:
     """A chunk's logits take about the memory of the input, or of the weight if a rounded gradient will need that."""
-    needed = max(-(-tokens * width // size), FEWEST_LOGITS // size, min(width, AMPLE_TOKENS) if widened else 1)
+    chunks, roomy = -(-size // width), min(width // 2 + 1, AMPLE_TOKENS)
+    needed = max(-(-tokens // chunks), FEWEST_LOGITS // size, roomy if widened else 1)
     return 1 << (min(needed, max(tokens // 2, 1)) - 1).bit_length()
 
 
@@ -55,8 +56,9 @@ def _chunks(
     losses, grad_x, grad_weight, grad_bias = _outputs(x, weight, needs, low_memory)
     length = _chunk_length(tokens, width, size, needs[1] and grad_weight.dtype != weight.dtype)
     weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
-    room, target = x.new_empty(min(length, tokens), size), target.contiguous()
-    objective = Objective(ignored, smoothing, z_loss, size)
+    # Matrix products are several times slower on rows that are not aligned.
+    room = x.new_empty(min(length, tokens), size + -size % 8)[:, :size]
+    target, objective = target.contiguous(), Objective(ignored, smoothing, z_loss, size)
     grad_bias.zero_()
     if not tokens:
         grad_weight.zero_()

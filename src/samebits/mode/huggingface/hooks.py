@@ -99,7 +99,11 @@ def _hooked(theirs: Function, ours: Function, name: str | None = None) -> Functi
 def _takes_what_it_takes(ours: Function, theirs: Function) -> bool:
     """With the same names, order and defaults. A parameter that we have never seen may change the mathematics."""
     mine, its = (
-        [(each.name, each.default) for each in inspect.signature(f).parameters.values() if each.kind != each.VAR_KEYWORD]
+        [
+            (each.name, each.default)
+            for each in inspect.signature(f).parameters.values()
+            if each.kind != each.VAR_KEYWORD
+        ]
         for f in (ours, theirs)
     )
     if ours is stand_ins.whole_mixer:
@@ -108,7 +112,7 @@ def _takes_what_it_takes(ours: Function, theirs: Function) -> bool:
 
 
 def _on() -> bool:
-    """The switch, except that a checkpoint is recomputed as it first ran, whichever side of the mode's edge it is on."""
+    """The switch, except that a checkpoint is recomputed as it first ran, even if the mode began or ended since."""
     global _on_when_checkpointed
     if torch.compiler.is_dynamo_compiling() or not transforms.in_checkpoint():
         return switch.on

@@ -1,0 +1,226 @@
+"""transformers' models get our kernels under the mode, and give what they give without it."""
+
+import inspect
+import pickle
+import subprocess
+import sys
+from functools import cache
+from importlib.util import find_spec
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import samebits
+from samebits.bench.areas.language.models import language_model
+from samebits.mode.huggingface import hooks, stand_ins
+from samebits.runtime import switch
+from tests.harness import DEVICES, counting, overridden
+
+pytestmark = pytest.mark.skipif(find_spec("transformers") is None, reason="needs transformers")
+
+EXPERTS = {"permute_tokens", "grouped_mm", "unpermute_tokens"}
+KERNELS = {
+    "llama": {"fused_cross_entropy"},
+    "qwen3_moe": {"fused_cross_entropy", *EXPERTS},
+    "qwen3_next": {"fused_cross_entropy", "causal_conv1d", "gated_delta_rule", *EXPERTS},
+    "mamba2": {"fused_cross_entropy", "causal_conv1d", "mamba2_scan"},
+}
+HOOKED = set().union(*KERNELS.values())
+each_model = pytest.mark.parametrize("kind", KERNELS)
+each_device = pytest.mark.parametrize("device", DEVICES)
+
+
+@pytest.fixture(autouse=True)
+def cpu_as_gpu(monkeypatch):
+    """Outside the mode too, so that only the switch keeps our kernels away."""
+    monkeypatch.setattr(switch, "all_on_cpu", True)
+
+
+def built(kind, device="cpu", **options):
+    """With weights large enough that every layer matters."""
+    torch.manual_seed(0)
+    model = language_model(kind, torch.device(device), True, torch.float32, **options)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if name.endswith("A_log"):
+                weight.uniform_(-3, 0)
+            elif weight.dim() > 1:
+                weight.normal_(0, weight.size(-1) ** -0.5)
+    return model.train()
+
+
+@cache
+def tokens(device="cpu"):
+    return torch.randint(1, 128, (2, 70), generator=torch.Generator().manual_seed(0)).to(device)
+
+
+def forward(model, **options):
+    ids = tokens(model.device.type)
+    return model(ids, labels=ids.masked_fill(ids < 9, -100), use_cache=False, **options)
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return [weight.grad for weight in model.parameters()]
+
+
+def step(model, **options):
+    out = forward(model, **options)
+    return [out.loss.detach(), out.logits.detach(), *gradients(model, out.loss)]
+
+
+def assert_near(ours, theirs):
+    for a, b in zip(ours, theirs, strict=True):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        # On a GPU the default's convolution is in TF32.
+        assert (a - b).norm() <= (1e-2 if a.is_cuda else 1e-4) * b.norm()
+
+
+@each_model
+@each_device
+def test_a_model_gets_our_kernels_and_loses_them(kind, device):
+    model = built(kind, device)
+    mask = (torch.arange(70, device=device) < torch.tensor([[70], [50]], device=device)).long()
+    options = {"attention_mask": mask, "num_items_in_batch": torch.tensor(99)}
+    before = step(model, **options)
+    with overridden() as ran:
+        ours = step(model, **options)
+        late = forward(model, **options).loss
+    assert HOOKED & set(ran) == KERNELS[kind]
+    assert_near(ours, before)
+    assert_near(gradients(model, late), before[2:])
+    with counting() as ran:
+        after = step(model, **options)
+    assert not ran
+    assert device == "cuda" or all(map(torch.equal, after, before))
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("kind", ["qwen3_next", "mamba2"])
+def test_a_checkpoint_is_recomputed_across_the_edge_of_the_mode(kind, reentrant):
+    model = built(kind)
+    expected = step(model)[2:]
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    with overridden():
+        loss = forward(model).loss
+    assert_near(gradients(model, loss), expected)
+    loss = forward(model).loss
+    with overridden():
+        assert_near(gradients(model, loss), expected)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_next", "mamba2"])
+@each_device
+def test_generation_with_a_cache(kind, device):
+    model = built(kind, device).eval()
+    options = {"max_new_tokens": 3, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+    expected = model.generate(tokens(device)[:, :9], **options).logits
+    with overridden() as ran:
+        assert_near(model.generate(tokens(device)[:, :9], **options).logits, expected)
+    assert HOOKED & set(ran) == KERNELS[kind] - {"fused_cross_entropy"}
+
+
+def test_packed_sequences_are_kept_apart():
+    model, ids = built("mamba2"), tokens()[:, :12]
+    mixer, hidden = model.backbone.layers[0].mixer, model.backbone.embeddings(ids)
+    alone = torch.cat([mixer(hidden[:, :5]), mixer(hidden[:, 5:])], 1)
+    seq_idx = (torch.arange(12) >= 5).int().expand(2, -1)
+    with overridden():
+        assert_near([mixer(hidden, seq_idx=seq_idx)], [alone])
+    layer, bounds = built("qwen3_next").model.layers[0].linear_attn, torch.tensor([0, 5, 12], dtype=torch.int32)
+    alone = torch.cat([layer(hidden[:1, :5]), layer(hidden[:1, 5:])], 1)
+    with overridden():
+        assert_near([layer(hidden[:1], seq_idx=seq_idx[:1], cu_seq_lens_q=bounds)], [alone])
+
+
+def test_a_packed_scan_ends_in_the_state_of_each_rows_last_sequence():
+    x, dt, A, B = torch.randn(2, 6, 2, 4), torch.rand(2, 6, 2), -torch.rand(2), torch.randn(2, 6, 1, 4)
+    seq_idx = (torch.arange(6) >= 4).int().expand(2, -1)
+    packed = stand_ins.scan(x, dt, A, B, B, 16, return_final_states=True, seq_idx=seq_idx)[1]
+    last = stand_ins.scan(x[:, 4:], dt[:, 4:], A, B[:, 4:], B[:, 4:], 16, return_final_states=True)[1]
+    torch.testing.assert_close(packed, last)
+
+
+def test_the_users_own_choices_stand():
+    model = built("qwen3_moe", experts_implementation="eager")
+    model.loss_function = lambda logits, *_, **__: logits.mean()
+    with overridden() as ran:
+        step(model)
+    assert not HOOKED & set(ran)
+
+
+def test_experts_of_another_kind_and_cpu_models_run_their_own_code(monkeypatch):
+    monkeypatch.setattr(switch, "all_on_cpu", False)
+    model = built("qwen3_moe")
+    with samebits.reproducible(), counting() as ran:
+        forward(model)
+    assert not HOOKED & set(ran)
+    for layer in model.model.layers:
+        layer.mlp.experts.is_concatenated = False
+    with overridden() as ran:
+        forward(model)
+    assert HOOKED & set(ran) == {"fused_cross_entropy"}
+
+
+def test_function_transforms_and_pickling_go_on_working():
+    model = built("mamba2")
+
+    def loss(weights):
+        return torch.func.functional_call(model, weights, tokens(), {"labels": tokens(), "use_cache": False}).loss
+
+    weights = dict(model.named_parameters())
+    expected = torch.autograd.grad(loss(weights), list(weights.values()))
+    with overridden():
+        assert_near(torch.func.grad(loss)(weights).values(), expected)
+        assert_near(step(pickle.loads(pickle.dumps(model))), step(model))
+
+
+def test_a_compiled_hook_follows_the_switch():
+    model = built("llama")
+    logits, labels = torch.randn(2, 70, 128), tokens()
+    compiled = torch.compile(lambda x: model.loss_function(x, labels, 128), fullgraph=True, backend="eager")
+    with overridden() as inside:
+        ours = compiled(logits)
+    with counting() as outside:
+        assert_near([ours], [compiled(logits)])
+    assert inside["fused_cross_entropy"] == 1 and not outside
+
+
+def test_a_release_with_other_hooks_runs_its_own_code():
+    def causal_conv1d_fn(hidden_states, weight, bias=None, activation=None, stride=1, **kwargs):
+        return "theirs"
+
+    causal_conv1d_fn.__module__ = "transformers.models.later"
+    module = SimpleNamespace(causal_conv1d_fn=causal_conv1d_fn)
+    hooks._hook_functions(hooks._REPLACEABLE["mamba2"], module)
+    hooks._hook_loss(module)
+    hooks._hook_experts(module)
+    assert list(vars(module)) == ["causal_conv1d_fn"]
+    assert inspect.signature(module.causal_conv1d_fn) == inspect.signature(causal_conv1d_fn)
+    with overridden(), pytest.warns(samebits.SamebitsWarning, match="doesn't know the arguments of causal_conv1d_fn"):
+        assert module.causal_conv1d_fn(torch.ones(1, 2, 3), torch.ones(2, 4)) == "theirs"
+
+
+IMPORT_ORDER = """
+import sys, torch, samebits
+from samebits.bench.areas.language.models import language_model
+from samebits.runtime import switch
+
+switch.all_on_cpu = True
+build = lambda kind: language_model(kind, torch.device("cpu"), True, torch.float32)
+models = [build("qwen3_next")]
+with samebits.reproducible():
+    assert not any("modeling_mamba2" in name for name in sys.modules)
+    for model in [*models, build("mamba2")]:
+        model(torch.ones(1, 4).long(), labels=torch.ones(1, 4).long())
+print(*switch.ran)
+"""
+
+
+def test_models_imported_and_built_before_or_after_the_first_entry():
+    done = subprocess.run([sys.executable, "-c", IMPORT_ORDER], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert set(done.stdout.split()) >= HOOKED
