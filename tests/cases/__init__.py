@@ -1,7 +1,6 @@
 """Small calls that between them reach every kernel and branch. All four test tiers run them."""
 
-from tests.cases import coverage, sampling, sums, vocabulary  # noqa: F401
-from tests.cases import causal_conv, coverage, moe, sampling, sums  # noqa: F401
+from tests.cases import causal_conv, coverage, moe, sampling, sums, vocabulary  # noqa: F401
 from tests.cases.base import CASES, Draw
 
 __all__ = ["CASES", "Draw"]

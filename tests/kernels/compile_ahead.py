@@ -22,7 +22,7 @@ from tests.harness import kernels_on_cpu, overridden
 
 INEXACT = ("fused multiply-add", "flush to zero", "approximate division")
 # Kernels whose bits we promise on one device only.
-ON_ONE_DEVICE = {"_causal_forward", "_causal_backward"}
+ON_ONE_DEVICE = {"_causal_forward", "_causal_backward", "_loss_rows", "_loss_gradient"}
 
 
 def compile_launch(jit, args, tensors, variables, warps, arch):
@@ -80,7 +80,6 @@ if __name__ == "__main__":
         compiled = compile_launch(kernel.jit, args, kernel.tensors, kernel.variables, warps, arch)
         # CUDA's logarithm is made of inexact instructions, and we promise its bits on one device only.
         allowed = INEXACT if any(isinstance(arg, str) and arg == "log_sum" for arg in args) else ()
-        allowed = INEXACT if compiled.name in ("_loss_rows", "_loss_gradient") else allowed
         allowed = INEXACT if compiled.name in ON_ONE_DEVICE else allowed
         report.setdefault(compiled.name, []).extend(found for found in hazards(compiled) if found not in allowed)
     floats = torch.zeros(1)

@@ -35,6 +35,8 @@ each_device = pytest.mark.parametrize("device", DEVICES)
 def cpu_as_gpu(monkeypatch):
     """Outside the mode too, so that only the switch keeps our kernels away."""
     monkeypatch.setattr(switch, "all_on_cpu", True)
+    with samebits.precision("ieee"):  # TF32's error would send some tokens to other experts.
+        yield
 
 
 def built(kind, device="cpu", **options):
@@ -74,8 +76,7 @@ def step(model, **options):
 def assert_near(ours, theirs):
     for a, b in zip(ours, theirs, strict=True):
         assert (a.dtype, a.shape) == (b.dtype, b.shape)
-        # On a GPU the default's convolution is in TF32.
-        assert (a - b).norm() <= (1e-2 if a.is_cuda else 1e-4) * b.norm()
+        assert (a - b).norm() <= (2e-3 if a.is_cuda else 1e-4) * b.norm()
 
 
 @each_model
@@ -97,19 +98,36 @@ def test_a_model_gets_our_kernels_and_loses_them(kind, device):
     assert device == "cuda" or all(map(torch.equal, after, before))
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("kind", ["qwen3_next", "mamba2"])
+def test_half_precision_keeps_its_dtypes(kind, autocast):
+    model, ids = built(kind) if autocast else built(kind).bfloat16(), tokens()[:1, :8]
+    with torch.autocast("cpu", torch.bfloat16, autocast):
+        theirs = model(ids, labels=ids, use_cache=False)
+        with overridden() as ran:
+            ours = model(ids, labels=ids, use_cache=False)
+    assert HOOKED & set(ran) == KERNELS[kind]
+    assert ours.logits.dtype == theirs.logits.dtype
+    torch.testing.assert_close(ours.loss, theirs.loss, rtol=0.02, atol=0)
+    assert all(grad.isfinite().all() for grad in gradients(model, ours.loss))
+
+
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("kind", ["qwen3_next", "mamba2"])
-def test_a_checkpoint_is_recomputed_across_the_edge_of_the_mode(kind, reentrant):
-    model = built(kind)
+@each_device
+def test_a_checkpoint_is_recomputed_across_the_edge_of_the_mode(kind, reentrant, device):
+    model = built(kind, device)
     expected = step(model)[2:]
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     with overridden():
-        loss = forward(model).loss
-    assert_near(gradients(model, loss), expected)
-    loss = forward(model).loss
+        inside = forward(model).loss
+    outside = forward(model).loss
+    assert_near(gradients(model, inside), expected)
+    assert not (switch.on or torch.are_deterministic_algorithms_enabled())
     with overridden():
-        assert_near(gradients(model, loss), expected)
+        assert_near(gradients(model, outside), expected)
+        assert switch.on and torch.are_deterministic_algorithms_enabled()
 
 
 @pytest.mark.parametrize("kind", ["qwen3_next", "mamba2"])
@@ -212,7 +230,10 @@ from samebits.runtime import switch
 switch.all_on_cpu = True
 build = lambda kind: language_model(kind, torch.device("cpu"), True, torch.float32)
 models = [build("qwen3_next")]
+call = lambda: models[0](torch.ones(1, 4).long(), use_cache=False).logits.sum()
+early = torch.utils.checkpoint.checkpoint(call, use_reentrant=False)
 with samebits.reproducible():
+    early.backward()
     assert not any("modeling_mamba2" in name for name in sys.modules)
     for model in [*models, build("mamba2")]:
         model(torch.ones(1, 4).long(), labels=torch.ones(1, 4).long())

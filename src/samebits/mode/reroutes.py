@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from samebits.mode.launch.imports import after_import
-from samebits.runtime import inductor, refusals, switch
+from samebits.runtime import inductor, recomputation, refusals, switch
 from samebits.runtime.decompositions import MODULE, NativeOps
 
 # Compiled, the first two call our overrides, and unpooling becomes an index_put.
@@ -38,6 +38,7 @@ def install() -> None:
     after_import("torch._inductor.ir", inductor.avoid_split_scans)
     after_import("torch._inductor.codecache", inductor.separate_caches)
     after_import("torch._inductor.kernel.flex.common", inductor.refuse_atomic_gradients)
+    after_import("torch.utils.checkpoint", recomputation.pin)
     refusals.waive(_REFUSED_WHEN_TRACED)
     namespace = vars(torch.nn.functional)
     if namespace.get("importlib") is importlib:

@@ -49,7 +49,7 @@ def losses(statistics: Tensor, target: Tensor, objective: Objective) -> Tensor:
     (peak, exps, picked, total), smoothing = statistics, objective.smoothing
     log_exps = exps.log()
     # Large logits cancel before the logarithm is added, which keeps its digits.
-    loss = peak - picked + log_exps
+    loss: Tensor = peak - picked + log_exps
     if smoothing:
         loss = (1 - smoothing) * loss + smoothing * (peak - total / objective.size + log_exps)
     if objective.z_loss:

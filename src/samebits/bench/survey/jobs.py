@@ -6,8 +6,7 @@ from dataclasses import replace
 import torch
 
 from samebits.bench.measure import summary
-from samebits.bench.survey import ours, stock, vocabulary
-from samebits.bench.survey import moe, ours, stock
+from samebits.bench.survey import moe, ours, stock, vocabulary
 from samebits.bench.survey.call import Probe, Unavailable
 from samebits.bench.survey.findings import Finding, Settings, judge
 from samebits.bench.variants import CONTEXTS
@@ -18,8 +17,7 @@ from samebits.check.result import ProbeResult
 from samebits.errors import SamebitsError
 from samebits.runtime import switch
 
-CALLS = ours.CALLS | stock.CALLS | vocabulary.CALLS
-CALLS = ours.CALLS | moe.CALLS | stock.CALLS
+CALLS = ours.CALLS | moe.CALLS | stock.CALLS | vocabulary.CALLS
 
 _CPU_SCALE = 1 / 16
 

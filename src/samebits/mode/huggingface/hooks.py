@@ -31,8 +31,6 @@ _REPLACEABLE: dict[str, dict[str, Function]] = {
     },
 }
 
-_on_when_checkpointed = False
-
 
 @functools.cache
 def install() -> None:
@@ -84,7 +82,7 @@ def _hooked(theirs: Function, ours: Function, name: str | None = None) -> Functi
 
     @functools.wraps(theirs)
     def hook(*args: Any, **kwargs: Any) -> Any:
-        if _on() and _are_ours(*args, *kwargs.values()):
+        if switch.on and _are_ours(*args, *kwargs.values()):
             if known:
                 result = ours(*args, **kwargs)
                 if result is not NotImplemented:
@@ -109,16 +107,6 @@ def _takes_what_it_takes(ours: Function, theirs: Function) -> bool:
     if ours is stand_ins.whole_mixer:
         return its[:1] == mine[:1]  # It computes nothing.
     return mine[: len(its)] == its and all(default is not inspect.Parameter.empty for _, default in mine[len(its) :])
-
-
-def _on() -> bool:
-    """The switch, except that a checkpoint is recomputed as it first ran, even if the mode began or ended since."""
-    global _on_when_checkpointed
-    if torch.compiler.is_dynamo_compiling() or not transforms.in_checkpoint():
-        return switch.on
-    if not transforms.in_backward():
-        _on_when_checkpointed = switch.on
-    return _on_when_checkpointed
 
 
 def _are_ours(*arguments: object) -> bool:

@@ -1,0 +1,51 @@
+"""Recomputes an activation checkpoint as it first ran, even if the mode has begun or ended since.
+
+The second run must save the same tensors as the first, and the mode changes which kernels run and what they save.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from samebits.runtime import switch
+from samebits.runtime.flags import Flags
+
+_State = tuple[bool, Flags]
+_lock = threading.RLock()
+
+
+def _state() -> _State:
+    return switch.on, Flags.current()
+
+
+def _enter(state: _State) -> None:
+    switch.on = state[0]
+    state[1].apply()
+
+
+def _run_in(state: _State, function: Callable[..., Any], *args: Any) -> Any:
+    # Autograd has a thread for each device.
+    with _lock:
+        before = _state()
+        _enter(state)
+        try:
+            return function(*args)
+        finally:
+            _enter(before)
+
+
+def pin(checkpoint: Any) -> None:
+    """Takes `torch.utils.checkpoint`. A reentrant checkpoint needs nothing: it keeps no tensor from its first run."""
+    # For checkpoints that were made before the mode ever began.
+    earlier = False, Flags.current()
+
+    def remember(frame: Any, function: Callable[..., Any]) -> None:
+        vars(frame).update(recompute_fn=function, samebits_state=_state())
+
+    def recall(frame: Any) -> Any:
+        function, state = vars(frame)["recompute_fn"], vars(frame).get("samebits_state", earlier)
+        return function if state[0] == switch.on else functools.partial(_run_in, state, function)
+
+    if hasattr(checkpoint, "_CheckpointFrame"):
+        checkpoint._CheckpointFrame.recompute_fn = property(recall, remember)
