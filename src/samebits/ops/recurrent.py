@@ -1,5 +1,6 @@
 """The gated delta rule and Mamba-2's scan. Both are the chunked recurrence of `reference/recurrent.py`."""
 
+from functools import cache
 from typing import Any, NoReturn
 
 import torch
@@ -14,8 +15,6 @@ from samebits.reference.recurrent import Operands, Options, state_shape
 from samebits.runtime import switch
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-# A kernel holds whole rows of a state in registers.
-_WIDEST_KEY = 256
 # Head sizes are padded to a multiple of this, so that every row starts on 16 bytes.
 _ALIGNMENT = 8
 
@@ -73,7 +72,12 @@ def mamba2_scan(
 
 def _checked(x: Operands, cu_seqlens: Tensor | None, first_names: tuple[str, str, str, str]) -> Operands:
     """The operands, after autocast, which treats the first three as it does those of a matrix product."""
-    names, device = (*first_names, "beta", "A", "D", "dt_bias", "initial_state"), x.v.device
+    names = (*first_names, "beta", "A", "D", "dt_bias", "initial_state")
+    optional = ("A" if first_names[0] == "q" else "beta", *names[6:])
+    for name, given in (*zip(names, x, strict=True), ("cu_seqlens", cu_seqlens)):
+        if not (isinstance(given, Tensor) or (given is None and name in (*optional, "cu_seqlens"))):
+            raise TypeError(f"{name} must be a tensor, got {type(given).__name__}")
+    device = x.v.device
     for name, part in zip(names, x, strict=True):
         if part is not None and part.dtype not in _DTYPES:
             raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {part.dtype}")
@@ -122,9 +126,14 @@ def _run(x: Operands, cu_seqlens: Tensor | None, options: Options) -> tuple[Tens
 
 
 def _family(x: Operands) -> Any:
-    if x.v.dtype == torch.float64 or x.k.size(3) > _WIDEST_KEY or x.v.numel() == 0:
+    if x.v.dtype == torch.float64 or x.k.size(3) > reference.WIDEST_KEY or x.v.numel() == 0:
         return reference
-    return backend.family("recurrent", x.v)
+    return reference if x.v.is_cuda and _before_ampere(x.v.device) else backend.family("recurrent", x.v)
+
+
+@cache
+def _before_ampere(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) < (8, 0)
 
 
 def _name(x: Operands) -> str:

@@ -22,6 +22,8 @@ from samebits.runtime.autograd import recording_gradients
 
 CHUNK = 64
 NORM_EPSILON = 1e-6
+# The kernels hold whole rows of a state in registers, and leave wider keys to this module.
+WIDEST_KEY = 256
 
 # Its exponential is 0 even in float64. Raising lower log decays to it keeps -inf out of the differences.
 _LEAST_LOG_DECAY = -750.0
@@ -160,7 +162,7 @@ def backward(
         if x.initial is not None and d_final is not None:
             grads["initial"].copy_(d_final)
         return list(grads.values())
-    with recording_gradients():
+    with recording_gradients(), torch.autocast(x.v.device.type, enabled=False):
         out, final = _each_alone(x._replace(**given), cu_seqlens, options)
         upstream = d_out, torch.zeros_like(final) if d_final is None else d_final
         found = torch.autograd.grad((out, final), list(given.values()), upstream)
