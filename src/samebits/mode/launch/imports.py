@@ -17,10 +17,14 @@ def after_import(name: str, action: Action) -> None:
     """Call `action(module)` once: now if the module is loaded, and otherwise before its importer gets it."""
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
-    if name in sys.modules:
-        action(sys.modules[name])
-    else:
-        _actions.setdefault(name, []).append(action)
+    spec: Any = getattr(sys.modules.get(name), "__spec__", None)
+    # Under the launcher the mode begins inside `import torch`, and so inside the import of whatever asked for that.
+    half_loaded = type(spec) in (ModuleSpec, _Loading) and getattr(spec, "_initializing", False)
+    if name in sys.modules and not half_loaded:
+        return action(sys.modules[name])
+    _actions.setdefault(name, []).append(action)
+    if half_loaded:
+        spec.__class__ = _Loading
 
 
 def after_own_imports(action: Callable[[], None]) -> None:
@@ -34,6 +38,17 @@ def after_own_imports(action: Callable[[], None]) -> None:
 def missed() -> list[str]:
     """Modules that were loaded behind our back."""
     return [name for name in _actions if sys.modules.get(name) is not None]
+
+
+class _Loading(ModuleSpec):
+    """For a module whose loader we were too late to wrap. importlib clears this flag once the module has run."""
+
+    def __setattr__(self, attribute: str, value: object) -> None:
+        super().__setattr__(attribute, value)
+        if attribute == "_initializing" and not value:
+            self.__class__ = ModuleSpec  # type: ignore[assignment]
+            for action in _actions.pop(self.name, ()) if self.name in sys.modules else ():
+                action(sys.modules[self.name])
 
 
 class _Finder:
