@@ -24,7 +24,7 @@ from tests.harness import kernels_on_cpu, overridden
 
 INEXACT = ("fused multiply-add", "flush to zero", "approximate division")
 # Kernels whose bits we promise on one device only.
-ON_ONE_DEVICE = {"_shares", "_causal_forward", "_causal_backward"}
+ON_ONE_DEVICE = {"_shares", "_causal_forward", "_causal_backward", "_loss_rows", "_loss_gradient"}
 
 
 def compile_launch(jit, args, tensors, variables, warps, arch):

@@ -1,7 +1,7 @@
 """Repeatable ops by name, with PyTorch's signatures and autograd. They need no mode."""
 
 from samebits.ops.causal_conv import causal_conv1d
-from samebits.ops.embeddings import embedding
+from samebits.ops.embeddings import embedding, embedding_shard
 from samebits.ops.grouped import grouped_mm
 from samebits.ops.indexing import (
     gather,
@@ -23,7 +23,9 @@ from samebits.ops.indexing import (
     scatter_reduce,
     scatter_reduce_,
 )
+from samebits.ops.logits import fused_cross_entropy
 from samebits.ops.planning import IndexPlan
+from samebits.ops.projection import linear_cross_entropy
 from samebits.ops.recurrent import gated_delta_rule, mamba2_scan
 from samebits.ops.routing import router_topk, routing_map
 from samebits.ops.sparse import addmm, addmv, mm, mv, to_dense
@@ -36,6 +38,8 @@ __all__ = [
     "addmv",
     "causal_conv1d",
     "embedding",
+    "embedding_shard",
+    "fused_cross_entropy",
     "gated_delta_rule",
     "gather",
     "grouped_mm",
@@ -48,6 +52,7 @@ __all__ = [
     "index_reduce",
     "index_reduce_",
     "index_select",
+    "linear_cross_entropy",
     "mamba2_scan",
     "mm",
     "mv",
