@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
 from samebits.distributed.call import Operation
 from samebits.distributed.collectives import start_all_reduce
@@ -53,6 +54,8 @@ class _FromOwner(torch.autograd.Function):
         return rows
 
     @staticmethod
+    @uncompiled
+    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return grad, None
 
@@ -100,6 +103,7 @@ class _CrossEntropy(torch.autograd.Function):
         return losses(statistics, target, objective)
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("vocab_parallel_cross_entropy")
         return differentiate(*ctx.saved_tensors, grad, *ctx.objective), None, None, None
