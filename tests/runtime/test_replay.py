@@ -129,3 +129,14 @@ def test_arguments_that_overlap_the_target_take_the_long_way():
     both = torch.rand(8)
     quick(both[:4], both[4:])
     assert len(ran) == 3
+
+
+def test_arguments_that_overlap_out_take_the_long_way():
+    ran = []
+    quick = replay.replayed(lambda x, y, *, out: (ran.append(1), (out.copy_(y.clone()), ""))[1])
+    for _ in range(3):
+        out = torch.empty(4)
+        assert quick(torch.rand(4), torch.rand(4), out=out)[0] is out
+    assert len(ran) == 2
+    quick(torch.rand(4), out, out=out)
+    assert len(ran) == 3

@@ -15,12 +15,14 @@ from samebits.ops import backend, lowering, scans, sparse_product
 from samebits.ops.lowering import Scatter
 from samebits.ops.results import fits, resized, writable
 from samebits.ops.sparse_product import can_add, can_multiply
+from samebits.runtime.dispatch import shares_storage
 from samebits.runtime.replay import Served, replayed
 
 Adapter = Callable[..., Served]
 Lower = Callable[..., Scatter | None]
 
 _MANY_ROWS = 1 << 17
+_FILLED = lowering.FLOATS | lowering.INTEGERS | {torch.bool}  # `index_fill_` has no float8 or wide unsigned kernel
 
 
 def functional(lower: Lower) -> Adapter:
@@ -89,6 +91,11 @@ _scatter_by_indices = in_place(partial(lowering.index_put, in_kernel=True))
 _replayed_scatter_by_indices = replayed(_scatter_by_indices, patience=4)
 
 
+def _can_fill(input: Tensor, index: Tensor) -> bool:
+    # `index_fill_` reads the index while it writes, so one that lies in the target would race.
+    return input.dtype in _FILLED and input.numel() > 0 and writable(input) and not shares_storage(input, index)
+
+
 def index_put_(input: Tensor, indices: list[Tensor | None], values: Tensor, *flags: bool) -> Served:
     given = [index for index in indices if index is not None]
     if len(given) == 1 and isinstance(values, Tensor) and values.is_cpu and values.numel() == 1 and not any(flags[:1]):
@@ -96,7 +103,7 @@ def index_put_(input: Tensor, indices: list[Tensor | None], values: Tensor, *fla
         if index.dtype == torch.bool:
             return None  # PyTorch makes this a masked fill, which needs no sync
         plain = (index.dtype, index.device, values.dtype, values.dim()) == (torch.int64, input.device, input.dtype, 0)
-        if plain and indices[-1] is index and len(indices) <= input.dim() and input.numel() and writable(input, index):
+        if plain and indices[-1] is index and len(indices) <= input.dim() and _can_fill(input, index):
             # Writes that meet are equal.
             return input.index_fill_(len(indices) - 1, index.reshape(-1), values.item()), "fill"
     return (_replayed_scatter_by_indices if input.is_cuda else _scatter_by_indices)(input, indices, values, *flags)

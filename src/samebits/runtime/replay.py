@@ -205,7 +205,7 @@ def _describe(values: Iterable[Any], signature: list[Any], tensors: list[Tensor]
 
 
 def replayed(fn: Callable[..., Served], patience: int = 1) -> Callable[..., Served]:
-    """`fn`, quicker on signatures that it has met. Of the tensors that it is given it may write to the first only.
+    """`fn`, quicker on signatures that it has met. It may write to its first tensor, and to `out` if that is its last.
 
     Watching a call takes as long as several, so where signatures often recur by chance, give more `patience`.
     """
@@ -223,6 +223,8 @@ def replayed(fn: Callable[..., Served], patience: int = 1) -> Callable[..., Serv
         for other in tensors[1:]:
             if shares_storage(first, other):
                 return fn(*args, **options)
+        if "out" in options and any(shares_storage(tensors[-1], other) for other in tensors[:-1]):
+            return fn(*args, **options)
 
         recipe = recipes.get(signature, 0)
         if type(recipe) is _Recipe:

@@ -1,0 +1,27 @@
+"""`x[index] = number`, which the mode makes a fill where that is safe."""
+
+import pytest
+import torch
+
+from tests.harness import DEVICES, assert_same_bits, overridden
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("dtype", "filled"),
+    [(torch.float16, True), (torch.bool, True), (torch.float8_e4m3fn, False), (torch.uint16, False)],
+)
+def test_every_dtype_can_be_filled(dtype, filled, device):
+    x, expected = torch.zeros(2, 4).to(device, dtype), torch.tensor([[0.0, 1, 0, 1]] * 2).to(dtype)
+    with overridden() as ran:
+        x[:, torch.tensor([1, -1, 1], device=device)] = 1
+    assert_same_bits(x.cpu().float(), expected.float())
+    assert ran["index_put/fill"] == filled
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_index_inside_the_target_is_read_before_it_is_written(device):
+    x = torch.tensor([2, 9, 3, 9], device=device)
+    with overridden():
+        x[x[::2]] = 0
+    assert x.tolist() == [2, 9, 0, 0]
