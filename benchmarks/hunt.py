@@ -21,7 +21,7 @@ from pathlib import Path
 
 import psutil
 from arguments import prepare_csv
-from hunt_record import FAULTS, GAPS, PLANTED, Record
+from hunt_record import FAULTS, GAPS, OUTCOMES, PLANTED, Record
 
 from samebits.mode import environment
 
@@ -104,6 +104,8 @@ class Hunt:
         if kind == "ready":
             worker.ready, worker.failures = True, 0
             if self.queue is None:
+                if len({record.device == "CPU" for record in (content[0][0], *self.done.values())}) > 1:
+                    raise SystemExit(f"{self.options.csv} is of another kind of device; give --csv another path")
                 self.queue = deque(task for task in content if task[0].key() not in self.done)
         elif kind == "progress":
             worker.record, worker.due = content, time.monotonic() + self.options.limit
@@ -175,40 +177,51 @@ def parse():
         if source not in SOURCES and not Path(source).is_file():
             parser.error(f"--source {source!r} is no file; give one, or choose from {', '.join(SOURCES)}")
     try:
-        kept = settled(options.csv) if options.resume else []
+        earlier = read(options.csv) if options.resume else []
     except (OSError, ValueError, TypeError, csv.Error) as error:
         parser.error(f"can't resume from {options.csv} ({error}); give the CSV of an earlier hunt, or drop --resume")
     prepare_csv(parser, options.csv)
-    return options, kept
+    return options, earlier
 
 
-def settled(path):
-    """The lines that need no second look. The planted op is probed in every run."""
+def read(path):
+    """An earlier hunt's lines, without the planted op, which is probed in every run."""
     with path.open(encoding="utf-8-sig", newline="") as file:
         records = [Record(**line) for line in csv.DictReader(file)]
-    records = [replace(record, samples=int(record.samples)) for record in records if record.op != PLANTED]
-    return [record for record in records if record.outcome not in {*FAULTS, *GAPS, "could not run"} - {record.expected}]
+    return [replace(record, samples=int(record.samples)) for record in records if record.op != PLANTED]
+
+
+def is_settled(record):
+    return record.outcome not in {*FAULTS, *GAPS, "could not run"} - {record.expected}
 
 
 def main():
-    (options, kept), records = parse(), []
+    (options, earlier), records = parse(), []
+    kept = {record.key(): record for record in earlier if is_settled(record)}
+    unsettled = {record.key(): record for record in earlier if not is_settled(record)}
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
     with options.csv.open("w", encoding="utf-8", newline="") as file:
         writer = csv.DictWriter(file, [each.name for each in fields(Record)], lineterminator="\n")
         writer.writeheader()
 
         def write(record):
+            before = unsettled.pop(record.key(), record)
+            if record.outcome in GAPS:  # Only a finished probe clears a fault.
+                record = min(record, before, key=lambda each: OUTCOMES.index(each.outcome))
             records.append(record)
             writer.writerow(asdict(record))
             file.flush()
 
-        for record in kept:
+        for record in kept.values():
             write(record)
         try:
-            Hunt(options, write, {record.key() for record in kept}).run()
+            Hunt(options, write, kept).run()
         except SystemExit as reason:
             print(f"Error: {reason}", file=sys.stderr)
             return 2
+        finally:
+            for record in list(unsettled.values()):
+                write(record)
     return report(records)
 
 

@@ -84,6 +84,31 @@ def test_it_catches_variation_and_survives_a_crash_and_a_hang(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(("outcome", "status"), [(None, 1), ("not reached", 1), ("no variation seen", 0)])
+def test_a_resumed_hunt_keeps_a_fault_that_it_has_not_cleared(outcome, status, part, tmp_path, monkeypatch):
+    script, path = part("hunt"), tmp_path / "hunt.csv"
+    path.write_text("op,source,dtype,outcome,samples\nop,extra,float32,varies,1\n")
+
+    def run(self):
+        self.write(script.Record(script.PLANTED, "", "", "varies"))
+        if outcome:
+            self.write(script.Record("op", "extra", "float32", outcome))
+
+    monkeypatch.setattr(script.Hunt, "run", run)
+    monkeypatch.setattr(script.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(sys, "argv", ["hunt", "--resume", f"--csv={path}"])
+    assert script.main() == status
+    assert ("op,extra,float32,varies" in path.read_text()) == bool(status)
+
+
+def test_a_hunt_on_the_cpu_settles_nothing_for_the_gpu(part):
+    script = part("hunt")
+    cpu, gpu = (script.Record("op", "extra", "float32", device=device) for device in ("CPU", "NVIDIA H200"))
+    worker = SimpleNamespace(pipe=SimpleNamespace(recv=lambda: ("ready", [(gpu, 1)])))
+    with pytest.raises(SystemExit, match="another kind of device"):
+        script.Hunt(Namespace(seconds=1, csv="hunt.csv"), None, {cpu.key(): cpu}).listen(worker)
+
+
 @pytest.mark.parametrize(
     ("word", "message"), [("--runs=1", "at least 2"), ("--source=nope", "is no file"), ("--seconds=0", "out of range")]
 )
