@@ -41,6 +41,14 @@ def test_ctc(device, lengths, blank, joined, as_tensors, zero_infinity, reductio
 
 
 @each_device
+def test_ctc_refuses_targets_that_the_forward_pass_misreads(device):
+    x = Draw("strided", device).values(7, 2, 5).log_softmax(2).requires_grad_()
+    targets = torch.tensor([1, 1, 2, 2, 3, 3, 4, 4], device=device)[::2]
+    with overridden(), pytest.raises(RuntimeError, match=r"stride 2; pass targets.contiguous\(\)"):
+        F.ctc_loss(x, targets, [7, 7], [2, 2]).backward()
+
+
+@each_device
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("weighted", [False, True])
 def test_spatial_nll_rounds_once(device, dtype, weighted):

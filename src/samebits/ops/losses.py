@@ -50,6 +50,11 @@ def ctc_backward(
     if not _is_ctc(grad, log_probs, targets, input_lengths, target_lengths, losses, log_alpha, blank):
         return None
     (frames, batch, _), device = log_probs.shape, log_probs.device
+    if targets.dim() == 1 and batch > 1 and not targets.is_contiguous():
+        # PyTorch's forward pass leaves the stride out of where each target starts, so its loss is of other labels.
+        raise RuntimeError(
+            f"ctc_loss: PyTorch misreads concatenated targets of stride {targets.stride(0)}; pass targets.contiguous()"
+        )
     starts = accumulate(target_lengths[:-1] if targets.dim() == 1 else [targets.size(1)] * (batch - 1), initial=0)
     numbers = torch.tensor([input_lengths, target_lengths, list(starts)], device="cpu").to(device)
     index, shares, silent = backend.family("ctc", log_probs).shares(
