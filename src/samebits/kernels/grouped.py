@@ -90,9 +90,10 @@ def _grouped_outer(
 
 def _packed(x: Tensor) -> Tensor:
     """Dense and aligned, so that strides and addresses cannot choose another kernel. Most tensors already are."""
-    dense = x.is_contiguous() and x.data_ptr() % 16 == 0
-    # A view, because a dimension of one may have any stride.
-    return x.view(-1).view(x.shape) if dense else x.clone(memory_format=torch.contiguous_format)
+    if not x.is_contiguous() or x.data_ptr() % 16:
+        return x.clone(memory_format=torch.contiguous_format)
+    # A dimension of one may have any stride.
+    return x.view(-1).view(x.shape) if 1 in x.shape else x
 
 
 def _packed_either_way(weight: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from samebits.ops import backend
 from samebits.ops.arguments import REALS, autocast, expect
 from samebits.ops.lowering import INDEX_TYPES
 from samebits.reference.causal_conv import empty
-from samebits.runtime import switch
+from samebits.runtime import eager, switch
 
 # The kernels keep every tap in registers.
 _MOST_TAPS = 8
@@ -21,7 +21,7 @@ def _code(x: Tensor, channels_last: bool) -> Any:
 
 
 @torch.library.custom_op("samebits::causal_conv1d", mutates_args=())
-def _convolve(
+def _convolve_op(
     x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None, silu: bool, channels_last: bool
 ) -> Tensor:
     if not x.numel():
@@ -29,7 +29,7 @@ def _convolve(
     return cast(Tensor, _code(x, channels_last).forward(x, weight, bias, cu_seqlens, silu, channels_last))
 
 
-@_convolve.register_fake
+@_convolve_op.register_fake
 def _(
     x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None, silu: bool, channels_last: bool
 ) -> Tensor:
@@ -45,7 +45,7 @@ def _zero_gradients(
 
 
 @torch.library.custom_op("samebits::causal_conv1d_backward", mutates_args=())
-def _gradients(
+def _gradients_op(
     grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None,
     silu: bool, channels_last: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
@@ -64,8 +64,9 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return to_x, to_weight, None if bias is None else to_bias, None, None, None
 
 
-_gradients.register_fake(_zero_gradients)
-_convolve.register_autograd(_backward, setup_context=_remember)
+_gradients_op.register_fake(_zero_gradients)
+_gradients = eager.shortcut(_gradients_op)
+_convolve = eager.shortcut(_convolve_op, _backward, _remember)
 
 
 def causal_conv1d(

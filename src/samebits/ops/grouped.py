@@ -10,7 +10,7 @@ from samebits.ops import backend
 from samebits.ops.arguments import REALS, autocast, expect
 from samebits.ops.lowering import INDEX_TYPES
 from samebits.reference import grouped as reference
-from samebits.runtime import switch
+from samebits.runtime import eager, switch
 
 # PyTorch sets its groups up in one thread block.
 _MOST_NATIVE_GROUPS = 1023
@@ -27,28 +27,28 @@ def _multiply(name: str, a: Tensor, b: Tensor, offsets: Tensor, *shape: int) -> 
     if not (a.numel() and b.numel() and offsets.numel()):
         return a.new_zeros(shape)
     code = reference if a.dtype == torch.float64 else backend.family("grouped", a)
-    fits = len(offsets) <= _MOST_NATIVE_GROUPS and all(size % 8 == 0 for size in (*a.shape[1:], *b.shape[1:]))
+    fits = offsets.size(0) <= _MOST_NATIVE_GROUPS and all(size % 8 == 0 for size in (*a.shape[1:], *b.shape[1:]))
     native = code is not reference and a.dtype == torch.bfloat16 and fits and _has_native_kernel(a.device)
     switch.count("grouped_mm", "native" if native else "tiles")
     return cast(Tensor, getattr(code, f"native_{name}" if native else name)(a, b, offsets.contiguous()))
 
 
 @torch.library.custom_op("samebits::grouped_mm", mutates_args=())
-def _product(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+def _product_op(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     return _multiply("product", x, weight, offsets, x.size(0), weight.size(2))
 
 
-@_product.register_fake
+@_product_op.register_fake
 def _(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     return x.new_empty(x.size(0), weight.size(2))
 
 
 @torch.library.custom_op("samebits::grouped_outer", mutates_args=())
-def _outer(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+def _outer_op(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     return _multiply("outer", a, b, offsets, offsets.size(0), a.size(1), b.size(1))
 
 
-@_outer.register_fake
+@_outer_op.register_fake
 def _(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     return a.new_empty(offsets.size(0), a.size(1), b.size(1))
 
@@ -71,8 +71,8 @@ def _outer_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
     return _product(b, grad.mT, offsets), _product(a, grad, offsets), None
 
 
-_product.register_autograd(_product_backward, setup_context=_remember)
-_outer.register_autograd(_outer_backward, setup_context=_remember)
+_product = eager.shortcut(_product_op, _product_backward, _remember)
+_outer = eager.shortcut(_outer_op, _outer_backward, _remember)
 
 
 def grouped_mm(input: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
