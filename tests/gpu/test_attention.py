@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import samebits
 from samebits import report
+from samebits.ops import attention_backward
 from samebits.ops import attention_tiles as tiling
 from samebits.runtime import cudnn
 from tests.attention import Call, with_gradients
@@ -109,7 +110,10 @@ def test_without_the_package(call, backend, monkeypatch):
     assert not check(call, backend=backend)["attention/cudnn"]
 
 
-@pytest.mark.parametrize(("call", "mib"), [(GROUPED, 8), (GROUPED, 4), (GROUPED, 1), (MASKED, 16), (MASKED, 4)])
+@pytest.mark.parametrize(
+    ("call", "mib"),
+    [(GROUPED, 8), (GROUPED, 4), (GROUPED, 1), (GROUPED._replace(causal=False), 4), (MASKED, 16), (MASKED, 4)],
+)
 def test_tiles_are_accurate(call, mib, with_package, monkeypatch):
     monkeypatch.setattr(tiling, "WORKSPACE_BYTES", mib * MIB)
     assert check(call)["attention/cudnn"] == 1
@@ -126,9 +130,24 @@ def test_long_sequences_stay_within_the_workspace(call, with_package):
     assert_accurate([x[:, -1:] for x in found], call.expected(*(x[:, -1:] for x in (q, k, v, upstream)), None))
 
 
-def test_a_bias_that_is_learned(with_package):
+def test_the_packages_public_launch_gives_the_same_bits(with_package, monkeypatch):
+    drawn, results = CAUSAL.draw(torch.bfloat16, "cuda"), []
+    for releases in ((), cudnn.DIRECT_RELEASES):
+        monkeypatch.setattr(cudnn, "DIRECT_RELEASES", releases)
+        monkeypatch.setattr(cudnn, "_graphs", {})
+        attention_backward._plan.cache_clear()
+        with samebits.reproducible():
+            results.append(both_ways(*drawn, call=CAUSAL))
+        assert [x.direct is not None for x in cudnn._graphs.values()] == [cudnn.frontend_release()[:2] in releases]
+    for x, y in zip(*results, strict=True):
+        assert_same_bits(x, y)
+
+
+@pytest.mark.parametrize("alone", [True, False])
+def test_a_bias_that_is_learned(alone, with_package):
     call = CALLS["bias"]
     q, k, v, upstream, bias = call.draw(torch.bfloat16, "cuda")
+    q.requires_grad_(not alone)
     wide = bias.double().requires_grad_()
     (wanted,) = torch.autograd.grad(
         attend(q.double(), k.double(), v.double(), wide, call=call), wide, upstream.double()
@@ -152,7 +171,7 @@ def test_dropouts_gradient_uses_the_forward_passs_draws(call, mib, with_package,
     assert abs(kept.sum() / seen.sum() - 0.75) < 0.01 and not torch.equal(kept[1, 0], kept[1, -1])
     with samebits.reproducible(3), counting() as ran:
         found = both_ways(*drawn, call=call, dropout=0.25)
-    assert ran["attention/cudnn"] == len(tiling.tiles(q.shape, k.shape, call.causal))
+    assert ran["attention/cudnn"] == len(tiling.tiles(q.shape, k.shape, False))
     assert_accurate(found, call.expected(*drawn, kept=kept.double() / 0.75))
     inner = partial(attend, mask=mask, call=call, dropout=0.25)
     with samebits.reproducible(3):
@@ -166,7 +185,8 @@ def test_dropouts_gradient_uses_the_forward_passs_draws(call, mib, with_package,
     [
         (Call(4, 16, 4, 4096, 4096, 128, causal=True), {}),
         (MASKED._replace(mask="padding"), {}),
-        (GROUPED, {"dropout": 0.25}),
+        # Short causal calls add up in one order even with atomics.
+        (Call(4, 16, 4, 4096, 4096, 128), {"dropout": 0.25}),
     ],
 )
 def test_it_repeats_on_a_busy_gpu(call, options, with_package):

@@ -1,10 +1,12 @@
 """Attention's routing and tiling, with float64 standing in for each cuDNN call. tests/gpu has the real ones."""
 
+import ctypes
 import subprocess
 import sys
 from contextlib import nullcontext
 from importlib.util import find_spec
 from math import inf
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import samebits
 from samebits.errors import SamebitsWarning, UnsupportedError
-from samebits.ops import attention, attention_choice
+from samebits.ops import attention, attention_backward, attention_choice
 from samebits.ops import attention_tiles as tiling
 from samebits.runtime import cudnn
 from tests.attention import Call, exact, scores, with_gradients
@@ -25,6 +27,7 @@ from tests.attention import Call, exact, scores, with_gradients
 aten = torch.ops.aten
 HEAD = 2 * 24 * 24  # the workspace of one head of the calls below
 LIMITS = {"whole": 100 * HEAD, "samples": 12 * HEAD, "groups": 4 * HEAD, "heads": 2 * HEAD, "blocks": HEAD // 4}
+LIMITS["two blocks"] = 3 * HEAD // 2
 CALLS = {
     "causal": Call(3, 6, 6, 21, 21, 8, causal=True),
     "grouped": Call(3, 6, 2, 21, 21, 8, causal=True, layout="tokens first", scale=0.7),
@@ -43,16 +46,29 @@ def forward_stand_in(q, k, v, bias, dropout, causal, scale):
     return exact(q, k, v, bias, causal, scale), scores(q, k, bias, causal, scale).logsumexp(-1, keepdim=True)
 
 
+def at_address(like, address):
+    span = like.itemsize * (1 + sum((size - 1) * step for size, step in zip(like.shape, like.stride(), strict=True)))
+    flat = torch.frombuffer((ctypes.c_char * span).from_address(address), dtype=like.dtype)
+    return flat.as_strided(like.shape, like.stride())
+
+
 @pytest.fixture
 def calls(monkeypatch):
     """The operands of each backward call."""
     seen = []
 
-    def backward(x, options, most_bytes):
+    def graph_for(layouts, options, device):
+        def launch(addresses, workspace):
+            found = (x if x is None else at_address(x, addresses[uid]) for uid, x in enumerate(layouts, 1))
+            backward(cudnn.Operands(*found), options)
+
+        return SimpleNamespace(launch=launch, workspace_bytes=1)
+
+    def backward(x, options):
         assert x.logsumexp.is_contiguous() and all(t.data_ptr() % 16 == 0 for t in x if t is not None)
         assert all(t.stride(3) == 1 and min(t.stride()) > 0 for t in x[:9])
         assert x.query.shape[:2].numel() * 2 * x.query.shape[2] * x.key.shape[2] <= tiling.WORKSPACE_BYTES
-        seen.append(x)
+        seen.append(cudnn.Operands(*(t if t is None else t.clone() for t in x)))
         group = x.query.shape[1] // x.key.shape[1]
         k, v = (t.repeat_interleave(group, 1) for t in (x.key, x.value))
         chances = (scores(x.query, x.key, x.bias, options.causal, options.scale) - x.logsumexp).exp()
@@ -60,9 +76,8 @@ def calls(monkeypatch):
         x.grad_query.copy_(slopes @ k)
         x.grad_key.copy_((slopes.mT @ x.query).unflatten(1, (-1, group)).sum(2))
         x.grad_value.copy_((chances.mT @ x.grad).unflatten(1, (-1, group)).sum(2))
-        return True
 
-    monkeypatch.setattr(cudnn, "backward", backward)
+    monkeypatch.setattr(cudnn, "graph_for", graph_for)
     monkeypatch.setattr(cudnn, "generation", lambda device: 9)
     monkeypatch.setattr(cudnn, "frontend", lambda: "present")
     monkeypatch.setattr(attention, "fused_forward", forward_stand_in)
@@ -71,7 +86,10 @@ def calls(monkeypatch):
     monkeypatch.setattr(attention, "LEAST_LENGTH", 2)
     monkeypatch.setattr(attention_choice, "_has_fused_kernels", lambda device: True)
     monkeypatch.setattr(tiling, "BLOCK", 4)
+    monkeypatch.setattr(tiling, "FEW_HEADS", 2)
+    attention_backward._plan.cache_clear()
     yield seen
+    attention_backward._plan.cache_clear()
     tiling._tiles.cache_clear()
 
 
@@ -100,10 +118,10 @@ def test_flash_ops_are_exact_however_they_are_cut(name, limit, calls, monkeypatc
     torch.testing.assert_close((out, *gradients), call.expected(*call.draw(torch.float64, "cpu")))
     assert_like_the_op(gradients, aten._scaled_dot_product_flash_attention_backward, *args)
     if name == "grouped":
-        assert len(calls) == {"whole": 1, "samples": 2, "groups": 6, "heads": 12, "blocks": 72}[limit]
+        assert len(calls) == {"whole": 1, "samples": 2, "groups": 6, "heads": 12, "blocks": 72, "two blocks": 9}[limit]
 
 
-@pytest.mark.parametrize("limit", ["whole", "groups", "blocks"])
+@pytest.mark.parametrize("limit", ["whole", "groups", "two blocks", "blocks"])
 @pytest.mark.parametrize("name", MASKED)
 def test_efficient_ops_are_exact_with_masks(name, limit, calls, monkeypatch):
     monkeypatch.setattr(tiling, "WORKSPACE_BYTES", LIMITS[limit])
@@ -123,6 +141,51 @@ def test_efficient_ops_are_exact_with_masks(name, limit, calls, monkeypatch):
     assert all(x.bias.shape[1] == 1 for x in calls) == (name != "bias")
 
 
+def test_a_causal_call_takes_more_heads_in_halves(calls, monkeypatch):
+    monkeypatch.setattr(tiling, "WORKSPACE_BYTES", LIMITS["heads"])
+    monkeypatch.setattr(tiling, "FEW_HEADS", 8)
+    call = CALLS["grouped"]
+    gradients, _ = attention.flash_backward(*flash_both_ways(call)[1], scale=call.scale)
+    torch.testing.assert_close(gradients, call.expected(*call.draw(torch.float64, "cpu"))[1:])
+    assert [x.query.shape[1:3] for x in calls] == [(6, 12), (6, 9), (6, 9)] * 3
+
+
+def test_a_plan_is_made_once_and_serves_other_tensors(calls, monkeypatch):
+    monkeypatch.setattr(tiling, "WORKSPACE_BYTES", LIMITS["heads"])
+    call = CALLS["causal"]
+    # Equal layouts, at other offsets into their storage. The last is misaligned.
+    for step, offset in enumerate((0, 2, 1)):
+        drawn = [x * (step + 1) for x in call.draw(torch.float64, "cpu")[:4]]
+        q, k, v, upstream = (F.pad(x.flatten(), (offset, 0))[-x.numel() :].view(x.shape) for x in drawn)
+        found, _ = attention.flash(q, k, v, 0.0, True)
+        gradients, _ = attention.flash_backward(upstream, q, k, v, *found[:6], 0.0, True, *found[6:8])
+        torch.testing.assert_close(gradients, call.expected(*drawn, None)[1:])
+    assert attention_backward._plan.cache_info()[:2] == (1, 2)
+
+
+def test_gradients_get_strides_that_cudnn_cannot_write(calls):
+    call = CALLS["causal"]
+    *drawn, _ = call.draw(torch.float64, "cpu")
+    q, k, v, upstream = (x.mT.contiguous().mT for x in drawn)
+    found, _ = attention.flash(q, k, v, 0.0, True)
+    gradients, _ = attention.flash_backward(upstream, q, k, v, *found[:6], 0.0, True, *found[6:8])
+    torch.testing.assert_close(gradients, call.expected(*drawn, None)[1:])
+    assert all(x.stride() == q.stride() for x in gradients)
+
+
+def test_the_logsumexp_is_kept_where_only_the_mask_is_learned(calls, monkeypatch):
+    def efficient(q, k, v, mask, with_logsumexp, *_, scale):
+        calls.append(with_logsumexp)
+        return [exact(q, k, v, mask)]
+
+    ops = SimpleNamespace(_scaled_dot_product_efficient_attention=SimpleNamespace(default=efficient))
+    monkeypatch.setattr(attention_choice, "aten", ops)
+    q, k, v, _, mask = MASKED["bias"].draw(torch.float64, "cpu")
+    with samebits.reproducible():
+        assert attention_choice.attend(q, k, v, mask.requires_grad_()).requires_grad and calls == [True]
+        assert attention_choice.attend(q.requires_grad_(), k, v, mask) is None
+
+
 def test_what_cudnn_must_not_get_is_left_to_pytorch(calls, monkeypatch):
     q, k, v, upstream, mask = MASKED["bias"]._replace(value_width=8).draw(torch.float64, "cpu")
     (out, logsumexp, *stream), _ = attention.efficient(q, k, v, mask, True)
@@ -134,7 +197,7 @@ def test_what_cudnn_must_not_get_is_left_to_pytorch(calls, monkeypatch):
         assert attention.flash(*bad) is None
     _, args = flash_both_ways(CALLS["causal"])
     assert attention.flash_backward(*args[:10], 0.1, *args[11:]) is None and not calls
-    monkeypatch.setattr(cudnn, "backward", lambda *args: False)
+    monkeypatch.setattr(cudnn, "graph_for", lambda *args: None)
     assert attention.flash_backward(*args) is None
     monkeypatch.setattr(cudnn, "frontend", lambda: None)
     assert attention.flash_backward(*args) is None and attention.flash(q, k, v) is not None
@@ -188,7 +251,7 @@ def test_tiles_fit_and_cover_every_score_once(samples, key_heads, group, queries
 
 def test_the_benchmarks_shapes_fill_the_workspace():
     assert len(tiling.tiles((4, 16, 4096), (4, 16, 4096), True)) == 2
-    assert len(tiling.tiles((1, 8, 16384), (1, 8, 16384), True)) == 4
+    assert len(tiling.tiles((1, 8, 16384), (1, 8, 16384), True)) == 3
 
 
 BIG = Call(4, 16, 16, 4096, 4096, 128, causal=True)
@@ -252,7 +315,11 @@ q, k, one = torch.empty(2, 4, 128, 64).half(), torch.empty(2, 2, 128, 64).half()
 operands = cudnn.Operands(q, k, k, q, q, torch.empty(2, 4, 128, 1), q, k, k, q.new_empty(2, 1, 128, 128), one, one)
 graph = cudnn.describe(operands, cudnn.Options(0.125, True, 0.1), None)
 graph.validate()
-cudnn._graphs[()] = graph, 0
+assert not graph._data_bindings
+kept = cudnn.Graph.__new__(cudnn.Graph)
+kept.built = graph
+cudnn._alive.add(kept)
+cudnn._graphs[()] = kept
 print(sorted(x.uid for x in graph.tensors.values()))
 del graph
 """

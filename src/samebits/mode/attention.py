@@ -31,7 +31,7 @@ def choosing(original: Kernel) -> Kernel:
     otherwise = strict(original)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        out = attention_choice.attend(*args, **kwargs) if switch.on else None
+        out = attention_choice.attend(*args, **kwargs) if switch.on and args[0].dtype in attention.HALVES else None
         return otherwise(keys, *args, **kwargs) if out is None else out
 
     return kernel

@@ -15,6 +15,8 @@ from torch.nn import functional
 
 from samebits.errors import UnsupportedError
 from samebits.ops import attention_tiles as tiling
+from samebits.ops.attention_backward import gradients, heads_inside
+from samebits.reference.order import accumulator
 from samebits.runtime import cudnn, generators
 
 aten = torch.ops.aten
@@ -30,16 +32,22 @@ LOWEST_BIAS = -65504.0
 _LOGSUMEXP_ROWS = 32
 
 
+def in_halves(first: Tensor | None, *_: Any, **__: Any) -> bool:
+    """The quickest reason to pass a call on."""
+    return first is not None and first.dtype in HALVES
+
+
 def is_well_formed(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
     """Whether this is a half-precision call with nothing to broadcast but its mask and its groups of heads."""
-    if not all(x.dim() == 4 and x.dtype == query.dtype and x.device == query.device for x in (query, key, value)):
+    q, k, v = query.shape, key.shape, value.shape
+    if not (len(q) == len(k) == len(v) == 4 and query.dtype == key.dtype == value.dtype and query.dtype in HALVES):
         return False
-    (samples, heads, queries, width), keys = query.shape, key.shape[2]
-    if query.dtype not in HALVES or not (query.numel() > 0 and key.numel() > 0 and value.numel() > 0):
+    if not query.device == key.device == value.device or 0 in (*q, *k, *v):
         return False
-    if key.shape[:3] != value.shape[:3] or key.shape[0] != samples or key.shape[3] != width or heads % key.shape[1]:
+    (samples, heads, queries, width), keys = q, k[2]
+    if k != (samples, v[1], v[2], width) or v[0] != samples or heads % k[1]:
         return False
-    if width % 8 or value.shape[3] % 8 or max(width, value.shape[3]) > 256:
+    if width % 8 or v[3] % 8 or width > 256 or v[3] > 256:
         return False
     return mask is None or (
         2 <= mask.dim() <= 4
@@ -51,13 +59,15 @@ def is_well_formed(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | Non
 
 
 def suits_cudnn(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool) -> bool:
-    generation = cudnn.generation(query.device)
-    if generation is None or not is_well_formed(query, key, value, mask):
+    if query.dim() != 4 or key.dim() != 4:
         return False
     (samples, heads, queries, width), keys = query.shape, key.shape[2]
+    if queries < LEAST_LENGTH or keys < LEAST_LENGTH or samples * heads * queries * keys < LEAST_SCORES:
+        return False
+    generation = cudnn.generation(query.device)
     return (
-        min(queries, keys) >= LEAST_LENGTH
-        and samples * heads * queries * keys >= LEAST_SCORES
+        generation is not None
+        and is_well_formed(query, key, value, mask)
         and (generation == 9 or max(width, value.shape[3]) <= 128)
         # The ops differ in where the diagonal of an oblong lies.
         and not (causal and (queries != keys or mask is not None))
@@ -87,7 +97,7 @@ def empty_rows(bias: Tensor) -> Tensor:
 def fused_forward(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropout: float, causal: bool, scale: float | None
 ) -> tuple[Tensor, Tensor]:
-    out, logsumexp, *_ = aten._scaled_dot_product_cudnn_attention.default(
+    out, logsumexp, *_ = torch._scaled_dot_product_cudnn_attention(
         query, key, value, bias, True, dropout, causal, False, scale=scale
     )
     return out, logsumexp
@@ -111,11 +121,6 @@ def _laid_out(x: Tensor, like: Tensor) -> Tensor:
     return x if x.stride() == like.stride() else like.copy_(x)
 
 
-def _heads_inside(x: Tensor) -> Tensor:
-    samples, heads, length, width = x.shape
-    return x.new_empty(samples, length, heads, width).transpose(1, 2)
-
-
 def _options(query: Tensor, scale: float | None, causal: bool, dropout: float = 0.0) -> cudnn.Options:
     return cudnn.Options(query.shape[3] ** -0.5 if scale is None else scale, causal, dropout)
 
@@ -133,8 +138,9 @@ def flash(
     if dropout or debug or key.shape != value.shape or not suits_cudnn(query, key, value, None, causal):
         return None
     out, logsumexp = _forward((query, key, value), None, causal, scale)
-    state, unused = (query.new_empty(shape, dtype=torch.uint64) for shape in ((2,), ()))
-    out = _laid_out(out, torch.empty_like(query))
+    state, unused = query.new_empty(2, dtype=torch.uint64), query.new_empty((), dtype=torch.uint64)
+    if out.stride() != query.stride():
+        out = _laid_out(out, torch.empty_like(query))
     return (out, logsumexp, None, None, query.shape[2], key.shape[2], state, unused, query.new_empty(0)), "forward"
 
 
@@ -158,16 +164,15 @@ def efficient(
         logsumexp = logsumexp.new_empty(*query.shape[:2], 0)
     device = query.device if generators.capturing() else "cpu"
     seed, offset = (torch.empty((), dtype=torch.int64, device=device) for _ in range(2))
-    return (_laid_out(out, _heads_inside(out)), logsumexp, seed, offset), "forward"
+    return (_laid_out(out, heads_inside(out)), logsumexp, seed, offset), "forward"
 
 
 def flash_backward(grad: Tensor, *args: Any, scale: float | None = None) -> Served:
     query, key, value, out, logsumexp, packed, _, _, _, dropout, causal, *_ = args
     if dropout or packed is not None or not _can_go_back(grad, query, key, value, out, logsumexp, None, causal):
         return None
-    results = tuple(torch.empty_like(x) for x in (query, key, value))
-    done = tiling.backward((query, key, value, out, grad, logsumexp), results, None, _options(query, scale, causal))
-    return (results, "cudnn") if done else None
+    results = gradients((query, key, value, out, grad, logsumexp), torch.empty_like, _options(query, scale, causal))
+    return (results, "cudnn") if results else None
 
 
 def efficient_backward(grad: Tensor, *args: Any, scale: float | None = None) -> Served:
@@ -177,14 +182,12 @@ def efficient_backward(grad: Tensor, *args: Any, scale: float | None = None) -> 
         return None
     if not _can_go_back(grad, query, key, value, out, logsumexp, bias, causal):
         return None
-    logsumexp = logsumexp[..., : query.shape[2]]
     if bias is not None:
         # A forward pass outside the mode may have left an infinity for an empty row.
         bias, logsumexp = finite(_compact(bias)), logsumexp.clamp(min=2 * LOWEST_BIAS)
         logsumexp.masked_fill_(logsumexp == 2 * LOWEST_BIAS, 0)
-    results = tuple(map(_heads_inside, (query, key, value)))
-    done = tiling.backward((query, key, value, out, grad, logsumexp), results, bias, _options(query, scale, causal))
-    return ((*results, None), "cudnn") if done else None
+    results = gradients((query, key, value, out, grad, logsumexp), heads_inside, _options(query, scale, causal), bias)
+    return ((*results, None), "cudnn") if results else None
 
 
 def cudnn_backward(grad: Tensor, *args: Any, scale: float | None = None) -> Served:
@@ -192,10 +195,10 @@ def cudnn_backward(grad: Tensor, *args: Any, scale: float | None = None) -> Serv
     query, key, value, out, logsumexp, seed, offset, bias, packed, _, queries, keys, dropout, causal = args
     if grad is not None and packed is None and is_well_formed(query, key, value, bias):
         logsumexp, square = logsumexp.reshape(query.shape[:3]), not causal or queries == keys
-        results = tuple(torch.empty_like(x) for x in (query, key, value))
         if square and cudnn.frontend() is not None:
             given, options = (query, key, value, out, grad, logsumexp), _options(query, scale, causal, dropout)
-            if tiling.backward(given, results, None if bias is None else _compact(bias), options, (seed, offset)):
+            compact, stream = None if bias is None else _compact(bias), (seed, offset) if dropout else (None, None)
+            if results := gradients(given, torch.empty_like, options, compact, *stream):
                 return results, "cudnn"
         if square and not dropout and bias is None and key.shape == value.shape:
             state = query.new_empty(2, dtype=torch.uint64)
@@ -203,7 +206,7 @@ def cudnn_backward(grad: Tensor, *args: Any, scale: float | None = None) -> Serv
                 grad, query, key, value, out, logsumexp, None, None, queries, keys, 0.0, causal, state, state[0],
                 scale=scale,
             )  # fmt: skip
-            return tuple(map(_laid_out, found, results)), "flash"
+            return tuple(map(_laid_out, found, map(torch.empty_like, (query, key, value)))), "flash"
     raise refusal()
 
 
@@ -226,11 +229,13 @@ def _can_go_back(
 ) -> bool:
     if grad is None or not suits_cudnn(query, key, value, bias, causal):
         return False
-    rows = query.shape[:3]
+    (samples, heads, queries, _), sums = query.shape, logsumexp.shape
     return (
-        all(x.shape == (*rows, value.shape[3]) and x.dtype == query.dtype for x in (grad, out))
-        and logsumexp.dtype == torch.promote_types(query.dtype, torch.float32)
-        and logsumexp.shape[:-1] == rows[:2]
-        and logsumexp.shape[2] >= rows[2]
+        grad.shape == out.shape == (samples, heads, queries, value.shape[3])
+        and grad.dtype == out.dtype == query.dtype
+        and grad.device == out.device == logsumexp.device == query.device
+        and logsumexp.dtype == accumulator(query.dtype)
+        and sums[:-1] == (samples, heads)
+        and sums[2] >= queries
         and cudnn.frontend() is not None
     )

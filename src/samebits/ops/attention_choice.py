@@ -1,12 +1,13 @@
 """Picks the op for the calls of `scaled_dot_product_attention` that PyTorch's flag leaves with a slow one, or none.
 
 The flag bars cuDNN. That fails a call that asks for it alone, sends grouped heads with a mask to the unfused backend,
-and slows dropout down. All here is differentiable and can be traced.
+and slows dropout down. PyTorch also fails where only the mask needs a gradient.
+All here is differentiable and can be traced.
 """
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import groupby
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -36,16 +37,25 @@ def attend(
     """None leaves the call to PyTorch, as it does every bad one."""
     # The mode switches cuDNN off, so it is on only by request.
     asked, mask, causal = cuda.cudnn_sdp_enabled(), attn_mask, is_causal
-    if not (asked or ((dropout_p or (enable_gqa and mask is not None)) and cuda.mem_efficient_sdp_enabled())):
+    learned = mask is not None and mask.requires_grad
+    special = dropout_p or learned or (enable_gqa and mask is not None)
+    if not (asked or (special and cuda.mem_efficient_sdp_enabled())):
         return None
-    if any(x.is_nested for x in (query, key, value)) or not attention.is_well_formed(query, key, value, mask):
+    if query.is_nested or key.is_nested or value.is_nested or not attention.is_well_formed(query, key, value, mask):
         return None
     grouped = query.shape[1] != key.shape[1]
-    if (grouped and not enable_gqa) or not 0 <= dropout_p < 1 or any(x.stride(3) != 1 for x in (query, key, value)):
+    if (grouped and not enable_gqa) or not 0 <= dropout_p < 1:
         return None
-    if (mask is not None and (causal or mask.requires_grad)) or not _has_fused_kernels(query.device):
+    if not query.stride(3) == key.stride(3) == value.stride(3) == 1:
+        return None
+    if (mask is not None and causal) or not _has_fused_kernels(query.device):
         return None
     wrapped = dispatch.is_wrapper(query)
+    if learned:
+        # PyTorch would not keep the logsumexp for the mask's sake, and then read it in the backward pass.
+        alone = torch.is_grad_enabled() and not (query.requires_grad or key.requires_grad or value.requires_grad)
+        served = alone and not wrapped and cuda.mem_efficient_sdp_enabled()
+        return _efficiently(query, key, value, mask, dropout_p, causal, scale) if served else None
     if dropout_p and not wrapped:
         out = _with_dropout(query, key, value, mask, dropout_p, causal, scale)
         if out is not None:
@@ -53,13 +63,13 @@ def attend(
     # Some GPUs lack flash attention's backward pass for wider heads.
     plain = mask is None and key.shape[3] == value.shape[3] and (not causal or query.shape[2] == key.shape[2])
     if asked and plain and (query.shape[3] <= 192 or cudnn.generation(query.device)):
-        flash = aten._scaled_dot_product_flash_attention.default
-        return cast(Tensor, flash(query, key, value, dropout_p, causal, scale=scale)[0])
+        return torch._scaled_dot_product_flash_attention(query, key, value, dropout_p, causal, scale=scale)[0]
     if asked or (grouped and mask is not None and not wrapped):
         return _efficiently(query, key, value, mask, dropout_p, causal, scale)
     return None
 
 
+@cache
 def _has_fused_kernels(device: torch.device) -> bool:
     return torch.version.cuda is not None and (8, 0) <= torch.cuda.get_device_capability(device) <= (12, 1)
 
@@ -73,7 +83,7 @@ def _efficiently(
     if mask is not None:
         mask = functional.pad(attention.additive(mask, query.dtype), (0, -keys % _BIAS_ALIGNMENT)).contiguous()
         mask = mask[..., :keys].expand(*query.shape[:3], keys)
-    wanted = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
+    wanted = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (query, key, value, mask))
     out: Tensor = aten._scaled_dot_product_efficient_attention.default(
         query, key, value, mask, wanted, dropout, causal, scale=scale
     )[0]
@@ -94,7 +104,8 @@ def _with_dropout(
         return None
     if not attention.suits_cudnn(query, key, value, mask, causal):
         return None
-    plan = tiling.tiles(query.shape, key.shape, causal)
+    # Not as a causal call, which may be cut into blocks although whole heads fit.
+    plan = tiling.tiles(query.shape, key.shape, False)
     if (plan[0].queries.stop, plan[0].keys.stop) != (query.shape[2], key.shape[2]) or cudnn.frontend() is None:
         return None
     bias = None if mask is None else attention.additive(mask, query.dtype)

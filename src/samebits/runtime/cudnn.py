@@ -6,6 +6,8 @@ import gc
 import importlib
 import threading
 import warnings
+import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,12 +21,14 @@ LEAST_FRONTEND = (1, 35)
 # Earlier releases are wrong for lengths that are no multiple of 128.
 LEAST_CUDNN = 91501
 MOST_GRAPHS = 512
+# The package describes each bare address in Python at every launch. In these releases we know the way around that.
+DIRECT_RELEASES = ((1, 35),)
 
 _TYPES = {torch.float16: "HALF", torch.bfloat16: "BFLOAT16", torch.float32: "FLOAT", torch.int64: "INT64"}
 
 
 class Operands(NamedTuple):
-    """All are 4-D. A tensor's uid in the graph is its place here, counted from 1."""
+    """All are 4-D, and only their layouts count. A tensor's uid in the graph is its place here, counted from 1."""
 
     query: Tensor
     key: Tensor
@@ -46,13 +50,46 @@ class Options(NamedTuple):
     dropout: float = 0.0
 
 
+class Graph:
+    """A call that is ready to launch."""
+
+    def __init__(self, built: Any, device: int) -> None:
+        self.built, self.device, self.workspace_bytes = built, device, built.get_workspace_size()
+        self.direct = _direct(built)
+        _alive.add(self)
+
+    def launch(self, addresses: dict[int, int], workspace: int) -> None:
+        """Write the three gradients, on the current stream. Addresses go by uid."""
+        stream, handle = dispatch.current_stream(self.device), _handles[self.device]
+        if generators.capturing():
+            _captured.add(self)
+        with _lock:
+            frontend().set_stream(handle, stream)
+            # A new thread may have no CUDA context yet, which `execute` sees to.
+            if self.direct is not None and frontend()._device.execution_context_matches(stream, self.device):
+                self.direct(addresses, workspace, handle=handle.backend_handle, workspace_bytes=self.workspace_bytes)
+            else:
+                self.built.execute(addresses, workspace, handle=handle)
+
+
+def _direct(built: Any) -> Callable[..., None] | None:
+    """The C++ call in which `execute` ends."""
+    if (frontend_release() or ())[:2] not in DIRECT_RELEASES or built.selected_engine is not None or not built._plans:
+        return None
+    index = built._materialize_backend_plan(built._plan_index).cpp_index
+    if index is None:
+        return functools.partial(built._lowered_graph._execute)
+    return functools.partial(built._lowered_graph._execute_plan_at_index, index=index)
+
+
 # A handle serves one thread at a time, and autograd has a thread for each device.
 _lock = threading.Lock()
 _handles: dict[int, Any] = {}
-# By signature, least recently used first: a graph and its workspace's size, or None where cuDNN has no engine.
-_graphs: dict[tuple[Any, ...], tuple[Any, int] | None] = {}
+# By signature, least recently used first. None where cuDNN has no engine.
+_graphs: dict[tuple[Any, ...], Graph | None] = {}
 # A CUDA graph's replays run kernels that these own.
-_captured: dict[tuple[Any, ...], Any] = {}
+_captured: set[Graph] = set()
+_alive: weakref.WeakSet[Graph] = weakref.WeakSet()
 
 
 @functools.cache
@@ -89,34 +126,32 @@ def frontend() -> Any:
 
 def _drop_graphs() -> None:
     """The package's bindings report every object that outlives the interpreter as a leak, and graphs hold cycles."""
-    _graphs.clear()
-    _captured.clear()
+    for graph in _alive:
+        graph.built = graph.direct = None
     gc.collect()
 
 
-def backward(operands: Operands, options: Options, most_bytes: int) -> bool:
-    """Write the three gradients on the current stream. False if cuDNN can't, with that much workspace."""
-    device = operands.query.device
-    signature = (device.index, options, *(x if x is None else (x.shape, x.stride(), x.dtype) for x in operands))
+def graph_for(operands: Operands, options: Options, device: int) -> Graph | None:
+    """None if cuDNN has no engine for the call."""
+    signature = (device, options, *(x if x is None else (x.shape, x.stride(), x.dtype) for x in operands))
     with _lock, torch.cuda.device(device):
-        if device.index not in _handles:
-            _handles[device.index] = frontend().create_handle()
-        handle = _handles[device.index]
-        frontend().set_stream(handle, dispatch.current_stream(device.index))
-        built = _graphs.pop(signature) if signature in _graphs else _build(operands, options, handle)
-        _graphs[signature] = built
-        if generators.capturing():
-            _captured[signature] = built
-        elif len(_graphs) > MOST_GRAPHS:
+        if signature in _graphs:
+            graph = _graphs.pop(signature)
+        else:
+            if device not in _handles:
+                _handles[device] = frontend().create_handle()
+            frontend().set_stream(_handles[device], dispatch.current_stream(device))
+            built = _build(operands, options, _handles[device])
+            graph = None if built is None else Graph(built, device)
+            # The package leaves a caught exception in a cycle, which holds every caller's frame and so its tensors.
+            gc.collect(1)
+        _graphs[signature] = graph
+        if len(_graphs) > MOST_GRAPHS:
             del _graphs[next(iter(_graphs))]
-        if built is None or built[1] > most_bytes:
-            return False
-        workspace = torch.empty(max(built[1], 1), dtype=torch.uint8, device=device)
-        built[0].execute({uid: x for uid, x in enumerate(operands, 1) if x is not None}, workspace, handle=handle)
-    return True
+    return graph
 
 
-def _build(operands: Operands, options: Options, handle: Any) -> tuple[Any, int] | None:
+def _build(operands: Operands, options: Options, handle: Any) -> Any:
     """The first plan of cuDNN's heuristics. With no kernel cache, since a graph must not depend on earlier ones."""
     cudnn = frontend()
     try:
@@ -128,7 +163,7 @@ def _build(operands: Operands, options: Options, handle: Any) -> tuple[Any, int]
         graph.build_plans()
     except cudnn.cudnnGraphNotSupportedError:
         return None
-    return graph, graph.get_workspace_size()
+    return graph
 
 
 def describe(operands: Operands, options: Options, handle: Any) -> Any:

@@ -26,12 +26,16 @@ current_stream: Callable[[int], int] = getattr(
 )
 
 
-def allocator(like: Tensor) -> Callable[[], Tensor]:
-    """Makes tensors of this one's shape, strides and dtype. A GPU's skip the dispatcher, and go on the current one."""
+def allocator(like: Tensor, device: torch.device | None = None, fills: bool = False) -> Callable[[], Tensor]:
+    """Makes tensors of this one's shape, strides and dtype, on its device unless one is given.
+
+    A GPU's skip the dispatcher and go on the current one, unless PyTorch is to fill new memory.
+    """
     shape, quick = tuple(like.shape), getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-    if like.is_cuda and quick is not None:
+    device = device or like.device
+    if device.type == "cuda" and quick is not None and not fills:
         return partial(quick, shape, like.stride(), like.dtype)
-    return partial(torch.empty_strided, shape, like.stride(), dtype=like.dtype, device=like.device)
+    return partial(torch.empty_strided, shape, like.stride(), dtype=like.dtype, device=device)
 
 
 def untraced(function: Callable[..., Any]) -> None:

@@ -73,6 +73,10 @@ def _set_for_every_thread(config: Any, deterministic: bool) -> None:
         entry.user_override.set(sys.modules["torch.utils._config_module"]._UNSET_SENTINEL)
 
 
+def fills_memory() -> bool:
+    return torch._C._get_deterministic_fill_uninitialized_memory()
+
+
 def warn_only() -> bool:
     """PyTorch's warn_only flag, as it is apart from `strictly`."""
     with _lock:

@@ -4,12 +4,12 @@ from samebits.mode.tables.entry import Override
 from samebits.ops import attention
 
 ENTRIES = tuple(
-    Override(op, f"_scaled_dot_product_{name}", adapter, on_cpu="never", replay=False)
-    for op, name, adapter in (
-        ("attention", "flash_attention", attention.flash),
-        ("attention", "flash_attention_backward", attention.flash_backward),
-        ("attention", "efficient_attention", attention.efficient),
-        ("attention", "efficient_attention_backward", attention.efficient_backward),
-        ("attention", "cudnn_attention_backward", attention.cudnn_backward),
+    Override("attention", f"_scaled_dot_product_{name}", adapter, on_cpu="never", replay=False, only_if=only_if)
+    for name, adapter, only_if in (
+        ("flash_attention", attention.flash, None),
+        ("flash_attention_backward", attention.flash_backward, None),
+        ("efficient_attention", attention.efficient, attention.in_halves),
+        ("efficient_attention_backward", attention.efficient_backward, attention.in_halves),
+        ("cudnn_attention_backward", attention.cudnn_backward, None),
     )
 )
