@@ -13,6 +13,6 @@ def install() -> None:
     except (AttributeError, RuntimeError) as error:
         # A release that moves a private name must not stop the scripts that have no ranks.
         findings.warn_once(
-            f"samebits can't take over all reductions across ranks in torch {torch.__version__} ({error}), so their "
-            "bits can change with the topology. Upgrade samebits."
+            f"samebits can't take over all reductions across ranks in torch {torch.__version__}, so their bits can "
+            f"change with the topology: {error}"
         )

@@ -1,11 +1,13 @@
 """Who holds what: groups, and the cutting of a range into one part for each rank."""
 
+from functools import cache
 from typing import TypeAlias
 
 import torch
 import torch.distributed as dist
 
 from samebits.errors import SettingError
+from samebits.runtime import private
 
 Group: TypeAlias = dist.ProcessGroup
 
@@ -15,8 +17,14 @@ def part(size: int, parts: int, number: int) -> range:
     return range(size * number // parts, size * (number + 1) // parts)
 
 
+@cache
+def check_release() -> None:
+    private.require("Reducing across ranks", private.RANKS)
+
+
 def member_group(group: Group | None, caller: str) -> Group:
     """The group, or the default one. This process must be in it."""
+    check_release()
     if not dist.is_initialized():
         raise SettingError(f"{caller} needs a process group. Call torch.distributed.init_process_group() first.")
     group = dist.group.WORLD if group is None else group

@@ -13,10 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from samebits.distributed import collectives, takeover
 from samebits.distributed.call import REDUCE_SCATTER, Call, Operation
+from samebits.distributed.layout import check_release
 from samebits.errors import SettingError, UnsupportedError
 from samebits.mode.launch.children import wrap
+from samebits.runtime import private
 from samebits.runtime.flags import uncompiled
-from samebits.runtime.watching import in_backward
+from samebits.runtime.graphs import in_backward
 
 
 def register(model: nn.Module) -> None:
@@ -26,6 +28,7 @@ def register(model: nn.Module) -> None:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"register takes a torch.nn.Module, not a {type(model).__name__}.")
+    check_release()
     wrappers = [module for module in model.modules() if is_data_parallel(module)]
     if not wrappers:
         raise SettingError(
@@ -75,6 +78,7 @@ _hooks: weakref.WeakKeyDictionary[DistributedDataParallel, _Hook] = weakref.Weak
 
 
 def _register_replicated(model: DistributedDataParallel) -> None:
+    private.require("Reducing DDP's gradients", private.DDP)
     if model._use_python_reducer or model._delay_all_reduce_params:
         raise UnsupportedError(
             "register can't reach the reductions of DDP's Python reducer or of delay_all_reduce_named_params. "
@@ -110,6 +114,7 @@ class _ReduceScatter:
 
 
 def _register_sharded(module: Any) -> None:
+    private.require("Reducing FSDP2's gradients", private.FSDP)
     state = module._get_fsdp_state()
     # The public setter refuses a module whose parameters lie on several meshes.
     for parameters in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
@@ -122,6 +127,7 @@ def _register_sharded(module: Any) -> None:
 
 def register_all() -> None:
     """Give the hook to each DDP model that is made, copied or loaded under the mode from now on."""
+    private.require("Reducing DDP's gradients", private.DDP)
     wrap(DistributedDataParallel, "_ddp_init_helper", _make_reducer)
     wrap(DistributedDataParallel, "register_comm_hook", _take_hook)
     wrap(DistributedDataParallel, "_register_builtin_comm_hook", _take_builtin_hook)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from samebits.distributed import background, collectives
 from samebits.distributed.call import ALL_REDUCE, REDUCE, REDUCE_SCATTER, Call, Operation
-from samebits.distributed.layout import Group, backend_name, group_named
+from samebits.distributed.layout import Group, backend_name, check_release, group_named
 from samebits.mode import findings
 from samebits.mode.launch.children import wrap
 from samebits.reference.exact import FORMATS
@@ -108,6 +108,7 @@ _METHODS: dict[str, Function] = {
 
 @cache
 def _wrap_methods() -> None:
+    check_release()
     for name in _METHODS:
         if hasattr(Group, name):
             wrap(Group, name, partial(_reduction, name))

@@ -7,8 +7,7 @@ from typing import Any
 
 from samebits import report, tuning
 from samebits.errors import FormatError, SettingError
-from samebits.mode import findings
-from samebits.mode.launch.imports import after_import
+from samebits.mode import findings, patches
 from samebits.runtime import autotuners, dispatch, switch
 from samebits.runtime.autotuners import Launch
 
@@ -114,9 +113,11 @@ current = Chooser()
 @functools.cache
 def install() -> None:
     """Once for the life of the process. It does nothing until `switch.on` is set."""
-    after_import(autotuners.TRITON, _take_over)
-    after_import(autotuners.INDUCTOR_CODE, autotuners.forget_timings)
-    after_import(autotuners.INDUCTOR_RUNTIME, functools.partial(autotuners.choose_when_compiled, _when_compiled))
+    timed = "kernels under triton.autotune are chosen by timing and may not repeat"
+    patches.patch_or_warn("triton.runtime", autotuners.TRITON, _take_over, timed)
+    patches.patch_compiler(*autotuners.INDUCTOR_CODE, autotuners.forget_timings)
+    choose = functools.partial(autotuners.choose_when_compiled, _when_compiled)
+    patches.patch_compiler(*autotuners.INDUCTOR_RUNTIME, choose)
 
 
 def _take_over(module: Any) -> None:

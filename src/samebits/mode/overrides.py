@@ -39,8 +39,8 @@ def install() -> None:
             for device, wanted in (("CUDA", torch.backends.cuda.is_built()), ("CPU", on_cpu)):
                 key, always = entry.layout + device, device == "CUDA" or entry.on_cpu == "always"
                 if wanted and (entry.schema, key) not in _installed:
-                    _installed.add((entry.schema, key))
                     _register(entry.schema, key, partial(_kernel, entry, device, always))
+                    _installed.add((entry.schema, key))
 
 
 def _register(schema: str, key: str, wrap: Callable[[dispatch.Kernel], dispatch.Kernel]) -> None:

@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
+from samebits.mode import patches
 from samebits.mode.launch.imports import after_import
-from samebits.runtime import inductor, recomputation, refusals, switch
+from samebits.runtime import flags, inductor, recomputation, refusals, switch
 from samebits.runtime.decompositions import MODULE, NativeOps
 
 # Compiled, the first two call our overrides, and unpooling becomes an index_put.
@@ -35,10 +36,13 @@ class _Importer:
 @functools.cache
 def install() -> None:
     """Once for the life of the process. It does nothing until `switch.on` is set."""
-    after_import("torch._inductor.ir", inductor.avoid_split_scans)
-    after_import("torch._inductor.codecache", inductor.separate_caches)
-    after_import("torch._inductor.kernel.flex.common", inductor.refuse_atomic_gradients)
-    after_import("torch.utils.checkpoint", recomputation.pin)
+    (patches.patch_compiler if inductor.splits_scans() else patches.patch)(*inductor.SCANS, inductor.avoid_split_scans)
+    patches.patch_compiler(*inductor.CACHES, inductor.separate_caches)
+    patches.patch_compiler(*inductor.FLEX, inductor.refuse_atomic_gradients)
+    patches.need_to_compile(flags.INDUCTOR_NAMES)
+    after_import(flags.INDUCTOR, flags.hand_to_inductor)
+    unpinned = "an activation checkpoint may give wrong gradients if the mode begins or ends before its backward pass"
+    patches.patch_or_warn("torch.utils.checkpoint", recomputation.NAMES, recomputation.pin, unpinned)
     refusals.waive(_REFUSED_WHEN_TRACED)
     namespace = vars(torch.nn.functional)
     if namespace.get("importlib") is importlib:

@@ -18,6 +18,7 @@ from samebits.mode import (
     nvml,
     overrides,
     packages,
+    patches,
     precision_stack,
     seeding,
 )
@@ -100,7 +101,7 @@ def enter(settings: Settings, *, lasting: bool = False, seed: bool = True, owns_
                 stay.precision = precision_stack.hold(dict.fromkeys(tf32.KINDS, settings.precision))
             if settings.run_dir is not None:
                 stay.reporter = Reporter(settings, owns_report)
-            for message in late:
+            for message in late + (patches.gaps if settings.deterministic else []):
                 findings.warn_once(message)
             # Last, since the imports above may draw random numbers the first time only.
             if seed:

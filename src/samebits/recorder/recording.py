@@ -21,7 +21,7 @@ from samebits.recorder.schemas import schema_of
 from samebits.recorder.session import Session
 from samebits.recorder.tallies import Tallies
 from samebits.recorder.watch import arrays, modules, torch_draws
-from samebits.runtime import generators, inspection, tf32, watching
+from samebits.runtime import generators, graphs, inspection, tf32, watching
 from samebits.runtime.dispatch import untraced
 from samebits.runtime.flags import Flags
 from samebits.version import NUMERICS_VERSION, __version__
@@ -76,7 +76,7 @@ class Recorder:
         lane = self._others.get(thread)
         if lane is not None:
             return lane
-        if thread == self._owner or (self.backward_place is not None and watching.in_backward()):
+        if thread == self._owner or (self.backward_place is not None and graphs.in_backward()):
             return self._main
         return self._others.setdefault(thread, Lane(self, ordered=False))
 
@@ -201,7 +201,7 @@ class Recorder:
             self.mode.__enter__()
             self._entered = True
         # Under a mode of the user's, ours stays where it is and passes ops on.
-        elif not on and self._entered and self.mode.on_top() and not watching.in_backward():
+        elif not on and self._entered and self.mode.on_top() and not graphs.in_backward():
             self.mode.__exit__(None, None, None)
             self._entered = False
 

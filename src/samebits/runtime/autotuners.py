@@ -11,9 +11,28 @@ import torch
 
 from samebits.runtime import switch
 
-TRITON = "triton.runtime.autotuner"
-INDUCTOR_CODE = "torch._inductor.codegen.wrapper"
-INDUCTOR_RUNTIME = "torch._inductor.runtime.triton_heuristics"
+TRITON = {
+    "triton.runtime.autotuner": """
+        Autotuner.run Autotuner.arg_names Autotuner.configs Autotuner.fn Autotuner.keys Autotuner.pre_hook
+        Autotuner.prune_configs Autotuner._bench Config.all_kwargs
+    """,
+    "triton.runtime.errors": "OutOfResources PTXASError",
+}
+# (module, the names in it) for the two patches to Inductor.
+INDUCTOR_CODE = (
+    "torch._inductor.codegen.wrapper",
+    """
+    PythonWrapperCodegen.define_user_defined_triton_kernel
+    config.autotune_local_cache config.autotune_remote_cache config.coordinate_descent_tuning
+    """,
+)
+INDUCTOR_RUNTIME = (
+    "torch._inductor.runtime.triton_heuristics",
+    """
+    CachingAutotuner.autotune_to_one_config CachingAutotuner.heuristic_type CachingAutotuner.launchers
+    HeuristicType.USER_AUTOTUNE
+    """,
+)
 
 
 class Launch:

@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wrapper
 
+from samebits.runtime import private
+
 __all__ = ["DispatchMode", "is_wrapper"]
 
 Kernel = Callable[..., Any]
@@ -61,6 +63,8 @@ def override(name: str, key: str, wrap: Callable[[Kernel], Kernel]) -> None:
 
     The op is ATen's unless it names its library. Both kernels take the dispatch key set as their first argument.
     """
+    if not torch._C._dispatch_has_kernel(_qualified(name)):
+        raise private.refusal("samebits", [f"the op {_qualified(name)}"])
     # Through the dispatcher, an earlier Python kernel would lead back to the latest one under a dispatch mode.
     kernel = wrap(_kernels.get((name, key)) or torch.library.get_kernel(_qualified(name), key).call_boxed)
     untraced(kernel)

@@ -12,8 +12,14 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.utils.deterministic
 
-_INDUCTOR = "torch._inductor.config"
+from samebits.runtime import private, switch
+
+INDUCTOR = "torch._inductor.config"
 INDUCTOR_VARIABLE = "TORCHINDUCTOR_DETERMINISTIC"
+INDUCTOR_NAMES = {
+    INDUCTOR: "deterministic _config",
+    "torch.utils._config_module": "_ConfigEntry.default _ConfigEntry.user_override _UNSET_SENTINEL",
+}
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 _lock = threading.RLock()
@@ -46,8 +52,8 @@ class Flags(NamedTuple):
     def apply(self) -> None:
         global _owed_warn_only
         # The public setter imports the compiler, which takes seconds. Until something does, its variable serves.
-        if _INDUCTOR in sys.modules:
-            _set_for_every_thread(sys.modules[_INDUCTOR], self.inductor_deterministic)
+        if INDUCTOR in sys.modules:
+            _set_for_every_thread(sys.modules[INDUCTOR], self.inductor_deterministic)
         elif self.inductor_deterministic != _inductor_deterministic():
             os.environ[INDUCTOR_VARIABLE] = str(int(self.inductor_deterministic))
         with _lock:
@@ -61,16 +67,25 @@ class Flags(NamedTuple):
 
 
 def _inductor_deterministic() -> bool:
-    return bool(getattr(sys.modules.get(_INDUCTOR), "deterministic", os.getenv(INDUCTOR_VARIABLE) == "1"))
+    return bool(getattr(sys.modules.get(INDUCTOR), "deterministic", os.getenv(INDUCTOR_VARIABLE) == "1"))
 
 
 def _set_for_every_thread(config: Any, deterministic: bool) -> None:
+    # The mode then refuses to compile.
+    if private.missing(INDUCTOR_NAMES):
+        return
     config.deterministic = deterministic
     # Newer releases keep an assignment to the calling thread, and a backward pass compiles on autograd's.
     entry = config._config["deterministic"]
     if isinstance(entry.user_override, ContextVar):
         entry.default = deterministic
         entry.user_override.set(sys.modules["torch.utils._config_module"]._UNSET_SENTINEL)
+
+
+def hand_to_inductor(config: Any) -> None:
+    """Takes `INDUCTOR` as it is imported, in case that release no longer reads the variable."""
+    if switch.on and not _inductor_deterministic() and os.getenv(INDUCTOR_VARIABLE) == "1":
+        _set_for_every_thread(config, True)
 
 
 def fills_memory() -> bool:

@@ -15,6 +15,10 @@ MODULE_CALL = torch.nn.Module._call_impl.__code__
 BACKWARD_CALL = inspect.unwrap(torch.autograd.graph._engine_run_backward).__code__
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def nodes_behind(tensors: Iterable[Tensor | None], numbers: range) -> Iterator[Any]:
     """The nodes with these numbers that lead to the tensors."""
     waiting = [level.grad_fn for tensor in tensors if tensor is not None for level in _levels(tensor)]

@@ -1,8 +1,30 @@
 """Closes the places where Inductor makes code that varies although PyTorch's flag is on."""
 
+import os
+from importlib.machinery import PathFinder
 from typing import Any
 
-from samebits.runtime import cudnn, refusals, switch
+import torch
+
+from samebits.runtime import cudnn, libraries, refusals, switch
+
+# (module, function) that every graph for Inductor goes through.
+ENTRY = ("torch._inductor.compile_fx", "compile_fx")
+# (module, the names in it) for each patch below.
+SCANS = ("torch._inductor.ir", "Scan.create Scan.num_splits")
+FLEX = ("torch._inductor.kernel.flex.common", "zeros_and_scatter_lowering")
+CACHES = ("torch._inductor.codecache", "FxGraphHashDetails")
+
+
+def has_entry() -> bool:
+    """Without importing the compiler."""
+    folders = [os.path.join(folder, *ENTRY[0].split(".")[1:-1]) for folder in torch.__path__]
+    return PathFinder.find_spec(ENTRY[0], folders) is not None
+
+
+def splits_scans() -> bool:
+    """Whether this release does so under PyTorch's flag."""
+    return (libraries.numbers(torch.__version__) or ()) < (2, 14)
 
 
 class _WouldSplitError(Exception):
@@ -10,7 +32,7 @@ class _WouldSplitError(Exception):
 
 
 def avoid_split_scans(ir: Any) -> None:
-    """Takes `torch._inductor.ir`. The blocks of a split scan pass totals on as they happen to finish.
+    """Takes `SCANS`. The blocks of a split scan pass totals on as they happen to finish.
 
     Such a scan goes to ATen instead, as it does from torch 2.14 on by itself.
     """
@@ -38,7 +60,7 @@ def avoid_split_scans(ir: Any) -> None:
 
 
 def refuse_atomic_gradients(flex: Any) -> None:
-    """Takes `torch._inductor.kernel.flex.common`."""
+    """Takes `FLEX`."""
     lower = flex.zeros_and_scatter_lowering
 
     def guarded(*args: Any, **options: Any) -> Any:
@@ -50,7 +72,7 @@ def refuse_atomic_gradients(flex: Any) -> None:
 
 
 def separate_caches(codecache: Any) -> None:
-    """Takes `torch._inductor.codecache`. Code that was compiled under the flag alone may hold either."""
+    """Takes `CACHES`. Code that was compiled under the flag alone may hold either."""
     describe = codecache.FxGraphHashDetails.__init__
 
     def described(self: Any, *args: Any, **options: Any) -> None:

@@ -11,6 +11,8 @@ from typing import Any
 from samebits.runtime import switch
 from samebits.runtime.flags import Flags
 
+NAMES = {"torch.utils.checkpoint": "_CheckpointFrame.recompute_fn"}
+
 _State = tuple[bool, Flags]
 _lock = threading.RLock()
 
@@ -47,5 +49,4 @@ def pin(checkpoint: Any) -> None:
         function, state = vars(frame)["recompute_fn"], vars(frame).get("samebits_state", earlier)
         return function if state[0] == switch.on else functools.partial(_run_in, state, function)
 
-    if hasattr(checkpoint, "_CheckpointFrame"):
-        checkpoint._CheckpointFrame.recompute_fn = property(recall, remember)
+    checkpoint._CheckpointFrame.recompute_fn = property(recall, remember)

@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from samebits.runtime import private
 from samebits.runtime.dispatch import DispatchMode
+
+private.require("Recording", private.RECORDING)
 
 # As they are before any hook of ours.
 address_of: Callable[[Tensor], int] = torch._C.TensorBase.data_ptr
 as_list: Callable[[Tensor], Any] = torch._C.TensorBase.tolist
 
 _current_node: Callable[[], Any] = torch._C._current_autograd_node  # type: ignore[attr-defined]
-_graph_task: Callable[[], int] = torch._C._current_graph_task_id
 # Whether a tensor stands for others inside `vmap`, `grad` or another of torch.func's transforms.
 is_transformed: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 
@@ -41,10 +43,6 @@ def running_node_number() -> int | None:
 
 def is_loaders_thread(thread: Any) -> bool:
     return getattr(thread._target, "__name__", "") == "_pin_memory_loop"
-
-
-def in_backward() -> bool:
-    return _graph_task() != -1
 
 
 def settle_numpy_tables() -> None:

@@ -91,5 +91,11 @@ class _Loader:
         if own and not _thread.own_depth:
             for postponed in vars(_thread).pop("postponed", ()):
                 postponed()
-        for action in _actions.pop(self._name, ()):
-            action(module)
+        actions = _actions.pop(self._name, [])
+        try:
+            for action in actions:
+                action(module)
+        except BaseException:
+            # The import fails, and another try must not get the module unpatched.
+            _actions[self._name] = actions
+            raise

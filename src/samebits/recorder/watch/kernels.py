@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
+from samebits.mode import patches
 from samebits.mode.launch.children import wrap
 from samebits.mode.launch.imports import after_import
 from samebits.recorder import places, state
 from samebits.recorder.lanes import flatten
 from samebits.recorder.memory import Reading
 from samebits.recorder.watch.training import active
-from samebits.runtime import generators, watching
+from samebits.runtime import generators, private, watching
 from samebits.trace.model import LOOSE, UNCOMPARED
 
 Function = Callable[..., Any]
@@ -29,9 +30,16 @@ def install() -> None:
     for module, name in _LAUNCHERS:
         after_import(module, functools.partial(_wrap_method, name, "run", _triton))
     module, name, method = watching.RUN_COMPILED
-    after_import(module, functools.partial(_wrap_method, name, method, _compiled))
+    patches.patch(module, f"{name}.{method}", functools.partial(_wrap_method, name, method, _compiled))
+    patches.before_compiling(_refuse_unseen_graphs)
     if state.session is not None and state.session.plan.thorough:
         wrap(Tensor, "data_ptr", _data_ptr)
+
+
+def _refuse_unseen_graphs() -> None:
+    module, name, method = watching.RUN_COMPILED
+    if state.recorder is not None:
+        private.require("Recording compiled code", {module: f"{name}.{method}"})
 
 
 def _wrap_method(owner: str, name: str, replacement: Function, module: Any) -> None:

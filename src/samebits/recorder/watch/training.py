@@ -18,7 +18,7 @@ from samebits.mode.launch.children import wrap
 from samebits.recorder import places, state
 from samebits.recorder.memory import tensors_in
 from samebits.recorder.watch import torch_draws
-from samebits.runtime import watching
+from samebits.runtime import graphs, watching
 from samebits.runtime.flags import guard_cudnn_benchmark, uncompiled
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ def _end_if_stopped() -> None:
 
 
 def _backward(original: Function, /, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-    if (recorder := active()) is None or watching.in_backward():
+    if (recorder := active()) is None or graphs.in_backward():
         return original(outputs, *args, **kwargs)
     place = places.here()
     recorder.tensors("loss", "backward", (("loss", x) for x in outputs if isinstance(x, Tensor)), place)

@@ -1,0 +1,147 @@
+"""The private names of torch that we can't do without, and the check that names those which a release lacks.
+
+Each table lists names by module. Of `a|b`, either will do. A name that has a fallback where it is used is not listed.
+"""
+
+import dis
+import inspect
+import sys
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from samebits.errors import UnsupportedError
+from samebits.version import TESTED_TORCH, __version__
+
+Names = Mapping[str, str]
+
+REMEDY = f"Upgrade samebits, or use torch {' or '.join(TESTED_TORCH)}."
+
+ALWAYS: Names = {
+    "torch": """
+        _assert_async _disable_dynamo _is_functional_tensor _scaled_dot_product_cudnn_attention
+        _scaled_dot_product_flash_attention Tensor._base Tensor._indices Tensor._values Tensor._version
+        autograd._get_sequence_nr autograd._profiler_enabled autograd.Variable._execution_engine
+        autograd.forward_ad._current_level autograd.graph._engine_run_backward autograd.graph.Node._sequence_nr
+        nn.Module._call_impl cuda._is_in_bad_fork mps._is_in_bad_fork xpu._is_in_bad_fork
+        backends.ContextProp.getter backends.ContextProp.setter
+        backends.cudnn.CudnnModule.allow_tf32 backends.cudnn.CudnnModule.benchmark
+    """,
+    "torch._C": """
+        _AutoDispatchBelowADInplaceOrView _SetExcludeDispatchKeyGuard _any_requires_grad
+        _are_functorch_transforms_active _current_graph_task_id _has_torch_function _is_alias_of _is_tracing
+        _len_torch_dispatch_stack DisableTorchFunction DispatchKeySet.raw_repr
+        DispatchKey.ADInplaceOrView DispatchKey.AutogradFunctionality
+        _dispatch_has_computed_kernel_for_dispatch_key _dispatch_has_kernel _dispatch_keys _parse_dispatch_key
+        _get_cudnn_allow_tf32 _get_cudnn_enabled _get_deterministic_fill_uninitialized_memory
+        _get_fp32_precision_getter _set_cublas_allow_tf32 _set_cudnn_allow_tf32 _set_cudnn_benchmark
+        _set_cudnn_deterministic _set_cudnn_enabled _set_deterministic_algorithms
+        _set_deterministic_fill_uninitialized_memory _set_float32_matmul_precision _set_fp32_precision_setter
+        _autograd._top_saved_tensors_default_hooks _functorch.get_unwrapped _functorch.is_functorch_wrapped_tensor
+        _dynamo.guards _dynamo.eval_frame._FrameAction _dynamo.eval_frame._FrameExecStrategy
+        _dynamo.eval_frame.set_code_exec_strategy
+        _nn.max_pool3d_with_indices _nn.pad _nn.upsample_bilinear2d _nn.upsample_trilinear3d
+    """,
+    "torch._library.custom_ops": "CustomOpDef._init_fn CustomOpDef._name",
+    "torch._prims_common": "alert_not_deterministic suggest_memory_format",
+    "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes is_traceable_wrapper_subclass",
+    "torch.utils._pytree": "tree_map_only",
+}
+
+# Ops that we call or guard, or that vary under PyTorch's flag. For any other that we replace, the flag is the fallback.
+OPS = (
+    *("_ctc_loss", "_local_scalar_dense", "_logcumsumexp", "_scaled_dot_product_efficient_attention"),
+    *(
+        f"{prefix}_{name}_attention_backward"
+        for prefix in ("", "_scaled_dot_product")
+        for name in ("flash", "efficient")
+    ),
+    *("_cudnn_attention_backward", "_scaled_dot_product_cudnn_attention_backward"),
+)
+
+RECORDING: Names = {
+    "torch": """
+        _ops.OpOverload._schema autograd._engine_run_backward
+        utils.data._utils.worker._worker_loop utils.data.dataloader._BaseDataLoaderIter.__next__
+    """,
+    "torch._C": """
+        TensorBase _current_autograd_node _get_dispatch_stack_at _pop_torch_dispatch_stack
+        _push_on_torch_dispatch_stack
+    """,
+    "torch.utils._python_dispatch": "TorchDispatchMode.ignore_compile_internals",
+}
+
+RANKS: Names = {
+    "torch": "_foreach_mul_ _foreach_norm",
+    "torch.distributed": """
+        distributed_c10d._resolve_process_group distributed_c10d._world.pg_coalesce_state
+        ProcessGroup._device_types ProcessGroup._get_backend ProcessGroup._start_coalescing ProcessGroup._end_coalescing
+        ProcessGroup.allreduce ProcessGroup.allreduce_coalesced ProcessGroup.reduce ProcessGroup.reduce_scatter
+        ProcessGroup._reduce_scatter_base|ProcessGroup.reduce_scatter_single
+        ProcessGroup.reduce_scatter_tensor_coalesced|ProcessGroup.reduce_scatter_single_coalesced
+    """,
+}
+
+DDP: Names = {
+    "torch.distributed": "_register_comm_hook Reducer._run_allreduce_hook",
+    "torch.nn.parallel.distributed": """
+        DistributedDataParallel._check_comm_hook DistributedDataParallel._comm_hooks
+        DistributedDataParallel._ddp_init_helper DistributedDataParallel._delay_all_reduce_params
+        DistributedDataParallel._module_parameters DistributedDataParallel._register_builtin_comm_hook
+        DistributedDataParallel._use_python_reducer _DDPJoinHook._divide_by_initial_world_size
+    """,
+}
+
+FSDP: Names = {
+    "torch.distributed.fsdp": "FSDPModule._get_fsdp_state",
+    "torch.distributed.fsdp._fully_shard._fsdp_common": "DDPMeshInfo.replicate_process_group",
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group": "FSDPParamGroup._reduce_scatter_comm",
+    "torch.distributed.fsdp._fully_shard._fsdp_state": "FSDPState._fsdp_param_groups|FSDPState._fsdp_param_group",
+}
+
+
+def missing(names: Names) -> list[str]:
+    """Those that this release lacks, in full. It imports their modules."""
+    gone = []
+    for module, listed in names.items():
+        try:
+            found = sys.modules.get(module) or import_module(module)
+        except ImportError:
+            gone.append(module)
+            continue
+        for choices in (name.split("|") for name in listed.split()):
+            if not any(_has(found, choice) for choice in choices):
+                gone.append(f"{module}.{choices[0]}")
+    return gone
+
+
+def _has(owner: Any, path: str) -> bool:
+    *owners, last = path.split(".")
+    for name in owners:
+        owner = getattr(owner, name, None)
+    if not isinstance(owner, type):
+        return hasattr(owner, last)
+    return last in dir(owner) or last in _set_when_made(owner)
+
+
+def _set_when_made(kind: type) -> set[str]:
+    makers = (vars(base).get(name) for base in kind.__mro__ for name in ("__init__", "__post_init__"))
+    functions = (inspect.unwrap(maker) for maker in makers if inspect.isfunction(maker))
+    return {step.argval for each in functions for step in dis.get_instructions(each) if step.opname == "STORE_ATTR"}
+
+
+def refusal(purpose: str, gone: list[str]) -> UnsupportedError:
+    return UnsupportedError(f"{purpose} needs {', '.join(gone)}, which torch {torch.__version__} lacks. {REMEDY}")
+
+
+def require(purpose: str, names: Names) -> None:
+    if gone := missing(names):
+        raise refusal(purpose, gone)
+
+
+def check_release() -> None:
+    gone = missing(ALWAYS) + [f"torch.ops.aten.{op}" for op in OPS if not hasattr(torch.ops.aten, op)]
+    if gone:
+        raise refusal(f"samebits {__version__}", gone)
