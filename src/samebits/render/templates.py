@@ -1,14 +1,19 @@
 """Fills a page's template. All values are escaped, and no page holds a script."""
 
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
 import jinja2
 
 
-def filled(template: str, **values: Any) -> str:
+@cache
+def _environment() -> jinja2.Environment:
     loader = jinja2.FunctionLoader(lambda name: files("samebits.render").joinpath(name).read_text("utf-8"))
-    jinja = jinja2.Environment(
+    return jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    return jinja.get_template(template).render(values)
+
+
+def filled(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(values)
