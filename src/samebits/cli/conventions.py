@@ -1,6 +1,7 @@
 """What the commands share: where the script begins, and how an error ends them."""
 
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -43,3 +44,9 @@ def refusing() -> Iterator[None]:
     except KeyboardInterrupt:
         click.echo("Interrupted.", err=True)
         raise click.exceptions.Exit(130) from None
+    except (click.exceptions.Exit, click.Abort, click.ClickException):
+        raise
+    except Exception:
+        # A fault of our own, for which Python would exit with 1.
+        click.echo(traceback.format_exc(), err=True, nl=False)
+        raise click.exceptions.Exit(2) from None
