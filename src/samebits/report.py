@@ -86,7 +86,9 @@ def read(path: str | os.PathLike[str]) -> Report:
 
 def parse(data: bytes) -> object:
     if len(data) > MAX_BYTES:
-        raise ValueError(f"it is larger than the limit of {MAX_BYTES // 2**20} MiB.")
+        wide = json.detect_encoding(data).startswith("utf-16")
+        hint = " It is UTF-16, which doubles its size: save it again as UTF-8." if wide else ""
+        raise ValueError(f"it is larger than the limit of {MAX_BYTES // 2**20} MiB.{hint}")
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:

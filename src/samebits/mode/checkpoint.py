@@ -1,7 +1,9 @@
 """Generator state for checkpoints. docs/formats.md describes it."""
 
 import random
+import reprlib
 from collections.abc import Mapping
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -14,8 +16,18 @@ from samebits.runtime import generators
 
 FORMAT = "samebits-rng-state"
 FORMAT_VERSION = 1
-_FIELDS = ("rank", "python", "numpy", "torch", "gpus", "streams")
+_FIELDS: dict[str, tuple[type, ...]] = {
+    "rank": (int,),
+    "python": (Mapping,),
+    "numpy": (Mapping,),
+    "torch": (torch.Tensor,),
+    "gpus": (Mapping,),
+    "streams": (Mapping, NoneType),
+}
 _MAX_DEPTH = 4
+_MOST_WORDS = 4096
+# NumPy would take any position, and then read outside the generator's table.
+_LAST_POSITIONS = {"pos": 624, "buffer_pos": 4}
 
 
 def rng_state() -> dict[str, Any]:
@@ -69,7 +81,7 @@ def set_rng_state(state: Mapping[str, Any]) -> None:
 
 
 def _check_format(state: Mapping[str, Any]) -> None:
-    if not isinstance(state, Mapping) or state.get("format") != FORMAT:
+    if not isinstance(state, Mapping) or not isinstance(state.get("format"), str) or state["format"] != FORMAT:
         raise FormatError(
             f'This {type(state).__name__} is not an RNG state: it lacks "format": "{FORMAT}". '
             "Pass what samebits.rng_state() returned."
@@ -77,17 +89,22 @@ def _check_format(state: Mapping[str, Any]) -> None:
     version = state.get("format_version")
     if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
         raise FormatError(
-            f"The RNG state has format_version {version!r}, and this samebits reads up to {FORMAT_VERSION}. "
-            "Upgrade samebits."
+            f"The RNG state has format_version {reprlib.repr(version)}, and this samebits reads up to "
+            f"{FORMAT_VERSION}. Upgrade samebits."
         )
-    for name in _FIELDS:
-        if name not in state or (name == "gpus" and not isinstance(state[name], Mapping)):
-            raise FormatError(f"The RNG state lacks {name!r}. Pass what samebits.rng_state() returned, unchanged.")
+    remedy = "Pass what samebits.rng_state() returned, unchanged."
+    for name, kinds in _FIELDS.items():
+        if name not in state:
+            raise FormatError(f"The RNG state lacks {name!r}. {remedy}")
+        if not isinstance(state[name], kinds):
+            raise FormatError(f"The RNG state is damaged: its {name} is a {type(state[name]).__name__}. {remedy}")
 
 
 def _apply(state: Mapping[str, Any]) -> None:
     python = state["python"]
-    random.setstate((python["version"], tuple(python["words"]), python["gauss_next"]))
+    if not isinstance(python["gauss_next"], float | NoneType):
+        raise TypeError(f"gauss_next is {reprlib.repr(python['gauss_next'])}")
+    random.setstate((python["version"], tuple(_words(python["words"])), python["gauss_next"]))
     np.random.set_state(_from_plain(state["numpy"], _MAX_DEPTH))
     # `torch.load(map_location="cuda")` moves these too.
     torch.set_rng_state(state["torch"].cpu())
@@ -106,8 +123,16 @@ def _from_plain(value: Any, depth: int) -> Any:
     if not depth:
         raise ValueError(f"NumPy's state is nested deeper than the limit of {_MAX_DEPTH} levels")
     if isinstance(value, Mapping):
-        # NumPy would take any position, and then read outside the generator's table.
-        if not 0 <= value.get("pos", 0) <= 624:
-            raise ValueError(f"NumPy's position is {value['pos']}")
+        for name, last in _LAST_POSITIONS.items():
+            if not 0 <= value.get(name, 0) <= last:
+                raise ValueError(f"NumPy's position is {value[name]}")
         return {key: _from_plain(item, depth - 1) for key, item in value.items()}
-    return np.array(value, dtype=np.uint64) if isinstance(value, list) else value
+    return np.array(_words(value), dtype=np.uint64) if isinstance(value, list) else value
+
+
+def _words(values: Any) -> Any:
+    if len(values) > _MOST_WORDS:
+        raise ValueError(f"a list of {len(values):,} words is over the limit of {_MOST_WORDS:,}")
+    if not all(isinstance(word, int) for word in values):
+        raise TypeError("a generator's words must be integers")
+    return values

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from samebits.errors import SettingError
+
 KINDS = ("matmul", "conv", "rnn")
 TRITON_VARIABLE = "TRITON_F32_DEFAULT"
 # Parents come before their children. A child that is "none" follows its parent.
@@ -58,6 +60,11 @@ def apply(wanted: Mapping[str, Any]) -> None:
     now = settings()
     if wanted == now:
         return
+    # PyTorch only warns of another value, and a long one overruns its stack.
+    if wanted.get("float32_matmul_precision") not in (None, "highest", "high", "medium"):
+        raise SettingError(
+            f"float32_matmul_precision is {wanted['float32_matmul_precision']!r:.40}; expected highest, high or medium."
+        )
     if wanted.get("float32_matmul_precision") is not None:
         torch.set_float32_matmul_precision(wanted["float32_matmul_precision"])
     if wanted.get("cudnn_allow_tf32") is not None:

@@ -41,11 +41,15 @@ def read(path: Path) -> dict[str, dict[str, str]]:
             found = report.parse(file.read(report.MAX_BYTES + 1))
         if not isinstance(found, dict) or found.get("format") != FORMAT:
             raise ValueError(f'it lacks "format": "{FORMAT}".')
-        if found.get("format_version") != FORMAT_VERSION:
-            raise ValueError(f"its format_version is {found.get('format_version')!r:.40}. Upgrade samebits.")
+        report.check_version(found, FORMAT_VERSION)
         digests = found.get("digests")
         if not isinstance(digests, dict) or not all(isinstance(named, dict) for named in digests.values()):
             raise ValueError("its digests are not listed by platform and name.")
+        for digest in (digest for named in digests.values() for digest in named.values()):
+            if not isinstance(digest, str):
+                raise ValueError(f"it holds {digest!r:.40}, where a digest belongs.")
+    except OSError as error:
+        raise FormatError(f"Can't read the golden digests {path}: {error.strerror}.") from None
     except ValueError as error:
         raise FormatError(f"Can't use {path} for golden digests: {error} Restore it, or remove it.") from None
     return digests

@@ -1,6 +1,7 @@
 """A stream file: a header, then frames that each carry their length and checksum, so any prefix can be read."""
 
 import json
+import re
 import struct
 import sys
 import zlib
@@ -16,9 +17,13 @@ FORMAT_VERSION = 1
 SUFFIX = ".stream"
 HEADER = MAGIC + struct.pack("<I", FORMAT_VERSION)
 MAX_FRAME_BYTES = 64 * 2**20
+MAX_DEPTH = 16
+TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
 
 # Bytes of JSON, number of events, number of digests, CRC-32 of the three parts.
 _PREFIX = struct.Struct("<IIII")
+# Our header after a byte-order mark, or with a Windows line ending.
+_CONVERTED = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)samebits|samebits-trace\r")
 
 
 class Frame(NamedTuple):
@@ -58,7 +63,9 @@ def read(path: Path) -> Iterator[Frame]:
                     raise damaged(path, f"the frame at byte {at} fails its checksum")
                 try:
                     facts = json.loads(body[:text])
-                except (ValueError, RecursionError):
+                except RecursionError:
+                    raise damaged(path, f"the frame at byte {at} {TOO_DEEP}") from None
+                except ValueError:
                     raise damaged(path, f"the frame at byte {at} isn't JSON") from None
                 split = text + 4 * events
                 yield Frame(
@@ -76,6 +83,8 @@ def _check_header(path: Path, header: bytes) -> None:
     if len(header) < len(HEADER) and MAGIC.startswith(header[: len(MAGIC)]):
         raise FormatError(f"The trace {path} is cut short before its first record. Copy or record it again.")
     if not header.startswith(MAGIC):
+        if _CONVERTED.match(header.replace(b"\0", b"")):
+            raise damaged(path, "an editor or a transfer saved it as text, and it is binary")
         raise FormatError(f"{path} is not a samebits trace. Give the folder that `samebits record -o` wrote.")
     version = int.from_bytes(header[len(MAGIC) :], "little")
     if not 1 <= version <= FORMAT_VERSION:

@@ -10,12 +10,41 @@ from samebits.trace import frames
 from samebits.trace.model import Event, Form, Note, Site, Value
 
 _T = TypeVar("_T")
+_MOST_BRANCHES = 100
+_MOST_CHARACTERS = 4096
 
 
 def _is(kind: type[_T], value: object) -> _T:
     if not isinstance(value, kind):
         raise TypeError(f"{value!r:.40} is no {kind.__name__}")
     return value
+
+
+def _short(value: object) -> str:
+    """A text that each form which refers to it copies."""
+    text = _is(str, value)
+    if len(text) > _MOST_CHARACTERS:
+        raise ValueError(f"{text!r:.40} is over the limit of {_MOST_CHARACTERS:,} characters")
+    return text
+
+
+def _free_form(facts: dict[str, Any], name: str) -> dict[str, Any]:
+    level = [facts[name]]
+    for _ in range(frames.MAX_DEPTH - 1):
+        members = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        level = [item for items in members for item in items if isinstance(item, dict | list)]
+        if not level:
+            return _is(dict, facts[name])
+    raise ValueError(f"{name} {frames.TOO_DEEP}")
+
+
+def _checked_branch(branch: Site | None) -> Site | None:
+    above = branch
+    for _ in range(_MOST_BRANCHES + 1):
+        if above is None:
+            return branch
+        above = above.branch
+    raise ValueError(f"a line is under more than the limit of {_MOST_BRANCHES} branches")
 
 
 class Stream:
@@ -57,17 +86,18 @@ class Stream:
             self.rank, self.depth = _is(int, process["rank"]), _is(int, process["depth"])
             self.helper, self.started = _is(bool, process["helper"]), _is(float, process["started"])
             self.command = [_is(str, word) for word in process["command"]]
-        self.environment = _is(dict, facts.get("environment", self.environment))
+        if "environment" in facts:
+            self.environment = _free_form(facts, "environment")
         if "settings" in facts:
-            self.settings.append((step, _is(dict, facts["settings"])))
+            self.settings.append((step, _free_form(facts, "settings")))
         if "with_ops" in facts:
             self.with_ops.append((step, _is(bool, facts["with_ops"])))
         for file, line, text, via, first, context, branch in facts.get("sites", ()):
             lines = tuple(_is(str, item) for item in context)
-            place = _is(str, file), _is(int, line), _is(str, text), via and _is(str, via)
-            self._sites.append(Site(*place, _is(int, first), lines, self._site(branch)))
+            place = _is(str, file), _is(int, line), _short(text), None if via is None else _is(str, via)
+            self._sites.append(Site(*place, _is(int, first), lines, _checked_branch(self._site(branch))))
         for kind, order, origin, site, label in facts.get("values", ()):
-            texts = _is(str, kind), _is(str, order), _is(str, origin)
+            texts = _short(kind), _short(order), _is(str, origin)
             self._values.append(Value(*texts, self._site(site), _is(str, label)))
         for kind, name, phase, module, site, *sides in facts.get("forms", ()):
             inputs, outputs = (tuple(self._values[at] for at in side) for side in sides)
