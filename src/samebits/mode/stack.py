@@ -13,6 +13,7 @@ from samebits.mode import (
     alerts,
     attention,
     autotuning,
+    backward_thread,
     environment,
     findings,
     nvml,
@@ -71,6 +72,7 @@ class Stay:
     reporter: Reporter | None = None
     warned_ops: set[str] = field(default_factory=set)
     precision: precision_stack.Held | None = None
+    thread: int = field(default_factory=threading.get_ident)
 
 
 _stays: list[Stay] = []
@@ -96,6 +98,7 @@ def enter(settings: Settings, *, lasting: bool = False, seed: bool = True, owns_
                 cublas.drop_small_workspaces()
             autotuning.current = autotuning.current.within(settings.tuning, settings.save_tuning)
             _apply(settings)
+            _place_backward()
             if settings.precision is not None:
                 stay.precision = precision_stack.hold(dict.fromkeys(tf32.KINDS, settings.precision))
             if settings.run_dir is not None:
@@ -161,6 +164,11 @@ def _apply(settings: Settings) -> None:
         findings.note("warnings", "The mode was suspended by deterministic=False, so the run may not repeat.")
 
 
+def _place_backward() -> None:
+    own = [stay for stay in _stays if stay.thread == threading.get_ident()]
+    backward_thread.keep(bool(own) and own[-1].settings.deterministic)
+
+
 def _remove(stay: Stay) -> None:
     global _watch
     start = _stays.index(stay)
@@ -181,6 +189,7 @@ def _remove(stay: Stay) -> None:
         else:
             del _stays[start:]
             stay.before.restore()
+        _place_backward()
         if not _stays and _watch is not None:
             _watch.close()
             _watch = None
