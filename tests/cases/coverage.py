@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-from tests.cases.base import BF16, C64, F16, F64, aten, case
+from tests.cases.base import BF16, C64, F16, F32, F64, aten, case
 
 
 def gradient(draw, fn, shape, last=False, **kind):
@@ -142,10 +142,14 @@ def _(draw, op, shape, **kind):
     return x.gather(1, op(x, 1, keepdim=True).indices) + 0
 
 
-@case("spatial nll", "nll_loss2d/sum", portable=False)
-def _(draw):
-    scores, target = -draw.values(2, 5, 9, 7).abs(), draw.index(2, 9, 7, size=5)
-    return F.nll_loss(scores, target, draw.values(5).abs(), ignore_index=3)
+@case("spatial nll", "nll_loss2d/sum", sample=True, dtype=F32, weighted=True)
+@case("spatial nll f16", "nll_loss2d/sum", dtype=F16, weighted=False)
+@case("spatial nll bf16 sum", "nll_loss2d/sum", dtype=BF16, weighted=True, reduction="sum")
+@case("spatial nll f64", "nll_loss2d/sum", dtype=F64, weighted=False)
+def _(draw, dtype, weighted, reduction="mean"):
+    scores, target = -draw.values(2, 5, 19, 37, dtype=dtype).abs(), draw.index(2, 37, 19, size=5).mT
+    weight = draw.values(10, dtype=dtype).abs()[::2] if weighted else None
+    return F.nll_loss(scores, target, weight, ignore_index=3, reduction=reduction)
 
 
 @case("ctc", "ctc_loss_backward/small", portable=False)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.cases import Draw
-from tests.harness import DEVICES, overridden
+from tests.harness import DEVICES, assert_same_bits, overridden
 
 each_device = pytest.mark.parametrize("device", DEVICES)
 
@@ -68,6 +68,26 @@ def test_spatial_nll_rounds_once(device, dtype, weighted):
     assert ran["nll_loss2d"] == 1
     torch.testing.assert_close(ours[0], exact[0], rtol=eps / 2 + 2**-21, atol=0)
     torch.testing.assert_close(ours[1], exact[1], rtol=2 * eps, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_spatial_nll_of_more_blocks_than_lanes(layout):
+    draw = Draw("many")
+    scores, target = draw.values(3, 3, 601, 701).contiguous(memory_format=layout), draw.index(3, 601, 701, size=3)
+    with overridden() as ran:
+        both = [torch.ops.aten.nll_loss2d_forward(scores.to(on), target.to(on), None, 1, 2) for on in ("cuda", "cpu")]
+    assert ran["nll_loss2d"] == 2 and both[0][1] == (target != 2).sum()
+    assert_same_bits(both[0][0], both[1][0])
+
+
+@each_device
+def test_an_ignored_pixel_may_hold_anything(device):
+    x, target = torch.ones(1, 2, 2, 2, device=device), torch.tensor([[[0, 1], [1, 1]]], device=device)
+    x[0, :, 0, 0] = torch.nan
+    with overridden() as ran:
+        assert F.nll_loss(x, target, x.new_tensor([torch.inf, 2]), ignore_index=0) == -1
+    assert ran["nll_loss2d"] == 1
 
 
 @each_device

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from samebits.ops import backend
-from samebits.ops.lowering import INDEX_TYPES
+from samebits.ops.lowering import FLOATS, INDEX_TYPES
 from samebits.ops.paths import Rule, scatter_into
-from samebits.reference.order import accumulator
 from samebits.runtime.replay import Served
 
 _UNREDUCED, _MEAN = 0, 1
@@ -17,29 +16,27 @@ aten = torch.ops.aten
 
 
 def nll_loss_2d(input: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Served:
-    """PyTorch's unreduced kernel, which adds nothing, and then its ordinary sum, which has no atomics."""
+    """The loss and the total weight. PyTorch's unreduced kernel adds nothing, and so repeats."""
     if reduction == _UNREDUCED:
         return None
-    losses = aten.nll_loss2d_forward.default(input, target, None, _UNREDUCED, ignored)[0]
-    wide, left_out = accumulator(input.dtype), target.long() == ignored
-    if weight is None:
-        count = (target.numel() - left_out.sum()).to(wide)
-    else:
-        if (weight.numel(), weight.dtype) != (input.size(1), input.dtype):
-            raise RuntimeError(
-                f"weight tensor should be defined either for all or no classes: give {input.size(1)} values of "
-                f"{input.dtype}, not {weight.numel()} of {weight.dtype}"
-            )
-        weights = weight.reshape(-1).to(wide)[target.long().masked_fill(left_out, 0)].masked_fill_(left_out, 0)
-        losses, count = losses * weights, weights.sum()
-    total = losses.sum(dtype=wide)
-    rounded = count.to(input.dtype)
-    if reduction == _MEAN:
-        total = total / count
-        if input.dtype == torch.float16:
-            # The backward divides by the rounded count. If that is infinite, a sound loss would hide a gradient of 0.
-            total = total.masked_fill(rounded.isinf(), torch.nan)
-    return (total.to(input.dtype), rounded), "sum"
+    paired = input.dim() == 4 and target.shape == input.shape[:1] + input.shape[2:] and target.device == input.device
+    if not (paired and input.dtype in FLOATS and target.dtype == torch.int64 and input.numel()):
+        # Under the flag only this form gets as far as PyTorch's errors.
+        aten.nll_loss2d_forward.default(input, target, None, _UNREDUCED, ignored)
+    if weight is not None and (weight.numel(), weight.dtype, weight.device) != (
+        input.size(1),
+        input.dtype,
+        input.device,
+    ):
+        raise RuntimeError(
+            f"weight tensor should be defined either for all or no classes: give {input.size(1)} values of "
+            f"{input.dtype} on {input.device}, not {weight.numel()} of {weight.dtype} on {weight.device}"
+        )
+    if not input.numel():
+        return (input.new_full((), torch.nan if reduction == _MEAN else 0), input.new_zeros(())), "sum"
+    classes, weight = target.long().contiguous().flatten(1), None if weight is None else weight.contiguous().view(-1)
+    code = backend.family("pixel_loss", input)
+    return code.pixel_loss(input.flatten(2), classes, weight, ignored, reduction == _MEAN), "sum"
 
 
 def ctc_backward(

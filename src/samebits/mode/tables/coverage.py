@@ -73,6 +73,6 @@ ENTRIES = (
         Override("median", f"{name}.dim_values", with_outputs(partial(statistics.median, skip_nan=skip)), replay=False)
         for name, skip in (("median", False), ("nanmedian", True))
     ),
-    *_forms("nll_loss2d", "nll_loss2d_forward", losses.nll_loss_2d, "nll_loss2d_forward.output", replay=False),
+    *_forms("nll_loss2d", "nll_loss2d_forward", losses.nll_loss_2d, "nll_loss2d_forward.output"),
     Override("ctc_loss_backward", "_ctc_loss_backward", losses.ctc_backward, replay=False),
 )

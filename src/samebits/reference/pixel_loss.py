@@ -1,0 +1,44 @@
+"""The negative log-likelihood of a class for each pixel, added up."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from samebits.reference.order import accumulator
+from samebits.reference.terms import in_range
+
+BLOCK, LANES = 512, 1024
+
+
+def pixel_loss(
+    scores: Tensor, target: Tensor, weight: Tensor | None, ignored: int, mean: bool
+) -> tuple[Tensor, Tensor]:
+    """The loss and the total weight, from [images, classes, pixels] and [images, pixels].
+
+    Each BLOCK of pixels is added in pairs. Those sums are dealt to LANES float64 accumulators, then added in pairs.
+    """
+    wide, kept = accumulator(scores.dtype), target != ignored
+    classes = in_range(target.where(kept, 0), scores.size(1), wrap=False)
+    weights = (kept if weight is None else weight[classes]).to(wide).where(kept, 0)
+    picked = scores.gather(1, classes.unsqueeze(1)).squeeze(1).to(wide).where(kept, 0)
+    blocks = _add_pairs(_cut(torch.stack([picked * weights, weights]).flatten(1), BLOCK))
+    lanes = blocks.new_zeros((2, LANES), dtype=torch.float64)
+    for round_ in _cut(blocks, LANES).unbind(1):
+        lanes += round_
+    total, count = _add_pairs(lanes)
+    loss = (0 - total) / count if mean else 0 - total
+    rounded = count.to(wide).to(scores.dtype)
+    if mean and scores.dtype == torch.float16:
+        # The backward divides by the rounded count. If that is infinite, a sound loss would hide a gradient of 0.
+        loss = loss.masked_fill(rounded.isinf(), torch.nan)
+    return loss.to(wide).to(scores.dtype), rounded
+
+
+def _cut(rows: Tensor, width: int) -> Tensor:
+    return functional.pad(rows, (0, -rows.size(1) % width)).unflatten(1, (-1, width))
+
+
+def _add_pairs(x: Tensor) -> Tensor:
+    while x.size(-1) > 1:
+        x = x[..., 0::2] + x[..., 1::2]
+    return x.squeeze(-1)
