@@ -48,7 +48,7 @@ def compiled(dtype):
 def test_the_c_kernel_has_the_references_bits(dtype):
     backend = compiled(dtype)
     with mock.patch.object(columns, "column_sum", side_effect=AssertionError("the kernel must run")):
-        for terms in (3, 4, 33):
+        for terms in (2, 3, 4, 33)[dtype != torch.float32 :]:
             rows = hard_columns(dtype, terms, each=50)[:, 1:]
             for divisor in (1, terms, MOST_TERMS):
                 assert same_bytes(summed(backend, rows, divisor), exact_sum(rows, divisor))
@@ -61,6 +61,18 @@ def test_the_c_kernel_has_the_references_bits(dtype):
         rows[:, ::3] = 0
         with mock.patch.object(columns, "settle", side_effect=AssertionError("ordinary values need one pass")):
             assert same_bytes(summed(backend, rows, 3), exact_sum(rows, 3))
+
+
+@each_float
+@pytest.mark.parametrize("in_c", [False, True])
+def test_a_sum_may_replace_its_first_term(dtype, in_c, monkeypatch):
+    compiled(dtype) if in_c else monkeypatch.setitem(native.built, dtype, None)
+    for terms in (1, 2, 3):
+        rows = hard_columns(dtype, terms, each=50)
+        for divisor in (1, terms):
+            out, others = rows[0].clone(), torch.cat([torch.full_like(rows[:1], 7), rows[1:]])
+            native.column_sum(out, others, divisor, first=out)
+            assert same_bytes(out, exact_sum(rows, divisor))
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true"])

@@ -43,10 +43,15 @@ class Operation(NamedTuple):
     def __str__(self) -> str:
         return self.kind if self.divisor == 1 else f"sum/{self.divisor}"
 
-    def combine(self, out: Tensor, rows: Tensor) -> None:
-        """Reduce each column, to bits that don't depend on the order of the rows."""
+    def combine(self, out: Tensor, rows: Tensor, first: Tensor | None = None) -> None:
+        """Reduce each column, to bits that don't depend on the order of the rows. `first` stands for row 0."""
+        if self.kind == "sum" and rows.is_cpu:
+            native.column_sum(out, rows, self.divisor, first)
+            return
+        if first is not None:
+            rows[0].copy_(first)
         if self.kind == "sum":
-            (native if rows.is_cpu else backend.backend_for(rows)).column_sum(out, rows, self.divisor)
+            backend.backend_for(rows).column_sum(out, rows, self.divisor)
             return
         # As integers with these bits flipped, floats are in order, and -0 is below 0. Flipping again undoes it.
         keys = _flipped(rows.view(FORMATS[rows.dtype].integer), rows.dtype)

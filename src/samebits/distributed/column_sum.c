@@ -31,20 +31,20 @@ CAST(double_bits, double, uint64_t)
 
 #if BITS == 64
 
-static int add_block(Word *restrict out, uint8_t *restrict doubts, const Word *restrict rows, int64_t stride,
-                     int64_t terms, int count, double divisor, int64_t room) {
+static int add_block(Word *restrict out, uint8_t *restrict doubts, const Word *restrict head, const Word *restrict rows,
+                     int64_t stride, int64_t terms, int count, double divisor, int64_t room) {
     double high[BLOCK], low[BLOCK], cutter[BLOCK];
     Word largest[BLOCK], smallest[BLOCK];
     const double grid = ldexp(1, room + 1), margin = ldexp(1, room - 47);
     const int64_t allowed = (48 - 2 * room) * (1ll << 52);
     for (int i = 0; i < count; i++) largest[i] = 0, smallest[i] = MAGNITUDE, high[i] = low[i] = 0;
-    for (const Word *row = rows; row < rows + terms * stride; row += stride)
+    for (const Word *row = head, *at = rows; at < rows + terms * stride; row = at += stride)
         for (int i = 0; i < count; i++) {
             Word size = row[i] & MAGNITUDE;
             largest[i] = MAX(largest[i], size), smallest[i] = MIN(smallest[i], size - 1);
         }
     for (int i = 0; i < count; i++) cutter[i] = as_double(largest[i] & EXPONENT64) * grid, out[i] = ~MAGNITUDE;
-    for (const Word *row = rows; row < rows + terms * stride; row += stride)
+    for (const Word *row = head, *at = rows; at < rows + terms * stride; row = at += stride)
         for (int i = 0; i < count; i++) {
             double x = as_double(row[i]), upper = (x + cutter[i]) - cutter[i];
             high[i] += upper, low[i] += x - upper;
@@ -95,14 +95,14 @@ static inline Word rounded(double total) {
     return size > 0x7F800000 ? QUIET_NAN : bits >> (32 - BITS);
 }
 
-static int add_block(Word *restrict out, uint8_t *restrict doubts, const Word *restrict rows, int64_t stride,
-                     int64_t terms, int count, double divisor, int64_t spread) {
+static int add_block(Word *restrict out, uint8_t *restrict doubts, const Word *restrict head, const Word *restrict rows,
+                     int64_t stride, int64_t terms, int count, double divisor, int64_t spread) {
     double total[BLOCK];
     Word largest[BLOCK], smallest[BLOCK];
     const Word allowed = MIN(spread << FRACTION, MAGNITUDE);
     /* Zero wraps round, so it is never the smallest. */
     for (int i = 0; i < count; i++)
-        total[i] = widened(rows[i]), largest[i] = rows[i] & MAGNITUDE, smallest[i] = largest[i] - 1;
+        total[i] = widened(head[i]), largest[i] = head[i] & MAGNITUDE, smallest[i] = largest[i] - 1;
     for (const Word *row = rows + stride; row < rows + terms * stride; row += stride)
         for (int i = 0; i < count; i++) {
             Word size = row[i] & MAGNITUDE, less = size - 1;
@@ -120,16 +120,33 @@ static int add_block(Word *restrict out, uint8_t *restrict doubts, const Word *r
 
 #endif
 
-/* Returns how many columns are in doubt, and lists them in `doubtful`. `bound` is `room` or `spread` above. */
-int64_t column_sum(Word *out, int64_t *doubtful, const Word *rows, int64_t stride, int64_t terms, int64_t width,
-                   int64_t divisor, int64_t bound) {
+/* Returns how many columns are in doubt, and lists them in `doubtful`. `bound` is `room` or `spread` above.
+ * `first` stands for row 0 and may be `out`. It is copied to row 0 only where a column is in doubt. */
+int64_t column_sum(Word *out, int64_t *doubtful, const Word *first, Word *rows, int64_t stride, int64_t terms,
+                   int64_t width, int64_t divisor, int64_t bound) {
+#if BITS == 32
+    /* float64 has over twice the bits, so one addition in it leaves no doubt. Halving it is exact. */
+    if (terms == 2 && divisor <= 2) {
+        if (divisor == 1)
+            for (int64_t i = 0; i < width; i++) out[i] = rounded(widened(first[i]) + widened(rows[stride + i]));
+        else
+            for (int64_t i = 0; i < width; i++)
+                out[i] = rounded(((double)widened(first[i]) + widened(rows[stride + i])) * 0.5);
+        return 0;
+    }
+#endif
     int64_t found = 0;
     uint8_t doubts[BLOCK];
+    Word head[BLOCK];
     for (int64_t start = 0; start < width; start += BLOCK) {
         int count = MIN(width - start, BLOCK);
-        if (add_block(out + start, doubts, rows + start, stride, terms, count, divisor, bound))
+        for (int i = 0; i < count; i++) head[i] = first[start + i];
+        if (add_block(out + start, doubts, head, rows + start, stride, terms, count, divisor, bound))
             for (int i = 0; i < count; i++)
-                if (doubts[i]) doubtful[found++] = start + i;
+                if (doubts[i]) {
+                    doubtful[found++] = start + i;
+                    if (first != rows) rows[start + i] = head[i];
+                }
     }
     return found;
 }

@@ -27,22 +27,27 @@ _FLAGS = "-O3", "-fno-fast-math", "-ffp-contract=off", "-fno-trapping-math", "-s
 built: dict[torch.dtype, Callable[..., int] | None] = {}
 
 
-def column_sum(out: Tensor, rows: Tensor, divisor: int) -> None:
-    """As `reference.column_sum`, for CPU tensors."""
+def column_sum(out: Tensor, rows: Tensor, divisor: int, first: Tensor | None = None) -> None:
+    """As `reference.column_sum`, for CPU tensors. `first` may be `out`, and stands for row 0, which is then scratch."""
     terms, width = rows.shape
-    # PyTorch's own addition serves a pair.
-    suits = terms > 2 and rows.stride(1) == out.stride(0) == 1 and rows.stride(0) >= width
+    head = rows[0] if first is None else first
+    # PyTorch's own addition is quicker at a pair of any other dtype.
+    suits = terms > 2 or (terms == 2 and rows.dtype == torch.float32)
+    suits &= rows.stride(1) == out.stride(0) == head.stride(0) == 1 and rows.stride(0) >= width
     if suits and rows.dtype not in built and rows.numel() >= WORTH_BUILDING:
         built[rows.dtype] = build(rows.dtype)
     kernel = built.get(rows.dtype) if suits else None
     if kernel is None:
+        if first is not None:
+            rows[0].copy_(first)
         columns.column_sum(out, rows, divisor)
         return
-    assert (out.dtype, out.shape) == (rows.dtype, (width,))
+    assert (out.dtype, out.shape) == (head.dtype, head.shape) == (rows.dtype, (width,))
     wide = rows.dtype == torch.float64
     bound = columns.grid_room(terms, divisor) if wide else columns.exact_spread(rows.dtype, terms)
     doubtful = np.empty(width, np.int64)
-    found = kernel(out.data_ptr(), doubtful.ctypes.data, rows.data_ptr(), rows.stride(0), terms, width, divisor, bound)
+    addresses = out.data_ptr(), doubtful.ctypes.data, head.data_ptr(), rows.data_ptr()
+    found = kernel(*addresses, rows.stride(0), terms, width, divisor, bound)
     if found:
         columns.settle(out, rows, torch.from_numpy(doubtful[:found]), divisor)
 
@@ -62,6 +67,6 @@ def build(dtype: torch.dtype) -> Callable[..., int] | None:
             continue
         except (OSError, ValueError, AttributeError, subprocess.TimeoutExpired):
             break
-        kernel.argtypes, kernel.restype = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * 5, ctypes.c_int64
+        kernel.argtypes, kernel.restype = [ctypes.c_void_p] * 4 + [ctypes.c_int64] * 5, ctypes.c_int64
         return kernel
     return None

@@ -95,12 +95,12 @@ class Pipeline:
             terms = self._start(tag, pieces, each)
             # A sum can't come before its terms have left, so it may take their place.
             results = self._start(tag + 1, (), pieces if keeps[self._rank] else ())
-            each[self._rank].copy_(pieces[self._rank])  # type: ignore[union-attr]
             return rows, terms, results
 
         ahead, behind = start(0), []
         yield
-        sums: Sequence[Tensor] = cuts[self._rank * len(offsets) :][: len(offsets)]
+        own: Sequence[Tensor] = cuts[self._rank * len(offsets) :][: len(offsets)]
+        sums = own
         if not keeps[self._rank]:
             sums = target.split(width) if scatters else [torch.empty_like(piece) for piece in sums]
         for number, result in enumerate(sums):
@@ -109,7 +109,7 @@ class Pipeline:
                 ahead = start(number + 1)
             self._wait(terms)
             if result.numel():
-                call.operation.combine(result, rows)
+                call.operation.combine(result, rows, own[number])
             behind += results + self._start(tag + 1, [result if keep else None for keep in keeps], ())
         self._wait(behind)
 
@@ -126,10 +126,10 @@ class Pipeline:
             work.wait(self._timeout)
 
     def _scratch(self, turn: int, like: Tensor) -> tuple[Tensor, Parcels]:
-        """A row for each rank, together and apart. Pieces take turns at two of these."""
+        """A row for each rank: together with ours first, and apart by rank. Pieces take turns at two of these."""
         size, shape, kept = self._ranks * like.nbytes, (self._ranks, like.numel()), self._memory.get(turn)
         if kept is None or (kept[1].dtype, kept[1].shape) != (like.dtype, shape):
             memory = like.new_empty(max(size, 8), dtype=torch.uint8) if kept is None or len(kept[0]) < size else kept[0]
             rows = memory[:size].view(like.dtype).view(shape)
-            kept = self._memory[turn] = memory, rows, rows.unbind()
+            kept = self._memory[turn] = memory, rows, [rows[peer - self._rank] for peer in range(self._ranks)]
         return kept[1:]
