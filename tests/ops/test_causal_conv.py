@@ -90,13 +90,6 @@ def test_autocast_keeps_the_parameters_precise():
     assert {each.dtype for each in rest} == {torch.float32}
 
 
-def test_second_derivatives_raise():
-    _, x, weight, _ = draw(1, 3, 9, 4, True, requires_grad=True)
-    (first,) = torch.autograd.grad(silu_conv(x, weight).sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        first.sum().backward()
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -112,3 +105,11 @@ def test_second_derivatives_raise():
 def test_bad_calls(change, message):
     with pytest.raises(ValueError, match=message):
         ops.causal_conv1d(**{"input": torch.ones(1, 2, 5), "weight": torch.ones(2, 4)} | change)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_second_derivatives(channels_last):
+    _, x, weight, bias = draw(1, 3, 7, 4, channels_last, dtype=torch.float64)
+    bias[0] = -1000  # where exp(-z) overflows
+    packed = partial(silu_conv, cu_seqlens=torch.tensor([0, 2, 7]))
+    assert torch.autograd.gradgradcheck(packed, [each.requires_grad_() for each in (x, weight, bias)], fast_mode=True)

@@ -125,9 +125,8 @@ def test_derivatives():
         return ops.unpermute_tokens(rows, plan), ops.routing_map(*ops.router_topk(scores, 2), 4)[0]
 
     assert gradgradcheck(unweighted, (x, scores, weight), fast_mode=True)
-    (first,) = torch.autograd.grad(layer(x, scores, weight).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        first.sum().backward()
+    assert gradgradcheck(layer, (x, scores, weight), fast_mode=True)
+    assert gradgradcheck(lambda x, weight: layer(x, scores.detach(), weight), (x, weight), fast_mode=True)
 
 
 def test_compiles_whole():

@@ -9,7 +9,6 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from samebits.errors import UnsupportedError
 from samebits.ops import recurrent
 from tests.harness import assert_same_bits, kernels_on_cpu, overridden
 from tests.recurrences import (
@@ -20,6 +19,7 @@ from tests.recurrences import (
     ours,
     problem,
     strided,
+    token_by_token,
     with_resets,
 )
 
@@ -152,12 +152,18 @@ def test_fake_results_are_shaped_as_the_kernels_are(op):
     assert described[:2] == described[2:]
 
 
-def test_a_second_derivative_is_refused():
-    given, _ = problem("delta", (1, 3), F32)
-    leaves = [x.requires_grad_() for x in given.values() if is_float(x)]
-    first = torch.autograd.grad(ours(**given)[0].sum(), leaves, create_graph=True)
-    with pytest.raises(UnsupportedError, match="no second derivative"):
-        first[0].sum().backward()
+@each_op
+def test_second_derivatives_follow_the_recurrence(op):
+    given, _ = problem(op, [5, 0, 3], F64, keys=4, values=6)
+    query, key = ("q", "k") if op == "delta" else ("C", "B")
+    leaves = [x.requires_grad_() for name, x in given.items() if is_float(x) and name != query]
+
+    def twice(fn):
+        loss = sum(y.square().sum() for y in fn(**given | {query: given[key]}))
+        first = torch.autograd.grad(loss, leaves, create_graph=True)
+        return *first, *torch.autograd.grad(sum(x.square().sum() for x in first), leaves)
+
+    torch.testing.assert_close(twice(ours), twice(token_by_token))
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from torch import Tensor
 from samebits.ops import backend
 from samebits.ops.arguments import REALS, autocast, expect
 from samebits.ops.lowering import INDEX_TYPES
+from samebits.reference.causal_conv import backward as plain_backward
 from samebits.reference.causal_conv import empty
 from samebits.runtime import eager, switch
 
@@ -60,7 +61,9 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, bias, cu_seqlens = ctx.saved_tensors
-    to_x, to_weight, to_bias = _gradients(grad, x, weight, bias, cu_seqlens, *ctx.options)
+    # For a second derivative, autograd follows the plain-torch form.
+    gradients = plain_backward if torch.is_grad_enabled() and x.numel() else _gradients
+    to_x, to_weight, to_bias = gradients(grad, x, weight, bias, cu_seqlens, *ctx.options)
     return to_x, to_weight, None if bias is None else to_bias, None, None, None
 
 

@@ -1,13 +1,12 @@
 """The gated delta rule and Mamba-2's scan. Both are the chunked recurrence of `reference/recurrent.py`."""
 
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from samebits.errors import UnsupportedError
 from samebits.ops import backend
 from samebits.reference import recurrent as reference
 from samebits.reference.order import accumulator
@@ -194,12 +193,9 @@ class _Recurrence(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor | None, d_final: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         d_out = torch.zeros_like(saved[2]) if d_out is None else d_out
-        grads = iter(_backward(*saved[:10], *ctx.options, list(saved[10:]), d_out, d_final))
+        if torch.is_grad_enabled():  # for a second derivative
+            x, options = Operands(*saved[:9]), Options(*ctx.options)
+            grads = iter(reference.backward(x, saved[9], options, [], d_out, d_final, create_graph=True))
+        else:
+            grads = iter(_backward(*saved[:10], *ctx.options, list(saved[10:]), d_out, d_final))
         return *(None if part is None else next(grads) for part in saved[:9]), *[None] * (1 + len(ctx.options))
-
-
-def _refuse(*_: Any) -> NoReturn:
-    raise UnsupportedError("gated_delta_rule and mamba2_scan have no second derivative; detach their gradients")
-
-
-_backward.register_autograd(_refuse)

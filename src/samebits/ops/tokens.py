@@ -103,6 +103,20 @@ def _unpermute_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | 
     return to_rows, None, None if rows is None else to_weights
 
 
+def _remember_all(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _second_backward(ctx: Any, of_rows: Tensor, of_weights: Tensor) -> tuple[Tensor | None, ...]:
+    grad, places, weights, rows = ctx.saved_tensors
+    to_grad = _unpermute(of_rows, places, weights)
+    if rows is None:
+        return to_grad, None, None, None
+    to_rows, to_weights = _weighted_gradients(grad, places, of_weights, of_rows)
+    return to_grad + _unpermute(rows, places, of_weights), None, to_weights, to_rows
+
+
+_weighted_gradients.register_autograd(_second_backward, setup_context=_remember_all)
 _permute.register_autograd(_permute_backward, setup_context=_remember_places)
 _unpermute.register_autograd(_unpermute_backward, setup_context=_remember_rows)
 

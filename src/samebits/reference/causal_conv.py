@@ -42,6 +42,8 @@ def _convolve(taps: list[Tensor], weight: Tensor, bias: Tensor | None) -> Tensor
 
 
 def _sigmoid(z: Tensor) -> Tensor:
+    if z.requires_grad:
+        return z.sigmoid()  # The derivative of the form below overflows.
     # On a CPU the bits of `torch.sigmoid` depend on where in the tensor an element lies.
     return z.neg().exp_().add_(1).reciprocal_()
 

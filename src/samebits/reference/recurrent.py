@@ -153,10 +153,16 @@ def forward(x: Operands, cu_seqlens: Tensor | None, options: Options) -> list[Te
 
 
 def backward(
-    x: Operands, cu_seqlens: Tensor | None, options: Options, kept: list[Tensor], d_out: Tensor, d_final: Tensor | None
-) -> list[Tensor]:
+    x: Operands, cu_seqlens: Tensor | None, options: Options, kept: list[Tensor], d_out: Tensor, d_final: Tensor | None,
+    create_graph: bool = False,
+) -> list[Tensor]:  # fmt: skip
     """The gradient of each operand that is not None."""
-    given = {name: part.detach().requires_grad_() for name, part in x._asdict().items() if part is not None}
+    # Views, since one operand may be another, or be made from it.
+    given = {
+        name: part.view_as(part) if create_graph and part.requires_grad else part.detach().requires_grad_()
+        for name, part in x._asdict().items()
+        if part is not None
+    }
     if not x.v.numel():
         grads = {name: part.new_zeros(part.shape) for name, part in given.items()}
         if x.initial is not None and d_final is not None:
@@ -165,5 +171,5 @@ def backward(
     with recording_gradients(), torch.autocast(x.v.device.type, enabled=False):
         out, final = _each_alone(x._replace(**given), cu_seqlens, options)
         upstream = d_out, torch.zeros_like(final) if d_final is None else d_final
-        found = torch.autograd.grad((out, final), list(given.values()), upstream)
+        found = torch.autograd.grad((out, final), list(given.values()), upstream, create_graph=create_graph)
     return [grad.clone(memory_format=torch.contiguous_format) for grad in found]
