@@ -4,9 +4,9 @@ import inspect
 import pickle
 import subprocess
 import sys
-from functools import cache
+from functools import cache, partial, wraps
 from importlib.util import find_spec
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ import torch
 import samebits
 from samebits.bench.areas.language.models import language_model
 from samebits.mode.huggingface import hooks, stand_ins
-from samebits.runtime import switch
+from samebits.runtime import libraries, switch
 from tests.harness import DEVICES, counting, overridden
 
 pytestmark = pytest.mark.skipif(find_spec("transformers") is None, reason="needs transformers")
@@ -142,6 +142,8 @@ def test_generation_with_a_cache(kind, device):
 
 
 def test_packed_sequences_are_kept_apart():
+    if libraries.release("transformers") < hooks._PACKING_SINCE:
+        pytest.skip("this release's own code runs packed batches")
     model, ids = built("mamba2"), tokens()[:, :12]
     mixer, hidden = model.backbone.layers[0].mixer, model.backbone.embeddings(ids)
     alone = torch.cat([mixer(hidden[:, :5]), mixer(hidden[:, 5:])], 1)
@@ -207,11 +209,15 @@ def test_a_compiled_hook_follows_the_switch():
     assert inside["fused_cross_entropy"] == 1 and not outside
 
 
+def as_theirs(function, name):
+    return FunctionType(function.__code__, {"__name__": "transformers.other"}, name, function.__defaults__)
+
+
 def test_a_release_with_other_hooks_runs_its_own_code():
-    def causal_conv1d_fn(hidden_states, weight, bias=None, activation=None, stride=1, **kwargs):
+    def later(hidden_states, weight, bias=None, activation=None, stride=1, **kwargs):
         return "theirs"
 
-    causal_conv1d_fn.__module__ = "transformers.models.later"
+    causal_conv1d_fn = as_theirs(later, "causal_conv1d_fn")
     module = SimpleNamespace(causal_conv1d_fn=causal_conv1d_fn)
     hooks._hook_functions(hooks._REPLACEABLE["mamba2"], module)
     hooks._hook_loss(module)
@@ -220,6 +226,113 @@ def test_a_release_with_other_hooks_runs_its_own_code():
     assert inspect.signature(module.causal_conv1d_fn) == inspect.signature(causal_conv1d_fn)
     with overridden(), pytest.warns(samebits.SamebitsWarning, match="doesn't know the arguments of causal_conv1d_fn"):
         assert module.causal_conv1d_fn(torch.ones(1, 2, 3), torch.ones(2, 4)) == "theirs"
+
+
+def test_an_old_release_keeps_the_calls_that_it_computes_otherwise(monkeypatch):
+    def conv(hidden_states, weight, bias=None, activation=None, **kwargs):
+        return "theirs"
+
+    def mixer(zxbcdt, ngroups=1, **kwargs):
+        return "theirs"
+
+    module = SimpleNamespace(
+        causal_conv1d_fn=as_theirs(conv, "conv"),
+        mamba2_split_conv1d_scan_combined=as_theirs(mixer, "mixer"),
+        MambaRMSNormGated=lambda hidden_size, eps: None,
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr("transformers.__version__", "5.19.0")
+        hooks._hook_functions(hooks._REPLACEABLE["mamba2"], module)
+    x = torch.ones(1, 2, 3)
+    convolve, mix = partial(module.causal_conv1d_fn, x, x[0]), partial(module.mamba2_split_conv1d_scan_combined, x)
+    with overridden():
+        assert torch.is_tensor(convolve(seq_idx=None)) and mix(ngroups=1) is None
+        assert convolve(seq_idx=torch.tensor([[0, 1, 1]])) == mix(ngroups=8) == "theirs"
+
+
+def test_the_trainer_still_knows_the_causal_loss():
+    """It divides by the number of shifted labels only if it finds this very function."""
+    from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+
+    model = built("llama")
+    with overridden() as ran:
+        forward(model)
+        assert LOSS_MAPPING[model.loss_type] is ForCausalLMLoss
+    assert ran["fused_cross_entropy"] and model.loss_function is ForCausalLMLoss
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "kernel"),
+    [
+        ("torch.nn.functional", "cross_entropy", "fused_cross_entropy"),
+        ("transformers.loss.loss_utils", "fixed_cross_entropy", "fused_cross_entropy"),
+        ("transformers.integrations.moe", "_grouped_linear", "grouped_mm"),
+        ("transformers.models.qwen3_next.modeling_qwen3_next", "l2norm", "gated_delta_rule"),
+    ],
+)
+def test_a_function_that_the_user_has_patched_runs(module, name, kernel, monkeypatch):
+    model = built("qwen3_next")
+    with overridden() as ran:
+        forward(model)
+    assert ran[kernel]
+    stock = getattr(sys.modules[module], name)
+    patched = wraps(stock)(lambda *args, **options: stock(*args, **options) / 2)
+    monkeypatch.setattr(sys.modules[module], name, patched)
+    with overridden() as ran:
+        ours = step(model)
+    assert not ran[kernel]
+    assert_near(ours, step(model))
+    assert not hooks._intact(sys.modules[module], (name,))(), "a patch from before the first entry would be missed"
+
+
+def assert_as_without_the_mode(run, kernels):
+    with overridden() as ran:
+        ours = run()
+    assert HOOKED & set(ran) == kernels
+    assert_near(ours, run())
+
+
+def test_logits_may_be_changed_before_the_backward_pass():
+    def run():
+        out = forward(model)
+        return gradients(model, out.loss + out.logits.div_(2).square().mean())
+
+    model = built("llama")
+    assert_as_without_the_mode(run, KERNELS["llama"])
+
+
+def test_training_goes_on_from_a_cache():
+    def run():
+        with torch.no_grad():
+            name, past = list(model(tokens()[:, :9], use_cache=True).items())[-1]
+        return gradients(model, model(tokens(), labels=tokens(), use_cache=True, **{name: past}).loss)
+
+    model = built("mamba2")
+    assert_as_without_the_mode(run, KERNELS["mamba2"])
+
+
+@pytest.mark.parametrize("kind", ["qwen3_next", "mamba2"])
+def test_a_gradient_penalty(kind):
+    def run():
+        first = torch.autograd.grad(forward(model).loss, list(model.parameters()), create_graph=True)
+        return gradients(model, sum(grad.square().sum() for grad in first))
+
+    model = built(kind, attn_implementation="eager")
+    assert_as_without_the_mode(run, KERNELS[kind])
+
+
+def test_dynamo_leaves_our_ops_out_of_exports_and_function_transforms():
+    model, labels, logits = built("llama"), tokens()[0], torch.randn(2, 70, 128)
+
+    class Loss(torch.nn.Module):
+        def forward(self, x):
+            return model.loss_function(x, labels, 128)
+
+    each_gradient = torch.vmap(torch.func.grad(Loss()))
+    with overridden():
+        assert "ops.samebits" not in torch.export.export(Loss(), (logits[0],), strict=True).graph_module.code
+        ours = torch.compile(each_gradient, fullgraph=True, backend="eager")(logits)
+    assert_near([ours], [each_gradient(logits)])
 
 
 IMPORT_ORDER = """

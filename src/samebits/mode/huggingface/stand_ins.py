@@ -27,11 +27,12 @@ def causal_loss(
     logits: Tensor, labels: Tensor, vocab_size: int, num_items_in_batch: Tensor | int | None = None,
     ignore_index: int = -100, shift_labels: Tensor | None = None, **_: Any,
 ) -> Any:  # fmt: skip
-    """The model returns its logits, so they are left as they are."""
     target = F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
     if logits.dtype not in FLOATS or target.dtype not in INDEX_TYPES or logits.numel() != target.numel() * vocab_size:
         return NotImplemented
     rows, target = logits.reshape(-1, vocab_size), target.reshape(-1).to(logits.device)
+    if rows.requires_grad and torch.is_grad_enabled():
+        rows = rows.clone()  # The model returns its logits, and the caller may change them before the backward pass.
     reduction = "mean" if num_items_in_batch is None else "sum"
     loss = ops.fused_cross_entropy(rows, target, ignore_index=ignore_index, reduction=reduction).float()
     if num_items_in_batch is None:
@@ -48,14 +49,20 @@ def experts_with(flags: dict[str, bool]) -> Callable[..., Any]:
         up, down = self.gate_up_proj, self.down_proj
         if not are_plain(up, down) or up.dtype not in FLOATS or up.size(0) != self.num_experts:
             return NotImplemented
+        if top_k_index.dim() != 2 or top_k_index.dtype not in INDEX_TYPES or top_k_weights.shape != top_k_index.shape:
+            return NotImplemented
         plan = ops.TokenPlan(top_k_index, self.num_experts)
-        # transformers multiplies in the weights' dtype, whatever autocast says.
-        with torch.autocast(up.device.type, enabled=False):
-            inner = ops.grouped_mm(ops.permute_tokens(hidden_states.to(up.dtype), plan), up.mT, plan.offsets)
-            rows = ops.grouped_mm(self._apply_gate(inner).to(down.dtype), down.mT, plan.offsets)
-            return ops.unpermute_tokens(rows, plan, top_k_weights).to(hidden_states.dtype)
+        inner = _project(ops.permute_tokens(hidden_states.to(up.dtype), plan), up, plan)
+        rows = _project(self._apply_gate(inner), down, plan)
+        return ops.unpermute_tokens(rows, plan, top_k_weights).to(hidden_states.dtype)
 
     return experts
+
+
+def _project(rows: Tensor, weight: Tensor, plan: ops.TokenPlan) -> Tensor:
+    """transformers multiplies in the weights' dtype, whatever autocast says."""
+    with torch.autocast(weight.device.type, enabled=False):
+        return ops.grouped_mm(rows.to(weight.dtype), weight.mT, plan.offsets)
 
 
 def _boundaries(seq_idx: Tensor, given: Tensor | None) -> Tensor:
@@ -64,6 +71,11 @@ def _boundaries(seq_idx: Tensor, given: Tensor | None) -> Tensor:
         return given.to(seq_idx.device)
     starts = F.pad(seq_idx.diff(dim=1) != 0, (1, 0), value=True)
     return F.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0]
+
+
+def _kept(state: Tensor | None) -> Tensor | None:
+    """A cache overwrites its state in place, before the backward pass."""
+    return state.clone() if state is not None and torch.is_grad_enabled() else state
 
 
 def convolution(
@@ -91,7 +103,7 @@ def delta_rule(
     if cu_seqlens is not None and query.size(0) != 1:
         return NotImplemented
     out, state = ops.gated_delta_rule(
-        query, key, value, g, beta, initial_state=initial_state, normalize_qk=use_qk_l2norm_in_kernel,
+        query, key, value, g, beta, initial_state=_kept(initial_state), normalize_qk=use_qk_l2norm_in_kernel,
         cu_seqlens=None if cu_seqlens is None else cu_seqlens.to(query.device),
     )  # fmt: skip
     return out.to(query.dtype), state if output_final_state else None
@@ -113,7 +125,7 @@ def scan(
         hidden_states, dt, B, C = (each.flatten(0, 1)[None] for each in (hidden_states, dt, B, C))
     out, state = ops.mamba2_scan(
         hidden_states, dt, A, B, C, D=D, dt_bias=dt_bias, dt_softplus=dt_softplus,
-        dt_limit=(dt_limit[0], dt_limit[1]), initial_state=initial_states, cu_seqlens=bounds,
+        dt_limit=(dt_limit[0], dt_limit[1]), initial_state=_kept(initial_states), cu_seqlens=bounds,
     )  # fmt: skip
     if bounds is not None and return_final_states:
         # Of the last sequence in each row.
