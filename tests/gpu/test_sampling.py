@@ -139,13 +139,16 @@ def test_a_replayed_call_reads_its_own_arguments():
 
     fn, *args = build("grid_sample_backward/segment")
     negated = [-x for x in args]
+    launches = mock.patch.object(Kernel, "__call__", autospec=True, side_effect=Kernel.__call__)
     with samebits.reproducible():
-        with mock.patch.object(replay, "current_device", lambda: -1):
+        with mock.patch.object(replay, "current_device", lambda: -1), launches as in_full:
             expected = fn(*negated)
         fn(*args), fn(*args)
-        with mock.patch.object(Kernel, "__call__", autospec=True, side_effect=Kernel.__call__) as launch:
-            assert_same_bits(fn(*negated)[0], expected[0])
-    assert launch.call_count == 1  # the grid's gradient
+        with launches as replayed:
+            found = fn(*negated)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_same_bits(ours, theirs)
+    assert in_full.called and not replayed.called
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
