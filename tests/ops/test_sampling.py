@@ -229,16 +229,15 @@ def test_kernels_with_several_blocks_chunks_and_slabs(mode, monkeypatch):
 
 
 @interpreted
-def test_a_slab_does_nothing_that_replay_cannot_repeat():
+def test_a_backward_call_does_nothing_that_replay_cannot_repeat():
     from samebits.kernels.launch import Kernel
 
     grad, x, grid = draw((3, 4), (2, 5), channels=40)
-    tensors = [x.flatten(2), grad.flatten(2), grid.flatten(1, 2)]
-    watcher = replay._Watcher(tensors)
+    watcher = replay._Watcher([grad, x, grid])
 
     def launch(kernel, programs, warps, *args):
         watcher.launched(args[: kernel.tensors], print)
 
     with kernels_on_cpu(), mock.patch.object(Kernel, "__call__", launch), watcher:
-        served = grid_sample._splat(*tensors, (3, 4), Sampling("linear", "zeros", False))
-    assert watcher.recipe(served).result == 0
+        served = grid_sample.backward(2, grad, x, grid, 0, 0, False, (True, True))
+    assert [watcher.tensors[place.at].shape for place in watcher.recipe(served).result] == [x.shape, grid.shape]
