@@ -122,9 +122,9 @@ def test_many_samples_are_merged_into_tables(monkeypatch):
 def test_kernels_sample_where_the_references_do(dtype, aligned):
     from samebits.kernels import roi as kernels
 
-    rois, image_of = boxes(10, dtype), torch.arange(10, dtype=torch.int32) % 2
+    rois = boxes(10, dtype)
     rois[3, 1], rois[4, 4], rois[5, 3], rois[6, 2] = torch.nan, torch.inf, 6e4, -torch.inf
-    args = rois, image_of, (3, 2), (2, 1, 6, 7), Alignment(0.3, 2, aligned)
+    args = rois, (3, 2), (2, 1, 6, 7), Alignment(0.3, 2, aligned)
     assert_all_same(kernels.locate(*args), reference.locate(*args))
     for axis, ratio in ((0, -1), (1, 3)):
         args = rois, axis, 3, 8, Alignment(0.3, ratio, aligned)
