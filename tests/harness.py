@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import samebits
+from samebits.check.contents import contents_of
 from samebits.ops import backend
 from samebits.runtime import switch
 
@@ -76,3 +77,10 @@ def assert_same_bits(actual, expected):
 
 def digest(x):
     return hashlib.sha256(canonical(x).numpy().tobytes()).hexdigest()[:16]
+
+
+def same_bytes(a, b):
+    """Whether two tensors, sparse ones too, or nests of them agree byte for byte. Strides and devices may differ."""
+    first, second = contents_of(a), contents_of(b)
+    (first | second).require_comparable()
+    return not first.differences(second)

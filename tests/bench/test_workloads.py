@@ -8,8 +8,9 @@ import torch
 
 from samebits.bench import areas, targets
 from samebits.bench.workload import Inputs, build
-from samebits.check.contents import contents_of, same_bytes
+from samebits.check.contents import contents_of
 from samebits.errors import SamebitsError
+from tests.harness import same_bytes
 
 SMALL = Inputs(torch.device("cpu"), 0.001)
 

@@ -9,7 +9,7 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 from samebits import SamebitsError
-from samebits.check.contents import same_bytes
+from tests.harness import same_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from samebits import SamebitsError
-from samebits.check.contents import same_bytes
 from samebits.check.copies import Copy
 from samebits.runtime.inspection import sparse_parts
+from tests.harness import same_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 

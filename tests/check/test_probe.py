@@ -12,9 +12,9 @@ from torch import nn
 
 from samebits import SamebitsError, probe
 from samebits.check import contents, probing
-from samebits.check.contents import same_bytes
 from samebits.check.copies import Copy
 from samebits.runtime.flags import Flags
+from tests.harness import same_bytes
 
 
 def cycling(*values):

@@ -7,9 +7,9 @@ import samebits
 from samebits import probe
 from samebits.check.bits import fingerprint
 from samebits.check.busy import busy_streams
-from samebits.check.contents import same_bytes
 from samebits.check.copies import Copy
 from samebits.check.profiling import kernels_of
+from tests.harness import same_bytes
 
 pytestmark = pytest.mark.gpu
 

@@ -68,13 +68,6 @@ def contents_of(value: object, name: str = "result") -> Contents:
     return walk.found
 
 
-def same_bytes(a: object, b: object) -> bool:
-    """Whether two tensors, sparse ones too, or nests of them agree byte for byte. Strides and devices may differ."""
-    first, second = contents_of(a), contents_of(b)
-    (first | second).require_comparable()
-    return not first.differences(second)
-
-
 def _byte_tensor(data: bytes) -> Tensor:
     return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
 
