@@ -98,7 +98,7 @@ def _(draw, **kind):
         return aten.max_unpool2d(draw.values(1, 2, 35, 37, **kind), draw.index(1, 2, 35, 37, size=4200), [60, 70])
 
 
-@case("bag max", "embedding_bag_backward/segment")
+@case("bag max", "embedding_bag_backward/segment", sample=True)
 def _(draw):
     indices, offsets = draw.index(40, size=6), torch.tensor([0, 0, 3, 4, 20, 31], device=draw.device)
     return gradient(draw, lambda table: F.embedding_bag(indices, table, offsets, mode="max", padding_idx=3), (6, 5))
@@ -152,7 +152,7 @@ def _(draw, dtype, weighted, reduction="mean"):
     return F.nll_loss(scores, target, weight, ignore_index=3, reduction=reduction)
 
 
-@case("ctc", "ctc_loss_backward/small", portable=False)
+@case("ctc", "ctc_loss_backward/small", sample=True, portable=False)
 def _(draw):
     scores, targets = (draw.values(7, 3, 4) / 4 - 1).requires_grad_(), draw.index(3, 4, size=3) + 1
     return torch.autograd.grad(F.ctc_loss(scores, targets, [7, 4, 6], [4, 0, 2], zero_infinity=True), scores)[0]

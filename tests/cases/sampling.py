@@ -53,9 +53,9 @@ if find_spec("torchvision"):
 
     @case("roi_align", "roi_align_backward/segment", sample=True, op="roi_align", size=(3, 5), sampling_ratio=2)
     @case("roi_align adaptive", "roi_align_backward/gather", sample=True, op="roi_align", aligned=True)
-    @case("roi_pool", "roi_pool_backward/gather", op="roi_pool")
+    @case("roi_pool", "roi_pool_backward/gather", sample=True, op="roi_pool")
     @case("ps_roi_align f16", "ps_roi_align_backward/gather", op="ps_roi_align", size=(4, 7), dtype=F16)
-    @case("ps_roi_pool f16", "ps_roi_pool_backward/gather", op="ps_roi_pool", size=(4, 7), dtype=F16)
+    @case("ps_roi_pool f16", "ps_roi_pool_backward/gather", sample=True, op="ps_roi_pool", size=(4, 7), dtype=F16)
     def _(draw, op, size=(5, 9), dtype=F32, **options):
         pool, rois = getattr(import_module("torchvision.ops"), op), boxes(draw, 3, dtype)
         x = between(draw, -1, 1, 2, 8, *size, dtype=dtype)

@@ -115,7 +115,7 @@ def _(draw):
     return draw.values(2, 30, 33).index_copy_(1, draw.index(100, size=30), draw.values(2, 100, 33))
 
 
-@case("two indices apart", "index_put/segment", accumulate=True)
+@case("two indices apart", "index_put/segment", sample=True, accumulate=True)
 @case("two indices apart, last", "index_put/last_write", accumulate=False)
 def _(draw, accumulate):
     indices = [draw.index(30, 1, size=8) - 4, None, draw.index(20, size=6) - 3]
