@@ -4,6 +4,8 @@ import argparse
 import csv
 from pathlib import Path
 
+from chart import svg
+
 from samebits.bench import targets
 
 Line = dict[str, str]
@@ -62,10 +64,15 @@ def unmeasured(target: targets.Target) -> list[str]:
     return [target.workload, *["-"] * 4, "not measured", f"{target.ratio:g}x", "-", "-"]
 
 
-def markdown(lines: list[Line], wanted: list[targets.Target]) -> str:
+def by_workload(lines: list[Line]) -> dict[str, dict[str, Line]]:
     workloads: dict[str, dict[str, Line]] = {}
     for line in lines:
         workloads.setdefault(line["workload"], {})[line["variant"]] = line
+    return workloads
+
+
+def markdown(lines: list[Line], wanted: list[targets.Target]) -> str:
+    workloads = by_workload(lines)
     rows = [HEADER, ["---", *["---:"] * (len(HEADER) - 1)], *(cells(*each) for each in workloads.items())]
     rows += [unmeasured(target) for target in wanted if target.workload not in workloads]
     captions = dict.fromkeys(caption(line) for line in lines)
@@ -77,6 +84,7 @@ def main() -> None:
     parser.add_argument("results", type=Path)
     parser.add_argument("--area", help="only this area's rows")
     parser.add_argument("--all", action="store_true", help="also list the workloads that the file has no rows for")
+    parser.add_argument("--svg", action="store_true", help="print a chart in place of the table")
     options = parser.parse_args()
     try:
         reader = csv.DictReader(options.results.read_text(encoding="utf-8-sig").splitlines(), restval="")
@@ -88,7 +96,7 @@ def main() -> None:
     wanted = [target for target in targets.load() if options.all and options.area in (None, target.area)]
     if not lines and not wanted:
         parser.error(f"{options.results} has no rows" + (f" in area {options.area!r}" if options.area else ""))
-    print(markdown(lines, wanted))
+    print(svg(by_workload(lines)) if options.svg else markdown(lines, wanted))
 
 
 if __name__ == "__main__":

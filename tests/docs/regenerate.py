@@ -14,6 +14,7 @@ from tests.docs.pages import ROOT, text_of
 MODULES = ("samebits", "samebits.ops", "samebits.distributed", "samebits.testing", "samebits.catalog")
 # Users get these, and don't make them.
 RETURNED = re.compile(r".*(Result|Audit|Error|Warning)|Cost|Entry")
+START, END = "<!-- Generated: python -m tests.docs.regenerate -->\n", "<!-- End -->\n"
 PAGE_OF = {"run": "launcher", "diff": "check", "record": "recording"}
 
 
@@ -50,20 +51,22 @@ def reference():
     return "\n".join([*commands(), *(line for name in MODULES for line in names(import_module(name)))]) + "\n"
 
 
-def benchmarks():
-    command = [sys.executable, "benchmarks/table.py", "benchmarks/results/ops.csv", "--all"]
+def results(option):
+    command = [sys.executable, "benchmarks/table.py", "benchmarks/results/ops.csv", option]
     return subprocess.check_output(command, cwd=ROOT, text=True)
 
 
-GENERATED = {"docs/reference.md": reference, "docs/benchmarks.md": benchmarks}
-START, END = "<!-- Generated: python -m tests.docs.regenerate -->\n", "<!-- End -->\n"
-
-
-def fresh(page):
+def around(page, content):
     before, _, rest = text_of(page).partition(START)
-    return f"{before}{START}\n{GENERATED[page]()}\n{END}{rest.partition(END)[2]}"
+    return f"{before}{START}\n{content}\n{END}{rest.partition(END)[2]}"
 
+
+GENERATED = {
+    "docs/reference.md": lambda page: around(page, reference()),
+    "docs/benchmarks.md": lambda page: around(page, results("--all")),
+    "docs/benchmarks.svg": lambda page: results("--svg"),
+}
 
 if __name__ == "__main__":
-    for page in GENERATED:
+    for page, fresh in GENERATED.items():
         (ROOT / page).write_text(fresh(page), encoding="utf-8")

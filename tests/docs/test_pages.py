@@ -26,4 +26,4 @@ def test_the_readme_lists_every_page():
 
 @pytest.mark.parametrize("page", regenerate.GENERATED)
 def test_generated_parts_are_up_to_date(page):
-    assert text_of(page) == regenerate.fresh(page), "run python -m tests.docs.regenerate"
+    assert text_of(page) == regenerate.GENERATED[page](page), "run python -m tests.docs.regenerate"
