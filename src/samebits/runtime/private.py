@@ -6,7 +6,8 @@ Each table lists names by module. Of `a|b`, either will do. A name that has a fa
 import dis
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -129,7 +130,13 @@ def _has(owner: Any, path: str) -> bool:
 def _set_when_made(kind: type) -> set[str]:
     makers = (vars(base).get(name) for base in kind.__mro__ for name in ("__init__", "__post_init__"))
     functions = (inspect.unwrap(maker) for maker in makers if inspect.isfunction(maker))
-    return {step.argval for each in functions for step in dis.get_instructions(each) if step.opname == "STORE_ATTR"}
+    return {name for each in functions for name in _set_by(each)}
+
+
+@cache
+def _set_by(function: Callable[..., Any]) -> frozenset[str]:
+    """Reading the code takes milliseconds, and every entry to the mode asks."""
+    return frozenset(step.argval for step in dis.get_instructions(function) if step.opname == "STORE_ATTR")
 
 
 def refusal(purpose: str, gone: list[str]) -> UnsupportedError:
