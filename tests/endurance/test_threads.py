@@ -1,0 +1,69 @@
+"""Entering and leaving the mode, again and again, while other threads run ops."""
+
+import gc
+import sys
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import torch
+
+import samebits
+from samebits.runtime import switch
+from tests.harness import counting
+from tests.mode.test_scope import everything
+
+STAYS = 10_000
+# Whole numbers, so that the sums are the same under the mode and outside it.
+ROWS, INDEX = torch.arange(48.0).view(12, 4), torch.arange(12) % 3
+SUMS = ROWS.view(4, 3, 4).sum(0)
+
+
+def adding():
+    assert torch.equal(torch.zeros(3, 4).index_add_(0, INDEX, ROWS), SUMS)
+
+
+def differentiating():
+    table = torch.zeros(3, 4, requires_grad=True)
+    table[INDEX].backward(ROWS)
+    assert torch.equal(table.grad, SUMS)
+
+
+def entering():
+    with samebits.reproducible(1):
+        assert samebits.is_enabled() and switch.on and torch.are_deterministic_algorithms_enabled()
+        adding()
+
+
+def test_ten_thousand_stays_beside_other_threads():
+    done, calls, blocks = threading.Event(), Counter(), []
+
+    def repeat(work):
+        while not done.wait(0.01):
+            work()
+            calls[work] += 1
+
+    def come_and_go():
+        for stay in range(STAYS):
+            with samebits.reproducible(stay):
+                assert samebits.is_enabled() and switch.on and torch.are_deterministic_algorithms_enabled()
+            if stay in (STAYS // 2, STAYS - 1):
+                gc.collect()
+                blocks.append(sys.getallocatedblocks())
+
+    before, works = everything(), (adding, differentiating, entering)
+    with mock.patch.object(switch, "all_on_cpu", True), counting() as ran, ThreadPoolExecutor(len(works) + 1) as pool:
+        others = [pool.submit(repeat, work) for work in works]
+        try:
+            # Not on pytest's deep stack, which torch formats with each seed.
+            pool.submit(come_and_go).result()
+        finally:
+            done.set()
+    for other in others:
+        other.result()
+    assert everything() == before and not samebits.is_enabled()
+    assert blocks[1] - blocks[0] < STAYS / 4
+    assert min(calls[work] for work in works) > 50
+    # Some of the other threads' calls met the mode, and some did not.
+    assert calls[entering] < ran["index_add"] < calls[entering] + calls[adding]
