@@ -185,7 +185,7 @@ def index_put(
     full = (*before, *picked, *after)
     if _broadcast([values.shape, full]) != full:
         return None
-    outer, terms, width, size = prod(before), prod(picked), prod(after), prod(shape[d] for d in dims)
+    outer, terms, width, size = prod(before), prod(picked), prod(after), prod([shape[d] for d in dims])
     if terms and not target.numel():
         return None
     if len(dims) == 1:

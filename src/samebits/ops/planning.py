@@ -6,6 +6,7 @@ from torch import Tensor
 from samebits.ops.autograd import Sorted
 from samebits.ops.grouping import group, keys_of
 from samebits.ops.lowering import INDEX_TYPES
+from samebits.runtime.flags import uncompiled
 
 
 class IndexPlan:
@@ -15,6 +16,8 @@ class IndexPlan:
     copy, so later changes to `index` do not reach it.
     """
 
+    # Traced, the sort would be cut into a dozen graphs, and its launches would pin the sizes.
+    @uncompiled
     def __init__(self, index: Tensor, size: int) -> None:
         if not isinstance(index, Tensor) or index.dim() != 1 or index.dtype not in INDEX_TYPES:
             found = f"{index.dtype} of shape {list(index.shape)}" if isinstance(index, Tensor) else repr(type(index))
