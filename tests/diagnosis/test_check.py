@@ -14,6 +14,7 @@ import pytest
 from click.testing import CliRunner
 
 from samebits.cli import main
+from tests.endurance.test_surroundings import ASCII
 from tests.recordings import lines_of
 
 SCRIPTS = Path(__file__).parent / "scripts"
@@ -30,8 +31,8 @@ def temporary():
 
 @pytest.fixture
 def check(tmp_path, temporary):
-    def check(*words):
-        environ = {name: value for name, value in os.environ.items() if name != "PYTHONHASHSEED"}
+    def check(*words, **variables):
+        environ = {name: value for name, value in os.environ.items() if name != "PYTHONHASHSEED"} | variables
         command = [*CHECK, "--json", *map(str, words)]
         done = subprocess.run(command, cwd=tmp_path, env=environ | {"TMPDIR": str(temporary)}, capture_output=True)
         assert done.stdout, done.stderr.decode()
@@ -85,10 +86,10 @@ def test_each_cause_is_told_apart(check, fault, options, kind, confirmed, step, 
 
 
 def test_an_op_that_varies_is_replayed_and_gets_a_reproducer(check, tmp_path):
-    found = check("--reproducible", "--html", "page.html", FAULTS, "varying_op")
+    found = check("--reproducible", "--html", "page.html", "--keep", "këpt 模型", FAULTS, "varying_op", **ASCII)
     assert_cause(found, FAULTS, "varying_op", "kernel")
     assert found["cause"]["op"] == "faults.shaky.default" and "50 distinct" in found["cause"]["evidence"][0]
-    assert "shaky(x)" in (tmp_path / "page.html").read_text()
+    assert "shaky(x)" in (tmp_path / "page.html").read_text("utf-8")
     # As its comment says, the reproducer of an extension's op needs that extension.
     define = "import torch, runpy, time; torch.library.custom_op('faults::shaky', lambda x: x + time.time() % 1, "
     define += f"mutates_args=(), schema='(Tensor x) -> Tensor'); runpy.run_path({found['cause']['reproducer']!r})"

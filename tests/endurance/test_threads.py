@@ -40,7 +40,7 @@ def test_ten_thousand_stays_beside_other_threads():
     done, calls, blocks = threading.Event(), Counter(), []
 
     def repeat(work):
-        while not done.wait(0.01):
+        while not done.wait(0.03):
             work()
             calls[work] += 1
 

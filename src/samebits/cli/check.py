@@ -11,6 +11,7 @@ import click
 
 from samebits.cli.conventions import ScriptCommand, refusing
 from samebits.cli.verdicts import deliver, html_option, json_option
+from samebits.errors import SettingError
 
 
 @click.command(cls=ScriptCommand, short_help="Run a script several times, and name the line where the runs part.")
@@ -60,10 +61,7 @@ def check(
             raise click.BadParameter(f"can't vary {word!r}; choose from {', '.join(CONDITIONS)}", param_hint="--vary")
     with refusing(), processes.interruptible():
         target = command.resolve(ctx.args)
-        if keep is not None:
-            keep.mkdir(parents=True, exist_ok=True)
-        # A folder of its own inside `keep`, so that nothing there is replaced.
-        folder = Path(tempfile.mkdtemp(prefix="samebits-check-", dir=keep)).absolute()
+        folder = _new_folder(keep)
         wanted = keep is not None
         try:
             with _progress() as announce:
@@ -77,6 +75,17 @@ def check(
         finally:
             for unwanted in [folder] if not wanted else folder.glob("run*") if keep is None else ():
                 shutil.rmtree(unwanted, ignore_errors=True)
+
+
+def _new_folder(keep: Path | None) -> Path:
+    """One of its own inside `keep`, so that nothing there is replaced."""
+    try:
+        if keep is not None:
+            keep.mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix="samebits-check-", dir=keep)).absolute()
+    except OSError as error:
+        where = "a temporary folder" if keep is None else repr(str(keep))
+        raise SettingError(f"Can't write traces in {where}: {error.strerror}. Give --keep a writable folder.") from None
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 
 from samebits.compare.result import DiffResult, Source
 
@@ -50,7 +51,7 @@ def details(result: DiffResult) -> list[str]:
         if cause.catalog is not None:
             lines.append(f"Catalog, {cause.catalog['name']}: {cause.catalog['why']} {cause.catalog['remedy']}")
         if cause.reproducer is not None:
-            lines.append(f"Reproducer: python {cause.reproducer}")
+            lines.append(f"Reproducer: python {shlex.quote(cause.reproducer)}")
         lines.append(f"Fix: {cause.advice}")
     if result.rerun is not None:
         lines.append(f"Rerun under `{result.rerun['command']}`: {result.rerun['summary']}.")

@@ -128,7 +128,7 @@ class Capture:
             op=call,
             results="result" if results is None else f"tensors(result)[:{results}]",
         )
-        (folder / "reproduce.py").write_text(script)
+        (folder / "reproduce.py").write_text(script, encoding="utf-8")
         return {"inputs": str(folder / "inputs.safetensors"), "reproducer": str(folder / "reproduce.py")}
 
     def _source(self, value: Any) -> str:

@@ -1,6 +1,7 @@
 """Opens a trace: a folder with a stream for each process. Events are loaded only as they are asked for."""
 
 import os
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -142,7 +143,8 @@ class Trace:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         if not self.path.exists():
-            raise FormatError(f"There is no trace {self.path}. Write one with `samebits record -o {self.path} ...`.")
+            command = f"samebits record -o {shlex.quote(str(self.path))} ..."
+            raise FormatError(f"There is no trace {self.path}. Write one with `{command}`.")
         files = stream_files(self.path) if self.path.is_dir() else [self.path]
         self.streams = sorted(map(Stream, files), key=lambda stream: (stream.rank, stream.depth, stream.started))
         # Those whose events have a fixed order.
