@@ -26,7 +26,7 @@ ALWAYS: Names = {
         _scaled_dot_product_flash_attention Tensor._base Tensor._indices Tensor._values Tensor._version
         autograd._get_sequence_nr autograd._profiler_enabled autograd.Variable._execution_engine
         autograd.forward_ad._current_level autograd.graph._engine_run_backward autograd.graph.Node._sequence_nr
-        nn.Module._call_impl cuda._is_in_bad_fork mps._is_in_bad_fork xpu._is_in_bad_fork compiler._is_exporting_flag
+        nn.Module._call_impl cuda._is_in_bad_fork mps._is_in_bad_fork xpu._is_in_bad_fork
         backends.ContextProp.getter backends.ContextProp.setter
         backends.cudnn.CudnnModule.allow_tf32 backends.cudnn.CudnnModule.benchmark
     """,
