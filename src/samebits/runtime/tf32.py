@@ -21,6 +21,8 @@ _SETTERS = ("_set_float32_matmul_precision", "_set_cublas_allow_tf32", "_set_cud
 _C: Any = torch._C
 _get_cudnn = _C._get_cudnn_allow_tf32
 _put_unseen = _C._set_fp32_precision_setter
+# Later releases can read and write a key as it is stored. For the others `_track_unset` stands in.
+_RAW = {"raw": True} if hasattr(torch.backends, "_get_fp32_precision_state") else {}
 
 # The precisions of conv and rnn, while we hold them apart.
 _split: tuple[str, str] | None = None
@@ -28,12 +30,12 @@ _split: tuple[str, str] | None = None
 _unset: set[str] = set()
 
 
-def _get(key: str) -> str:
-    return str(_C._get_fp32_precision_getter(*key.split(".")))
+def _get(key: str, **options: bool) -> str:
+    return str(_C._get_fp32_precision_getter(*key.split("."), **options))
 
 
-def _put(key: str, value: str) -> None:
-    _C._set_fp32_precision_setter(*key.split("."), value)
+def _put(key: str, value: str, **options: bool) -> None:
+    _C._set_fp32_precision_setter(*key.split("."), value, **options)
 
 
 def allowed(kind: str) -> bool:
@@ -86,10 +88,10 @@ def _stored() -> dict[str, Any]:
     """`settings` as PyTorch stores them. Its getters answer with a parent's value, or raise, so look behind them."""
     found = settings()
     hidden = None in found.values()
-    if not hidden and all(found[key] == "none" for key in _PARENTS):
-        return found
+    if not hidden and (_RAW or all(found[key] == "none" for key in _PARENTS)):
+        return found | {key: _get(key, **_RAW) for key in _KEYS}
     for key in _KEYS:
-        found[key] = _get(key)
+        found[key] = _get(key, **_RAW)
         if key in _PARENTS:
             _put_unseen(*key.split("."), "none")
     if hidden:
@@ -99,7 +101,7 @@ def _stored() -> dict[str, Any]:
         # Now it raises only if it is on.
         found["cudnn_allow_tf32"] = settings()["cudnn_allow_tf32"] is None
     for key in _KEYS:
-        _put_unseen(*key.split("."), _as_if_unset() if key in _unset else found[key])
+        _put_unseen(*key.split("."), _as_if_unset() if key in _unset else found[key], **_RAW)
     return found
 
 
@@ -116,6 +118,8 @@ def _leave_unset(keys: Collection[str]) -> None:
 @functools.cache
 def _track_unset() -> None:
     """Since torch 2.13, conv and rnn start as "TF32 unless a parent is set". No setter brings that back, so we do."""
+    if _RAW:
+        return
     parents = {}
     for key in _PARENTS[:2]:
         parents[key] = _get(key)
@@ -167,7 +171,7 @@ class State(NamedTuple):
                 if wanted[key] == "unset":
                     _leave_unset([key])
                 else:
-                    _put(key, wanted[key])
+                    _put(key, wanted[key], **_RAW)
             _set_half({name: wanted[name] for name in _HALF})
         _split = self.split
         _set_triton(self.triton)
@@ -248,8 +252,8 @@ def after_each_change(listener: Callable[[], None]) -> None:
     """From now on, call `listener` after any of the switches is set from Python."""
 
     def told(original: Callable[..., None]) -> Callable[..., None]:
-        def setter(*args: Any) -> None:
-            original(*args)
+        def setter(*args: Any, **options: Any) -> None:
+            original(*args, **options)
             listener()
 
         return setter

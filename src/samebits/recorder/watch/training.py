@@ -238,10 +238,10 @@ def _noted(kind: str, part: str, original: Function, /, *args: Any, **kwargs: An
     return original(*args, **kwargs)
 
 
-def _setting(name: str, original: Function, /, *args: Any) -> Any:
+def _setting(name: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     if active() is not None:
         state.note("setting", state.asker(), "threads" if "threads" in name else "tf32", repr(args))
-    return original(*args)
+    return original(*args, **kwargs)
 
 
 def _join_group(original: Function, /, *args: Any, **kwargs: Any) -> Any:
