@@ -74,6 +74,11 @@ class _Hook:
 _hooks: weakref.WeakKeyDictionary[DistributedDataParallel, _Hook] = weakref.WeakKeyDictionary()
 
 
+def any_registered() -> bool:
+    """Whether a live DDP model has our hook."""
+    return bool(_hooks)
+
+
 def _register_replicated(model: DistributedDataParallel) -> None:
     if model._use_python_reducer or model._delay_all_reduce_params:
         raise UnsupportedError(

@@ -1,6 +1,8 @@
 """Seeds for data loading: per worker, per rank and per sample."""
 
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -41,6 +43,18 @@ def seed_worker(worker_id: int) -> None:
     seeding.seed_cpu(seed_for_rank(seed & MAX_SEED, current_rank()))
 
 
+@contextmanager
+def drawing_from(key: int) -> Iterator[None]:
+    """Seed the CPU generators for a block. With no workers this is the training process, which gets its own back."""
+    restore = seeding.save_cpu()
+    try:
+        seeding.seed_cpu(key & MAX_SEED)
+        with streams.using(key):
+            yield
+    finally:
+        restore()
+
+
 class SeededDataset(Dataset[_T]):
     """Wraps a map-style dataset so that each sample's randomness depends on (seed, epoch, index) alone.
 
@@ -75,15 +89,8 @@ class SeededDataset(Dataset[_T]):
         key = _plain(index)
         if isinstance(key, int) and key < 0 and hasattr(self.dataset, "__len__"):
             key += len(self)
-        sample = streams.derive("sample", self.seed, self.epoch, key)
-        # With no workers this is the training process, whose own draws must not depend on the data's.
-        restore = seeding.save_cpu()
-        try:
-            seeding.seed_cpu(sample & MAX_SEED)
-            with streams.using(sample):
-                return self.dataset[index]
-        finally:
-            restore()
+        with drawing_from(streams.derive("sample", self.seed, self.epoch, key)):
+            return self.dataset[index]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -1,0 +1,138 @@
+"""Lightning's fit loop: where a checkpoint stands in it, and how to make a resumed run go on from just there.
+
+Left alone, Lightning leaves out a validation that was due, and the hooks around an epoch's end if the checkpoint is from
+its last batch. All use of its private names is here.
+"""
+
+import sys
+import traceback
+from typing import Any
+
+Place = dict[str, Any]
+# What the loop had just done.
+BATCH, VALIDATION, EPOCH = "batch", "validation", "epoch"
+_OWN_PACKAGES = ("lightning", "pytorch_lightning", "samebits")
+# Lightning's own callbacks that change the run as an epoch starts, and don't restore that.
+_SET_UP_EACH_EPOCH = ("StochasticWeightAveraging",)
+
+
+def batches_done(trainer: Any) -> int:
+    return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
+
+
+def in_hook() -> bool:
+    """Whether the user's code is running, and not the loop's."""
+    return any(
+        frame.f_code.co_name.endswith(("_hook", "_hooks")) and frame.f_globals["__name__"].endswith(".trainer.call")
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+
+
+def holds_batch(trainer: Any) -> bool:
+    """Lightning fetches a batch ahead from a loader with no length, to learn which is the last."""
+    return bool(getattr(trainer.fit_loop._data_fetcher, "batches", ()))
+
+
+def after_batch(trainer: Any) -> Place:
+    loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
+    accumulating = bool(loop._should_accumulate())
+    return {
+        "after": BATCH,
+        "epoch": trainer.current_epoch,
+        "batches": loop.batch_progress.current.ready,
+        "total": loop.batch_progress.total.ready,
+        "last": bool(loop._num_ready_batches_reached()),
+        "validation_due": bool(loop._should_check_val_fx(fetcher)),
+        "accumulating": accumulating,
+        # The loggers' step, as it is once the loop has moved on from this batch.
+        "logged": loop._batches_that_stepped + (not accumulating),
+    }
+
+
+def hooks_finished(trainer: Any) -> bool:
+    """Whether the last batch's `on_train_batch_end` has run in full."""
+    total = trainer.fit_loop.epoch_loop.batch_progress.total
+    return bool(total.completed == total.processed)
+
+
+def _tracker(count: int, under_way: int = 0) -> dict[str, int]:
+    return {"ready": count + under_way, "started": count + under_way, "processed": count, "completed": count}
+
+
+def rewrite(checkpoint: dict[str, Any], place: Place, own_loaders: bool) -> None:
+    """Restate the loaded counters in the forms from which Lightning goes on with nothing left out."""
+    loop = checkpoint["loops"]["fit_loop"]
+    ended = place["after"] == EPOCH
+    epochs = _tracker(place["epoch"] + 1) if ended else _tracker(place["epoch"], under_way=1)
+    loop["epoch_progress"] = {"total": epochs, "current": dict(epochs)}
+    loop["epoch_loop.batch_progress"] = {
+        "total": _tracker(place["total"]),
+        "current": _tracker(0 if ended else place["batches"]),
+        "is_last_batch": place["last"] and not ended,
+    }
+    validation = loop["epoch_loop.val_loop.batch_progress"]
+    due = place["after"] == BATCH and place["validation_due"]
+    validation.update(total=_tracker(validation["total"]["completed"], due), current=_tracker(0), is_last_batch=False)
+    if own_loaders:
+        # These are rank 0's, on every rank.
+        loop["state_dict"].pop("combined_loader", None)
+
+
+def settle(trainer: Any, place: Place) -> None:
+    """Finish what `rewrite` began, once the loop has read the counters."""
+    fit, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    # Otherwise a plateau scheduler would miss its step at the end of this epoch.
+    fit._restarting = False
+    if place["after"] == EPOCH:
+        loop.restarting = False
+        loop._batches_that_stepped = place["logged"]
+        return
+    # Where a validation is or was due, Lightning goes through the end of that batch again.
+    again = loop._should_check_val_fx(fit._data_fetcher)
+    loop._batches_that_stepped = place["logged"] - (again and not place["accumulating"])
+    if place["last"]:
+        fit._data_fetcher.done = True
+
+
+def _overriding(trainer: Any, hook: str, callbacks: bool) -> list[str]:
+    """The user's classes that have the hook."""
+    found = []
+    for owner in (trainer.lightning_module, *(trainer.callbacks if callbacks else ())):
+        package = getattr(type(owner), hook).__module__.partition(".")[0]
+        if package not in _OWN_PACKAGES or type(owner).__name__ in _SET_UP_EACH_EPOCH:
+            found.append(f"{type(owner).__name__}.{hook}")
+    return found
+
+
+def obstacles(trainer: Any, place: Place) -> list[str]:
+    """What the unbroken run does after this point, or did before it, that a resumed run won't."""
+    missed, found = [], []
+    if place["after"] != EPOCH:
+        missed += _overriding(trainer, "on_train_epoch_start", callbacks=True)
+    # The module's hooks run after the callback that saves.
+    if place["after"] == BATCH and not hooks_finished(trainer):
+        missed += _overriding(trainer, "on_train_batch_end", callbacks=False)
+    if place["after"] == VALIDATION and trainer.validating:
+        missed += _overriding(trainer, "on_validation_end", callbacks=False)
+    found += [
+        f"Lightning doesn't run {hook} for the point that it resumes from. That matters if it changes the model or "
+        "the data, or draws random numbers."
+        for hook in missed
+    ]
+    if any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs):
+        found.append(
+            "Lightning saves before it steps ReduceLROnPlateau, and doesn't save the metric that it follows. Step it "
+            "yourself in on_validation_epoch_end, or use another scheduler."
+        )
+    if trainer.reload_dataloaders_every_n_epochs:
+        found.append("With reload_dataloaders_every_n_epochs, a resumed run builds its loader at another time.")
+    if getattr(trainer, "_val_check_time_interval", None) is not None:
+        found.append("val_check_interval is a time, so validation falls on other steps in each run. Give a number.")
+    if not hasattr(trainer.fit_loop._data_fetcher, "batches"):
+        found.append("training_step takes dataloader_iter, so Lightning can't count its batches. Take a batch.")
+    if place["after"] == EPOCH and not place["last"]:
+        found.append(
+            "The run stopped within an epoch, which Lightning then counts as ended. Resume from a checkpoint of "
+            "ModelCheckpoint(every_n_train_steps=...)."
+        )
+    return found
