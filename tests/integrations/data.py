@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from samebits import SamebitsWarning
 
@@ -39,35 +39,20 @@ def mix(samples):
     return batch | {"x": batch["x"].lerp(batch["x"].flip(0), torch.rand(()) / 4)}
 
 
-def share(size):
-    worker = get_worker_info()
-    return range(size) if worker is None else range(worker.id, size, worker.num_workers)
+class OwnGenerator(Noisy):
+    """It makes its generator at first use, and so in the worker if there is one."""
+
+    generator = None
+
+    def __getitem__(self, index):
+        self.generator = self.generator or np.random.default_rng(0)
+        item = sample(index)
+        return item | {"x": item["x"] + self.generator.random()}
 
 
 class Stream(IterableDataset):
-    def __init__(self, size=16, make=augmented):
-        self.size, self.make = size, make
-
     def __iter__(self):
-        return (self.make(index) for index in share(self.size))
-
-
-class SavingStream(Stream):
-    """It goes on from where it stopped, into the next epoch too."""
-
-    at = 0
-
-    def __iter__(self):
-        for index in share(self.size)[self.at :]:
-            self.at += 1
-            yield self.make(index)
-        self.at = 0
-
-    def state_dict(self):
-        return {"at": self.at}
-
-    def load_state_dict(self, state):
-        self.at = state["at"]
+        return map(augmented, range(16))
 
 
 class Reshuffling:

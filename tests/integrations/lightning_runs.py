@@ -1,11 +1,10 @@
 """A small Lightning job with dropout, shuffling and augmentation."""
 
 import importlib
-import os
 import random
-import signal
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from torch import nn
@@ -16,7 +15,7 @@ from tests.integrations.data import WIDTH, Noisy, mix
 
 
 @cache
-def classes(package):
+def classes(package="lightning"):
     pl = importlib.import_module({"lightning": "lightning.pytorch"}.get(package, package))
 
     class Model(pl.LightningModule):
@@ -75,16 +74,8 @@ def classes(package):
         def on_train_epoch_end(self, trainer, module):
             self.save(trainer, module, "epoch")
 
-    class Kill(pl.Callback):
-        def __init__(self, step):
-            self.step = step
-
-        def on_after_backward(self, trainer, module):
-            if trainer.global_step == self.step:
-                os.kill(os.getpid(), signal.SIGKILL)
-
     ours = importlib.import_module(f"samebits.integrations.{package}").ReproducibleCallback
-    return pl, Model, SaveEverywhere, Kill, ours
+    return SimpleNamespace(pl=pl, Model=Model, SaveEverywhere=SaveEverywhere, Ours=ours)
 
 
 def stateful(dataset=None, **options):
@@ -93,7 +84,7 @@ def stateful(dataset=None, **options):
 
 def fit(make=stateful, *, package="lightning", ours=None, resume=None, validation=None, model=None, seed=7, **options):
     """`ours` holds the callback's arguments, or is False for a run without it."""
-    pl, Model, _, _, Ours = classes(package)
+    pl, Model, Ours = classes(package).pl, classes(package).Model, classes(package).Ours
     samebits.set_seed(seed)
     module = (model or Model)()
     callbacks = [*options.pop("callbacks", [])]

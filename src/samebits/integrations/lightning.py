@@ -10,10 +10,9 @@ __all__ = ["ReproducibleCallback"]
 class ReproducibleCallback(Hooks, Callback):
     """Makes `trainer.fit()` repeat bit for bit, and continue from a checkpoint as if it had never stopped.
 
-    Making it turns the mode on, for as long as `samebits.set_seed` would.
+    Making it turns the mode on, with the seed that `samebits.set_seed` or `seed_everything` was given before.
 
     Args:
-        seed: Seeds the generators now. None keeps the seed and the generators of the mode, which must be on.
         run_dir: Where the report and the step digests go. The default is `samebits` in the Trainer's `log_dir`.
         digests: Whether to record each step's batches, losses, gradients and weights, for `samebits diff`.
     """

@@ -6,40 +6,52 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from torch.utils.data import IterableDataset
+import torch
+from torch.utils.data import DataLoader
 
+from samebits.errors import FormatError, SettingError
 from samebits.integrations import lightning_loop as loop
-from samebits.integrations import run
-from samebits.integrations.feed import Feed, can_feed
-from samebits.mode import alerts, streams
-from samebits.mode.data import _given_or_current
-from samebits.mode.scope import is_enabled
+from samebits.integrations import run, saving
+from samebits.integrations.feed import Feed, is_among
+from samebits.mode import alerts, stack, streams
+from samebits.mode.checkpoint import rng_state, set_rng_state
+from samebits.recorder.state import unwatched
 
 KEY = "samebits"
-# Lightning seeds its DistributedSampler from this, and with 0 if it is unset.
-_SAMPLER_SEED = "PL_GLOBAL_SEED"
+_FIELDS = {"rng": dict, "keys": list, "own_loaders": bool, "loaders": list, "place": dict}
+# `seed_everything` sets it. Lightning seeds its DistributedSampler from it, and with 0 if it is unset.
+_GLOBAL_SEED = "PL_GLOBAL_SEED"
+
+
+def _scripts_seed() -> int:
+    if (settings := stack.settings()) is not None:
+        return settings.seed
+    if os.environ.get(_GLOBAL_SEED, "").isdecimal():
+        return int(os.environ[_GLOBAL_SEED])
+    raise SettingError(
+        "ReproducibleCallback needs a seed that also covers the model's first weights. Call samebits.set_seed(42) or "
+        "seed_everything(42) at the top of the script."
+    )
 
 
 class Hooks:
-    def __init__(
-        self, seed: int | None = None, *, run_dir: str | os.PathLike[str] | None = None, digests: bool = True
-    ) -> None:
-        self._run_dir, self._digests = run.check_options(run_dir, digests), digests
-        self._seed = _given_or_current(seed, "ReproducibleCallback()")
+    def __init__(self, *, run_dir: str | os.PathLike[str] | None = None, digests: bool = True) -> None:
+        self._run_dir, self._digests = run.checked_folder(run_dir, digests), digests
+        self._seed = _scripts_seed()
         self._fit: _Fit | None = None
-        self._process = os.getpid()
-        run.warn_if_drawn_unseeded()
         # Now, since Lightning starts CUDA and NCCL before its first hook.
-        run.enter_mode(self._seed, reseed=seed is not None)
+        run.enter_mode(self._seed)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_fit": None}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         # A spawned rank is not in the mode yet, and the Trainer's arguments may have changed flags.
-        run.enter_mode(self._seed, reseed=self._process != os.getpid() and not is_enabled())
+        settings = stack.settings()
+        seed = self._seed if settings is None else settings.seed
+        run.enter_mode(seed, reseed=settings is None)
         if stage == "fit":
-            self._fit = _Fit(trainer, self._seed, self._run_dir, self._digests)
+            self._fit = _Fit(trainer, seed, self._run_dir, self._digests)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._fit is not None:
@@ -48,11 +60,13 @@ class Hooks:
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         alerts.add_remedy(exception)
         if self._fit is not None:
+            # Lightning raises this one only between steps.
+            self._fit.between_steps &= type(exception).__name__ == "SIGTERMException"
             self._fit.close(failed=True)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit is not None:
-            self._fit.between_steps = False
+            self._fit.begin_epoch()
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._fit is not None:
@@ -80,7 +94,7 @@ class Hooks:
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._fit is not None and self._fit.place is not None:
-            checkpoint[KEY] = run.pack(self._fit.snapshot())
+            checkpoint[KEY] = saving.pack(self._fit.snapshot())
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         # Lightning's tuner saves and loads one before any step.
@@ -95,21 +109,22 @@ class _Fit:
         self._trainer, self._seed, self._run_dir, self._digests = trainer, seed, run_dir, digests
         self.place: loop.Place | None = None
         self.between_steps = False
-        self._key = run.draw_key()
-        self._saved: run.State | None = None
-        self._resumed_at: int | None = None
+        self._key = saving.draw_key()
         self._feeds: list[Feed] = []
-        self._foreign: list[str] = []
+        self._keys: list[list[int]] = []
         self._loaded_in: int | None = None
-        self._began = False
-        self._final: run.State | None = None
+        self._saved: saving.State | str | None = None
+        self._resumed_at: int | None = None
+        self._expected: tuple[int, int] | None = None
+        self._final: saving.State | None = None
         self._undo = ExitStack()
+        self._undo.callback(self._release)
         # No callback is shown a loader before it is opened, nor called after the module's `on_train_start`.
         self._follow("process_dataloader", self._take_loader)
         self._follow("on_train_start", lambda _: self._begin())
-        if _SAMPLER_SEED not in os.environ:
-            os.environ[_SAMPLER_SEED] = str(seed % 2**32)
-            self._undo.callback(os.environ.pop, _SAMPLER_SEED, None)
+        if _GLOBAL_SEED not in os.environ:
+            os.environ[_GLOBAL_SEED] = str(seed % 2**32)
+            self._undo.callback(os.environ.pop, _GLOBAL_SEED, None)
 
     def _follow(self, name: str, then: Callable[[Any], Any]) -> None:
         strategy = self._trainer.strategy
@@ -121,79 +136,83 @@ class _Fit:
         setattr(strategy, name, lambda *args: then(original(*args)))
 
     def _take_loader(self, loader: Any) -> Any:
-        trainer = self._trainer
-        if not trainer.training:
-            if can_feed(loader):
-                # A copy, since the training loader may serve for validation too.
+        epoch = self._trainer.current_epoch
+        if not self._trainer.training:
+            if isinstance(loader, DataLoader) and loader.persistent_workers and loader.generator is None:
+                # Starting the workers draws a seed, and a resumed run starts them at another time.
                 loader = copy.copy(loader)
-                feed = Feed(loader, streams.derive(self._key, "validation"), lambda: loop.batches_done(trainer))
-                feed.quiet, feed.sets_epoch = True, False
+                loader.generator = torch.Generator().manual_seed(self._key)
             return loader
-        if self._loaded_in != trainer.current_epoch:
+        if self._loaded_in != epoch:
             self._release()
-            self._loaded_in = trainer.current_epoch
-        if not can_feed(loader):
-            self._foreign.append(type(loader).__name__)
-            return loader
+            self._loaded_in = epoch
         if any(loader is feed.loader for feed in self._feeds):
             loader = copy.copy(loader)
-        number = len(self._feeds)
-        self._feeds.append(Feed(loader, streams.derive(self._key, number), self._epoch))
-        if self._saved is not None and self.place is not None and number < len(self._saved["positions"]):
-            position = self._saved["positions"][number]
-            if position is not None:
-                self._feeds[-1].resume(position, self.place["last"] or self.place["after"] == loop.EPOCH)
+        feed = Feed(loader)
+        key = streams.derive(self._key, len(self._feeds)) % 2**63
+        # Ranks that share an order through a generator of their own must go on sharing it.
+        keys = [streams.derive(feed.own_seeds()) % 2**63 if feed.own_seeds() else key, key]
+        feed.set_epoch(epoch, *keys)
+        self._feeds.append(feed)
+        self._keys.append(keys)
         return loader
 
-    def _epoch(self) -> int | None:
-        # The tuner trains inside a hook, and the run may go on with its iterator.
-        return None if self._began and loop.in_hook() else int(self._trainer.current_epoch)
+    def _release(self) -> None:
+        for feed in reversed(self._feeds):
+            feed.release()
+        self._feeds, self._keys = [], []
+
+    def _set_epoch(self, epoch: int) -> None:
+        for feed, keys in zip(self._feeds, self._keys, strict=True):
+            feed.set_epoch(epoch, *keys)
 
     def load(self, checkpoint: dict[str, Any]) -> None:
         self._resumed_at = checkpoint["global_step"]
-        self._saved = run.unpack(checkpoint.get(KEY))
-        if self._saved is None:
-            return
-        self._key = self._saved["key"]
-        self.place = self._saved["loop"] or None
-        if self.place is not None:
-            self.between_steps = True
-            loop.rewrite(checkpoint, self.place, own_loaders=not self._saved["foreign"])
+        self._saved = saving.unpack(checkpoint.get(KEY), _FIELDS)
+        if not isinstance(self._saved, str) and self._saved["place"]:
+            loop.rewrite(checkpoint, self._saved["place"], own_loaders=self._saved["own_loaders"])
 
     def _begin(self) -> None:
-        trainer, saved = self._trainer, self._saved
+        trainer = self._trainer
         # The tuner trains for a while without the callbacks.
         if not any(isinstance(callback, Hooks) for callback in trainer.callbacks):
             return
-        self._began = True
         folder = self._run_dir or os.path.join(trainer.log_dir or trainer.default_root_dir, "samebits")
         run.begin(folder, self._digests, self._resumed_at)
-        if saved is None:
-            return
-        run.check(saved, self._setup())
-        if self.place is not None:
-            for feed in self._feeds:
-                feed.catch_up()
-            loop.settle(trainer, self.place)
-            weights = dict(trainer.lightning_module.named_parameters())
-            for name, gradient in saved["gradients"].items():
-                weights[name].grad = gradient.to(weights[name].device)
-        else:
-            self._saved = None
-        run.restore_generators(saved)
+        if isinstance(self._saved, str):
+            saving.warn_inexact([self._saved])
+        elif self._saved is not None:
+            self._resume(self._saved)
+
+    def _resume(self, saved: saving.State) -> None:
+        place = self.place = saved["place"] or None
+        saving.check(saved, self._setup())
+        saving.warn_inexact(loop.untested(self._trainer))
+        if place is not None:
+            if len(saved["keys"]) == len(self._feeds):
+                self._keys = saved["keys"]
+                self._set_epoch(place["epoch"])
+                if not loop.is_over(place) and saved["own_loaders"]:
+                    loop.reopen(self._trainer, saved["loaders"])
+            loop.settle(self._trainer, place)
+            self.between_steps = True
+            self._expected = (place["epoch"] + 1, 0) if loop.is_over(place) else (place["epoch"], place["batches"])
+        try:
+            set_rng_state(saved["rng"])
+        except FormatError as error:
+            # Moving a run to other hardware is no mistake.
+            saving.warn_inexact([str(error)])
+
+    def begin_epoch(self) -> None:
+        self.between_steps = False
+        # The first epoch's loaders are open already.
+        if self._trainer.current_epoch:
+            self._set_epoch(self._trainer.current_epoch)
 
     def begin_batch(self, number: int) -> None:
-        saved, self._saved, self.between_steps = self._saved, None, False
-        if saved is None or not (place := saved["loop"]):
-            return
-        trainer, ended = self._trainer, place["last"] or place["after"] == loop.EPOCH
-        expected = (place["epoch"] + 1, 0) if ended else (place["epoch"], place["batches"])
-        if (trainer.current_epoch, number) != expected:
-            found = f"epoch {trainer.current_epoch}, batch {number}"
-            run.warn_inexact([f"Lightning went on at {found}, and not at epoch {expected[0]}, batch {expected[1]}."])
-        if not ended and saved["accumulate"] != trainer.accumulate_grad_batches:
-            change = f"was {saved['accumulate']} in this epoch, and is now {trainer.accumulate_grad_batches}"
-            run.warn_inexact([f"accumulate_grad_batches {change}. Resume from the end of an epoch."])
+        expected, self._expected, self.between_steps = self._expected, None, False
+        if expected not in (None, found := (self._trainer.current_epoch, number)):
+            saving.warn_inexact([f"Lightning went on at (epoch, batch) = {found}, and not at {expected}."])
 
     def reach(self, point: str) -> None:
         if self.place is not None:
@@ -201,65 +220,56 @@ class _Fit:
 
     def _setup(self) -> dict[str, Any]:
         trainer = self._trainer
-        streaming = [feed.loader for feed in self._feeds if isinstance(feed.loader.dataset, IterableDataset)]
-        return {
+        setup = saving.describe(trainer.lightning_module) | {
             "the seed": self._seed,
             "the number of batches in an epoch": trainer.num_training_batches,
-            "the batch size of each loader": [feed.loader.batch_size for feed in self._feeds],
-            "the number of workers of each iterable dataset": [loader.num_workers for loader in streaming],
+            "the batch size of each loader": [getattr(feed.loader, "batch_size", None) for feed in self._feeds],
             "the precision": str(trainer.precision),
         }
+        # A callback may set it as each epoch starts.
+        if self.place is not None and not loop.is_over(self.place):
+            setup["accumulate_grad_batches"] = trainer.accumulate_grad_batches
+        return setup
 
-    def snapshot(self) -> run.State:
+    def snapshot(self) -> saving.State:
         if self._final is not None:
             return self._final
-        trainer, place, module = self._trainer, self.place, self._trainer.lightning_module
+        trainer, place = self._trainer, self.place
         assert place is not None
         obstacles = [reason for feed in self._feeds for reason in feed.obstacles()]
-        obstacles += [f"samebits can't seed or resume a {name}. Use a DataLoader." for name in self._foreign]
-        held = loop.holds_batch(trainer) and not place["last"]
-        positions = [feed.position(held) for feed in self._feeds]
-        # With one loader, the count shows whether a batch was fetched and never trained on.
-        counts = [position["count"] for position in positions if position is not None]
-        settled = self.between_steps and (len(positions) != 1 or place["last"] or counts == [place["batches"]])
-        if settled or place["after"] == loop.EPOCH:
+        obstacles += saving.obstacles(trainer.lightning_module)
+        settled = self.between_steps and loop.stands_at(trainer, place)
+        if settled:
             obstacles += loop.obstacles(trainer, place)
-        if not settled:
+        else:
             obstacles.append(
                 "The checkpoint was saved in the middle of a step, a validation or an epoch's start, as one on an "
-                "exception may be. Resume from a regular one."
+                "exception may be. Resume from one of ModelCheckpoint's."
             )
-        gradients = {}
-        if settled and (place["accumulating"] or not module.automatic_optimization):
-            if trainer.world_size == 1:
-                gradients = {name: each.grad for name, each in module.named_parameters() if each.grad is not None}
-            elif place["accumulating"]:
-                obstacles.append(
-                    "The checkpoint was saved while gradients were being accumulated, and with several ranks those "
-                    "are not kept. Resume from one that follows an optimizer's step."
-                )
-        return run.snapshot(
-            module,
-            self._setup(),
-            obstacles,
-            key=self._key,
-            step=trainer.global_step,
-            positions=positions,
-            loop=place if settled else {},
-            foreign=bool(self._foreign),
-            accumulate=trainer.accumulate_grad_batches,
-            gradients=gradients,
-        )
+        stateful = [is_among(feed.loader, ("StatefulDataLoader",)) for feed in self._feeds]
+        within = settled and not loop.is_over(place)
+        if within and not all(stateful):
+            obstacles.append(
+                "The checkpoint is from within an epoch, and the loader starts over. Use torchdata's "
+                "StatefulDataLoader, or resume from the end of an epoch."
+            )
+        # Lightning restores any other kind of loader, and a stream that goes on into the next epoch.
+        own = all(stateful) if within else all(feed.is_seeded for feed in self._feeds)
+        with unwatched():
+            return {
+                "rng": rng_state(),
+                "keys": self._keys,
+                "own_loaders": own,
+                "loaders": loop.loader_states(trainer) if within and own else [],
+                "place": place if settled else {},
+                "setup": self._setup(),
+                "obstacles": obstacles,
+            }
 
     def keep(self) -> None:
         """For `save_checkpoint` after `fit`, or on an exception, when the loaders are no longer ours."""
         if self.place is not None and self._final is None:
             self._final = self.snapshot()
-
-    def _release(self) -> None:
-        for feed in self._feeds:
-            feed.release()
-        self._feeds, self._foreign = [], []
 
     def close(self, failed: bool) -> None:
         try:
@@ -267,6 +277,5 @@ class _Fit:
             with suppress(RuntimeError):
                 self.keep()
         finally:
-            self._release()
             self._undo.close()
             run.end(failed)

@@ -4,6 +4,7 @@ Left alone, Lightning leaves out a validation that was due, and the hooks around
 its last batch. All use of its private names is here.
 """
 
+import copy
 import sys
 import traceback
 from typing import Any
@@ -11,26 +12,10 @@ from typing import Any
 Place = dict[str, Any]
 # What the loop had just done.
 BATCH, VALIDATION, EPOCH = "batch", "validation", "epoch"
+_TESTED = "2.6"
 _OWN_PACKAGES = ("lightning", "pytorch_lightning", "samebits")
 # Lightning's own callbacks that change the run as an epoch starts, and don't restore that.
 _SET_UP_EACH_EPOCH = ("StochasticWeightAveraging",)
-
-
-def batches_done(trainer: Any) -> int:
-    return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
-
-
-def in_hook() -> bool:
-    """Whether the user's code is running, and not the loop's."""
-    return any(
-        frame.f_code.co_name.endswith(("_hook", "_hooks")) and frame.f_globals["__name__"].endswith(".trainer.call")
-        for frame, _ in traceback.walk_stack(sys._getframe())
-    )
-
-
-def holds_batch(trainer: Any) -> bool:
-    """Lightning fetches a batch ahead from a loader with no length, to learn which is the last."""
-    return bool(getattr(trainer.fit_loop._data_fetcher, "batches", ()))
 
 
 def after_batch(trainer: Any) -> Place:
@@ -49,7 +34,37 @@ def after_batch(trainer: Any) -> Place:
     }
 
 
-def hooks_finished(trainer: Any) -> bool:
+def is_over(place: Place) -> bool:
+    """Whether the epoch has no more batches."""
+    return bool(place["last"] or place["after"] == EPOCH)
+
+
+def stands_at(trainer: Any, place: Place) -> bool:
+    """False if the next batch is on its way, as it may be when a signal handler saves."""
+    fetcher = trainer.fit_loop._data_fetcher
+    if is_over(place):
+        return True
+    # From a loader with no length Lightning fetches ahead, to learn which batch is the last.
+    if fetcher.fetched - len(getattr(fetcher, "batches", ())) != place["batches"]:
+        return False
+    frames = traceback.walk_stack(sys._getframe())
+    return not any(frame.f_globals.get("__name__") == type(fetcher).__module__ for frame, _ in frames)
+
+
+def loader_states(trainer: Any) -> list[Any]:
+    """From the loop's own iterators: a loader knows only its latest, which may be one that a hook made."""
+    return copy.deepcopy([each.state_dict() for each in trainer.fit_loop._combined_loader._iterator.iterators])
+
+
+def reopen(trainer: Any, states: list[Any]) -> None:
+    """Lightning opens the loaders before it sets their epoch, and with rank 0's state on every rank."""
+    for loader, state in zip(trainer.fit_loop._combined_loader.flattened, states, strict=True):
+        if hasattr(loader, "load_state_dict"):
+            loader.load_state_dict(state)
+    iter(trainer.fit_loop._data_fetcher)
+
+
+def _hooks_finished(trainer: Any) -> bool:
     """Whether the last batch's `on_train_batch_end` has run in full."""
     total = trainer.fit_loop.epoch_loop.batch_progress.total
     return bool(total.completed == total.processed)
@@ -74,7 +89,6 @@ def rewrite(checkpoint: dict[str, Any], place: Place, own_loaders: bool) -> None
     due = place["after"] == BATCH and place["validation_due"]
     validation.update(total=_tracker(validation["total"]["completed"], due), current=_tracker(0), is_last_batch=False)
     if own_loaders:
-        # These are rank 0's, on every rank.
         loop["state_dict"].pop("combined_loader", None)
 
 
@@ -84,7 +98,8 @@ def settle(trainer: Any, place: Place) -> None:
     # Otherwise a plateau scheduler would miss its step at the end of this epoch.
     fit._restarting = False
     if place["after"] == EPOCH:
-        loop.restarting = False
+        # Have it open the loaders as the epoch starts, as an unbroken run does.
+        loop.restarting = fit._resuming_from_checkpoint = False
         loop._batches_that_stepped = place["logged"]
         return
     # Where a validation is or was due, Lightning goes through the end of that batch again.
@@ -92,6 +107,14 @@ def settle(trainer: Any, place: Place) -> None:
     loop._batches_that_stepped = place["logged"] - (again and not place["accumulating"])
     if place["last"]:
         fit._data_fetcher.done = True
+
+
+def untested(trainer: Any) -> list[str]:
+    package = type(trainer.fit_loop).__module__.partition(".")[0]
+    version = sys.modules[package].__version__
+    if version.startswith(f"{_TESTED}."):
+        return []
+    return [f"Resuming is tested with Lightning {_TESTED}, and this is {version}."]
 
 
 def _overriding(trainer: Any, hook: str, callbacks: bool) -> list[str]:
@@ -110,7 +133,7 @@ def obstacles(trainer: Any, place: Place) -> list[str]:
     if place["after"] != EPOCH:
         missed += _overriding(trainer, "on_train_epoch_start", callbacks=True)
     # The module's hooks run after the callback that saves.
-    if place["after"] == BATCH and not hooks_finished(trainer):
+    if place["after"] == BATCH and not _hooks_finished(trainer):
         missed += _overriding(trainer, "on_train_batch_end", callbacks=False)
     if place["after"] == VALIDATION and trainer.validating:
         missed += _overriding(trainer, "on_validation_end", callbacks=False)
@@ -119,6 +142,15 @@ def obstacles(trainer: Any, place: Place) -> list[str]:
         "the data, or draws random numbers."
         for hook in missed
     ]
+    module = trainer.lightning_module
+    if place["accumulating"]:
+        found.append("Gradients were being accumulated, and are not saved. Save after an optimizer's step.")
+    elif not module.automatic_optimization and any(weight.grad is not None for weight in module.parameters()):
+        found.append("Gradients are not saved. If the next step doesn't need them, end each with zero_grad().")
+    if not is_over(place) and len({*trainer.fit_loop._combined_loader.limits}) > 1:
+        found.append("The shorter loader starts over within an epoch. Resume from the end of one.")
+    if trainer.strategy.restore_checkpoint_after_setup:
+        found.append(f"Resuming is not tested with {type(trainer.strategy).__name__}.")
     if any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs):
         found.append(
             "Lightning saves before it steps ReduceLROnPlateau, and doesn't save the metric that it follows. Step it "

@@ -2,17 +2,16 @@
 
 import math
 import os
-from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from samebits.integrations import inspection, run
-from samebits.integrations.feed import Feed, can_feed
-from samebits.mode import seeding
+from samebits.integrations import run, saving
+from samebits.integrations.feed import Feed
+from samebits.mode import findings, seeding, stack, streams
 from samebits.recorder.state import unwatched
-from samebits.runtime import generators
 
 __all__ = ["ReproducibleCallback"]
 
@@ -28,176 +27,157 @@ class ReproducibleCallback(TrainerCallback):
     """
 
     def __init__(self, *, run_dir: str | os.PathLike[str] | None = None, digests: bool = True) -> None:
-        self._run_dir, self._digests = run.check_options(run_dir, digests), digests
+        self._run_dir, self._digests = run.checked_folder(run_dir, digests), digests
         self._training: _Training | None = None
-        run.warn_if_drawn_unseeded()
+        _warn_if_drawn_unseeded()
 
     def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        run.enter_mode(args.seed, reseed=False)
+        run.enter_mode(args.seed)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
-        run.enter_mode(args.seed, reseed=False)
-        if self._training is not None:
-            self._training.release()
+        run.enter_mode(args.seed)
+        self._release()
         # The Trainer pushes all of `output_dir` to the Hub, except for names that begin like this.
         folder = self._run_dir or os.path.join(args.output_dir or ".", "_samebits")
         run.begin(folder, self._digests, state.global_step or None)
         try:
-            self._training = _Training(args, state, parts["train_dataloader"], _stored(self, state).get("state"))
+            self._training = _Training(args, state, parts["model"], parts["train_dataloader"])
+            if state.global_step:
+                stored = _stored(state).get(type(self).__name__)
+                self._training.resume(stored.get("state") if isinstance(stored, dict) else stored)
         except BaseException:
+            self._release()
             run.end(failed=True)
             raise
 
     def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._training is not None:
             self._training.begin_epoch()
+            self._store(self._training, state)
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._training is not None:
             self._training.begin_step()
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any) -> None:
-        self._before_saving(args, state, control, parts, epoch_ended=False)
-
-    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any) -> None:
-        self._before_saving(args, state, control, parts, epoch_ended=True)
-
-    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        # A resumed run leaves out the evaluation at the end of its checkpoint's epoch, so none may move a generator.
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._training is not None:
-            with unwatched():
-                for undo in self._training.before_evaluation:
-                    undo()
+            self._training.step.close()
+        self.on_epoch_end(args, state, control)
+
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        # An evaluation may lead to a checkpoint.
+        if self._training is not None and (control.should_save or control.should_evaluate):
+            self._store(self._training, state)
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self._training is not None:
-            self._training.release()
-        self._training = None
+        self._release()
         run.end()
 
-    def _before_saving(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        parts: dict[str, Any],
-        epoch_ended: bool,
-    ) -> None:
+    def _store(self, training: "_Training", state: TrainerState) -> None:
         """No hook runs while a checkpoint is written, so our part goes into the state that the Trainer then saves."""
-        if self._training is None:
-            return
-        if control.should_evaluate:
-            with unwatched():
-                self._training.before_evaluation = [seeding.save_cpu(), generators.save_gpu_generators()]
-        if control.should_save or (control.should_evaluate and args.save_strategy == "best"):
-            packed = run.pack(self._training.snapshot(args, state, parts, epoch_ended))
-            # `restore_callback_states_from_checkpoint` builds the callback anew from "args".
-            options = {"run_dir": self._run_dir, "digests": self._digests}
-            _all_stored(state)[type(self).__name__] = {"args": options, "attributes": {}, "state": packed}
+        # `restore_callback_states_from_checkpoint` builds the callback anew from "args".
+        options = {"run_dir": self._run_dir, "digests": self._digests}
+        _stored(state)[type(self).__name__] = {"args": options, "state": saving.pack(training.snapshot())}
+
+    def _release(self) -> None:
+        training, self._training = self._training, None
+        if training is not None:
+            training.step.close()
+            training.feed.release()
 
 
-def _all_stored(state: TrainerState) -> dict[str, Any]:
+def _stored(state: TrainerState) -> dict[str, Any]:
     return state.stateful_callbacks  # type: ignore[return-value]
 
 
-def _stored(callback: ReproducibleCallback, state: TrainerState) -> dict[str, Any]:
-    stored = _all_stored(state).get(type(callback).__name__, {})
-    return stored if isinstance(stored, dict) else {"state": stored}
+def _warn_if_drawn_unseeded() -> None:
+    """The Trainer seeds after the model is made, which is too late for a new head's first weights."""
+    seed = torch.initial_seed()
+    # torch starts from 64 random bits, and people choose smaller seeds.
+    if stack.settings() is None and seed >= 2**32:
+        fresh = torch.Generator().manual_seed(seed)
+        if not torch.equal(fresh.get_state(), torch.get_rng_state()):
+            findings.warn(
+                "torch drew random numbers before it had a seed, so the model's first weights may differ from run to "
+                "run. Call samebits.set_seed() at the top of the script."
+            )
 
 
 class _Training:
     """One call of `train`. The Trainer skips to the checkpoint's batch by itself, in a copy of its loader."""
 
-    def __init__(self, args: TrainingArguments, state: TrainerState, loader: Any, packed: object) -> None:
-        self.before_evaluation: list[Callable[[], None]] = []
+    def __init__(self, args: TrainingArguments, state: TrainerState, model: Any, loader: Any) -> None:
+        self._args, self._state, self._model = args, state, model
         try:
-            batches = len(loader)
+            self._batches: int | None = len(loader)
         except TypeError:
-            batches = None
-        self._steps_in_epoch = batches and math.ceil(batches / args.gradient_accumulation_steps)
+            self._batches = None
+        self._steps_in_epoch = math.ceil((self._batches or state.max_steps) / args.gradient_accumulation_steps)
         # Callbacks are not told the epoch, so this counts as the Trainer does.
-        self._epoch = (state.global_step // self._steps_in_epoch if self._steps_in_epoch else 0) - 1
-        self._setup = {
-            "the number of batches in an epoch": batches,
-            "the batch size": args.train_batch_size,
-            "the number of steps to train": state.max_steps if args.lr_scheduler_type != "constant" else None,
-            **{name: getattr(args, name) for name in ("seed", "data_seed", "gradient_accumulation_steps")},
-        }
-        self._saved = run.unpack(packed) if state.global_step else None
-        self._key = run.draw_key() if self._saved is None else self._saved["key"]
+        self._epoch = (state.global_step // self._steps_in_epoch if self._batches else 0) - 1
+        self._ended_early = False
+        self._key = saving.draw_key()
+        self.step = ExitStack()
         # accelerate's loader wraps torch's.
-        self._loader = getattr(loader, "base_dataloader", loader)
-        self._feed = Feed(self._loader, self._key, lambda: max(self._epoch, 0)) if can_feed(self._loader) else None
-        if self._feed is not None:
-            if not self._steps_in_epoch:
-                self._setup["the number of workers"] = self._loader.num_workers
-            # accelerate runs a batch ahead, so a resumed run's first step loads more than the unbroken run's did.
-            self._feed.quiet = state.global_step > 0
-        if self._saved is not None:
-            self._resume(args, state, self._saved)
+        self.feed = Feed(getattr(loader, "base_dataloader", loader))
 
-    def _resume(self, args: TrainingArguments, state: TrainerState, saved: run.State) -> None:
-        run.check(saved, self._setup)
-        epoch_done = bool(self._steps_in_epoch) and state.global_step % self._steps_in_epoch == 0
-        if saved["step"] != state.global_step:
-            self._saved = None
-            run.warn_inexact(["Another callback asked for the checkpoint after samebits' had run. List ours last."])
-        elif saved["loop"]["epoch"] != self._epoch + 1 - epoch_done:
-            run.warn_inexact(
+    def _setup(self) -> dict[str, Any]:
+        args = self._args
+        names = ("seed", "data_seed", "gradient_accumulation_steps", "train_sampling_strategy", "fp16", "bf16")
+        return saving.describe(self._model) | {
+            "the number of batches in an epoch": self._batches,
+            "the batch size": args.train_batch_size,
+            "the number of steps to train": self._state.max_steps if args.lr_scheduler_type != "constant" else None,
+            **{name: getattr(args, name) for name in names},
+        }
+
+    def resume(self, packed: object) -> None:
+        args, saved = self._args, saving.unpack(packed, {"key": int})
+        if isinstance(saved, str):
+            saving.warn_inexact([saved])
+            return
+        self._key = saved["key"]
+        saving.check(saved, self._setup())
+        epoch_done = self._state.global_step % self._steps_in_epoch == 0
+        if args.ignore_data_skip and not epoch_done:
+            saving.warn_inexact(["ignore_data_skip starts the epoch over. Leave it False."])
+        by_metric = args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy")
+        if by_metric and epoch_done and args.eval_strategy == "epoch" and args.save_strategy not in ("epoch", "best"):
+            saving.warn_inexact(
                 [
-                    f"The checkpoint is from epoch {saved['loop']['epoch']}, which the Trainer can't work out from "
-                    "its step. Give the dataset a true length, and don't end epochs early."
+                    "The checkpoint precedes its epoch's evaluation, which the Trainer leaves out on resuming and the "
+                    'scheduler needs. Use save_strategy="epoch".'
                 ]
             )
-        if args.ignore_data_skip and not epoch_done:
-            run.warn_inexact(["ignore_data_skip starts the epoch over. Leave it False."])
-        if self._feed is not None:
-            for position in filter(None, saved["positions"]):
-                self._feed.rewind(position, epoch_done)
 
     def begin_epoch(self) -> None:
         self._epoch += 1
+        self._ended_early |= bool(self._batches) and self._state.global_step // self._steps_in_epoch != self._epoch
+        # Every rank takes its share of one order.
+        order = self._args.seed if self._args.data_seed is None else self._args.data_seed
+        self.feed.set_epoch(self._epoch, order, self._key)
         # accelerate does this on some paths only, and a resumed epoch takes another than the unbroken one.
-        dataset = getattr(self._loader, "dataset", None)
+        dataset = getattr(self.feed.loader, "dataset", None)
         if dataset is not None and hasattr(dataset, "set_epoch"):
             dataset.set_epoch(self._epoch)
 
     def begin_step(self) -> None:
-        self.before_evaluation = []
-        if self._feed is not None:
-            self._feed.quiet = False
-        if self._saved is not None:
-            run.restore_generators(self._saved)
-            self._saved = None
+        """A resumed run may leave out an evaluation or an epoch's hooks, so no step depends on what drew before it."""
+        key = streams.derive("step", self._key, self._state.global_step)
+        self.step.close()
+        self.step.enter_context(streams.using(key))
+        with unwatched():
+            seeding.seed_all(key % 2**63)
 
-    def snapshot(
-        self, args: TrainingArguments, state: TrainerState, parts: dict[str, Any], epoch_ended: bool
-    ) -> run.State:
-        if self._feed is None:
-            obstacles = [f"samebits can't seed the batches of a {type(self._loader).__name__}. Use a DataLoader."]
-            positions = []
-        else:
-            obstacles = self._feed.obstacles(own_state=False)
-            positions = [position | {"loader": None} for position in filter(None, [self._feed.position()])]
+    def snapshot(self) -> saving.State:
+        args = self._args
+        obstacles = self.feed.obstacles() + saving.obstacles(self._model)
         if args.save_only_model:
             obstacles.append("save_only_model left out the optimizer. Leave it False.")
-        scheduler = getattr(parts["lr_scheduler"], "scheduler", parts["lr_scheduler"])
-        by_metric = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau) or (
-            type(scheduler).__name__ == "GreedyLR" and inspection.package_of(scheduler) == "transformers"
-        )
-        last = bool(self._steps_in_epoch) and state.global_step % self._steps_in_epoch == 0
-        if by_metric and last and not epoch_ended and args.eval_strategy == "epoch":
-            obstacles.append(
-                "The checkpoint precedes its epoch's evaluation, which the Trainer leaves out on resuming and the "
-                'scheduler needs. Use save_strategy="epoch".'
-            )
-        loop = {"epoch": self._epoch}
-        return run.snapshot(
-            parts["model"], self._setup, obstacles, key=self._key, step=state.global_step, positions=positions, loop=loop
-        )
-
-    def release(self) -> None:
-        if self._feed is not None:
-            self._feed.release()
+        if args.deepspeed or args.fsdp:
+            obstacles.append("Resuming is not tested with DeepSpeed or FSDP.")
+        if self._ended_early:
+            obstacles.append("An epoch ended early, so the Trainer can't work out its place from the step.")
+        return {"key": self._key, "setup": self._setup(), "obstacles": obstacles}

@@ -73,6 +73,11 @@ RECORDING: Names = {
     "torch.utils._python_dispatch": "TorchDispatchMode.ignore_compile_internals",
 }
 
+LOADERS: Names = {
+    "torch.utils.data": "DataLoader._iterator",
+    "torch.utils.data._utils.fetch": "_MapDatasetFetcher.fetch _MapDatasetFetcher.collate_fn _MapDatasetFetcher.dataset",
+}
+
 RANKS: Names = {
     "torch": "_foreach_mul_ _foreach_norm",
     "torch.distributed": """

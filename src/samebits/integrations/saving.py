@@ -1,0 +1,104 @@
+"""The callbacks' part of a checkpoint, and the warnings for one from which a run may not go on exactly."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from samebits.distributed import models
+from samebits.errors import FormatError
+from samebits.integrations.generators import held_by
+from samebits.mode import findings, machine, streams
+from samebits.mode.settings import current_rank
+from samebits.recorder import state
+from samebits.report import check_version
+from samebits.version import NUMERICS_VERSION
+
+FORMAT = "samebits-training-state"
+FORMAT_VERSION = 1
+State = dict[str, Any]
+
+
+def draw_key() -> int:
+    """It follows the script's seeding, alike on all ranks or not."""
+    with state.unwatched():
+        return int(torch.randint(2**62, (), device="cpu"))
+
+
+def _world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def describe(model: nn.Module) -> dict[str, Any]:
+    """What must be the same when a run is resumed, in any framework."""
+    return {
+        "torch": str(torch.__version__),
+        "samebits' numerics_version": NUMERICS_VERSION,
+        "the use of `samebits run`": streams.process is not None,
+        "the CPU thread count": torch.get_num_threads(),
+        "the CPU instruction set": torch.backends.cpu.get_cpu_capability(),
+        "the GPU": machine.gpus()["device_name"],
+        "TF32": machine.changeable()["tf32"],
+        "the number of tensors that are trained": sum(weight.requires_grad for weight in model.parameters()),
+    }
+
+
+def obstacles(model: nn.Module) -> list[str]:
+    found = []
+    if path := held_by(model, "model"):
+        found.append(f"{path} is a generator, whose state is not saved. Draw from the global generators there.")
+    # Two numbers have one sum in either order.
+    if _world_size() > 2 and streams.process is None and not models.any_registered():
+        found.append(
+            "With three or more ranks the sums of gradients can depend on buckets, which a new process lays out "
+            "anew. Start the script with `samebits run`."
+        )
+    return found
+
+
+def pack(mine: State) -> dict[str, Any]:
+    """Every rank's state. All ranks must call it."""
+    ranks = [mine] * _world_size()
+    if len(ranks) > 1:
+        with state.unwatched():
+            dist.all_gather_object(ranks, mine)
+    return {"format": FORMAT, "format_version": FORMAT_VERSION, "ranks": ranks}
+
+
+def unpack(packed: object, fields: Mapping[str, type]) -> State | str:
+    """This rank's state, or why the checkpoint has none for it."""
+    if packed is None:
+        return "The checkpoint was saved without samebits' callback. The next ones will have what it needs."
+    try:
+        if not isinstance(packed, dict) or packed.get("format") != FORMAT or not isinstance(packed.get("ranks"), list):
+            raise ValueError(f'it lacks "format": "{FORMAT}" or its ranks.')
+        check_version(packed, FORMAT_VERSION)
+        if len(packed["ranks"]) != _world_size():
+            return f"The number of ranks was {len(packed['ranks'])}, and is now {_world_size()}."
+        mine = packed["ranks"][current_rank()]
+        for name, kind in {"setup": dict, "obstacles": list, **fields}.items():
+            if not isinstance(mine, dict) or not isinstance(mine.get(name), kind):
+                raise ValueError(f"it lacks {name!r}.")
+    except ValueError as error:
+        raise FormatError(
+            f"Can't use samebits' part of the checkpoint: {error} Resume from another, or without the callback."
+        ) from error
+    return dict(mine)
+
+
+def warn_inexact(reasons: Iterable[str]) -> None:
+    for reason in dict.fromkeys(reasons):
+        message = f"This run may not continue as the unbroken one would. {reason}"
+        findings.note("warnings", message)
+        findings.warn(message)
+
+
+def check(saved: State, setup: dict[str, Any]) -> None:
+    changes = [
+        f"In the checkpoint {name} is {saved['setup'][name]!r}, and now it is {value!r}."
+        for name, value in setup.items()
+        if saved["setup"].get(name, value) != value
+    ]
+    warn_inexact([*saved["obstacles"], *changes])
