@@ -3,6 +3,7 @@
 Each is forked from this one, which has imported the framework and done nothing else: importing takes longer than a job.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -16,6 +17,7 @@ import numpy as np
 import torch
 
 import samebits
+from samebits.mode import machine
 from tests.integrations.data import our_warnings
 
 KILLED_AT, SAVED_AT = 7, 5
@@ -25,6 +27,8 @@ def apart(job, ranks=1):
     """Each rank's exit status, and rank 0's result and warnings."""
     result = Path("result.json")
     result.unlink(missing_ok=True)
+    # Or each child's first collection copies all that was imported.
+    gc.freeze()
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
 
@@ -81,7 +85,9 @@ def lightning():
             kill_at(trainer.global_step)
 
     def job(folder, ours, ranks, kill=False, resume=False):
-        saver = pl.callbacks.ModelCheckpoint(folder, "saved", every_n_train_steps=SAVED_AT, enable_version_counter=False)
+        saver = pl.callbacks.ModelCheckpoint(
+            folder, "saved", every_n_train_steps=SAVED_AT, enable_version_counter=False
+        )
         several = {"devices": ranks, "strategy": "ddp", "plugins": [TorchElasticEnvironment()]} if ranks > 1 else {}
         module = fit(
             lambda: stateful(batch_size=4 // ranks, num_workers=2 if ranks == 1 else 0),
@@ -135,7 +141,7 @@ def pretrained(path):
             samebits.set_seed(42)
         model = GPT2ForSequenceClassification.from_pretrained(path, pad_token_id=0)
         before = samebits.digest(model.transformer.state_dict())
-        args = arguments(folder, per_device_train_batch_size=2, max_steps=3, save_strategy="no")
+        args = arguments(folder, per_device_train_batch_size=3, max_steps=2, optim="sgd", save_strategy="no")
         Trainer(model, args, train_dataset=data, callbacks=[ReproducibleCallback()] if ours else []).train()
         return {"before": before, "after": samebits.digest(model.transformer.state_dict())}
 
@@ -144,4 +150,8 @@ def pretrained(path):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    # The first entry imports much, and the packages' list takes long.
+    with samebits.reproducible():
+        packages = machine.packages()
+    machine.packages = lambda: packages
     Path("results.json").write_text(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 import samebits
 from samebits import report
@@ -16,6 +16,7 @@ from tests.integrations.data import Noisy, OwnGenerator, Reshuffling, Stream, mi
 pytest.importorskip("torchdata")
 pytest.importorskip("lightning")
 
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from tests.integrations.lightning_runs import classes, fit, stateful, weights
@@ -44,8 +45,44 @@ class Scheduled(Model):
 
 
 class Peeking(Model):
-    def on_train_batch_start(self, batch, number):
+    def on_train_start(self):
         next(iter(self.trainer.train_dataloader))
+
+
+class Plateau(Model):
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters())
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
+        return [optimizer], [{"scheduler": scheduler, "monitor": "loss"}]
+
+
+class Noise(Model):
+    def __init__(self):
+        super().__init__()
+        self.noise = random.Random(0)
+
+    def loss(self, batch):
+        return super().loss(batch) * self.noise.random()
+
+
+class Warming(Model):
+    scale = 1
+
+    def on_train_epoch_start(self):
+        self.scale = 2 + self.current_epoch
+
+    def loss(self, batch):
+        return super().loss(batch) * self.scale
+
+
+class Manual(Model):
+    automatic_optimization = False
+
+    def training_step(self, batch, number):
+        self.manual_backward(self.loss(batch))
+        if number % 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
 
 
 PERSISTENT = {"num_workers": 2, "persistent_workers": True}
@@ -57,7 +94,8 @@ SETUPS = {
     "max_steps": {"validation": validation(), "max_steps": 8, "max_epochs": -1},
     "limited": {"limit_train_batches": 3},
     "one cycle": {"model": Scheduled},
-    "a hook that looks at a batch": {"model": Peeking},
+    "as under DDP": {"make": sampled(lambda: DistributedSamplerWrapper(RandomSampler(Noisy()), 1, 0))},
+    "subset": {"make": sampled(lambda: SubsetRandomSampler(range(16)))},
     "a generator": {"make": lambda: stateful(generator=torch.Generator().manual_seed(3))},
     "weighted": {"make": sampled(lambda: WeightedRandomSampler(range(1, 17), 16))},
     "sampler with epochs": {"make": sampled(lambda: DistributedSampler(Noisy(), 1, 0))},
@@ -92,3 +130,161 @@ def test_a_run_resumes_from_every_point(name):
         resumed, said = resume(path, **setup)
         assert (path.name, weights(resumed), said) == (path.name, weights(whole), [])
         assert trained(resumed.events) == trained(whole.events[events:])
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, PERSISTENT], ids=["alone", "workers", "persistent"])
+def test_any_dataloader_resumes_from_the_default_checkpoint(options):
+    def both(**setup):
+        saver = pl.callbacks.ModelCheckpoint("saved", "{epoch}", save_top_k=-1, enable_version_counter=False)
+        setup |= {"make": lambda: plain(**options), "validation": validation()}
+        return weights(fit(callbacks=[saver], **setup)), resume("saved/epoch=0.ckpt", **setup)
+
+    whole, (resumed, said) = both()
+    assert (weights(resumed), said) == (whole, [])
+    whole, (resumed, _) = both(ours=False)
+    assert weights(resumed) != whole
+
+
+def test_a_resumed_run_can_be_resumed_and_compared():
+    def recorded(folder):
+        return {"ours": {"run_dir": folder, "digests": True}, "validation": validation()}
+
+    whole, _ = unbroken(**recorded("whole"))
+    for name, step in (("01-batch", 2), ("03-batch", 4), ("05-epoch", 4)):
+        _, saved = unbroken(name, resume=f"saved/{name}.ckpt", **recorded(name))
+        found = samebits.diff("whole", f"{name}/from-step-{step}")
+        assert (found.verdict, found.compared.steps) == ("identical", 8 - step)
+        again, said = resume(next(iter(saved)), validation=validation())
+        assert (weights(again), said) == (weights(whole), [])
+
+
+def test_a_checkpoint_saved_after_fit_goes_on():
+    module = fit(max_epochs=1)
+    torch.rand(())
+    module.trainer.save_checkpoint("after.ckpt")
+    resumed, said = resume("after.ckpt")
+    assert (weights(resumed), said) == (weights(fit()), [])
+
+
+@pytest.mark.parametrize("clean", [True, False], ids=["SIGTERM", "an error"])
+def test_a_checkpoint_saved_on_an_exception(clean):
+    class Stop(pl.Callback):
+        def on_after_backward(self, trainer, module):
+            if trainer.global_step == 5:
+                signal.raise_signal(signal.SIGTERM) if clean else 1 / 0
+
+    before = signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    try:
+        with pytest.raises(SystemExit if clean else ZeroDivisionError):
+            fit(callbacks=[Stop(), pl.callbacks.OnExceptionCheckpoint(".")], ours={"digests": True})
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    resumed, said = resume("on_exception.ckpt")
+    assert (weights(resumed) == weights(fit())) == clean
+    assert ["in the middle of a step" in message for message in said] == ([] if clean else [True])
+
+
+def test_a_checkpoint_saved_while_a_batch_loads_is_pointed_out():
+    """As SLURM's signal may cause."""
+    trainers = []
+
+    class Watch(pl.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainers[:] = [trainer] * (trainer.global_step == 2)
+
+    def collate(samples):
+        for trainer in trainers:
+            trainer.save_checkpoint("signal.ckpt")
+        return mix(samples)
+
+    fit(lambda: stateful(collate_fn=collate), callbacks=[Watch()])
+    assert "in the middle of a step" in resume("signal.ckpt")[1][0]
+
+
+INEXACT = {
+    "the loader starts over": ("01-batch", {"make": plain}),
+    "Stream returns to its place": ("01-batch", {"make": lambda: stateful(Stream(), shuffle=False)}),
+    "Reshuffling gives the same order": ("04-epoch", {"make": sampled(Reshuffling)}),
+    "dataset.generator holds a generator": ("04-epoch", {"make": lambda: stateful(OwnGenerator())}),
+    "model.noise is a generator": ("04-epoch", {"model": Noise}),
+    "Warming.on_train_epoch_start": ("01-batch", {"model": Warming}),
+    "If a hook takes batches": ("01-batch", {"model": Peeking, "make": sampled(lambda: RandomSampler(Noisy()))}),
+    "being accumulated": ("00-batch", {"accumulate_grad_batches": 2}),
+    "end each with zero_grad": ("00-batch", {"model": Manual}),
+    "ReduceLROnPlateau": ("11-epoch", {"model": Plateau, "validation": validation(), "max_epochs": 3}),
+    "shorter loader": ("02-batch", {"make": lambda: [stateful(Noisy(24)), stateful(Noisy(8))]}),
+}
+
+
+@pytest.mark.parametrize("words", INEXACT)
+def test_a_resume_that_may_differ_says_why(words):
+    name, setup = INEXACT[words]
+    whole, _ = unbroken(**setup)
+    resumed, said = resume(f"saved/{name}.ckpt", ours={"run_dir": "again"}, **setup)
+    assert any(words in message for message in said)
+    assert report.read(next(Path("again").iterdir()))["warnings"] == sorted(said)
+    assert weights(resumed) != weights(whole) or words == "shorter loader"
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "words"),
+    [
+        ({"ours": False}, {}, "without samebits' callback"),
+        ({}, {"seed": 1}, "the seed is 7, and now it is 1"),
+        ({}, {"make": lambda: stateful(batch_size=2)}, "each loader is [4], and now it is [2]"),
+        ({}, {"accumulate_grad_batches": 2}, "accumulate_grad_batches is 1, and now it is 2"),
+    ],
+)
+def test_a_change_since_the_checkpoint_is_named(before, after, words):
+    unbroken(**before)
+    assert any(words in message for message in resume("saved/01-batch.ckpt", **after)[1])
+
+
+def test_another_release_of_lightning_is_named(monkeypatch):
+    unbroken()
+    monkeypatch.setattr("lightning.__version__", "2.60.0")
+    assert "this is 2.60.0" in resume("saved/01-batch.ckpt")[1][0]
+
+
+def test_a_damaged_state_is_refused():
+    unbroken()
+    checkpoint = torch.load("saved/01-batch.ckpt", weights_only=True)
+    del checkpoint["samebits"]["ranks"][0]["rng"]
+    torch.save(checkpoint, "damaged.ckpt")
+    with pytest.raises(FormatError, match="lacks 'rng'"):
+        fit(resume="damaged.ckpt")
+
+
+def test_the_order_follows_the_seed_and_the_epoch_and_not_the_workers():
+    orders = [[event[-1] for event in trained(fit(seed=seed).events)] for seed in (1, 2)]
+    epochs = [sum(order[at : at + 4], []) for order in orders for at in (0, 4)]  # noqa: RUF017
+    assert len(set(map(tuple, epochs))) == 4 and all(sorted(epoch) == [*range(16)] for epoch in epochs)
+    assert weights(fit(lambda: plain(num_workers=2))) == weights(fit(plain))
+
+
+def test_the_loader_is_given_back_as_it_was():
+    generator = torch.Generator()
+    loader = plain(generator=generator)
+    fit(lambda: loader)
+    assert loader.collate_fn is mix and loader.generator is loader.sampler.generator is generator
+    assert "PL_GLOBAL_SEED" not in os.environ
+
+
+def test_it_takes_the_seed_of_seed_everything_and_needs_one(monkeypatch):
+    with monkeypatch.context() as outside_the_mode:
+        outside_the_mode.setattr(stack, "_stays", [])
+        with pytest.raises(SettingError, match=r"set_seed\(42\) or seed_everything"):
+            Ours()
+        outside_the_mode.setenv("PL_GLOBAL_SEED", "5")
+        before = torch.get_rng_state()
+        Ours()
+        assert samebits.is_enabled() and stack.settings().seed == 5 and torch.equal(torch.get_rng_state(), before)
+
+
+def test_the_trainers_flags_dont_undo_the_mode():
+    class Checking(Model):
+        def on_train_start(self):
+            assert torch.are_deterministic_algorithms_enabled() and not torch.backends.cudnn.benchmark
+
+    fit(model=Checking, deterministic=False, benchmark=True, default_root_dir="root")
+    assert report.read("root/samebits")["seed"] == 7

@@ -48,9 +48,9 @@ def test_a_killed_run_resumes_to_the_unbroken_runs_weights(framework):
         resumed = killed / f"from-step-{SAVED_AT}"
         assert all(report.read(folder)["deterministic"] for folder in (whole, killed, resumed))
         compared = [samebits.diff(*pair) for pair in ((whole, resumed), (killed, resumed))]
-        assert [(each.verdict, each.steps) for each in compared] == [
-            ("identical", 8 - SAVED_AT),
-            ("identical", KILLED_AT - SAVED_AT),
+        assert [(each.verdict, each.first_difference, each.compared.steps) for each in compared] == [
+            ("identical", None, 8 - SAVED_AT),
+            ("inconclusive", None, KILLED_AT - SAVED_AT),
         ]
 
 
@@ -69,5 +69,5 @@ def test_distilgpt2_fine_tunes_twice_to_the_same_bits():
     # The Trainer alone seeds too late for the new head.
     assert c["before"] == d["before"] == a["before"] and c["after"] != d["after"]
     compared = samebits.diff("a/_samebits", "b/_samebits")
-    assert (compared.verdict, compared.steps) == ("identical", 3)
-    assert report.read("a/_samebits")["kernels"]
+    assert (compared.verdict, compared.compared.steps) == ("identical", 2)
+    assert report.read("a/_samebits")["deterministic"]

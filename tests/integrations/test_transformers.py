@@ -88,6 +88,15 @@ def test_a_resumed_run_can_be_resumed():
     assert (weights(resumed), said) == (weights(whole), [])
 
 
+def test_diff_aligns_a_resumed_run_with_the_unbroken_one():
+    setup = {"ours": {"digests": True}, "eval_strategy": "epoch", **EVERY_STEP}
+    train(**setup)
+    for step in (2, 3, 4):
+        resume(f"out/checkpoint-{step}", **setup)
+        found = samebits.diff("out/_samebits", f"again/_samebits/from-step-{step}")
+        assert (found.verdict, found.compared.steps) == ("identical", 8 - step)
+
+
 def test_no_two_steps_or_seeds_draw_alike():
     batches = [batch for seed in (1, 2) for batch in train(seed=seed, dataset=lambda: Noisy(4)).batches]
     assert len({draw for _, _, draw in batches}) == len({str(sorted(x)) for _, x, _ in batches}) == 4

@@ -5,6 +5,7 @@ that a resumed run opens the loader at another moment. Returning to a place with
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -15,15 +16,17 @@ from samebits.integrations.generators import held_by
 from samebits.mode import findings, streams
 from samebits.mode.data import SeededDataset
 from samebits.recorder import state
+from samebits.recorder.digesting import digest
 from samebits.runtime import loaders
 
 _PACKAGES = ("torch", "torchdata", "lightning", "lightning_fabric", "pytorch_lightning", "accelerate", "transformers")
 # Their order comes from `generator`.
 _SHUFFLING = ("RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler", "LengthGroupedSampler")
+_WRAPPERS = ("DistributedSamplerWrapper",)
 # Theirs is fixed, follows `set_epoch`, or is that of the sampler inside.
 _ORDERLY = (
     *("SequentialSampler", "DistributedSampler", "StatefulDistributedSampler", "SeedableRandomSampler"),
-    *("BatchSampler", "BatchSamplerShard", "DistributedSamplerWrapper"),
+    *("BatchSampler", "BatchSamplerShard", *_WRAPPERS),
 )
 
 
@@ -35,10 +38,24 @@ def is_among(value: object, names: tuple[str, ...]) -> bool:
 def _samplers(sampler: Any) -> Iterator[Any]:
     while sampler is not None:
         yield sampler
-        if is_among(sampler, ("DistributedSamplerWrapper",)):
+        if is_among(sampler, _WRAPPERS):
             sampler = sampler.dataset._sampler
         else:
             sampler = getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))
+
+
+class _Repeating:
+    """One order for the epoch. Lightning's wrapper draws one each time that a loader asks, and torchdata asks often."""
+
+    def __init__(self, sampler: Any) -> None:
+        self.sampler = sampler
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.sampler.generator.manual_seed(self.sampler.generator.initial_seed())
+        return iter(self.sampler)
 
 
 class Feed:
@@ -49,6 +66,7 @@ class Feed:
         self._samplers: list[Any] = []
         self._collate: Collate | None = None
         self._generators: list[tuple[Any, torch.Generator | None]] = []
+        self._wrapped: list[tuple[Any, Any]] = []
         if getattr(loader, "num_workers", 0) > 1 and not getattr(loader, "in_order", True):
             findings.warn_once(
                 "A DataLoader has in_order=False, so its batches come in the order that workers finish them and the "
@@ -58,6 +76,10 @@ class Feed:
             self._samplers = [*_samplers(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)]
             shuffling = [sampler for sampler in self._samplers if is_among(sampler, _SHUFFLING)]
             self._generators = [(owner, owner.generator) for owner in (*shuffling, loader)]
+            for outer, inner in pairwise(self._samplers):
+                if is_among(outer, _WRAPPERS) and is_among(inner, _SHUFFLING):
+                    self._wrapped.append((outer.dataset, inner))
+                    outer.dataset._sampler = _Repeating(inner)
             self._collate = loader.collate_fn = Collate(loader.collate_fn)
             loaders.end_workers(loader)
 
@@ -84,11 +106,18 @@ class Feed:
             if isinstance(self.loader.dataset, SeededDataset):
                 self.loader.dataset.set_epoch(epoch)
 
+    def drawn(self) -> str:
+        """A digest of how much the samplers have drawn."""
+        with state.unwatched():
+            return digest([sampler.generator.get_state() for sampler, _ in self._generators[:-1]])
+
     def release(self) -> None:
         if self._collate is not None and self.loader.collate_fn is self._collate:
             self.loader.collate_fn = self._collate.original
             for owner, generator in self._generators:
                 owner.generator = generator
+            for holder, sampler in self._wrapped:
+                holder._sampler = sampler
             loaders.end_workers(self.loader)
 
     def obstacles(self) -> list[str]:

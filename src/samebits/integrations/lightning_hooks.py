@@ -18,9 +18,10 @@ from samebits.mode.checkpoint import rng_state, set_rng_state
 from samebits.recorder.state import unwatched
 
 KEY = "samebits"
-_FIELDS = {"rng": dict, "keys": list, "own_loaders": bool, "loaders": list, "place": dict}
+_FIELDS = {"rng": dict, "keys": list, "drawn": list, "own_loaders": bool, "loaders": list, "place": dict}
 # `seed_everything` sets it. Lightning seeds its DistributedSampler from it, and with 0 if it is unset.
 _GLOBAL_SEED = "PL_GLOBAL_SEED"
+_REDRAWN = "The sampler has not drawn what it had at the checkpoint. If a hook takes batches, give it another loader."
 
 
 def _scripts_seed() -> int:
@@ -194,6 +195,8 @@ class _Fit:
                 self._set_epoch(place["epoch"])
                 if not loop.is_over(place) and saved["own_loaders"]:
                     loop.reopen(self._trainer, saved["loaders"])
+                    if saved["drawn"] != [feed.drawn() for feed in self._feeds]:
+                        saving.warn_inexact([_REDRAWN])
             loop.settle(self._trainer, place)
             self.between_steps = True
             self._expected = (place["epoch"] + 1, 0) if loop.is_over(place) else (place["epoch"], place["batches"])
@@ -259,6 +262,7 @@ class _Fit:
             return {
                 "rng": rng_state(),
                 "keys": self._keys,
+                "drawn": [feed.drawn() for feed in self._feeds],
                 "own_loaders": own,
                 "loaders": loop.loader_states(trainer) if within and own else [],
                 "place": place if settled else {},

@@ -81,22 +81,33 @@ def _weights(recorder: "Recorder", optimizer: Optimizer) -> Iterator[tuple[str, 
         yield recorder.weight_names.get(id(weight), f"parameter {number}"), weight
 
 
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
+def _record_gradients(recorder: "Recorder", optimizer: Optimizer) -> None:
+    gradients = ((label, weight.grad) for label, weight in _weights(recorder, optimizer) if weight.grad is not None)
+    recorder.tensors("gradients", type(optimizer).__name__, gradients, places.here())
+
+
+def _has_closure(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """A closure, as Lightning passes, computes the gradients within the step. Until then they are the last step's."""
+    return any(map(callable, (*args[1:2], kwargs.get("closure"))))
+
+
+def _before_step(optimizer: Optimizer, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     _end_if_stopped()
     if (recorder := active()) is None or watching.optimizer_depth() > 1:
         return
-    name, place = type(optimizer).__name__, places.here()
     if recorder.in_main_thread():
         recorder.phase = "optimizer"
     if not recorder.session.step:
-        recorder.tensors("start", name, _weights(recorder, optimizer), place)
-    gradients = ((label, weight.grad) for label, weight in _weights(recorder, optimizer) if weight.grad is not None)
-    recorder.tensors("gradients", name, gradients, place)
+        recorder.tensors("start", type(optimizer).__name__, _weights(recorder, optimizer), places.here())
+    if not _has_closure(args, kwargs):
+        _record_gradients(recorder, optimizer)
 
 
-def _after_step(optimizer: Optimizer, *_: Any) -> None:
+def _after_step(optimizer: Optimizer, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     if (recorder := active()) is None or watching.optimizer_depth() > 1:
         return
+    if _has_closure(args, kwargs):
+        _record_gradients(recorder, optimizer)
     recorder.phase = "forward"
     recorder.tensors("weights", type(optimizer).__name__, _weights(recorder, optimizer), places.here())
     if not recorder.marked:
