@@ -75,6 +75,11 @@ class Warming(Model):
         return super().loss(batch) * self.scale
 
 
+class Drawing(Model):
+    def on_train_batch_end(self, *_):
+        torch.rand(())
+
+
 class Manual(Model):
     automatic_optimization = False
 
@@ -204,15 +209,16 @@ def test_a_checkpoint_saved_while_a_batch_loads_is_pointed_out():
 INEXACT = {
     "the loader starts over": ("01-batch", {"make": plain}),
     "Stream returns to its place": ("01-batch", {"make": lambda: stateful(Stream(), shuffle=False)}),
-    "Reshuffling gives the same order": ("04-epoch", {"make": sampled(Reshuffling)}),
+    "Reshuffling gives the same order": ("09-epoch", {"make": sampled(Reshuffling), "max_epochs": 3}),
     "dataset.generator holds a generator": ("04-epoch", {"make": lambda: stateful(OwnGenerator())}),
     "model.noise is a generator": ("04-epoch", {"model": Noise}),
     "Warming.on_train_epoch_start": ("01-batch", {"model": Warming}),
+    "Drawing.on_train_batch_end": ("01-batch", {"model": Drawing}),
     "If a hook takes batches": ("01-batch", {"model": Peeking, "make": sampled(lambda: RandomSampler(Noisy()))}),
     "being accumulated": ("00-batch", {"accumulate_grad_batches": 2}),
     "end each with zero_grad": ("00-batch", {"model": Manual}),
     "ReduceLROnPlateau": ("11-epoch", {"model": Plateau, "validation": validation(), "max_epochs": 3}),
-    "shorter loader": ("02-batch", {"make": lambda: [stateful(Noisy(24)), stateful(Noisy(8))]}),
+    "shorter loader": ("02-batch", {"make": lambda: [stateful(Noisy(24)), sampled(lambda: RandomSampler(range(8)))()]}),
 }
 
 
@@ -223,7 +229,7 @@ def test_a_resume_that_may_differ_says_why(words):
     resumed, said = resume(f"saved/{name}.ckpt", ours={"run_dir": "again"}, **setup)
     assert any(words in message for message in said)
     assert report.read(next(Path("again").iterdir()))["warnings"] == sorted(said)
-    assert weights(resumed) != weights(whole) or words == "shorter loader"
+    assert weights(resumed) != weights(whole)
 
 
 @pytest.mark.parametrize(
@@ -238,6 +244,20 @@ def test_a_resume_that_may_differ_says_why(words):
 def test_a_change_since_the_checkpoint_is_named(before, after, words):
     unbroken(**before)
     assert any(words in message for message in resume("saved/01-batch.ckpt", **after)[1])
+
+
+def test_a_callback_that_saves_before_the_modules_hook_is_pointed_out():
+    class Early(pl.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            trainer.save_checkpoint(f"{trainer.current_epoch}.ckpt")
+
+    class Late(Model):
+        def configure_callbacks(self):
+            return Early()
+
+    whole = fit(model=Late)
+    resumed, said = resume("0.ckpt")
+    assert weights(resumed) != weights(whole) and "Late.on_train_epoch_end" in said[0]
 
 
 def test_another_release_of_lightning_is_named(monkeypatch):

@@ -89,7 +89,7 @@ def test_a_resumed_run_can_be_resumed():
 
 
 def test_diff_aligns_a_resumed_run_with_the_unbroken_one():
-    setup = {"ours": {"digests": True}, "eval_strategy": "epoch", **EVERY_STEP}
+    setup = {"ours": {"digests": True}, "eval_strategy": "steps", "eval_steps": 2, **EVERY_STEP}
     train(**setup)
     for step in (2, 3, 4):
         resume(f"out/checkpoint-{step}", **setup)
@@ -184,5 +184,5 @@ def test_a_model_made_before_any_seed_is_pointed_out(monkeypatch):
 def test_bad_options_are_named():
     with pytest.raises(TypeError, match="digests must be True or False, not 'no'"):
         ReproducibleCallback(digests="no")
-    with pytest.raises(samebits.SamebitsError, match="s3://bucket.*local run_dir"):
+    with pytest.raises(samebits.SamebitsError, match=r"s3://bucket.*local run_dir"):
         train(ours={"run_dir": "s3://bucket"})

@@ -1,3 +1,4 @@
+import functools
 import os
 import pickle
 import random
@@ -229,3 +230,16 @@ def test_the_command_stops_the_script_when_asked(tmp_path):
     (stream,) = Trace(tmp_path / "t").ordered
     assert (stream.steps, stream.end, stream.environment["launcher"]) == (3, "stopped", True)
     assert {event.step for event in stream if event.form.kind == "op"} == {1}
+
+
+def test_a_closures_gradients_are_those_of_its_own_step(tmp_path):
+    def record(name, last_gradient):
+        weight = torch.zeros(2, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], lr=0.0)
+        with samebits.record(tmp_path / name, level="step"):
+            for gradient in (1.0, 2.0, last_gradient):
+                optimizer.step(closure=functools.partial(setattr, weight, "grad", torch.full((2,), gradient)))
+        return tmp_path / name
+
+    found = samebits.diff(record("a", 3.0), record("b", 4.0))
+    assert str(found).startswith("DIFFERENT from step 2: the gradients differ")

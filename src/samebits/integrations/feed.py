@@ -55,7 +55,8 @@ class _Repeating:
 
     def __iter__(self) -> Iterator[Any]:
         self.sampler.generator.manual_seed(self.sampler.generator.initial_seed())
-        return iter(self.sampler)
+        order: Iterator[Any] = iter(self.sampler)
+        return order
 
 
 class Feed:

@@ -213,6 +213,7 @@ class _Fit:
             self._set_epoch(self._trainer.current_epoch)
 
     def begin_batch(self, number: int) -> None:
+        run.begin_step()
         expected, self._expected, self.between_steps = self._expected, None, False
         if expected not in (None, found := (self._trainer.current_epoch, number)):
             saving.warn_inexact([f"Lightning went on at (epoch, batch) = {found}, and not at {expected}."])

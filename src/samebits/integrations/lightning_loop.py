@@ -1,17 +1,19 @@
 """Lightning's fit loop: where a checkpoint stands in it, and how to make a resumed run go on from just there.
 
-Left alone, Lightning leaves out a validation that was due, and the hooks around an epoch's end if the checkpoint is from
-its last batch. All use of its private names is here.
+Left alone, Lightning leaves out a validation that was due, and the hooks around an epoch's end if the checkpoint is
+from its last batch. All use of its private names is here.
 """
 
 import copy
 import sys
 import traceback
+from types import FrameType
 from typing import Any
 
 Place = dict[str, Any]
 # What the loop had just done.
 BATCH, VALIDATION, EPOCH = "batch", "validation", "epoch"
+_SAVING_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
 _TESTED = "2.6"
 _OWN_PACKAGES = ("lightning", "pytorch_lightning", "samebits")
 # Lightning's own callbacks that change the run as an epoch starts, and don't restore that.
@@ -47,8 +49,12 @@ def stands_at(trainer: Any, place: Place) -> bool:
     # From a loader with no length Lightning fetches ahead, to learn which batch is the last.
     if fetcher.fetched - len(getattr(fetcher, "batches", ())) != place["batches"]:
         return False
-    frames = traceback.walk_stack(sys._getframe())
-    return not any(frame.f_globals.get("__name__") == type(fetcher).__module__ for frame, _ in frames)
+    return not any(frame.f_globals.get("__name__") == type(fetcher).__module__ for frame in _frames())
+
+
+def _frames() -> list[FrameType]:
+    """Outermost first."""
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe())][::-1]
 
 
 def loader_states(trainer: Any) -> list[Any]:
@@ -62,12 +68,6 @@ def reopen(trainer: Any, states: list[Any]) -> None:
         if hasattr(loader, "load_state_dict"):
             loader.load_state_dict(state)
     iter(trainer.fit_loop._data_fetcher)
-
-
-def _hooks_finished(trainer: Any) -> bool:
-    """Whether the last batch's `on_train_batch_end` has run in full."""
-    total = trainer.fit_loop.epoch_loop.batch_progress.total
-    return bool(total.completed == total.processed)
 
 
 def _tracker(count: int, under_way: int = 0) -> dict[str, int]:
@@ -117,27 +117,33 @@ def untested(trainer: Any) -> list[str]:
     return [f"Resuming is tested with Lightning {_TESTED}, and this is {version}."]
 
 
-def _overriding(trainer: Any, hook: str, callbacks: bool) -> list[str]:
-    """The user's classes that have the hook."""
-    found = []
-    for owner in (trainer.lightning_module, *(trainer.callbacks if callbacks else ())):
-        package = getattr(type(owner), hook).__module__.partition(".")[0]
-        if package not in _OWN_PACKAGES or type(owner).__name__ in _SET_UP_EACH_EPOCH:
-            found.append(f"{type(owner).__name__}.{hook}")
-    return found
+def _users_hooks(owners: list[Any], hook: str) -> list[str]:
+    return [
+        f"{type(owner).__name__}.{hook}"
+        for owner in owners
+        if getattr(type(owner), hook).__module__.partition(".")[0] not in _OWN_PACKAGES
+        or (hook == "on_train_epoch_start" and type(owner).__name__ in _SET_UP_EACH_EPOCH)
+    ]
+
+
+def _hooks_to_come(trainer: Any) -> list[str]:
+    """Those that follow the callback that is saving, at the same point of the loop."""
+    for frame in _frames():
+        if frame.f_code.co_name == "_call_callback_hooks" and frame.f_locals["hook_name"] in _SAVING_HOOKS:
+            names = frame.f_locals
+            later = names["callbacks"][names["callbacks"].index(names["callback"]) + 1 :]
+            # The module's hook comes last, except at an epoch's end, where ModelCheckpoint does.
+            module = [] if names["monitoring_callbacks"] else [trainer.lightning_module]
+            return _users_hooks([*later, *module], names["hook_name"])
+    return []
 
 
 def obstacles(trainer: Any, place: Place) -> list[str]:
     """What the unbroken run does after this point, or did before it, that a resumed run won't."""
-    missed, found = [], []
+    missed = _hooks_to_come(trainer)
     if place["after"] != EPOCH:
-        missed += _overriding(trainer, "on_train_epoch_start", callbacks=True)
-    # The module's hooks run after the callback that saves.
-    if place["after"] == BATCH and not _hooks_finished(trainer):
-        missed += _overriding(trainer, "on_train_batch_end", callbacks=False)
-    if place["after"] == VALIDATION and trainer.validating:
-        missed += _overriding(trainer, "on_validation_end", callbacks=False)
-    found += [
+        missed += _users_hooks([*trainer.callbacks, trainer.lightning_module], "on_train_epoch_start")
+    found = [
         f"Lightning doesn't run {hook} for the point that it resumes from. That matters if it changes the model or "
         "the data, or draws random numbers."
         for hook in missed

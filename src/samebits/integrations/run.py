@@ -14,6 +14,7 @@ from samebits.recorder import plan, start, state
 Folder = str | os.PathLike[str]
 
 _open: ExitStack | None = None
+_catching_up = ExitStack()
 
 
 def checked_folder(run_dir: Folder | None, digests: bool) -> str | None:
@@ -41,11 +42,20 @@ def begin(folder: Folder, digests: bool, resumed_at: int | None) -> None:
         # A recording that is under way covers the run already.
         if digests and state.session is None:
             opened.enter_context(start.recording(plan.Plan(str(path), *plan.window("step", None))))
+            if resumed_at is not None:
+                # Until its first step, a resumed run loads other batches than the unbroken one did.
+                state.thread.loading += 1
+                _catching_up.callback(setattr, state.thread, "loading", state.thread.loading - 1)
+                opened.callback(_catching_up.close)
         _open = opened.pop_all()
     if resumed_at is not None:
         # The framework loaded these before, or out of the recorder's sight. `diff` aligns the runs by these notes.
         for part in ("model", "optimizer", "scheduler"):
             state.note("load_state_dict", state.asker(), part)
+
+
+def begin_step() -> None:
+    _catching_up.close()
 
 
 def end(failed: bool = False) -> None:

@@ -166,6 +166,7 @@ class _Training:
     def begin_step(self) -> None:
         """A resumed run may leave out an evaluation or an epoch's hooks, so no step depends on what drew before it."""
         key = streams.derive("step", self._key, self._state.global_step)
+        run.begin_step()
         self.step.close()
         self.step.enter_context(streams.using(key))
         with unwatched():

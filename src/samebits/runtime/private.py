@@ -75,7 +75,9 @@ RECORDING: Names = {
 
 LOADERS: Names = {
     "torch.utils.data": "DataLoader._iterator",
-    "torch.utils.data._utils.fetch": "_MapDatasetFetcher.fetch _MapDatasetFetcher.collate_fn _MapDatasetFetcher.dataset",
+    "torch.utils.data._utils.fetch": """
+        _MapDatasetFetcher.fetch _MapDatasetFetcher.collate_fn _MapDatasetFetcher.dataset
+    """,
 }
 
 RANKS: Names = {
