@@ -141,7 +141,9 @@ def pretrained(path):
             samebits.set_seed(42)
         model = GPT2ForSequenceClassification.from_pretrained(path, pad_token_id=0)
         before = samebits.digest(model.transformer.state_dict())
-        args = arguments(folder, per_device_train_batch_size=3, max_steps=2, optim="sgd", save_strategy="no")
+        args = arguments(
+            folder, per_device_train_batch_size=3, max_steps=2 if ours else 1, optim="sgd", save_strategy="no"
+        )
         Trainer(model, args, train_dataset=data, callbacks=[ReproducibleCallback()] if ours else []).train()
         return {"before": before, "after": samebits.digest(model.transformer.state_dict())}
 

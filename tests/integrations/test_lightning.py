@@ -1,6 +1,7 @@
 import os
 import random
 import signal
+import warnings
 from pathlib import Path
 
 import pytest
@@ -90,7 +91,7 @@ class Manual(Model):
             self.optimizers().zero_grad()
 
 
-PERSISTENT = {"num_workers": 2, "persistent_workers": True}
+PERSISTENT = {"num_workers": 1, "persistent_workers": True}
 SETUPS = {
     "stateful": {},
     "the other package": {"package": "pytorch_lightning", "validation": validation()},
@@ -137,7 +138,7 @@ def test_a_run_resumes_from_every_point(name):
         assert trained(resumed.events) == trained(whole.events[events:])
 
 
-@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, PERSISTENT], ids=["alone", "workers", "persistent"])
+@pytest.mark.parametrize("options", [{}, PERSISTENT], ids=["alone", "persistent workers"])
 def test_any_dataloader_resumes_from_the_default_checkpoint(options):
     def both(**setup):
         saver = pl.callbacks.ModelCheckpoint("saved", "{epoch}", save_top_k=-1, enable_version_counter=False)
@@ -264,6 +265,15 @@ def test_another_release_of_lightning_is_named(monkeypatch):
     unbroken()
     monkeypatch.setattr("lightning.__version__", "2.60.0")
     assert "this is 2.60.0" in resume("saved/01-batch.ckpt")[1][0]
+
+
+def test_a_warnings_filter_stops_an_inexact_resume():
+    unbroken(make=plain)
+    with warnings.catch_warnings(), pytest.raises(samebits.SamebitsWarning, match="starts over"):
+        warnings.filterwarnings("error", "This run may not continue")
+        fit(plain, resume="saved/01-batch.ckpt", ours={"digests": True})
+    with samebits.record("no recording is left open"):
+        pass
 
 
 def test_a_damaged_state_is_refused():

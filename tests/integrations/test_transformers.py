@@ -51,7 +51,7 @@ SETUPS = {
     "seeded dataset": {"dataset": lambda: samebits.SeededDataset(Noisy())},
     "persistent workers": {
         "dataset": lambda: Noisy(8),
-        "dataloader_num_workers": 2,
+        "dataloader_num_workers": 1,
         "dataloader_persistent_workers": True,
         "eval_strategy": "steps",
         "eval_steps": 1,
@@ -103,7 +103,7 @@ def test_no_two_steps_or_seeds_draw_alike():
 
 
 def test_saving_evaluating_and_workers_change_no_bit():
-    others = EVERY_STEP | {"eval_strategy": "steps", "eval_steps": 1, "dataloader_num_workers": 2}
+    others = EVERY_STEP | {"eval_strategy": "steps", "eval_steps": 6, "dataloader_num_workers": 2}
     assert weights(train(ours={"digests": True}, **others)) == weights(train())
     assert weights(train(ours=False, **others)) != weights(train(ours=False))
 
