@@ -106,6 +106,9 @@ def transformers():
 
     from tests.integrations.hf_runs import train
 
+    # On several CPU ranks transformers 5.17 loads its optimizer to "cpu:0", which torch doesn't know.
+    torch.serialization.register_package(9, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
+
     class Kill(TrainerCallback):
         def on_pre_optimizer_step(self, args, state, control, **_):
             kill_at(state.global_step)
@@ -139,7 +142,7 @@ def pretrained(path):
     def job(folder, ours):
         if ours:
             samebits.set_seed(42)
-        model = GPT2ForSequenceClassification.from_pretrained(path, pad_token_id=0)
+        model = GPT2ForSequenceClassification.from_pretrained(path, num_labels=2, pad_token_id=0)
         before = samebits.digest(model.transformer.state_dict())
         args = arguments(
             folder, per_device_train_batch_size=3, max_steps=2 if ours else 1, optim="sgd", save_strategy="no"
