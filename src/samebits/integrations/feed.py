@@ -1,0 +1,147 @@
+"""Makes a DataLoader's order and augmentation depend on a key and the epoch alone.
+
+Loading then draws nothing from the generators that training uses, so it doesn't matter how far workers run ahead, or
+that a resumed run opens the loader at another moment. Returning to a place within an epoch is the framework's job.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from samebits.integrations.batches import Collate
+from samebits.integrations.generators import held_by
+from samebits.mode import findings, streams
+from samebits.mode.data import SeededDataset
+from samebits.recorder import state
+from samebits.recorder.digesting import digest
+from samebits.runtime import loaders
+
+_PACKAGES = ("torch", "torchdata", "lightning", "lightning_fabric", "pytorch_lightning", "accelerate", "transformers")
+# Their order comes from `generator`.
+_SHUFFLING = ("RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler", "LengthGroupedSampler")
+_WRAPPERS = ("DistributedSamplerWrapper",)
+# Theirs is fixed, follows `set_epoch`, or is that of the sampler inside.
+_ORDERLY = (
+    *("SequentialSampler", "DistributedSampler", "StatefulDistributedSampler", "SeedableRandomSampler"),
+    *("BatchSampler", "BatchSamplerShard", *_WRAPPERS),
+)
+
+
+def is_among(value: object, names: tuple[str, ...]) -> bool:
+    """By name, since their packages may be absent. A subclass may keep state, so it doesn't count."""
+    return type(value).__name__ in names and type(value).__module__.partition(".")[0] in _PACKAGES
+
+
+def _samplers(sampler: Any) -> Iterator[Any]:
+    while sampler is not None:
+        yield sampler
+        if is_among(sampler, _WRAPPERS):
+            sampler = sampler.dataset._sampler
+        else:
+            sampler = getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))
+
+
+class _Repeating:
+    """One order for the epoch. Lightning's wrapper draws one each time that a loader asks, and torchdata asks often."""
+
+    def __init__(self, sampler: Any) -> None:
+        self.sampler = sampler
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.sampler.generator.manual_seed(self.sampler.generator.initial_seed())
+        order: Iterator[Any] = iter(self.sampler)
+        return order
+
+
+class Feed:
+    """Holds a training loader until `release`. One that isn't a DataLoader over indices is left as it is."""
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+        self._samplers: list[Any] = []
+        self._collate: Collate | None = None
+        self._generators: list[tuple[Any, torch.Generator | None]] = []
+        self._wrapped: list[tuple[Any, Any]] = []
+        if getattr(loader, "num_workers", 0) > 1 and not getattr(loader, "in_order", True):
+            findings.warn_once(
+                "A DataLoader has in_order=False, so its batches come in the order that workers finish them and the "
+                "run may not repeat. Leave in_order=True."
+            )
+        if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
+            self._samplers = [*_samplers(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)]
+            shuffling = [sampler for sampler in self._samplers if is_among(sampler, _SHUFFLING)]
+            self._generators = [(owner, owner.generator) for owner in (*shuffling, loader)]
+            for outer, inner in pairwise(self._samplers):
+                if is_among(outer, _WRAPPERS) and is_among(inner, _SHUFFLING):
+                    self._wrapped.append((outer.dataset, inner))
+                    outer.dataset._sampler = _Repeating(inner)
+            self._collate = loader.collate_fn = Collate(loader.collate_fn)
+            loaders.end_workers(loader)
+
+    @property
+    def is_seeded(self) -> bool:
+        return self._collate is not None
+
+    def own_seeds(self) -> list[int]:
+        """Those of the generators that the loader came with."""
+        return [generator.initial_seed() for _, generator in self._generators if generator is not None]
+
+    def set_epoch(self, epoch: int, order: int, augmentation: int) -> None:
+        """Call it before the loader is opened for that epoch, with the keys for its samplers and for its batches."""
+        if self._collate is None:
+            return
+        with state.unwatched():
+            self._collate.key.fill_(streams.derive(augmentation, epoch) % 2**63)
+            for number, (owner, _) in enumerate(self._generators):
+                owner.generator = torch.Generator().manual_seed(streams.derive(order, epoch, number) % 2**63)
+            # Neither framework tells all of these on every path, nor before it opens the loader.
+            for sampler in self._samplers:
+                if hasattr(sampler, "set_epoch"):
+                    sampler.set_epoch(epoch)
+            if isinstance(self.loader.dataset, SeededDataset):
+                self.loader.dataset.set_epoch(epoch)
+
+    def drawn(self) -> str:
+        """A digest of how much the samplers have drawn."""
+        with state.unwatched():
+            return digest([sampler.generator.get_state() for sampler, _ in self._generators[:-1]])
+
+    def release(self) -> None:
+        if self._collate is not None and self.loader.collate_fn is self._collate:
+            self.loader.collate_fn = self._collate.original
+            for owner, generator in self._generators:
+                owner.generator = generator
+            for holder, sampler in self._wrapped:
+                holder._sampler = sampler
+            loaders.end_workers(self.loader)
+
+    def obstacles(self) -> list[str]:
+        """What may keep a later run from loading the same batches."""
+        loader, collate = self.loader, self._collate
+        if collate is None:
+            kind = type(loader.dataset if isinstance(loader, DataLoader) else loader).__name__
+            return [f"samebits can't tell whether {kind} returns to its place. Use a DataLoader over indices."]
+        found = [
+            f"samebits can't tell whether {type(sampler).__name__} gives the same order again. Use one of torch's."
+            for sampler in self._samplers
+            if not (is_among(sampler, _SHUFFLING + _ORDERLY) or type(sampler) in (list, tuple, range))
+        ]
+        if not is_among(loader, ("DataLoader", "StatefulDataLoader")):
+            found.append(f"samebits can't tell what {type(loader).__name__} adds to a DataLoader. Use a plain one.")
+        if hasattr(loader.dataset, "load_state_dict"):
+            found.append(f"{type(loader.dataset).__name__} has state. Let each sample depend on its index alone.")
+        path = held_by(loader.dataset, "dataset") or held_by(collate.original, "collate_fn")
+        if path or collate.saw_generator:
+            found.append(
+                f"The loader's {path or 'dataset or collate_fn'} holds a generator, whose state is not saved. Draw "
+                "from the global generators there."
+            )
+        if loader.num_workers > 1 and not loader.in_order:
+            found.append("The loader has in_order=False. Leave it True.")
+        return found

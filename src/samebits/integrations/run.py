@@ -1,0 +1,72 @@
+"""What the callbacks share about one training run: the mode, the report and the trace."""
+
+import atexit
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+from samebits.errors import SamebitsError, SettingError
+from samebits.mode import stack
+from samebits.mode.reporting import Reporter
+from samebits.mode.settings import Settings
+from samebits.recorder import plan, start, state
+
+Folder = str | os.PathLike[str]
+
+_open: ExitStack | None = None
+_catching_up = ExitStack()
+
+
+def checked_folder(run_dir: Folder | None, digests: bool) -> str | None:
+    if digests not in (True, False):
+        raise TypeError(f"digests must be True or False, not {digests!r}.")
+    return Settings(run_dir=run_dir).checked().run_dir  # type: ignore[arg-type]
+
+
+def enter_mode(seed: int, reseed: bool = False) -> None:
+    """As `set_seed`, which may have been called already."""
+    outer = stack.settings() or Settings()
+    stack.enter(Settings(seed, True, outer.warn_only, outer.fill_memory).checked(), lasting=True, seed=reseed)
+
+
+def begin(folder: Folder, digests: bool, resumed_at: int | None) -> None:
+    """Start the report and the trace. A resumed run gets a folder of its own, and leaves the earlier run's alone."""
+    global _open
+    end(failed=True)
+    if "://" in os.fspath(folder):
+        raise SettingError(f"Can't write the report in {os.fspath(folder)!r}. Give the callback a local run_dir.")
+    path = Path(folder) if resumed_at is None else Path(folder) / f"from-step-{resumed_at}"
+    with ExitStack() as opened:
+        settings = stack.settings() or Settings()
+        opened.callback(Reporter(settings._replace(run_dir=str(path))).close)
+        # A recording that is under way covers the run already.
+        if digests and state.session is None:
+            opened.enter_context(start.recording(plan.Plan(str(path), *plan.window("step", None))))
+            if resumed_at is not None:
+                # Until its first step, a resumed run loads other batches than the unbroken one did.
+                state.thread.loading += 1
+                _catching_up.callback(setattr, state.thread, "loading", state.thread.loading - 1)
+                opened.callback(_catching_up.close)
+        _open = opened.pop_all()
+    if resumed_at is not None:
+        # The framework loaded these before, or out of the recorder's sight. `diff` aligns the runs by these notes.
+        for part in ("model", "optimizer", "scheduler"):
+            state.note("load_state_dict", state.asker(), part)
+
+
+def begin_step() -> None:
+    _catching_up.close()
+
+
+def end(failed: bool = False) -> None:
+    global _open
+    opened, _open = _open, None
+    if opened is not None and failed:
+        error = SamebitsError("The run did not reach its end.")
+        opened.__exit__(type(error), error, None)
+    elif opened is not None:
+        opened.close()
+
+
+# transformers' Trainer tells its callbacks of no exception.
+atexit.register(end, failed=True)
