@@ -101,6 +101,7 @@ def test_code_is_shared_and_the_uncopyable_is_refused():
         Copy([threading.Lock()])
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this release has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_scripted_module_gets_its_own_gradients():
     module = torch.jit.script(nn.Sequential(nn.Linear(2, 1)))

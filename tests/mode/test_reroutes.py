@@ -14,6 +14,7 @@ from samebits.runtime.dispatch import DispatchMode
 
 CALLS = {
     "upsample_bilinear2d": lambda x: interpolate(x[0], scale_factor=2, mode="bilinear"),
+    "upsample_bicubic2d": lambda x: interpolate(x[0], scale_factor=2, mode="bicubic"),
     "upsample_trilinear3d": lambda x: torch.nn.Upsample((3, 4, 5), mode="trilinear", align_corners=True)(x),
     "replication_pad2d": lambda x: F.pad(x[0], (1, 2, 0, 1), "replicate"),
     "max_pool3d_with_indices": lambda x: F.max_pool3d(x, 2, return_indices=True)[0],
@@ -48,15 +49,16 @@ def ops_behind(name, context):
             return super().__getitem__(at).as_subclass(OnGpu)
 
     with context, Names() as names:
-        CALLS[name](torch.ones(1, 2, 4, 4, 4).as_subclass(OnGpu))
+        CALLS[name](torch.ones(1, 2, 4, 4, 4, device="meta").as_subclass(OnGpu))
     return names.seen
 
 
 @pytest.mark.parametrize("name", CALLS)
 def test_the_mode_keeps_the_native_forward(name):
     assert name in ops_behind(name, samebits.reproducible())
-    # Only newer releases reroute max pooling.
-    assert name not in ops_behind(name, flag_alone()) or name == "max_pool3d_with_indices"
+    # Only newer releases reroute max pooling, and the newest reroute bicubic resizing in place of bilinear.
+    spared = "max_pool3d_with_indices", "upsample_bilinear2d" if torch.__version__ >= "2.16" else "upsample_bicubic2d"
+    assert name not in ops_behind(name, flag_alone()) or name in spared
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -106,7 +108,13 @@ def test_code_compiled_under_the_flag_alone_is_not_reused():
 
 @pytest.mark.parametrize(
     "call",
-    [lambda x: x.median(1), torch.histc, lambda x: torch.ops.aten.max_unpool2d(x, x.long(), [4, 4])],
+    [
+        pytest.param(
+            lambda x: x.median(1), marks=pytest.mark.skipif(torch.__version__ >= "2.16", reason="PyTorch allows it")
+        ),
+        torch.histc,
+        lambda x: torch.ops.aten.max_unpool2d(x, x.long(), [4, 4]),
+    ],
     ids=["median", "histc", "max_unpool"],
 )
 def test_tracing_refuses_no_op_that_we_serve(call):

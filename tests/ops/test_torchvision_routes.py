@@ -50,6 +50,7 @@ def test_roi_align_keeps_its_native_forward_under_the_mode_only(flagged, compile
         assert outside(*args).shape == (5, 3, 2, 2)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this release has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_roi_align_can_still_be_scripted(flagged):
     x, rois = torch.randn(1, 2, 4, 4), torch.tensor([[0, 0, 0, 3.0, 3]])

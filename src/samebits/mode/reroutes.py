@@ -1,6 +1,6 @@
 """Steers the calls that would never reach an ATen kernel: compiled code, and the detours of `torch.nn.functional`.
 
-Under PyTorch's flag, for GPU tensors, that module swaps linear resizing, replicate padding and 3-D max pooling for slow
+Under PyTorch's flag, for GPU tensors, that module swaps resizing, replicate padding and 3-D max pooling for slow
 decompositions, which may change the forward's bits. It fetches those through its own `importlib`, which it uses for
 nothing else, so a stand-in there reaches every caller, however the function was imported.
 """

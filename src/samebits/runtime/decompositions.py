@@ -22,6 +22,12 @@ class NativeOps:
         native: Any = torch._C._nn
         return (native.upsample_bilinear2d if input.dim() == 4 else native.upsample_trilinear3d)(input, *args)
 
+    def upsample_bicubic2d_vec(self, input: Tensor, *args: Any) -> Any:
+        if not input.is_cuda:
+            return import_module(MODULE).upsample_bicubic2d_vec(input, *args)
+        native: Any = torch._C._nn
+        return native.upsample_bicubic2d(input, *args)
+
     def _replication_pad(self, input: Tensor, padding: Sequence[int]) -> Any:
         if not input.is_cuda:
             return import_module(MODULE)._replication_pad(input, padding)

@@ -43,7 +43,7 @@ ALWAYS: Names = {
         _autograd._top_saved_tensors_default_hooks _functorch.get_unwrapped _functorch.is_functorch_wrapped_tensor
         _dynamo.guards _dynamo.eval_frame._FrameAction _dynamo.eval_frame._FrameExecStrategy
         _dynamo.eval_frame.set_code_exec_strategy
-        _nn.max_pool3d_with_indices _nn.pad _nn.upsample_bilinear2d _nn.upsample_trilinear3d
+        _nn.max_pool3d_with_indices _nn.pad _nn.upsample_bicubic2d _nn.upsample_bilinear2d _nn.upsample_trilinear3d
     """,
     "torch._library.custom_ops": "CustomOpDef._init_fn CustomOpDef._name",
     "torch._prims_common": "alert_not_deterministic suggest_memory_format",
