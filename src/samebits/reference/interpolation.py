@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from samebits.reference.order import add_pairs
+
 # For each axis, x first, a factor for each of its taps.
 Filter = Sequence[Sequence[Tensor | float]]
 
@@ -46,6 +48,4 @@ def over_channels(terms: Tensor) -> Tensor:
     acc = terms.new_zeros(terms.size(0), lanes, terms.size(2))
     for part in terms.split(lanes, 1):
         acc[:, : part.size(1)] += part
-    while acc.size(1) > 1:
-        acc = acc[:, 0::2] + acc[:, 1::2]
-    return acc[:, 0]
+    return add_pairs(acc)

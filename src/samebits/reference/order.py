@@ -32,6 +32,13 @@ def chunk_length(lanes: int) -> int:
     return CHUNK if lanes == 1 else LANED_CHUNK
 
 
+def add_pairs(lanes: Tensor) -> Tensor:
+    """Add neighbours along dimension 1, a power of two long, until one is left."""
+    while lanes.size(1) > 1:
+        lanes = lanes[:, 0::2] + lanes[:, 1::2]
+    return lanes[:, 0]
+
+
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     if dtype.is_complex:
         return torch.complex128 if dtype == torch.complex128 else torch.complex64

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from samebits.reference.order import accumulator
+from samebits.reference.order import accumulator, add_pairs
 from samebits.reference.terms import in_range
 
 BLOCK, LANES = 512, 1024
@@ -21,11 +21,11 @@ def pixel_loss(
     classes = in_range(target.where(kept, 0), scores.size(1), wrap=False)
     weights = (kept if weight is None else weight[classes]).to(wide).where(kept, 0)
     picked = scores.gather(1, classes.unsqueeze(1)).squeeze(1).to(wide).where(kept, 0)
-    blocks = _add_pairs(_cut(torch.stack([picked * weights, weights]).flatten(1), BLOCK))
+    blocks = add_pairs(_cut(torch.stack([picked * weights, weights]).flatten(1), BLOCK).mT)
     lanes = blocks.new_zeros((2, LANES), dtype=torch.float64)
     for round_ in _cut(blocks, LANES).unbind(1):
         lanes += round_
-    total, count = _add_pairs(lanes)
+    total, count = add_pairs(lanes)
     loss = (0 - total) / count if mean else 0 - total
     rounded = count.to(wide).to(scores.dtype)
     if mean and scores.dtype == torch.float16:
@@ -35,10 +35,4 @@ def pixel_loss(
 
 
 def _cut(rows: Tensor, width: int) -> Tensor:
-    return functional.pad(rows, (0, -rows.size(1) % width)).unflatten(1, (-1, width))
-
-
-def _add_pairs(x: Tensor) -> Tensor:
-    while x.size(-1) > 1:
-        x = x[..., 0::2] + x[..., 1::2]
-    return x.squeeze(-1)
+    return torch.unflatten(functional.pad(rows, (0, -rows.size(1) % width)), 1, (-1, width))

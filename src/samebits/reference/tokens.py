@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from samebits.reference.order import accumulator
+from samebits.reference.order import accumulator, add_pairs
 
 # The accumulators of a dot product. Changing it changes bits.
 LANES = 256
@@ -53,6 +53,4 @@ def _row_sums(terms: Tensor) -> Tensor:
     for start in range(0, terms.size(1), LANES):
         part = terms[:, start : start + LANES]
         total += functional.pad(part, (0, LANES - part.size(1)))
-    while total.size(1) > 1:
-        total = total[:, 0::2] + total[:, 1::2]
-    return total[:, 0]
+    return add_pairs(total)
