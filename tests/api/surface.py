@@ -4,6 +4,8 @@ import dataclasses
 import inspect
 import re
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import click
@@ -12,7 +14,7 @@ import samebits
 from samebits.cli import main
 
 STORED = Path(__file__).with_name("public.txt")
-LEFT_OUT = {"integrations"}
+CALLBACKS = [f"samebits.integrations.{name}" for name in ("lightning", "pytorch_lightning", "transformers")]
 PROTOCOL = {"__bool__", "__call__", "__enter__", "__getitem__", "__iter__", "__len__"}
 
 
@@ -57,7 +59,7 @@ def members(name, kind, seen):
 
 
 def names(module):
-    for short in set(module.__all__) - LEFT_OUT:
+    for short in module.__all__:
         name, value = f"{module.__name__}.{short}", getattr(module, short)
         if inspect.ismodule(value):
             yield from names(value)
@@ -84,12 +86,22 @@ def commands(name, command):
         yield from commands(f"{name} {word}", each)
 
 
+def callbacks():
+    """Their hooks are the framework's to call, so only the constructors count."""
+    for module in map(import_module, filter(is_installed, CALLBACKS)):
+        yield from (f"{module.__name__}.{name}{parameters(getattr(module, name))}" for name in module.__all__)
+
+
+def is_installed(name):
+    return not name.startswith("samebits.integrations.") or find_spec(name.split(".")[2]) is not None
+
+
 def current():
-    return {*names(samebits), *commands("samebits", main)}
+    return {*names(samebits), *callbacks(), *commands("samebits", main)}
 
 
 def stored():
-    return set(STORED.read_text().splitlines())
+    return set(filter(is_installed, STORED.read_text().splitlines()))
 
 
 def extends(new, old):
@@ -108,6 +120,8 @@ def broken(before, now):
 
 
 if __name__ == "__main__":
+    if not all(map(is_installed, CALLBACKS)):
+        sys.exit("Install the dev extra first, or the callbacks would drop out of the list.")
     if lost := broken(stored(), current()):
         sys.exit("\n  ".join(["Users rely on these, so put them back:", *lost]))
     STORED.write_text("".join(f"{line}\n" for line in sorted(current())))
