@@ -5,11 +5,13 @@ Exits with 1 if a call varies or a sanitizer objects, and with 2 if a call fails
 """
 
 import argparse
+import multiprocessing
 import os
 import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -30,6 +32,8 @@ from tests.shapes import CALLS, NOT_ON_A_CPU, Sizes, kernel_names
 TOOLS = ("memcheck", "racecheck", "initcheck")
 # Triton makes a call's first launch, we make the second, and the third is replayed.
 FEWEST_ON_A_GPU = 3
+# Calls between looks at their outputs. A wait after each would leave the GPU to the busy streams for most of the time.
+BURST = 50
 
 
 class Drawn:
@@ -54,29 +58,37 @@ class Drawn:
         return partial(self._next, kind)
 
 
-def all_calls(shapes, scale):
+def all_calls(shapes, device):
     def shaped(call, seed, draw):
-        return call(draw, Sizes(seed, any_width=True, odd=True, scale=scale))
+        return call(draw, Sizes(seed, any_width=True, odd=True, scale=0.3 if device == "cpu" else 1))
 
     odd = {f"{name} #{seed}": partial(shaped, call, seed) for name, call in CALLS.items() for seed in range(shapes)}
     return {case.name: case.call for case in CASES} | odd
 
 
+def bytes_of(x):
+    return x.detach().resolve_conj().contiguous().flatten().view(torch.uint8)
+
+
 def repeat(name, call, device, repeats):
     """The number of distinct outputs, and the seconds of the first call, which compiles."""
     draw, start = Drawn(name, device), time.perf_counter()
-    outputs = {digest(call(draw))}
-    first = time.perf_counter() - start
-    outputs.update(digest(call(draw.again())) for _ in range(repeats - 1))
-    return len(outputs), first
+    first = call(draw)
+    outputs, seconds = {digest(first)}, time.perf_counter() - start
+    for done in range(1, repeats, BURST):
+        burst = [call(draw.again()) for _ in range(min(BURST, repeats - done))]
+        differ = (torch.stack([bytes_of(x) for x in burst]) != bytes_of(first)).any(1).tolist()
+        outputs.update(digest(x) for x, differs in zip(burst, differ, strict=True) if differs)
+    return len(outputs), seconds
 
 
 def colliding(draw):
     return draw.values(5, 8).index_add_(0, draw.index(100_001, size=5), draw.values(100_001, 8))
 
 
-def run(calls, device, repeats, busy, whole):
-    status, reached, launch = 0, set(), Kernel.__call__
+def run(names, shapes, device, repeats, busy):
+    """Prints a line for each call. Returns the exit statuses that they earn, and the kernels that they reached."""
+    statuses, reached, launch, calls = set(), set(), Kernel.__call__, all_calls(shapes, device)
 
     def noting(kernel, *args):
         reached.add(kernel)
@@ -87,27 +99,36 @@ def run(calls, device, repeats, busy, whole):
             stack.enter_context(busy_streams())
             if repeat("control", colliding, device, 50)[0] == 1:
                 print("PyTorch's own index_add did not vary here, so one output proves nothing.", file=sys.stderr)
-                status = 2
+                statuses.add(2)
         if device == "cpu":
             stack.enter_context(kernels_on_cpu())
         stack.enter_context(overridden())
         stack.enter_context(mock.patch.object(Kernel, "__call__", noting))
-        print("call,repeats,outputs,first_call_seconds")
-        for name, call in calls.items():
+        for name in names:
             try:
-                outputs, first = repeat(name, call, device, repeats)
+                outputs, first = repeat(name, calls[name], device, repeats)
             except Exception as error:
                 print(f"{name} failed: {error!r}", file=sys.stderr)
-                status = status or 2
+                statuses.add(2)
                 continue
             print(f'"{name}",{repeats},{outputs},{first:.2f}', flush=True)
-            status = 1 if outputs > 1 else status
-    missed = {name for kernel, name in kernel_names().items() if kernel not in reached}
-    print(f"{len(calls)} calls reached {len(reached)} of {len(kernel_names())} kernels.", file=sys.stderr)
-    if whole and missed:
+            statuses |= {1} if outputs > 1 else set()
+    return statuses, {name for kernel, name in kernel_names().items() if kernel in reached}
+
+
+def share_out(names, workers, job, whole):
+    print("call,repeats,outputs,first_call_seconds", flush=True)
+    if workers == 1:
+        results = [job(names)]
+    else:
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+            results = list(pool.map(job, [names[worker::workers] for worker in range(workers)]))
+    statuses, reached = (set().union(*column) for column in zip(*results, strict=True))
+    print(f"{len(names)} calls reached {len(reached)} of {len(kernel_names())} kernels.", file=sys.stderr)
+    if whole and (missed := set(kernel_names().values()) - reached):
         print(f"Not reached: {', '.join(sorted(missed))}.", file=sys.stderr)
-        status = status or 2 * bool(missed - NOT_ON_A_CPU)
-    return status
+        statuses |= {2} if missed - NOT_ON_A_CPU else set()
+    return min(statuses, default=0)
 
 
 def sanitize(program, tools, arguments):
@@ -116,7 +137,8 @@ def sanitize(program, tools, arguments):
     script = [sys.executable, __file__, "--idle", "--repeats", str(FEWEST_ON_A_GPU), *arguments]
     statuses = {}
     for tool in tools:
-        statuses[tool] = subprocess.call([program, "--tool", tool, "--error-exitcode", "1", *script], env=environ)
+        flags = ["--tool", tool, "--error-exitcode", "1", "--target-processes", "all"]
+        statuses[tool] = subprocess.call([program, *flags, *script], env=environ)
         print(f"{tool} ended with status {statuses[tool]}.", file=sys.stderr)
     return 1 if 1 in statuses.values() else 2 * any(statuses.values())
 
@@ -132,11 +154,13 @@ def main(arguments=None):
     parser.add_argument("names", nargs="*", help="only the calls whose names hold one of these")
     parser.add_argument("--repeats", type=positive, help="1,000 on a GPU, and 2 without")
     parser.add_argument("--shapes", type=positive, default=2, help="odd shapes for each call that takes any")
+    parser.add_argument("--workers", type=positive, default=1, help="processes to share the calls between")
     parser.add_argument("--idle", action="store_true", help="leave the other streams idle")
     parser.add_argument("--sanitize", nargs="*", choices=TOOLS, help="by default all three")
     options = parser.parse_args(arguments)
     on_gpu = torch.cuda.is_available()
-    calls = all_calls(options.shapes, 1 if on_gpu else 0.3)
+    device = "cuda" if on_gpu else "cpu"
+    calls = all_calls(options.shapes, device)
     for word in options.names:
         if not any(word in name for name in calls):
             parser.error(f"no call's name holds {word!r}; see tests/cases and tests/shapes.py")
@@ -145,10 +169,12 @@ def main(arguments=None):
         program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
         if program is None:
             parser.error(f"compute-sanitizer is neither on PATH nor in {toolkit}; it comes with the CUDA toolkit")
-        return sanitize(program, options.sanitize or TOOLS, ["--shapes", str(options.shapes), *options.names])
-    chosen = {name: call for name, call in calls.items() if any(word in name for word in options.names or [""])}
-    repeats = options.repeats or (1000 if on_gpu else 2)
-    return run(chosen, "cuda" if on_gpu else "cpu", repeats, on_gpu and not options.idle, not options.names)
+        passed = ["--shapes", str(options.shapes), "--workers", str(options.workers), *options.names]
+        return sanitize(program, options.sanitize or TOOLS, passed)
+    chosen = [name for name in calls if any(word in name for word in options.names or [""])]
+    repeats, busy = options.repeats or (1000 if on_gpu else 2), on_gpu and not options.idle
+    job = partial(run, shapes=options.shapes, device=device, repeats=repeats, busy=busy)
+    return share_out(chosen, options.workers, job, not options.names)
 
 
 if __name__ == "__main__":

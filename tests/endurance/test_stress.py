@@ -24,7 +24,7 @@ def test_a_call_that_varies_or_fails_is_told_from_one_that_repeats(script, capsy
 
 def test_each_sanitizer_gets_the_script_with_no_caching_allocator(script, capfd, monkeypatch, tmp_path):
     (program := tmp_path / "compute-sanitizer").write_text(
-        '#!/bin/sh\necho "$PYTORCH_NO_CUDA_MEMORY_CACHING $2 $5"\n[ "$2" != racecheck ]\n'
+        '#!/bin/sh\necho "$PYTORCH_NO_CUDA_MEMORY_CACHING $2 $7"\n[ "$2" != racecheck ]\n'
     )
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))

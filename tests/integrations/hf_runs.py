@@ -28,13 +28,15 @@ def arguments(folder, **options):
     return TrainingArguments(str(folder), **quiet | options)
 
 
-def train(folder="out", *, ours=None, resume=None, dataset=Noisy, callbacks=(), trainer=Trainer, **options):
+def train(
+    folder="out", *, ours=None, resume=None, dataset=Noisy, callbacks=(), trainer=Trainer, model=Model, **options
+):
     """`ours` holds the callback's arguments, or is False for a run without it."""
     samebits.set_seed(7)
     options = {"num_train_epochs": 2, "per_device_train_batch_size": 4, "learning_rate": 0.01} | options
     callbacks = [*callbacks, *([] if ours is False else [ReproducibleCallback(**{"digests": False} | (ours or {}))])]
     args = arguments(folder, **{"save_strategy": "no", "per_device_eval_batch_size": 4} | options)
-    made = trainer(Model(), args, mix, dataset(), Noisy(4), callbacks=callbacks)
+    made = trainer(model(), args, mix, dataset(), Noisy(4), callbacks=callbacks)
     made.remove_callback(PrinterCallback)
     made.train(resume and str(resume))
     return made.model
