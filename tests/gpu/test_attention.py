@@ -184,6 +184,7 @@ def test_dropouts_gradient_uses_the_forward_passs_draws(call, mib, with_package,
     ("call", "options"),
     [
         (Call(4, 16, 4, 4096, 4096, 128, causal=True), {}),
+        (Call(1, 8, 8, 16384, 16384, 128, causal=True), {}),
         (MASKED._replace(mask="padding"), {}),
         # Short causal calls add up in one order even with atomics.
         (Call(4, 16, 4, 4096, 4096, 128), {"dropout": 0.25}),
@@ -197,8 +198,9 @@ def test_it_repeats_on_a_busy_gpu(call, options, with_package):
     assert_repeats_where_pytorch_varies("attention/cudnn", seeded, *call.draw(torch.bfloat16, "cuda"))
 
 
-@pytest.mark.parametrize("call", [GROUPED, MASKED])
-def test_graphs_and_no_host_sync(call, with_package):
+@pytest.mark.parametrize(("call", "mib"), [(GROUPED, 1024), (MASKED, 1024), (GROUPED, 4)])
+def test_graphs_and_no_host_sync(call, mib, with_package, monkeypatch):
+    monkeypatch.setattr(tiling, "WORKSPACE_BYTES", mib * MIB)
     drawn = call.draw(torch.bfloat16, "cuda")
     assert_no_host_sync(partial(both_ways, call=call), *drawn)
     assert_a_graph_replays(partial(both_ways, call=call), *drawn)

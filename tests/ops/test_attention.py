@@ -28,6 +28,7 @@ aten = torch.ops.aten
 HEAD = 2 * 24 * 24  # the workspace of one head of the calls below
 LIMITS = {"whole": 100 * HEAD, "samples": 12 * HEAD, "groups": 4 * HEAD, "heads": 2 * HEAD, "blocks": HEAD // 4}
 LIMITS["two blocks"] = 3 * HEAD // 2
+CUT_INTO = {"whole": 1, "samples": 3, "groups": 12, "heads": 18, "blocks": 108, "two blocks": 18}  # of "grouped"
 CALLS = {
     "causal": Call(3, 6, 6, 21, 21, 8, causal=True),
     "grouped": Call(3, 6, 2, 21, 21, 8, causal=True, layout="tokens first", scale=0.7),
@@ -118,7 +119,7 @@ def test_flash_ops_are_exact_however_they_are_cut(name, limit, calls, monkeypatc
     torch.testing.assert_close((out, *gradients), call.expected(*call.draw(torch.float64, "cpu")))
     assert_like_the_op(gradients, aten._scaled_dot_product_flash_attention_backward, *args)
     if name == "grouped":
-        assert len(calls) == {"whole": 1, "samples": 2, "groups": 6, "heads": 12, "blocks": 72, "two blocks": 9}[limit]
+        assert len(calls) == CUT_INTO[limit]
 
 
 @pytest.mark.parametrize("limit", ["whole", "groups", "two blocks", "blocks"])
@@ -138,7 +139,7 @@ def test_efficient_ops_are_exact_with_masks(name, limit, calls, monkeypatch):
         gradients, _ = attention.efficient_backward(*args)
         torch.testing.assert_close((out, *gradients[:3]), call.expected(q, k, v, upstream, mask))
     assert_like_the_op(gradients, aten._scaled_dot_product_efficient_attention_backward, *args)
-    assert all(x.bias.shape[1] == 1 for x in calls) == (name != "bias")
+    assert all(x.bias.shape[1] == (x.query.shape[1] if name == "bias" else 1) for x in calls)
 
 
 def test_a_causal_call_takes_more_heads_in_halves(calls, monkeypatch):
@@ -147,7 +148,7 @@ def test_a_causal_call_takes_more_heads_in_halves(calls, monkeypatch):
     call = CALLS["grouped"]
     gradients, _ = attention.flash_backward(*flash_both_ways(call)[1], scale=call.scale)
     torch.testing.assert_close(gradients, call.expected(*call.draw(torch.float64, "cpu"))[1:])
-    assert [x.query.shape[1:3] for x in calls] == [(6, 12), (6, 9), (6, 9)] * 3
+    assert [x.query.shape[1:3] for x in calls] == [*[(3, 12)] * 2, *[(3, 9)] * 4] * 3
 
 
 def test_a_plan_is_made_once_and_serves_other_tensors(calls, monkeypatch):
@@ -249,9 +250,24 @@ def test_tiles_fit_and_cover_every_score_once(samples, key_heads, group, queries
     assert len({str(tile) for tile in plan}) == len(plan)
 
 
+@given(st.integers(1, 5), st.integers(1, 5), st.integers(1, 9), st.integers(64, 40_000), st.booleans())
+def test_lanes_share_the_workspace_and_no_part_of_a_gradient(samples, key_heads, group, length, causal):
+    plan = tiling.in_lanes((samples, key_heads * group, length), (samples, key_heads, length), causal)
+    owners, needs, covered = {}, {}, 0
+    for lane, tile in plan:
+        n, h, _, rows, columns = (cut.stop - cut.start for cut in tile)
+        needs[lane] = max(needs.get(lane, 0), 2 * n * h * rows * columns)
+        covered += n * h * (rows * (rows + 1) // 2 if causal and tile.queries == tile.keys else rows * columns)
+        for sample in range(samples)[tile.samples]:
+            assert all(owners.setdefault((sample, head), lane) == lane for head in range(key_heads)[tile.key_heads])
+    assert sum(needs.values()) <= 2**30 and len({str(tile) for _, tile in plan}) == len(plan)
+    assert covered == samples * key_heads * group * (length * (length + 1) // 2 if causal else length**2)
+
+
 def test_the_benchmarks_shapes_fill_the_workspace():
     assert len(tiling.tiles((4, 16, 4096), (4, 16, 4096), True)) == 2
     assert len(tiling.tiles((1, 8, 16384), (1, 8, 16384), True)) == 3
+    assert [lane for lane, _ in tiling.in_lanes((1, 8, 16384), (1, 8, 16384), True)] == [0, 1] * 3
 
 
 BIG = Call(4, 16, 16, 4096, 4096, 128, causal=True)

@@ -4,7 +4,7 @@ The GPU waits for this code, so all that depends on layouts alone is planned onc
 allocates, and launches from addresses.
 
 The first tile to reach a part of a gradient writes it, and a second is added to that, which rounds as a float32 sum
-would. Where there are more, all are added to a float32 total. Either way the order is that of `tiles`.
+would. Where there are more, all are added to a float32 total. Either way the order is that of `in_lanes`.
 """
 
 import functools
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from samebits.ops import attention_tiles as tiling
 from samebits.reference.order import accumulator
-from samebits.runtime import cudnn, dispatch, flags
+from samebits.runtime import cudnn, dispatch, flags, streams
 
 Allocate = Callable[[], Tensor]
 # Makes an empty gradient for an input, with the strides that the op promises.
@@ -40,6 +40,7 @@ class _Part(NamedTuple):
 
 
 class _Call(NamedTuple):
+    lane: int
     graph: cudnn.Graph
     in_place: list[tuple[int, int]]  # a place, and an offset in bytes
     copied: list[_Part]
@@ -51,7 +52,7 @@ class _Plan(NamedTuple):
     results: list[Allocate]
     totalled: list[int]
     relaid: list[tuple[int, Allocate]]  # results whose strides cuDNN can't write
-    workspace: Allocate
+    workspaces: list[Allocate]  # one for each lane
     calls: list[_Call]
 
 
@@ -83,18 +84,20 @@ def _run(plan: _Plan, tensors: list[Any]) -> tuple[Tensor, ...]:
         tensors[at] = tiling.packed(tensors[at])
     tensors[_GRADIENTS[0] : _BIAS] = [allocate() for allocate in plan.results]
     totals = {at: torch.zeros_like(tensors[at], dtype=accumulator(tensors[at].dtype)) for at in plan.totalled}
-    starts, workspace = [0 if x is None else x.data_ptr() for x in tensors], plan.workspace()
-    for call in plan.calls:
-        addresses, own = {at + 1: starts[at] + offset for at, offset in call.in_place}, {}
-        for part in call.copied:
-            own[part.at] = tiling.packed(part.of(tensors[part.at]))
-        for part, allocate in call.added:
-            own[part.at] = allocate()
-        for at in own:
-            addresses[at + 1] = own[at].data_ptr()
-        call.graph.launch(addresses, workspace.data_ptr())
-        for part, _ in call.added:
-            part.of(totals.get(part.at, tensors[part.at])).add_(own[part.at])
+    starts, workspaces = [0 if x is None else x.data_ptr() for x in tensors], [new() for new in plan.workspaces]
+    with streams.forked(tensors[0].device, len(workspaces)) as switch_to:
+        for call in plan.calls:
+            switch_to(call.lane)
+            addresses, own = {at + 1: starts[at] + offset for at, offset in call.in_place}, {}
+            for part in call.copied:
+                own[part.at] = tiling.packed(part.of(tensors[part.at]))
+            for part, allocate in call.added:
+                own[part.at] = allocate()
+            for at in own:
+                addresses[at + 1] = own[at].data_ptr()
+            call.graph.launch(addresses, workspaces[call.lane].data_ptr())
+            for part, _ in call.added:
+                part.of(totals.get(part.at, tensors[part.at])).add_(own[part.at])
     for at, total in totals.items():
         tensors[at].copy_(total)
     for at, allocate in plan.relaid:
@@ -112,7 +115,7 @@ def _plan(
         return dispatch.allocator(x, device, fills)
 
     wholes = [x and torch.empty_strided(*x[:2], dtype=x[2], device="meta") for x in layouts]
-    tiles = tiling.tiles(wholes[0].shape, wholes[1].shape, options.causal)
+    lanes, tiles = zip(*tiling.in_lanes(wholes[0].shape, wholes[1].shape, options.causal), strict=True)
     if options.dropout and len(tiles) > 1:
         return None
     wanted = {at: like(x) for at, x in zip(_GRADIENTS, wholes, strict=False)}
@@ -126,8 +129,8 @@ def _plan(
     views = [_views(wholes, tile) for tile in tiles]
     shares = Counter((at, found[at].storage_offset()) for found in views for at in _GRADIENTS)
     totalled = sorted({at for (at, _), count in shares.items() if count > 2})
-    calls, written, workspace_bytes = [], set(), 1
-    for tile, found in zip(tiles, views, strict=True):
+    calls, written, workspace_bytes = [], set(), [1] * (max(lanes) + 1)
+    for lane, tile, found in zip(lanes, tiles, views, strict=True):
         in_place, copied, added = [], [], []
         for at, x in found.items():
             part = _Part(at, x.shape, x.stride(), int(x.storage_offset()))
@@ -144,14 +147,14 @@ def _plan(
                 written.add((at, part.offset))
         on_diagonal = options._replace(causal=options.causal and tile.keys == tile.queries)
         graph = cudnn.graph_for(_operands(found), on_diagonal, device.index)
-        if graph is None or graph.workspace_bytes > limit + _linear_bytes(found[0], found[2]):
+        if graph is None or graph.workspace_bytes > limit // len(workspace_bytes) + _linear_bytes(found[0], found[2]):
             return None
-        calls.append(_Call(graph, in_place, copied, added))
-        workspace_bytes = max(workspace_bytes, graph.workspace_bytes)
+        calls.append(_Call(lane, graph, in_place, copied, added))
+        workspace_bytes[lane] = max(workspace_bytes[lane], graph.workspace_bytes)
     results = [allocator(wholes[at]) for at in _GRADIENTS]
     relaid = [(at, allocator(x)) for at, x in wanted.items() if x is not wholes[at]]
-    workspace = allocator(torch.empty(workspace_bytes, dtype=torch.uint8, device="meta"))
-    return _Plan(repacked, results, totalled, relaid, workspace, calls)
+    workspaces = [allocator(torch.empty(size, dtype=torch.uint8, device="meta")) for size in workspace_bytes]
+    return _Plan(repacked, results, totalled, relaid, workspaces, calls)
 
 
 def _packed(x: Tensor) -> Tensor:

@@ -3,11 +3,14 @@
 cuDNN keeps the gradient of every score, at two bytes each. A call takes as many whole samples as fit, or else as many
 heads of one sample. Where not even two heads fit, queries and keys are cut into blocks too: given the whole row's
 output and logsumexp, a block's share of each gradient is exact.
+
+A small call leaves much of the GPU idle as it ends. So a pass that must be cut runs in two lanes, each on a stream of
+its own with half of the workspace, and one fills the other's gaps.
 """
 
 import functools
 from collections.abc import Sequence
-from itertools import product
+from itertools import product, zip_longest
 from math import isqrt
 from typing import NamedTuple
 
@@ -22,6 +25,7 @@ BLOCK = 256
 FEW_HEADS = 8
 CAUSAL_BLOCKS = 2
 ALIGNMENT = 16
+LANES = 2
 
 
 class Tile(NamedTuple):
@@ -45,11 +49,23 @@ def _score_bytes(queries: int, keys: int) -> int:
 
 def tiles(query: Sequence[int], key: Sequence[int], causal: bool) -> tuple[Tile, ...]:
     """From the two shapes. Causal attention must be square."""
-    return _tiles(tuple(query[:3]), tuple(key[1:3]), causal, WORKSPACE_BYTES)
+    return _tiles(tuple(query[:3]), tuple(key[1:3]), causal, WORKSPACE_BYTES, 1)
+
+
+def in_lanes(query: Sequence[int], key: Sequence[int], causal: bool) -> list[tuple[int, Tile]]:
+    """Each tile after its lane, in the order of launch. Tiles that reach one part of a gradient share a lane."""
+    alone = tiles(query, key, causal)
+    dealt: list[list[Tile]] = [[] for _ in range(LANES)]
+    parts: dict[tuple[int, int], int] = {}
+    for tile in _tiles(tuple(query[:3]), tuple(key[1:3]), causal, WORKSPACE_BYTES, LANES):
+        dealt[parts.setdefault((tile.samples.start, tile.key_heads.start), len(parts) % LANES)].append(tile)
+    if len(alone) == 1 or not all(dealt):
+        return [(0, tile) for tile in alone]
+    return [(lane, tile) for turn in zip_longest(*dealt) for lane, tile in enumerate(turn) if tile is not None]
 
 
 @functools.lru_cache(256)
-def _tiles(query: tuple[int, ...], key: tuple[int, ...], causal: bool, limit: int) -> tuple[Tile, ...]:
+def _tiles(query: tuple[int, ...], key: tuple[int, ...], causal: bool, limit: int, lanes: int) -> tuple[Tile, ...]:
     (samples, heads, queries), (key_heads, keys) = query, key
     rows, columns = [slice(0, queries)], [slice(0, keys)]
     # One causal head alone would leave half of the GPU idle.
@@ -57,7 +73,7 @@ def _tiles(query: tuple[int, ...], key: tuple[int, ...], causal: bool, limit: in
         rows, columns = (_cuts(length, isqrt(limit // 4), BLOCK) for length in (queries, keys))
     elif causal and limit // _score_bytes(queries, keys) < min(FEW_HEADS, samples * heads):
         rows = columns = _cuts(queries, -(-queries // (CAUSAL_BLOCKS * BLOCK)) * BLOCK, BLOCK)
-    fit, group = limit // _score_bytes(rows[0].stop, columns[0].stop), heads // key_heads
+    fit, group = limit // lanes // _score_bytes(rows[0].stop, columns[0].stop), heads // key_heads
     if fit >= group:
         head_cuts = _cuts(heads, fit, group)
     else:
