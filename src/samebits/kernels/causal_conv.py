@@ -32,7 +32,7 @@ class Tile(NamedTuple):
 
 
 # By whether channels are last. The backward's runs and rounds, and JOIN_ROWS, fix the order of the weight's gradient.
-FORWARD = {False: Tile(4, 4, 32, 4), True: Tile(2, 256, 1, 4)}
+FORWARD = {False: Tile(2, 2, 32, 8), True: Tile(1, 128, 1, 2)}
 BACKWARD = {False: Tile(4, 4, 32, 8), True: Tile(2, 128, 1, 16)}
 JOIN_ROWS, JOIN_COLUMNS = 32, 32
 MARK_RUNS, MARK_BOUNDS = 32, 32

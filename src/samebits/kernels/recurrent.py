@@ -21,12 +21,12 @@ class Tuning(NamedTuple):
 
 # Tokens in a chunk, and the most columns in a tile. float32 has no tensor cores, so its products must be smaller.
 HALF_CHUNK, FLOAT_CHUNK = 64, 32
-INVERSES = Tuning(4)
+INVERSES = Tuning(2)
 STATES = Tuning(4, 64, 3)
-OUTPUTS = Tuning(4, 64, 2)
+OUTPUTS = Tuning(2, 32, 2)
 STATE_GRADIENTS = Tuning(4, 64, 2)
-PAIR_GRADIENTS = Tuning(4, 64, 2)
-KEY_GRADIENTS = Tuning(4, 64, 3)
+PAIR_GRADIENTS = Tuning(2, 32, 3)
+KEY_GRADIENTS = Tuning(4, 64, 1)
 KEY_COLUMNS = 64
 # The most heads of a group that one program sums dQ and dK over.
 PART_HEADS = 8
@@ -68,8 +68,8 @@ class _Sizes:
         return self.chunk, self.keys, self.values, min(tuning.tile, self.chunk), stages
 
     def warps(self, tuning: Tuning) -> int:
-        """Without tensor cores each thread has more to hold, and the compiler more to unroll."""
-        return tuning.warps * (2 if self.chunk == FLOAT_CHUNK else 1)
+        """Without tensor cores, or with wide keys, each thread has more to hold and the compiler more to unroll."""
+        return 8 if self.chunk == FLOAT_CHUNK else tuning.warps if self.keys <= PIPELINED_KEYS else 4
 
     def value_tiles(self, tuning: Tuning) -> int:
         return self.values // min(tuning.tile, self.chunk)
