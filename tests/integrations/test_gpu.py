@@ -49,7 +49,9 @@ def transformers(folder, ours, resume=None):
 
 
 @pytest.mark.parametrize("job", [lightning, transformers])
-def test_a_run_repeats_and_resumes_within_an_epoch(job):
+def test_a_run_repeats_and_resumes_within_an_epoch(job, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Earlier tests have started CUDA.
+
     def weights(*args):
         return samebits.digest(job(*args).state_dict())
 

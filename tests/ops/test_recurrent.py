@@ -135,15 +135,17 @@ def test_fake_results_are_shaped_as_the_kernels_are(op):
     given, upstream = problem(op, [3], F16, heads=1)
     described = []
 
-    def noting(function):
+    def noting(name):
+        function = getattr(recurrent, name)
+
         def call(*args):
             results = function(*args)
             described.append([(x.shape, x.stride(), x.dtype) for x in results])
             return results
 
-        return mock.patch.object(recurrent, function._init_fn.__name__, call)
+        return mock.patch.object(recurrent, name, call)
 
-    with kernels_on_cpu(), noting(recurrent._forward), noting(recurrent._backward):
+    with kernels_on_cpu(), noting("_forward"), noting("_backward"):
         evaluate(ours, given, upstream)
         with FakeTensorMode() as fake:
             faked = {name: fake.from_tensor(x) if torch.is_tensor(x) else x for name, x in given.items()}

@@ -11,7 +11,7 @@ from samebits.ops import backend
 from samebits.ops.lowering import FLOATS, INDEX_TYPES
 from samebits.reference.cross_entropy import Objective, gradient
 from samebits.reference.order import accumulator
-from samebits.runtime import switch
+from samebits.runtime import eager, switch
 
 
 def checked_objective(
@@ -69,7 +69,7 @@ def refuse_second_derivative(name: str) -> None:
 
 
 @torch.library.custom_op("samebits::fused_cross_entropy", mutates_args=())
-def measure(
+def _measure_op(
     logits: Tensor, target: Tensor, ignored: int, smoothing: float, z_loss: float, size: int, start: int
 ) -> tuple[Tensor, Tensor]:
     """Each row's loss and statistics. The numbers are an `Objective`."""
@@ -79,14 +79,14 @@ def measure(
     return cast(tuple[Tensor, Tensor], found)
 
 
-@measure.register_fake
+@_measure_op.register_fake
 def _(logits: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     wide = accumulator(logits.dtype)
     return logits.new_empty(logits.size(0), dtype=wide), logits.new_empty(4, logits.size(0), dtype=wide)
 
 
 @torch.library.custom_op("samebits::fused_cross_entropy_backward", mutates_args=())
-def differentiate(
+def _differentiate_op(
     logits: Tensor, target: Tensor, statistics: Tensor, weights: Tensor,
     ignored: int, smoothing: float, z_loss: float, size: int, start: int,
 ) -> Tensor:  # fmt: skip
@@ -97,7 +97,7 @@ def differentiate(
     return out
 
 
-@differentiate.register_fake
+@_differentiate_op.register_fake
 def _(logits: Tensor, *_: Any) -> Tensor:
     return logits.new_empty(logits.shape)
 
@@ -118,7 +118,8 @@ def _backward(ctx: Any, weights: Tensor, _: Tensor) -> tuple[Tensor | None, ...]
     return grad, None, None, None, None, None, None
 
 
-measure.register_autograd(_backward, setup_context=_remember)
+differentiate = eager.shortcut(_differentiate_op)
+measure = eager.shortcut(_measure_op, _backward, _remember)
 
 
 class _Overwriting(torch.autograd.Function):

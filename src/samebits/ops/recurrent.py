@@ -11,7 +11,7 @@ from samebits.ops import backend
 from samebits.reference import recurrent as reference
 from samebits.reference.order import accumulator
 from samebits.reference.recurrent import Operands, Options, state_shape
-from samebits.runtime import switch
+from samebits.runtime import eager, switch
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # Head sizes are padded to a multiple of this, so that every row starts on 16 bytes.
@@ -140,7 +140,7 @@ def _name(x: Operands) -> str:
 
 
 @torch.library.custom_op("samebits::recurrence", mutates_args=())
-def _forward(
+def _forward_op(
     q: Tensor, k: Tensor, v: Tensor, gate: Tensor, beta: Tensor | None, A: Tensor | None, D: Tensor | None,
     bias: Tensor | None, initial: Tensor | None, cu_seqlens: Tensor | None,
     scale: float, normalize: bool, softplus: bool, low: float, high: float,
@@ -152,7 +152,7 @@ def _forward(
     return results
 
 
-@_forward.register_fake
+@_forward_op.register_fake
 def _(*args: Any) -> list[Tensor]:
     x, cu_seqlens = Operands(*args[:9]), args[9]
     final = x.v.new_empty(state_shape(x, cu_seqlens), dtype=accumulator(x.v.dtype))
@@ -160,7 +160,7 @@ def _(*args: Any) -> list[Tensor]:
 
 
 @torch.library.custom_op("samebits::recurrence_backward", mutates_args=())
-def _backward(
+def _backward_op(
     q: Tensor, k: Tensor, v: Tensor, gate: Tensor, beta: Tensor | None, A: Tensor | None, D: Tensor | None,
     bias: Tensor | None, initial: Tensor | None, cu_seqlens: Tensor | None,
     scale: float, normalize: bool, softplus: bool, low: float, high: float,
@@ -172,9 +172,12 @@ def _backward(
     return grads
 
 
-@_backward.register_fake
+@_backward_op.register_fake
 def _(*args: Any) -> list[Tensor]:
     return [part.new_empty(part.shape) for part in args[:9] if part is not None]
+
+
+_forward, _backward = eager.shortcut(_forward_op), eager.shortcut(_backward_op)
 
 
 class _Recurrence(torch.autograd.Function):

@@ -10,7 +10,7 @@ from samebits.ops import backend
 from samebits.ops.arguments import REALS, expect
 from samebits.ops.lowering import INDEX_TYPES
 from samebits.reference import routing as reference
-from samebits.runtime import switch
+from samebits.runtime import eager, switch
 from samebits.runtime.replay import Served
 
 # The kernel holds a row in registers and goes over it k times. Beyond these, PyTorch's selection is the quicker.
@@ -32,24 +32,24 @@ def topk(input: Tensor, k: int, *_: Any) -> Served:
 
 
 @torch.library.custom_op("samebits::router_topk", mutates_args=())
-def _top(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def _top_op(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     short = is_short(scores, k)
     switch.count("topk", "passes" if short else "sort")
     return cast(tuple[Tensor, Tensor], (backend.family("routing", scores) if short else reference).top(scores, k))
 
 
-@_top.register_fake
+@_top_op.register_fake
 def _(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return scores.new_empty(scores.size(0), k), scores.new_empty(scores.size(0), k, dtype=torch.int64)
 
 
 @torch.library.custom_op("samebits::routing_map", mutates_args=())
-def _lay_out(weights: Tensor, experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def _lay_out_op(weights: Tensor, experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
     switch.count("routing_map", "dense")
     return cast(tuple[Tensor, Tensor], backend.family("routing", weights).lay_out(weights, experts, count))
 
 
-@_lay_out.register_fake
+@_lay_out_op.register_fake
 def _(weights: Tensor, experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return weights.new_empty(weights.size(0), count), weights.new_empty(weights.size(0), count, dtype=torch.bool)
 
@@ -72,8 +72,8 @@ def _lay_out_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None, 
     return functional.pad(grad, (0, 1)).gather(1, ctx.saved_tensors[0].long()), None, None
 
 
-_top.register_autograd(_top_backward, setup_context=_remember_picks)
-_lay_out.register_autograd(_lay_out_backward, setup_context=_remember_experts)
+_top = eager.shortcut(_top_op, _top_backward, _remember_picks)
+_lay_out = eager.shortcut(_lay_out_op, _lay_out_backward, _remember_experts)
 
 
 def check_count(num_experts: int) -> None:

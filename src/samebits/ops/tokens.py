@@ -10,11 +10,11 @@ from samebits.ops.arguments import REALS, expect
 from samebits.ops.grouping import group, keys_of
 from samebits.ops.lowering import INDEX_TYPES
 from samebits.ops.routing import check_count
-from samebits.runtime import switch
+from samebits.runtime import eager, switch
 
 
 @torch.library.custom_op("samebits::token_plan", mutates_args=())
-def _plan(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def _plan_op(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
     if not experts.numel():
         return experts.new_empty(experts.shape, dtype=torch.int32), experts.new_zeros(count, dtype=torch.int32)
     # Dropped choices sort last, as those of one more expert.
@@ -23,9 +23,12 @@ def _plan(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return places.view(experts.shape), starts[1:-1].to(torch.int32, copy=True)
 
 
-@_plan.register_fake
+@_plan_op.register_fake
 def _(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return experts.new_empty(experts.shape, dtype=torch.int32), experts.new_empty(count, dtype=torch.int32)
+
+
+_plan = eager.shortcut(_plan_op)
 
 
 class TokenPlan:
@@ -48,36 +51,36 @@ class TokenPlan:
 
 
 @torch.library.custom_op("samebits::permute_tokens", mutates_args=())
-def _permute(tokens: Tensor, places: Tensor) -> Tensor:
+def _permute_op(tokens: Tensor, places: Tensor) -> Tensor:
     switch.count("permute_tokens", "spread")
     return cast(Tensor, backend.family("tokens", tokens).spread(tokens, places, None, None)[0])
 
 
-@_permute.register_fake
+@_permute_op.register_fake
 def _(tokens: Tensor, places: Tensor) -> Tensor:
     return tokens.new_empty(places.numel(), tokens.size(1))
 
 
 @torch.library.custom_op("samebits::unpermute_tokens", mutates_args=())
-def _unpermute(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
+def _unpermute_op(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
     switch.count("unpermute_tokens", "collect")
     return cast(Tensor, backend.family("tokens", rows).collect(rows, places, weights))
 
 
-@_unpermute.register_fake
+@_unpermute_op.register_fake
 def _(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
     return rows.new_empty(places.size(0), rows.size(1))
 
 
 @torch.library.custom_op("samebits::unpermute_tokens_backward", mutates_args=())
-def _weighted_gradients(grad: Tensor, places: Tensor, weights: Tensor, rows: Tensor | None) -> tuple[Tensor, Tensor]:
+def _weighted_gradients_op(grad: Tensor, places: Tensor, weights: Tensor, rows: Tensor | None) -> tuple[Tensor, Tensor]:
     """Those of the rows and, given the rows, of the weights."""
     switch.count("unpermute_tokens", "spread")
     to_rows, to_weights = backend.family("tokens", grad).spread(grad, places, weights, rows)
     return to_rows, weights.new_empty(0) if to_weights is None else to_weights
 
 
-@_weighted_gradients.register_fake
+@_weighted_gradients_op.register_fake
 def _(grad: Tensor, places: Tensor, weights: Tensor, rows: Tensor | None) -> tuple[Tensor, Tensor]:
     return grad.new_empty(places.numel(), grad.size(1)), weights.new_empty((0,) if rows is None else places.shape)
 
@@ -116,9 +119,9 @@ def _second_backward(ctx: Any, of_rows: Tensor, of_weights: Tensor) -> tuple[Ten
     return to_grad + _unpermute(rows, places, of_weights), None, to_weights, to_rows
 
 
-_weighted_gradients.register_autograd(_second_backward, setup_context=_remember_all)
-_permute.register_autograd(_permute_backward, setup_context=_remember_places)
-_unpermute.register_autograd(_unpermute_backward, setup_context=_remember_rows)
+_weighted_gradients = eager.shortcut(_weighted_gradients_op, _second_backward, _remember_all)
+_permute = eager.shortcut(_permute_op, _permute_backward, _remember_places)
+_unpermute = eager.shortcut(_unpermute_op, _unpermute_backward, _remember_rows)
 
 
 def _places_of(plan: TokenPlan) -> Tensor:

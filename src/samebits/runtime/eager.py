@@ -22,9 +22,10 @@ _OTHER_KEYS = ~reduce(or_, (_C.DispatchKeySet(_C._parse_dispatch_key(name)).raw_
 def shortcut(
     op: Any, backward: Callable[..., Any] | None = None, remember: Callable[..., None] | None = None
 ) -> Callable[..., Any]:
-    """What to call in place of a custom op that mutates nothing, with positional arguments and no lists of tensors.
+    """What to call in place of a custom op that mutates nothing, with positional arguments.
 
-    `backward` and `remember` become its autograd formula, on both ways.
+    `backward` and `remember` become its autograd formula, on both ways. Tensors in a list are not looked at, so they
+    must be of the same kind as the others and need no gradient.
     """
     compute = op._init_fn
     if backward is not None:
