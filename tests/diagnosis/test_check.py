@@ -1,5 +1,10 @@
-"""`samebits check` on real scripts. Each check starts several processes that import torch."""
+"""`samebits check` on real scripts. Each check starts several processes that import torch.
 
+Those of `FRESH` and of the other tests are started as a user's are. The other faults' are forks, unless pytest is
+given `--fresh-processes`.
+"""
+
+import itertools
 import json
 import os
 import signal
@@ -14,12 +19,16 @@ import pytest
 from click.testing import CliRunner
 
 from samebits.cli import main
+from samebits.diagnosis import checking, processes
+from tests.diagnosis.forking import Forks
 from tests.endurance.test_surroundings import ASCII
 from tests.recordings import lines_of
 
 SCRIPTS = Path(__file__).parent / "scripts"
 FAULTS, GPU_FAULTS = SCRIPTS / "faults.py", SCRIPTS / "gpu_faults.py"
 CHECK = [sys.executable, "-m", "samebits", "check"]
+# Its check rewrites the script, and reruns it under the launcher.
+FRESH = "popped_set"
 
 
 @pytest.fixture
@@ -36,11 +45,36 @@ def check(tmp_path, temporary):
         command = [*CHECK, "--json", *map(str, words)]
         done = subprocess.run(command, cwd=tmp_path, env=environ | {"TMPDIR": str(temporary)}, capture_output=True)
         assert done.stdout, done.stderr.decode()
-        found = json.loads(done.stdout)
-        assert done.returncode == ["identical", "different", "inconclusive"].index(found["verdict"])
-        return found
+        return answer(done.stdout, done.returncode)
 
     return check
+
+
+@pytest.fixture(scope="module")
+def forks():
+    with Forks() as forks:
+        yield forks
+
+
+@pytest.fixture
+def forked_check(forks, monkeypatch, tmp_path, temporary):
+    def check(*words):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(processes, "run", forks.run)
+        # Runs still get different hash seeds, but every check the same few.
+        monkeypatch.setattr(checking, "_new_hash_seed", itertools.count(1).__next__)
+        variables = {"PYTHONHASHSEED": None, "TMPDIR": str(temporary)}
+        done = CliRunner().invoke(main, ["check", "--json", *map(str, words)], env=variables, catch_exceptions=False)
+        assert done.stdout, done.stderr
+        return answer(done.stdout, done.exit_code)
+
+    return check
+
+
+def answer(output, status):
+    found = json.loads(output)
+    assert status == ["identical", "different", "inconclusive"].index(found["verdict"])
+    return found
 
 
 def assert_cause(found, script, mark, kind, confirmed=True):
@@ -79,8 +113,9 @@ def assert_cause(found, script, mark, kind, confirmed=True):
     ],
     ids=lambda value: value if isinstance(value, str) and " " not in value else "",
 )
-def test_each_cause_is_told_apart(check, fault, options, kind, confirmed, step, rerun):
-    found = check(*options.split(), FAULTS, fault)
+def test_each_cause_is_told_apart(check, forked_check, pytestconfig, fault, options, kind, confirmed, step, rerun):
+    fresh = fault == FRESH or pytestconfig.getoption("--fresh-processes")
+    found = (check if fresh else forked_check)(*options.split(), FAULTS, fault)
     assert_cause(found, FAULTS, fault, kind, confirmed)
     assert (found["cause"]["step"], found["rerun"] and found["rerun"]["verdict"]) == (step, rerun)
 
@@ -153,13 +188,13 @@ time.sleep(300)
 def test_an_interrupt_leaves_no_process_behind(tmp_path, ending):
     (tmp_path / "stubborn.py").write_text(STUBBORN)
     listen = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    with subprocess.Popen([*CHECK, "stubborn.py"], cwd=tmp_path, preexec_fn=listen, stderr=subprocess.PIPE) as checking:
-        while len(list(tmp_path.glob("pid*"))) < 2 and checking.poll() is None:
+    with subprocess.Popen([*CHECK, "stubborn.py"], cwd=tmp_path, preexec_fn=listen, stderr=subprocess.PIPE) as command:
+        while len(list(tmp_path.glob("pid*"))) < 2 and command.poll() is None:
             time.sleep(0.05)
         started = [psutil.Process(int(path.name[3:])) for path in tmp_path.glob("pid*")]
-        checking.send_signal(ending)
-        assert b"stuck here" in checking.stderr.read()
-    assert checking.returncode == 130 and len(started) == 2
+        command.send_signal(ending)
+        assert b"stuck here" in command.stderr.read()
+    assert command.returncode == 130 and len(started) == 2
     assert not [each for each in started if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
 
 
