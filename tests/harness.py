@@ -3,7 +3,6 @@
 import hashlib
 from collections import Counter
 from contextlib import contextmanager
-from functools import cache
 from unittest import mock
 
 import pytest
@@ -32,26 +31,11 @@ def overridden(**options):
         yield ran
 
 
-@cache
-def _hurry_the_interpreter():
-    """It patches Triton's language anew for every call of a device function, which takes a third of its time."""
-    from triton.runtime import interpreter
-
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
-
-    def patch_once(fn):
-        if fn.__module__ not in patched:
-            patched[fn.__module__] = patch(fn)
-        return patched[fn.__module__]
-
-    interpreter._patch_lang = patch_once
-    interpreter.GridExecutor.__call__ = lambda *args, **options: patched.clear() or launch(*args, **options)
-
-
 def kernels_on_cpu():
     from samebits import kernels
+    from tests.interpreter import hurry
 
-    _hurry_the_interpreter()
+    hurry()
     return mock.patch.object(backend, "backend_for", lambda tensor: kernels)
 
 

@@ -13,12 +13,14 @@ pytest.importorskip("triton")
 def test_sorts_as_torch_does(largest, device, monkeypatch):
     from samebits import reference
     from samebits.kernels import sort
+    from tests.interpreter import hurry
 
     counts = [4097, 1024 * 513, 3_000_001]
     if device == "cpu":
         if os.environ.get("TRITON_INTERPRET") != "1":
             pytest.skip("the GPU runs this kernel instead")
         counts = [65]
+        hurry()
         monkeypatch.setattr(sort, "TILE", 16)
         monkeypatch.setattr(sort, "FEWEST_KEYS", 1)
     monkeypatch.delattr(reference, "sort_keys")
