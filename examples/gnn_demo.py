@@ -105,7 +105,8 @@ def run_in_processes(variants: list[str]) -> Iterator[tuple[str, dict]]:
     # Threads that spin while they wait make times erratic on a machine that is busy or has few cores.
     environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
     with tempfile.TemporaryDirectory() as cache:
-        if sys.dont_write_bytecode:  # Or each process may compile all of torch's Python anew.
+        # Or each process compiles all of torch's Python anew.
+        if sys.dont_write_bytecode and not os.path.exists(find_spec("torch").cached):
             environment |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
         for variant in variants:
             command = [sys.executable, __file__, *sys.argv[1:], "--one-run", variant]
