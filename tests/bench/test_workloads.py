@@ -6,6 +6,7 @@ from importlib import import_module
 import pytest
 import torch
 
+import samebits
 from samebits.bench import areas, targets
 from samebits.bench.workload import Inputs, build
 from samebits.check.contents import contents_of
@@ -45,7 +46,9 @@ def test_workload_yields_values_and_keeps_no_state(target):
         pytest.importorskip(package)
     case = build(target, SMALL)
     arguments = [case.to_compile] if case.to_compile else []
-    first, second = (contents_of(case.call(*arguments)).clone().tensors for _ in range(2))
+    # With several threads, PyTorch's max_unpool races on the CPU too.
+    with samebits.reproducible(deterministic=False, threads=1):
+        first, second = (contents_of(case.call(*arguments)).clone().tensors for _ in range(2))
     assert any(tensor.any() for tensor in first.values())
     assert all(tensor.isfinite().all() for tensor in first.values())
     torch.testing.assert_close(first, second, rtol=1e-3, atol=1e-2)
