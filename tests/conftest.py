@@ -1,6 +1,9 @@
+import gc
 import importlib.util
 import os
+import traceback
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,7 +23,19 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 # Child processes import this checkout, installed or not.
 ROOT = Path(__file__).parents[1]
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
+PATHS = [str(ROOT / "src"), os.environ.get("PYTHONPATH"), str(ROOT / "tests" / "startup")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, PATHS))
+
+# As in those processes.
+gc.set_threshold(200_000)
+
+# With each seed, torch formats the whole stack once for every kind of GPU, and pytest's is deep.
+for backend in (torch.cuda, torch.xpu, torch.mtia):
+    backend.traceback = SimpleNamespace(**vars(traceback) | {"format_stack": lambda: traceback.format_stack(limit=2)})
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fresh-processes", action="store_true", help="Start every run of `samebits check` afresh.")
 
 
 def pytest_runtest_setup(item):

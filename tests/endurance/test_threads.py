@@ -56,7 +56,6 @@ def test_ten_thousand_stays_beside_other_threads():
     with mock.patch.object(switch, "all_on_cpu", True), counting() as ran, ThreadPoolExecutor(len(works) + 1) as pool:
         others = [pool.submit(repeat, work) for work in works]
         try:
-            # Not on pytest's deep stack, which torch formats with each seed.
             pool.submit(come_and_go).result()
         finally:
             done.set()

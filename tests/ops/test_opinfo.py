@@ -23,10 +23,13 @@ DEVICE_AND_DTYPE = [*(("cpu", dtype) for dtype in DTYPES), pytest.param("cuda", 
 def info(name):
     pytest.importorskip("expecttest", reason="PyTorch's OpInfo database imports expecttest")
     frozen = torch.backends.flags_frozen()
+    from torch.testing._internal import common_utils
     from torch.testing._internal.common_methods_invocations import op_db
 
     # The import forbids setting backend flags from then on.
     torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = not frozen
+    # For each sample it searches the stack for a unittest case, which takes longer than the test.
+    common_utils.extract_test_fn = lambda: None
     return next(op for op in op_db if op.full_name == name)
 
 
