@@ -2,13 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
+# Modules are compiled as they are first imported: compiling all of them takes half of the install's time.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint gpu clean
 
 demo: $(READY)
 	$(BIN)/python examples/gnn_demo.py
 
 test: $(READY)
-	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 lint: $(READY)
@@ -22,7 +24,7 @@ gpu: $(READY)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -e '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile -e '.[dev]'
 	touch $@
 
 clean:
