@@ -20,7 +20,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 import psutil
-from arguments import prepare_csv
+from arguments import positive, prepare_csv
 from hunt_record import FAULTS, GAPS, OUTCOMES, PLANTED, Record
 
 from samebits.mode import environment
@@ -143,16 +143,6 @@ def report(records):
     if any(record.outcome in FAULTS and record.outcome != record.expected for record in probed):
         return 1
     return 2 if not caught or any(counts[outcome] for outcome in GAPS) else 0
-
-
-def positive(kind):
-    def parse(text):
-        if not 0 < kind(text) < math.inf:
-            raise argparse.ArgumentTypeError(f"{text} is out of range; give a finite number above 0")
-        return kind(text)
-
-    parse.__name__ = kind.__name__
-    return parse
 
 
 def parse():

@@ -1,14 +1,12 @@
 """Every kernel on odd shapes, many times over, while other streams are busy: python benchmarks/stress.py [NAME ...]
 
-With --sanitize each call runs under compute-sanitizer instead. With no GPU it is a dry run in Triton's interpreter.
-Exits with 1 if a call varies or a sanitizer objects, and with 2 if a call fails or the run proves nothing.
+Prints CSV. With no GPU it is a dry run in Triton's interpreter. Exits with 1 if a call varies, and with 2 if a call
+fails or the run proves nothing.
 """
 
 import argparse
 import multiprocessing
 import os
-import shutil
-import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -18,6 +16,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from arguments import positive
 
 if not torch.cuda.device_count():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -29,9 +28,6 @@ from tests.cases import CASES, Draw
 from tests.harness import digest, kernels_on_cpu, overridden
 from tests.shapes import CALLS, NOT_ON_A_CPU, Sizes, kernel_names
 
-TOOLS = ("memcheck", "racecheck", "initcheck")
-# Triton makes a call's first launch, we make the second, and the third is replayed.
-FEWEST_ON_A_GPU = 3
 # Calls between looks at their outputs. A wait after each would leave the GPU to the busy streams for most of the time.
 BURST = 50
 
@@ -131,50 +127,33 @@ def share_out(names, workers, job, whole):
     return min(statuses, default=0)
 
 
-def sanitize(program, tools, arguments):
-    # PyTorch's allocator would hide overruns inside its large blocks, and hand out memory that was written before.
-    environ = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    script = [sys.executable, __file__, "--idle", "--repeats", str(FEWEST_ON_A_GPU), *arguments]
-    statuses = {}
-    for tool in tools:
-        flags = ["--tool", tool, "--error-exitcode", "1", "--target-processes", "all"]
-        statuses[tool] = subprocess.call([program, *flags, *script], env=environ)
-        print(f"{tool} ended with status {statuses[tool]}.", file=sys.stderr)
-    return 1 if 1 in statuses.values() else 2 * any(statuses.values())
+def parser_for(description):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("names", nargs="*", help="only the call of this name, or else those whose names hold it")
+    parser.add_argument("--shapes", type=positive(int), default=2, help="odd shapes for each call that takes any")
+    parser.add_argument("--workers", type=positive(int), default=1, help="processes to share the calls between")
+    return parser
 
 
-def positive(text):
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is too few; give 1 or more")
-    return int(text)
+def choose(parser, options):
+    calls, chosen = all_calls(options.shapes, "cpu"), set()
+    for word in options.names or [""]:
+        found = {word} if word in calls else {name for name in calls if word in name}
+        if not found:
+            parser.error(f"no call's name holds {word!r}; see tests/cases and tests/shapes.py")
+        chosen |= found
+    return [name for name in calls if name in chosen]
 
 
 def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="only the calls whose names hold one of these")
-    parser.add_argument("--repeats", type=positive, help="1,000 on a GPU, and 2 without")
-    parser.add_argument("--shapes", type=positive, default=2, help="odd shapes for each call that takes any")
-    parser.add_argument("--workers", type=positive, default=1, help="processes to share the calls between")
+    parser = parser_for(__doc__)
+    parser.add_argument("--repeats", type=positive(int), help="1,000 on a GPU, and 2 without")
     parser.add_argument("--idle", action="store_true", help="leave the other streams idle")
-    parser.add_argument("--sanitize", nargs="*", choices=TOOLS, help="by default all three")
     options = parser.parse_args(arguments)
     on_gpu = torch.cuda.is_available()
-    device = "cuda" if on_gpu else "cpu"
-    calls = all_calls(options.shapes, device)
-    for word in options.names:
-        if not any(word in name for name in calls):
-            parser.error(f"no call's name holds {word!r}; see tests/cases and tests/shapes.py")
-    if options.sanitize is not None:
-        toolkit = os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
-        program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
-        if program is None:
-            parser.error(f"compute-sanitizer is neither on PATH nor in {toolkit}; it comes with the CUDA toolkit")
-        passed = ["--shapes", str(options.shapes), "--workers", str(options.workers), *options.names]
-        return sanitize(program, options.sanitize or TOOLS, passed)
-    chosen = [name for name in calls if any(word in name for word in options.names or [""])]
     repeats, busy = options.repeats or (1000 if on_gpu else 2), on_gpu and not options.idle
-    job = partial(run, shapes=options.shapes, device=device, repeats=repeats, busy=busy)
-    return share_out(chosen, options.workers, job, not options.names)
+    job = partial(run, shapes=options.shapes, device="cuda" if on_gpu else "cpu", repeats=repeats, busy=busy)
+    return share_out(choose(parser, options), options.workers, job, not options.names)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """benchmarks/stress.py, on a few calls."""
 
 import csv
-import sys
 
 import pytest
 import torch
@@ -20,13 +19,3 @@ def test_a_call_that_varies_or_fails_is_told_from_one_that_repeats(script, capsy
     rows = csv.DictReader(capsys.readouterr().out.splitlines())
     assert {row["call"]: row["outputs"] for row in rows} == {"index_add integers #0": "1", "noisy #0": "3"}
     assert stress.main([*common, "broken"]) == 2
-
-
-def test_each_sanitizer_gets_the_script_with_no_caching_allocator(script, capfd, monkeypatch, tmp_path):
-    (program := tmp_path / "compute-sanitizer").write_text(
-        '#!/bin/sh\necho "$PYTORCH_NO_CUDA_MEMORY_CACHING $2 $7"\n[ "$2" != racecheck ]\n'
-    )
-    program.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert script("stress").main(["median", "--sanitize"]) == 1
-    assert capfd.readouterr().out.splitlines() == [f"1 {tool} {sys.executable}" for tool in script("stress").TOOLS]
