@@ -80,7 +80,7 @@ def launches(names):
                 # Nothing runs, so keys must not be left as whatever memory held.
                 with mock.patch("torch.Tensor.new_empty", lambda self, *size, **kind: self.new_zeros(*size, **kind)):
                     case()
-        digest.add_digest(torch.zeros(1, dtype=torch.int64), digest.key_table(torch.device("cpu")), 16, 1, 0)
+        digest.adder(torch.zeros(1, dtype=torch.int64), digest.key_table(torch.device("cpu")))(16, 1, 0)
         for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
             column_sum(torch.zeros(8, dtype=dtype), torch.zeros(3, 8, dtype=dtype), 3)
         rows = torch.zeros(8, 8, dtype=torch.bfloat16)

@@ -39,7 +39,7 @@ def test_the_kernel_matches_the_reference(device):
     data = [random_bytes(size) for size in SIZES]
     moved = [x.to(device) for x in data]
     for slot, x in enumerate(moved):
-        digest.add_digest(slots, keys, x.data_ptr(), len(x), slot)
+        digest.adder(slots, keys)(x.data_ptr(), len(x), slot)
     assert [value & MASK for value in slots.tolist()] == [digest_at(x.data_ptr(), len(x)) for x in data]
 
 

@@ -87,7 +87,7 @@ def vocab_parallel_cross_entropy(
     objective = checked_objective(logits, target, vocab_size, ignore_index, reduction, label_smoothing, z_loss)
     rows = logits.reshape(-1, len(shard))
     each = _CrossEntropy.apply(rows, target.reshape(-1), objective._replace(start=shard.start), group)
-    return reduced(each, target, ignore_index, reduction)
+    return reduced(each, target, objective.ignored, reduction)
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -105,7 +105,7 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     @uncompiled
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("vocab_parallel_cross_entropy")
+        refuse_second_derivative("vocab_parallel_cross_entropy", grad)
         return differentiate(*ctx.saved_tensors, grad, *ctx.objective), None, None, None
 
 

@@ -86,6 +86,20 @@ def add_pairs(x: tl.tensor, ROWS: tl.constexpr, LANES: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def split_four(tile: tl.tensor) -> tl.tuple:
+    """The columns of a tile that has 4."""
+    even, odd = tl.split(tl.reshape(tile, (tile.shape[0], 2, 2)))
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    return first, second, third, fourth
+
+
+@triton.jit
+def join_four(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tensor:
+    return tl.reshape(tl.join(tl.join(first, third), tl.join(second, fourth)), (first.shape[0], 4))
+
+
+@triton.jit
 def finish(
     pointer: tl.tensor, total: tl.tensor, count: tl.tensor, mask: tl.tensor, REDUCE: tl.constexpr, OLD: tl.constexpr
 ) -> None:

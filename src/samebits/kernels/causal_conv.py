@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from samebits.kernels.arithmetic import add_pairs, store_quickly, store_rounded, widen
+from samebits.kernels.arithmetic import add_pairs, join_four, split_four, store_quickly, store_rounded, widen
 from samebits.kernels.launch import Kernel, blocks, vector_for
 from samebits.reference.causal_conv import empty
 from samebits.reference.order import accumulator
@@ -39,20 +39,6 @@ MARK_RUNS, MARK_BOUNDS = 32, 32
 
 
 @triton.jit
-def _split(tile: tl.tensor) -> tl.tuple:
-    """The columns of a tile that has 4."""
-    even, odd = tl.split(tl.reshape(tile, (tile.shape[0], 2, 2)))
-    first, third = tl.split(even)
-    second, fourth = tl.split(odd)
-    return first, second, third, fourth
-
-
-@triton.jit
-def _join(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tensor:
-    return tl.reshape(tl.join(tl.join(first, third), tl.join(second, fourth)), (first.shape[0], 4))
-
-
-@triton.jit
 def _span(line: tl.tensor, t: tl.tensor, time: tl.tensor, live: tl.tensor, STEPS: tl.constexpr) -> tl.tuple:
     at = t[:, None] + tl.arange(0, STEPS)[None, :]
     return line[:, None] + at, (live & (t >= 0))[:, None] & (at < time)
@@ -70,14 +56,14 @@ def _load_run(
     elif line.dtype.element_ty.primitive_bitwidth == 16:
         pointer, mask = _span(line, t, time, live, 8)
         even, odd = tl.split(tl.reshape(widen(tl.load(pointer, mask, other=0)), (line.shape[0], 4, 2)))
-        evens, odds = _split(even), _split(odd)
+        evens, odds = split_four(even), split_four(odd)
         for s in tl.static_range(4):
             steps += (evens[s], odds[s])
     else:
         # 16 bytes at a time: a wider tile would be shared between threads, and go through shared memory.
         for half in tl.static_range(2):
             pointer, mask = _span(line, t + 4 * half, time, live, 4)
-            steps += _split(widen(tl.load(pointer, mask, other=0)))
+            steps += split_four(widen(tl.load(pointer, mask, other=0)))
     return steps
 
 
@@ -90,12 +76,12 @@ def _store_run(
             store_quickly(line + (t + s) * stride, y[s], live & (t < time - s))
     elif line.dtype.element_ty.primitive_bitwidth == 16:
         pointer, mask = _span(line, t, time, live, 8)
-        tile = tl.join(_join(y[0], y[2], y[4], y[6]), _join(y[1], y[3], y[5], y[7]))
+        tile = tl.join(join_four(y[0], y[2], y[4], y[6]), join_four(y[1], y[3], y[5], y[7]))
         store_quickly(pointer, tl.reshape(tile, (line.shape[0], 8)), mask)
     else:
         for s in tl.static_range(0, 8, 4):
             pointer, mask = _span(line, t + s, time, live, 4)
-            store_quickly(pointer, _join(y[s], y[s + 1], y[s + 2], y[s + 3]), mask)
+            store_quickly(pointer, join_four(y[s], y[s + 1], y[s + 2], y[s + 3]), mask)
 
 
 @triton.jit

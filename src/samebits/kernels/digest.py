@@ -125,12 +125,10 @@ def _hash_chunks(
     tl.atomic_add(slots + slot, hashed.to(tl.int64), sem="relaxed")
 
 
-def add_digest(slots: Tensor, keys: Tensor, address: int, size: int, slot: int) -> None:
-    """Add the digest of `size` > 0 bytes at an aligned address to `slots[slot]`. One compilation serves all dtypes."""
-    _hash_chunks(blocks(size, CHUNK), 1, slots, keys, address, size, slot, CHUNK, BLOCK)
-
-
 def adder(slots: Tensor, keys: Tensor) -> Callable[[int, int, int], None]:
-    """`add_digest` for many calls on the current stream: recording makes several for each op."""
+    """What adds the digest of `size` > 0 bytes at an aligned address to `slots[slot]`, on the current stream.
+
+    It takes `(address, size, slot)`, so one compilation serves all dtypes.
+    """
     launch = _hash_chunks.bound(1, slots, keys, 0, 0, 0, CHUNK, BLOCK)
-    return lambda address, size, slot: launch(-(-size // CHUNK), address, size, slot)
+    return lambda address, size, slot: launch(blocks(size, CHUNK), address, size, slot)

@@ -71,7 +71,7 @@ class Kernel:
         tensors, constants = args[: self.tensors], args[self.variables :]
         addresses, key = self._addresses_and_key(warps, args)
         device = key[0]
-        stream = current_stream(device)
+        stream = current_stream(device) if device >= 0 else 0
 
         def launch(programs: int, *sizes: int) -> None:
             compiled = self._compiled.get(key)

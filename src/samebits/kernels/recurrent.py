@@ -19,6 +19,7 @@ class Tuning(NamedTuple):
     stages: int = 1
 
 
+# These fix the order of additions, so a change after a release must raise NUMERICS_VERSION.
 # Tokens in a chunk, and the most columns in a tile. float32 has no tensor cores, so its products must be smaller.
 HALF_CHUNK, FLOAT_CHUNK = 64, 32
 INVERSES = Tuning(2)

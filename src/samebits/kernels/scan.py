@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from samebits.kernels.arithmetic import store_rounded, widen
+from samebits.kernels.arithmetic import join_four, split_four, store_rounded, widen
 from samebits.kernels.launch import Kernel, blocks
 from samebits.reference.scan import Scan, total_type
 
@@ -45,11 +45,7 @@ def _load_run(pointer: tl.tensor, first: tl.tensor, count: tl.tensor, WHOLE: tl.
     run = ()
     for k in tl.static_range(0, RUN, 4 if WHOLE else 1):
         if WHOLE:
-            four = widen(tl.load(pointer + first[:, None] + (k + tl.arange(0, 4)[None, :])))
-            even, odd = tl.split(tl.reshape(four, (THREADS, 2, 2)))
-            a, c = tl.split(even)
-            b, d = tl.split(odd)
-            run += (a, b, c, d)
+            run += split_four(widen(tl.load(pointer + first[:, None] + (k + tl.arange(0, 4)[None, :]))))
         else:
             run += (widen(tl.load(pointer + first + k, first + k < count, other=0)),)
     return run
@@ -59,7 +55,7 @@ def _load_run(pointer: tl.tensor, first: tl.tensor, count: tl.tensor, WHOLE: tl.
 def _store_run(pointer: tl.tensor, first: tl.tensor, count: tl.tensor, run: tl.tuple, WHOLE: tl.constexpr) -> None:
     for k in tl.static_range(0, RUN, 4 if WHOLE else 1):
         if WHOLE:
-            four = tl.reshape(tl.join(tl.join(run[k], run[k + 2]), tl.join(run[k + 1], run[k + 3])), (THREADS, 4))
+            four = join_four(run[k], run[k + 1], run[k + 2], run[k + 3])
             store_rounded(pointer + first[:, None] + (k + tl.arange(0, 4)[None, :]), four, None)
         else:
             store_rounded(pointer + first + k, run[k], first + k < count)

@@ -1,6 +1,8 @@
-"""Checks that the ops by name make of their tensors."""
+"""Checks that the ops by name make of their arguments."""
 
+import operator
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +23,22 @@ def expect(
         raise ValueError(f"{name} must have the shape [{shape}], not {list(tensor.shape)}")
     if beside is not None and tensor.device != beside.device:
         raise ValueError(f"{name} is on {tensor.device}; move it to {beside.device}, where the other arguments are")
+
+
+def whole_number(name: str, value: Any) -> int:
+    """A NumPy integer or a 0-dim tensor would reach a kernel as it is."""
+    if isinstance(value, int | torch.SymInt):
+        return value  # type: ignore[return-value]
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}. Give an int.") from None
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (False, True):
+        raise TypeError(f"{name} is {value!r}. Give True or False.")
+    return bool(value)
 
 
 def autocast(tensor: Tensor) -> Tensor:

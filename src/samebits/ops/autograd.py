@@ -9,7 +9,7 @@ from torch.types import Number
 from samebits.ops.lowering import Scatter
 from samebits.ops.paths import Rule, scatter_into
 from samebits.reference.order import Old, Reduce, Segments
-from samebits.runtime import switch
+from samebits.runtime import eager, switch
 from samebits.runtime.replay import Served, replayed
 
 # The offsets and order of a plan.
@@ -28,7 +28,7 @@ _into_copy_on_gpu = replayed(_into_copy)
 
 
 @torch.library.custom_op("samebits::scatter", mutates_args=())
-def _scatter(
+def _scatter_op(
     base: Tensor, index: Tensor, src: Tensor, offsets: Tensor | None, order: Tensor | None,
     name: str, reduce: str, old: str, wrap: bool, alpha: Number,
 ) -> Tensor:  # fmt: skip
@@ -40,7 +40,7 @@ def _scatter(
     return result
 
 
-@_scatter.register_fake
+@_scatter_op.register_fake
 def _(base: Tensor, *_: Any) -> Tensor:
     return base.new_empty(base.shape)
 
@@ -155,4 +155,5 @@ def _other_factors(terms: _Terms, base: Tensor, src: Tensor) -> tuple[Tensor, Te
     return without(base, base_is_zero, *totals), without(src, src_is_zero, *map(terms.spread, totals))
 
 
-_scatter.register_autograd(_backward, setup_context=_remember)
+_scatter_op.register_autograd(_backward, setup_context=_remember)
+_scatter = eager.reverse_only(_scatter_op)

@@ -1,4 +1,4 @@
-"""Chooses between the kernels and their references, which give the same bits."""
+"""Chooses between the kernels and their references."""
 
 import warnings
 from functools import cache

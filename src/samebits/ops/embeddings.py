@@ -11,7 +11,7 @@ from samebits.ops.grouping import group, keys_of
 from samebits.ops.indexing import index_select
 from samebits.ops.lowering import FLOATS, INDEX_TYPES
 from samebits.reference.order import Reduce, accumulator
-from samebits.runtime import switch
+from samebits.runtime import eager, switch
 
 _BAG_SUM, _BAG_MEAN, _BAG_MAX = range(3)
 
@@ -77,12 +77,12 @@ def embedding_bag_backward(
 
 
 @torch.library.custom_op("samebits::embedding_backward", mutates_args=())
-def _gradient(grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool) -> Tensor:
+def _gradient_op(grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool) -> Tensor:
     switch.count("embedding_backward", "segment")
     return _table_gradient(grad, indices, rows, padding, by_frequency)
 
 
-@_gradient.register_fake
+@_gradient_op.register_fake
 def _(grad: Tensor, indices: Tensor, rows: int, *_: Any) -> Tensor:
     return grad.new_empty(rows, grad.size(1))
 
@@ -100,7 +100,8 @@ def _second_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return index_select(grad, 0, indices).masked_fill((indices == ctx.padding).unsqueeze(1), 0), None, None, None, None
 
 
-_gradient.register_autograd(_second_backward, setup_context=_remember)
+_gradient_op.register_autograd(_second_backward, setup_context=_remember)
+_gradient = eager.reverse_only(_gradient_op)
 
 
 class _Embedding(torch.autograd.Function):
@@ -132,7 +133,7 @@ def embedding(
 
 
 @torch.library.custom_op("samebits::embedding_shard_backward", mutates_args=())
-def _shard_gradient(grad: Tensor, places: Tensor, rows: int) -> Tensor:
+def _shard_gradient_op(grad: Tensor, places: Tensor, rows: int) -> Tensor:
     """The place `rows` sorts last and joins no segment, so the gradient of another shard's token is never read."""
     switch.count("embedding_backward", "shard")
     out = grad.new_empty(1, rows, grad.size(1))
@@ -142,7 +143,7 @@ def _shard_gradient(grad: Tensor, places: Tensor, rows: int) -> Tensor:
     return out[0]
 
 
-@_shard_gradient.register_fake
+@_shard_gradient_op.register_fake
 def _(grad: Tensor, places: Tensor, rows: int) -> Tensor:
     return grad.new_empty(rows, grad.size(1))
 
@@ -155,7 +156,8 @@ def _second_shard_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
     return embedding_shard(ctx.saved_tensors[0], grad, 0), None, None
 
 
-_shard_gradient.register_autograd(_second_shard_backward, setup_context=_remember_places)
+_shard_gradient_op.register_autograd(_second_shard_backward, setup_context=_remember_places)
+_shard_gradient = eager.reverse_only(_shard_gradient_op)
 
 
 class _Shard(torch.autograd.Function):

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from samebits.errors import UnsupportedError
 from samebits.ops import backend
+from samebits.ops.arguments import whole_number
 from samebits.ops.lowering import FLOATS, INDEX_TYPES
 from samebits.reference.cross_entropy import Objective, gradient
 from samebits.reference.order import accumulator
-from samebits.runtime import eager, switch
+from samebits.runtime import eager, switch, transforms
 
 
 def checked_objective(
@@ -35,7 +36,7 @@ def checked_objective(
         raise ValueError(f"label_smoothing is {label_smoothing}. Give a number from 0 to 1.")
     if not 0 <= z_loss < math.inf:
         raise ValueError(f"z_loss is {z_loss}. Give a finite number of 0 or more, such as 1e-4.")
-    return Objective(ignore_index, float(label_smoothing), float(z_loss), size)
+    return Objective(whole_number("ignore_index", ignore_index), float(label_smoothing), float(z_loss), size)
 
 
 def as_rows(logits: Tensor) -> Tensor:
@@ -62,8 +63,9 @@ def row_weights(target: Tensor, ignored: int, reduction: str, dtype: torch.dtype
     return target.new_ones((), dtype=dtype).expand(target.shape)
 
 
-def refuse_second_derivative(name: str) -> None:
+def refuse_second_derivative(name: str, grad: Tensor) -> None:
     """For a backward pass. `once_differentiable` would let a loss's gradient pass as a constant."""
+    transforms.refuse_tangents(name, grad)
     if torch.is_grad_enabled():
         raise UnsupportedError(f"{name} has no second derivative. With create_graph, use plain fused_cross_entropy.")
 
@@ -140,7 +142,7 @@ class _Overwriting(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("fused_cross_entropy with overwrite_logits")
+        refuse_second_derivative("fused_cross_entropy with overwrite_logits", grad)
         logits, target, statistics, weights = ctx.saved_tensors
         out, kernels = logits.detach(), backend.family("cross_entropy", logits)
         if ctx.early:
@@ -173,4 +175,4 @@ def fused_cross_entropy(
     if overwrite_logits and not torch.compiler.is_compiling() and rows.requires_grad and torch.is_grad_enabled():
         loss: Tensor = _Overwriting.apply(rows.contiguous(), flat.contiguous(), objective, reduction)
         return loss.view(target.shape) if reduction == "none" else loss
-    return reduced(measure(rows, flat, *objective)[0], target, ignore_index, reduction)
+    return reduced(measure(rows, flat, *objective)[0], target, objective.ignored, reduction)

@@ -14,13 +14,14 @@ from torch import Tensor
 
 from samebits import reference
 from samebits.ops import backend
+from samebits.ops.arguments import REALS
 from samebits.ops.paths import Rule, scatter_into
 from samebits.reference.order import Reduce
 from samebits.reference.terms import in_range
 from samebits.runtime.dispatch import shares_storage
 
 INDEX_TYPES = (torch.int64, torch.int32)
-FLOATS = {torch.float32, torch.bfloat16, torch.float16, torch.float64}
+FLOATS = set(REALS)
 INTEGERS = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
 _DTYPES = {

@@ -109,7 +109,7 @@ class _Projected(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("linear_cross_entropy")
+        refuse_second_derivative("linear_cross_entropy", grad)
         x, weight, bias, target, weights = ctx.saved_tensors
         grads = ctx.grads
         if grads is None:

@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from samebits.ops import backend
+from samebits.ops.arguments import REALS, autocast, flag
 from samebits.reference import recurrent as reference
 from samebits.reference.order import accumulator
 from samebits.reference.recurrent import Operands, Options, state_shape
 from samebits.runtime import eager, switch
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # Head sizes are padded to a multiple of this, so that every row starts on 16 bytes.
 _ALIGNMENT = 8
 
@@ -40,7 +40,8 @@ def gated_delta_rule(
     counted from each sequence's own start and taken in order, so it has the same bits packed as alone.
     """
     x = _checked(Operands(q, k, v, g, beta, None, None, None, initial_state), cu_seqlens, ("q", "k", "v", "g"))
-    return _run(x, cu_seqlens, Options(float(k.size(3) ** -0.5 if scale is None else scale), normalize_qk))
+    scale = float(k.size(3) ** -0.5 if scale is None else scale)
+    return _run(x, cu_seqlens, Options(scale, flag("normalize_qk", normalize_qk)))
 
 
 def mamba2_scan(
@@ -66,7 +67,8 @@ def mamba2_scan(
     if len(dt_limit) != 2 or not dt_limit[0] <= dt_limit[1]:
         raise ValueError(f"dt_limit must be (lowest, highest), got {dt_limit}")
     operands = _checked(Operands(C, B, x, dt, None, A, D, dt_bias, initial_state), cu_seqlens, ("C", "B", "x", "dt"))
-    return _run(operands, cu_seqlens, Options(1.0, False, dt_softplus, float(dt_limit[0]), float(dt_limit[1])))
+    options = Options(1.0, False, flag("dt_softplus", dt_softplus), float(dt_limit[0]), float(dt_limit[1]))
+    return _run(operands, cu_seqlens, options)
 
 
 def _checked(x: Operands, cu_seqlens: Tensor | None, first_names: tuple[str, str, str, str]) -> Operands:
@@ -78,13 +80,11 @@ def _checked(x: Operands, cu_seqlens: Tensor | None, first_names: tuple[str, str
             raise TypeError(f"{name} must be a tensor, got {type(given).__name__}")
     device = x.v.device
     for name, part in zip(names, x, strict=True):
-        if part is not None and part.dtype not in _DTYPES:
+        if part is not None and part.dtype not in REALS:
             raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {part.dtype}")
         if part is not None and part.device != device:
             raise ValueError(f"{name} is on {part.device} and {names[2]} on {device}; move them to one device")
-    if device.type != "meta" and torch.is_autocast_enabled(device.type) and x.v.dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(device.type)
-        x = Operands(x.q.to(dtype), x.k.to(dtype), x.v.to(dtype), *x[3:])
+    x = Operands(autocast(x.q), autocast(x.k), autocast(x.v), *x[3:])
     if not x.q.dtype == x.k.dtype == x.v.dtype:
         raise TypeError(f"{', '.join(names[:3])} must have one dtype, got {x.q.dtype}, {x.k.dtype}, {x.v.dtype}")
     for name, part in ((names[1], x.k), (names[2], x.v)):

@@ -1,4 +1,4 @@
-"""Plain torch code that defines the bits of each kernel, and is the CPU path."""
+"""Plain torch code for each kernel, and the CPU path. It defines the bits of those that are alike across devices."""
 
 from samebits.reference.columns import column_sum
 from samebits.reference.fixed_point import fixed_point_sum

@@ -41,6 +41,7 @@ def carry_bits(terms: int) -> int:
 
 def exact_sum(rows: Tensor, divisor: int) -> Tensor:
     """`rows.sum(0) / divisor` as real numbers, rounded to nearest even. Every NaN in the result is the same one."""
+    assert max(len(rows), divisor) <= MOST_TERMS
     form = FORMATS[rows.dtype]
     bits = rows.view(form.integer).long()
     field = (bits >> form.fraction) & form.top

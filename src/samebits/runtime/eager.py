@@ -19,6 +19,17 @@ _PLAIN = ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "Autocast
 _OTHER_KEYS = ~reduce(or_, (_C.DispatchKeySet(_C._parse_dispatch_key(name)).raw_repr() for name in _PLAIN))
 
 
+def reverse_only(op: Any) -> Callable[..., Any]:
+    """What to call in place of a custom op that takes no shortcut, with positional arguments."""
+    name = op._name
+
+    def call(*args: Any) -> Any:
+        transforms.refuse_tangents(name, *args)
+        return op(*args)
+
+    return call
+
+
 def shortcut(
     op: Any, backward: Callable[..., Any] | None = None, remember: Callable[..., None] | None = None
 ) -> Callable[..., Any]:
@@ -27,7 +38,7 @@ def shortcut(
     `backward` and `remember` become its autograd formula, on both ways. Tensors in a list are not looked at, so they
     must be of the same kind as the others and need no gradient.
     """
-    compute = op._init_fn
+    compute, long_way = op._init_fn, reverse_only(op)
     if backward is not None:
         op.register_autograd(backward, setup_context=remember)
 
@@ -50,7 +61,7 @@ def shortcut(
 
     def call(*args: Any) -> Any:
         if torch.compiler.is_compiling() or _is_watched(args):
-            return op(*args)
+            return long_way(*args)
         if not (torch.is_grad_enabled() and _C._any_requires_grad(*args)):
             return run(*args)
         return op(*args) if backward is None else apply(*args)

@@ -11,7 +11,7 @@ from samebits.runtime import dispatch
 
 @functools.lru_cache(64)
 def _streams(device: torch.device, current: int, count: int) -> list[torch.cuda.Stream]:
-    """Each caller's stream has its own others, since a graph capture would take in all that share one."""
+    """Drawn for each caller's stream, from PyTorch's pool. One that other work shares costs overlap, and no bits."""
     return [torch.cuda.current_stream(device), *(torch.cuda.Stream(device) for _ in range(count - 1))]
 
 

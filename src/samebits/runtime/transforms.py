@@ -1,7 +1,10 @@
 """What autograd and the tracers are doing around the current call."""
 
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
+
+from samebits.errors import UnsupportedError
 
 
 def transformed() -> bool:
@@ -16,3 +19,18 @@ def transformed() -> bool:
         or torch.compiler.is_exporting()
         or torch._C._is_tracing()
     )
+
+
+def refuse_tangents(name: str, *args: object) -> None:
+    """A custom op or a kernel would drop them, and the derivative would come out as zero."""
+    if forward_ad._current_level >= 0 and any(isinstance(x, Tensor) and _may_be_dual(x) for x in args):
+        raise UnsupportedError(
+            f"{name} has no forward-mode derivative. Use reverse mode, or PyTorch's own ops under the mode."
+        )
+
+
+def _may_be_dual(x: Tensor) -> bool:
+    if not (x.is_floating_point() or x.is_complex()):
+        return False
+    # Another transform's wrapper hides the tangent.
+    return torch._C._are_functorch_transforms_active() or forward_ad.unpack_dual(x).tangent is not None
