@@ -13,4 +13,7 @@ export PYTHONPATH=src${PYTHONPATH:+:$PYTHONPATH}
 "$python" benchmarks/hunt.py --csv benchmarks/results/hunt.csv
 "$python" benchmarks/models.py --csv benchmarks/results/models.csv
 "$python" benchmarks/cross_entropy.py > benchmarks/results/cross_entropy.csv
+"$python" benchmarks/recurrent.py > benchmarks/results/recurrent.csv
+"$python" benchmarks/stress.py --workers 2 > benchmarks/results/stress.csv
+"$python" benchmarks/sanitize.py --workers 6 > benchmarks/results/sanitize.csv
 "$python" -m samebits bench --csv "${CSV:-benchmarks/results/ops.csv}" "$@"

@@ -12,7 +12,6 @@ import argparse
 import csv
 import subprocess
 import sys
-import time
 from importlib.util import find_spec
 
 import torch
@@ -23,7 +22,7 @@ from samebits.bench.workload import Inputs
 
 OURS = {"gated_delta_rule": recurrent.delta, "mamba2_scan": recurrent.mamba}
 INPUTS = {"gated_delta_rule": recurrent.delta_inputs, "mamba2_scan": recurrent.mamba_inputs}
-COLUMNS = ["op", "batch x time", "library", "pass", "ms", "peak MiB", "first call s", "difference", "note"]
+COLUMNS = ["op", "batch x time", "library", "pass", "ms", "peak MiB", "difference", "note"]
 
 
 def fla_delta(q, k, v, g, beta):
@@ -59,15 +58,13 @@ def limit_autotuning(most):
 def measure(call):
     from triton.testing import do_bench
 
-    began = time.perf_counter()
     call()
     torch.cuda.synchronize()
-    first = time.perf_counter() - began
     torch.cuda.reset_peak_memory_stats()
     held = torch.cuda.memory_allocated()
     call()
     peak = (torch.cuda.max_memory_allocated() - held) / 2**20
-    return [f"{do_bench(call, return_mode='median'):.3f}", f"{peak:.0f}", f"{first:.1f}"]
+    return [f"{do_bench(call, return_mode='median'):.3f}", f"{peak:.0f}"]
 
 
 def rows(op, library, batch):
@@ -83,7 +80,7 @@ def rows(op, library, batch):
     try:
         yield [*start, "both", *measure(lambda: torch.autograd.grad(fn(*inputs), inputs, upstream)), "", ""]
     except RuntimeError as error:  # It refuses its backward on Hopper with some releases of Triton.
-        yield [*start, "both", "", "", "", "", str(error).splitlines()[0]]
+        yield [*start, "both", "", "", "", str(error).splitlines()[0]]
 
 
 def main():
@@ -115,7 +112,7 @@ def main():
             except subprocess.TimeoutExpired:
                 note = f"stopped after {args.seconds:g} s"
             if note:
-                write.writerow([op, "", library, *[""] * 5, note])
+                write.writerow([op, "", library, *[""] * 4, note])
 
 
 if __name__ == "__main__":
