@@ -69,6 +69,9 @@ def one_run(variant: str, device: str | None, steps: int) -> dict:
 
     import samebits
 
+    # PyTorch Geometric 2.8 needs this name, which torch 2.16 dropped.
+    vars(torch.jit).setdefault("script", lambda code: code)
+
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit("--device cuda was given but PyTorch sees no GPU; leave the option out")
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")

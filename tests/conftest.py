@@ -29,6 +29,9 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, PATHS))
 # As in those processes.
 gc.set_threshold(200_000)
 
+# PyTorch Geometric 2.8 needs this name, which torch 2.16 dropped.
+vars(torch.jit).setdefault("script", lambda code: code)
+
 # With each seed, torch formats the whole stack once for every kind of GPU, and pytest's is deep.
 for backend in (torch.cuda, torch.xpu, torch.mtia):
     backend.traceback = SimpleNamespace(**vars(traceback) | {"format_stack": lambda: traceback.format_stack(limit=2)})

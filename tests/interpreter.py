@@ -1,4 +1,4 @@
-"""Takes needless work out of Triton's interpreter. What a kernel computes stays the same."""
+"""Takes needless work, and a fault, out of Triton's interpreter. What a kernel computes stays the same."""
 
 from dataclasses import replace
 from functools import cache
@@ -11,6 +11,7 @@ from triton.runtime import interpreter
 @cache
 def hurry():
     _patch_once_a_launch()
+    _keep_comparisons_boolean()
     _xor_whole_arrays()
     _describe_each_type_once()
     # It checks each integer sum for overflow, and drops the answer unless it is debugging.
@@ -29,6 +30,19 @@ def _patch_once_a_launch():
 
     interpreter._patch_lang = patch_once
     interpreter.GridExecutor.__call__ = lambda *args, **options: patched.clear() or launch(*args, **options)
+
+
+def _keep_comparisons_boolean():
+    """It gives a comparison its operands' type. Broadcast, that is a mask of integers, which Triton 3.9 refuses."""
+    binary = interpreter.InterpreterBuilder.binary_op
+
+    def typed(self, lhs, rhs, op):
+        result = binary(self, lhs, rhs, op)
+        if result.data.dtype == np.bool_:
+            result.dtype = tl.int1
+        return result
+
+    interpreter.InterpreterBuilder.binary_op = typed
 
 
 def _xor_whole_arrays():

@@ -125,8 +125,7 @@ def _(draw, accumulate):
 @case("one value at many places", "index_put/fill")
 def _(draw):
     x = draw.values(4, 9, 3)
-    x[:, draw.index(5, 2, size=12) - 6] = -2.5
-    return x
+    return aten.index_put_(x, [None, draw.index(5, 2, size=12) - 6], torch.tensor(-2.5, dtype=x.dtype))
 
 
 @case("select rows", "index_select/rows", sample=True, expanded=False)

@@ -2,6 +2,8 @@
 
 import itertools
 import os
+from contextlib import nullcontext
+from functools import partial
 from importlib.util import find_spec
 from unittest import mock
 
@@ -74,6 +76,35 @@ def test_matches_pytorch(options):
         grid = (grid * 6).round() / 4 if on_lattice else grid * 2
         expected = backward(grad, x, grid, *options)
         torch.testing.assert_close(ours(grad, x, grid, *options), expected, rtol=1e-12, atol=1e-12)
+
+
+def tricubic(x, grid, padding, align):
+    """Bicubic in each slice, then along the depth. PyTorch's own came with 2.16."""
+    (images, channels, depth), places = x.shape[:3], grid.flatten(1, -2)
+    sample = partial(F.grid_sample, mode="bicubic", padding_mode=PADDINGS[padding], align_corners=align)
+    slices = sample(x.flatten(1, 2), places[:, None, :, :2]).view(images, channels, depth, -1)
+    columns = slices.movedim(3, 1).reshape(-1, channels, depth, 1)
+    found = sample(columns, F.pad(places[..., 2:], (1, 0)).view(-1, 1, 1, 2))
+    return found.view(images, -1, channels).mT.reshape(images, channels, *grid.shape[1:-1])
+
+
+@pytest.mark.parametrize("align", [False, True])
+@pytest.mark.parametrize("padding", range(3))
+def test_cubic_in_three_dimensions(padding, align):
+    grad, x, grid = draw((4, 3, 5), (2, 3, 4))
+    inputs = x.clone().requires_grad_(), grid.clone().requires_grad_()
+    expected = torch.autograd.grad(tricubic(*inputs, padding, align), inputs, grad)
+    torch.testing.assert_close(ours(grad, x, grid, 2, padding, align), expected, rtol=1e-12, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=interpreted), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_cubic_kernels_in_three_dimensions_give_the_references_bits(device):
+    args = draw((4, 3, 5), (1, 2, 3) if device == "cpu" else (9, 7, 11), dtype=torch.float32)
+    expected = ours(*args, 2, 1, False)
+    with kernels_on_cpu() if device == "cpu" else nullcontext():
+        assert_all_same([x.cpu() for x in ours(*(x.to(device) for x in args), 2, 1, False)], expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -168,7 +199,7 @@ def test_bad_calls_are_left_to_pytorch():
     for bad in (
         {"axes": 3}, {"grad": grad[..., 1:]}, {"grad": grad[:, 1:]}, {"grid": grid[:1]}, {"grid": grid[..., :1]},
         {"grid": grid[0]}, {"grid": grid.float()}, {"grid": grid.to("meta")}, {"input": x[:, :, :0]}, {"mode": 3},
-        {"padding": -1}, {**volumes, "axes": 3, "mode": 2},
+        {"padding": -1}, {**volumes, "axes": 3, "mode": 3},
     ):  # fmt: skip
         assert grid_sample.backward(*{**good, **bad}.values(), False, (True, True)) is None, bad
 

@@ -5,6 +5,13 @@ Importing torch makes half a million objects that stay to the end.
 
 import atexit
 import gc
+import sys
 
 gc.set_threshold(200_000)
-atexit.register(gc.freeze)
+
+
+@atexit.register
+def skip_the_last_collection():
+    # From 3.9, Triton reports what is left as leaks.
+    if tuple(map(int, getattr(sys.modules.get("triton"), "__version__", "0").split(".")[:2])) < (3, 9):
+        gc.freeze()

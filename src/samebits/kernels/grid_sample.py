@@ -101,10 +101,14 @@ def _locate_grid(
         corner += (axes[axis][0][0],)
     if MODE == "cubic":
         across, down = axes[0], axes[1]
-        for tap in tl.static_range(16):
-            corner = (across[0][tap % 4], down[0][tap // 4])
+        for tap in tl.static_range(16 if AXES == 2 else 64):
+            corner = (across[0][tap % 4], down[0][tap // 4 % 4])
+            scale = across[1][tap % 4] * down[1][tap // 4 % 4]
+            if AXES == 3:
+                corner += (axes[2][0][tap // 16],)
+                scale *= axes[2][1][tap // 16]
             store_cell(cells + tap * count + e, live, n, corner, within(corner, 0, size), size, slots)
-            tl.store(scales + tap * count + e, across[1][tap % 4] * down[1][tap // 4], live)
+            tl.store(scales + tap * count + e, scale, live)
     else:
         store_cell(cells + e, live, n, corner, within(corner, -1 if MODE == "linear" else 0, size), size, slots)
         if MODE == "linear":
@@ -115,7 +119,7 @@ def _locate_grid(
 def locate(grid: Tensor, size: Sequence[int], how: Sampling) -> Points:
     images, points, axes = grid.shape
     count, slots, cubic = images * points, slot_count(images, size), how.mode == "cubic"
-    found = new_points(grid, count * (16 if cubic else 1), slots, axes if how.mode == "linear" else 0, cubic)
+    found = new_points(grid, count * (4**axes if cubic else 1), slots, axes if how.mode == "linear" else 0, cubic)
     _locate_grid(
         blocks(count, BLOCK), WARPS, *found, grid, count, points, slots, *(1, *size)[-3:], *grid.stride(),
         axes, *how, BLOCK,

@@ -28,7 +28,7 @@ def _input_gradient(grad: Tensor, grid: Tensor, shape: torch.Size, how: Sampling
     result, pixels = grad.new_empty(shape), prod(size)
     out = result.view(images, channels, pixels)
     # Every slab passes over the whole image, so a larger image gets larger slabs.
-    most = max(_MOST_POINTS, pixels // 4) // (16 if how.mode == "cubic" else 1)
+    most = max(_MOST_POINTS, pixels // 4) // (4 ** len(size) if how.mode == "cubic" else 1)
     step = max(min(most // points, _MOST_SLOTS // slot_count(1, size)), 1)
     slabs = [(out, grad, grid)] if step >= images else zip(*(x.split(step) for x in (out, grad, grid)), strict=True)
     for target, upstream, places in slabs:
@@ -54,7 +54,7 @@ def _usable(grad: Tensor, input: Tensor, grid: Tensor, mode: int, padding: int) 
         and grad.dtype == input.dtype == grid.dtype
         and grad.dtype in FLOATS
         and grad.device == input.device == grid.device
-        and 0 <= mode < (3 if axes == 2 else 2)
+        and 0 <= mode < 3
         and 0 <= padding < 3
     )
 

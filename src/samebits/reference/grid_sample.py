@@ -1,6 +1,7 @@
 """Where grid_sample reads, and the gradient of its grid. Edge cases follow PyTorch's CUDA backward."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -90,13 +91,13 @@ def _within(corner: Sequence[Tensor], lowest: int, size: Sequence[int]) -> Tenso
 
 
 def locate(grid: Tensor, size: Sequence[int], how: Sampling) -> Points:
-    """The points of an [images, points, axes] grid. A bicubic point counts as 16, listed tap by tap."""
+    """The points of an [images, points, axes] grid. A cubic point counts as 16, or 64 in 3-D, listed tap by tap."""
     axes, images = _axes(grid, size, how), grid.size(0)
     image = torch.arange(images, device=grid.device).unsqueeze(1)
     if how.mode == "cubic":
-        x, y = axes
-        corner = [torch.stack(x.taps * 4), torch.stack(y.taps).repeat_interleave(4, 0)]
-        scales = torch.stack([across * down for down in y.weights for across in x.weights])
+        taps = torch.arange(4 ** len(axes), device=grid.device)
+        corner = [torch.stack(axis.taps)[taps // 4**at % 4] for at, axis in enumerate(axes)]
+        scales = reduce(torch.mul, (torch.stack(axis.weights)[taps // 4**at % 4] for at, axis in enumerate(axes)))
         return Points(number(image, corner, _within(corner, 0, size), images, size), None, scales.flatten())
     corner, linear = [axis.taps[0] for axis in axes], how.mode == "linear"
     cells = number(image, corner, _within(corner, -linear, size), images, size)
