@@ -14,7 +14,7 @@ from samebits.kernels.launch import Kernel, blocks
 from samebits.reference.scan import Scan, total_type
 
 # A thread holds 2**OWN neighbours, and a tile has 2**SHARED threads.
-_OWN, _SHARED = 3, 7
+_OWN, _SHARED = 4, 8
 SHARED, THREADS, RUN = tl.constexpr(_SHARED), tl.constexpr(1 << _SHARED), tl.constexpr(1 << _OWN)
 _TILE, _WARPS = 1 << (_OWN + _SHARED), 1 << (_SHARED - 5)
 
