@@ -26,6 +26,7 @@ from samebits.check.busy import busy_streams
 from samebits.kernels.launch import Kernel
 from tests.cases import CASES, Draw
 from tests.harness import digest, kernels_on_cpu, overridden
+from tests.interpreter import keep_comparisons_boolean
 from tests.shapes import CALLS, NOT_ON_A_CPU, Sizes, kernel_names
 
 # Calls between looks at their outputs. A wait after each would leave the GPU to the busy streams for most of the time.
@@ -97,6 +98,7 @@ def run(names, shapes, device, repeats, busy):
                 print("PyTorch's own index_add did not vary here, so one output proves nothing.", file=sys.stderr)
                 statuses.add(2)
         if device == "cpu":
+            keep_comparisons_boolean()
             stack.enter_context(kernels_on_cpu())
         stack.enter_context(overridden())
         stack.enter_context(mock.patch.object(Kernel, "__call__", noting))

@@ -46,6 +46,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU and Triton; `make gpu` runs these")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def mended_interpreter():
+    if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
+        from tests.interpreter import keep_comparisons_boolean
+
+        keep_comparisons_boolean()
+
+
 @pytest.fixture
 def restored_precision():
     from samebits.runtime import tf32

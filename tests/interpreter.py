@@ -11,7 +11,6 @@ from triton.runtime import interpreter
 @cache
 def hurry():
     _patch_once_a_launch()
-    _keep_comparisons_boolean()
     _xor_whole_arrays()
     _describe_each_type_once()
     # It checks each integer sum for overflow, and drops the answer unless it is debugging.
@@ -32,7 +31,8 @@ def _patch_once_a_launch():
     interpreter.GridExecutor.__call__ = lambda *args, **options: patched.clear() or launch(*args, **options)
 
 
-def _keep_comparisons_boolean():
+@cache
+def keep_comparisons_boolean():
     """It gives a comparison its operands' type. Broadcast, that is a mask of integers, which Triton 3.9 refuses."""
     binary = interpreter.InterpreterBuilder.binary_op
 
