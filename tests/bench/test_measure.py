@@ -102,6 +102,15 @@ def test_refusals_and_failures_stay_in_their_variant():
     assert results["flag_nofill"] == Measurement("flag_nofill", "failed", message="ValueError: broke while timed")
 
 
+def test_attention_with_no_backend_left_is_a_refusal_under_the_flag_alone():
+    def call():
+        if variant_in_force() != "default":
+            raise RuntimeError("No available kernel. Aborting execution.")
+        return torch.ones(1)
+
+    assert [each.status for each in run(Case(call)).values()] == ["ok", "raises", "raises", "failed"]
+
+
 @pytest.fixture
 def compiled_under(monkeypatch):
     """The variant in force at each compilation, with Dynamo real and code generation left out."""

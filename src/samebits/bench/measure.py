@@ -36,6 +36,12 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
 
 
+def _is_refusal(error: Exception, variant: str) -> bool:
+    if variant.startswith("flag") and "No available kernel" in str(error):
+        return True  # How attention refuses, once the flag has ruled out the only backend allowed.
+    return isinstance(error, UnsupportedError) or "not have a deterministic implementation" in str(error)
+
+
 class _Contender:
     """One variant's call and what has been seen of it."""
 
@@ -53,7 +59,7 @@ class _Contender:
         try:
             yield
         except Exception as error:
-            refused = isinstance(error, UnsupportedError) or "not have a deterministic implementation" in str(error)
+            refused = _is_refusal(error, self.result.variant)
             self.result = Measurement(self.result.variant, "raises" if refused else "failed", message=summary(error))
             self.planned = 0
             if not refused:
