@@ -91,25 +91,27 @@ def _gather_bins(
             k = (first_box + following).to(tl.int64)
             top, bottom = _bins_of(reach_down + k, boxes, True, own_row, SENSITIVE)
             left, right = _bins_of(reach_across + k, boxes, True, own_column, SENSITIVE)
-            for row in range(top, bottom):
-                share = tl.load(down + (k * rows + row) * height + y, inside, other=0)
-                for column in range(left, right, UNROLL):
-                    # Stage by stage, so that UNROLL bins' loads are in flight before the first is needed.
-                    loaded: tl.tuple = ()
-                    for u in tl.static_range(UNROLL):
-                        live = column + u < right
-                        weight = tl.load(across + (k * columns + column + u) * width + x, inside & live, other=0)
-                        source = grad + (k * grad_k + row * grad_y + (column + u) * grad_x) + c * grad_c
-                        value, named = widen(tl.load(source, (c < channels) & live)), 0
-                        if argmax is not None:
-                            place = ((k * channels + c) * rows + row) * columns + column + u
-                            named = tl.load(argmax + place, (c < channels) & live)
-                        loaded += (weight * share, value, named, live)
-                    for u in tl.static_range(UNROLL):
-                        adds = (loaded[4 * u] != 0) & loaded[4 * u + 3]
-                        if argmax is not None:
-                            adds &= loaded[4 * u + 2] == pixel.to(tl.int32)
-                        acc = tl.where(adds, acc + loaded[4 * u + 1] * loaded[4 * u], acc)
+            row, column = top, left
+            while row < bottom:
+                # Stage by stage, so that UNROLL bins' loads are in flight before the first is needed.
+                values, rules = (), ()
+                for _ in tl.static_range(UNROLL):
+                    live = row < bottom
+                    source = grad + (k * grad_k + row * grad_y + column * grad_x) + c * grad_c
+                    values += (widen(tl.load(source, (c < channels) & live)),)
+                    if argmax is None:
+                        share = tl.load(down + (k * rows + row) * height + y, inside & live, other=0)
+                        rules += (tl.load(across + (k * columns + column) * width + x, inside & live, other=0) * share,)
+                    else:
+                        place = ((k * channels + c) * rows + row) * columns + column
+                        rules += (tl.load(argmax + place, (c < channels) & live, other=-1),)
+                    goes_on = column + 1 < right
+                    row, column = tl.where(goes_on, row, row + 1), tl.where(goes_on, column + 1, left)
+                for u in tl.static_range(UNROLL):
+                    if argmax is None:
+                        acc = tl.where(rules[u] != 0, acc + values[u] * rules[u], acc)
+                    else:
+                        acc = tl.where(rules[u] == pixel.to(tl.int32), acc + values[u], acc)
             following = tl.min(tl.where(waiting > following, waiting, BOXES))
 
     plane = (n.to(tl.int64) * channels + c) * own_bins + own_bin
@@ -119,7 +121,7 @@ def _gather_bins(
 def gather(
     out: Tensor, grad: Tensor, image_of: Tensor, down: Tensor, across: Tensor, argmax: Tensor | None, sensitive: bool
 ) -> None:
-    """All but `grad` are contiguous."""
+    """All but `grad` are contiguous. With an `argmax` the tables must be `mark`'s, and serve only to find its bins."""
     (images, planes, height, width), channels = out.shape, grad.size(1)
     reach_down, reach_across = _reach(down, DOWN), _reach(across, ACROSS)
     each = CHANNELS if channels > CHANNELS // 4 else CHANNELS // 4
