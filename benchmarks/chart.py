@@ -5,7 +5,8 @@ from html import escape
 
 from samebits.bench.targets import caveats
 
-LEFT, WIDTH, TOP, ROW = 250, 560, 56, 14
+WIDTH, TOP, ROW = 560, 56, 14
+LETTER = 6.5  # the mean width in the widest common sans-serif fonts
 OURS, MISSED, FLAG, FAINT = "#0969da", "#cf222e", "#9a6700", "#d0d7de"
 
 
@@ -31,26 +32,27 @@ def svg(workloads):
     shown.sort(key=lambda row: ratio_of(row[1], "samebits"))
     ratios = [ratio_of(variants, name) or 1 for _, variants in shown for name in ("samebits", "flag")]
     low, high = math.floor(math.log2(min([0.5, *ratios]))), math.ceil(math.log2(max([2, *ratios])))
-    bottom, right = TOP + ROW * len(shown), LEFT + WIDTH + 60
+    left = max([250, *(math.ceil(LETTER * len(name)) for name, _ in shown)])
+    bottom, right = TOP + ROW * len(shown), left + WIDTH + 60
 
     def place(ratio):
-        return LEFT + WIDTH * (math.log2(ratio) - low) / (high - low)
+        return left + WIDTH * (math.log2(ratio) - low) / (high - low)
 
     marks = [text(10, 14, "Time over PyTorch's default. Left is faster.")]
-    for x, colour, words in ((LEFT + 50, OURS, "samebits"), (LEFT + 140, MISSED, "misses its target")):
+    for x, colour, words in ((left + 50, OURS, "samebits"), (left + 140, MISSED, "misses its target")):
         marks += [dot(x, 14, colour), text(x + 8, 14, words)]
-    marks += [dot(LEFT + 270, 14, FLAG, False), text(LEFT + 278, 14, "PyTorch's deterministic flag")]
+    marks += [dot(left + 270, 14, FLAG, False), text(left + 278, 14, "PyTorch's deterministic flag")]
     for power in range(low, high + 1):
         marks.append(rule(place(2**power), TOP - 10, bottom, FAINT if power else "#1f2328"))
         marks.append(text(place(2**power), TOP - 18, f"{2**power}x" if power >= 0 else f"1/{2**-power}", "middle"))
     for number, (name, variants) in enumerate(shown):
         y, flag = TOP + ROW * number, variants.get("flag", {})
-        marks.append(text(LEFT - 8, y, name, "end"))
+        marks.append(text(left - 8, y, name, "end"))
         if ratio_of(variants, "flag"):
             marks.append(dot(place(ratio_of(variants, "flag")), y, FLAG, False))
         if flag and (flag["status"] != "ok" or flag["distinct"] != "1"):
             marks.append(
-                text(LEFT + WIDTH + 10, y, "varies" if flag["status"] == "ok" else flag["status"], colour=FLAG)
+                text(left + WIDTH + 10, y, "varies" if flag["status"] == "ok" else flag["status"], colour=FLAG)
             )
         missed = variants["samebits"].get("verdict") == "missed"
         marks.append(dot(place(ratio_of(variants, "samebits")), y, MISSED if missed else OURS))
