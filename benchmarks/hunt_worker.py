@@ -17,8 +17,8 @@ from torch.utils._pytree import tree_leaves
 import samebits
 import samebits.catalog
 from samebits.bench.measure import summary
+from samebits.bench.results import is_refusal
 from samebits.bench.survey.call import Unavailable, forward
-from samebits.bench.survey.findings import is_refusal
 from samebits.bench.survey.jobs import CALLS
 from samebits.bench.workload import Inputs
 from samebits.check.tally import Tally

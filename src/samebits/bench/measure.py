@@ -9,13 +9,12 @@ from dataclasses import replace
 
 import torch
 
-from samebits.bench.results import Measurement, Settings
+from samebits.bench.results import Measurement, Settings, is_refusal
 from samebits.bench.timing import Stopwatch
 from samebits.bench.variants import CONTEXTS
 from samebits.bench.workload import Call, Case
 from samebits.check.contents import Contents, contents_of
 from samebits.check.tally import Tally
-from samebits.errors import UnsupportedError
 from samebits.runtime import switch
 
 ROUNDS = 10
@@ -36,10 +35,10 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
 
 
-def _is_refusal(error: Exception, variant: str) -> bool:
+def _refused(error: Exception, variant: str) -> bool:
     if variant.startswith("flag") and "No available kernel" in str(error):
         return True  # How attention refuses, once the flag has ruled out the only backend allowed.
-    return isinstance(error, UnsupportedError) or "not have a deterministic implementation" in str(error)
+    return is_refusal(f"{type(error).__name__}: {error}")
 
 
 class _Contender:
@@ -59,7 +58,7 @@ class _Contender:
         try:
             yield
         except Exception as error:
-            refused = _is_refusal(error, self.result.variant)
+            refused = _refused(error, self.result.variant)
             self.result = Measurement(self.result.variant, "raises" if refused else "failed", message=summary(error))
             self.planned = 0
             if not refused:

@@ -91,3 +91,8 @@ def exit_status(rows: Sequence[Row]) -> int:
         return 2
     ours = [row.variants["samebits"] for row in rows if "samebits" in row.variants]
     return int(any(row.verdict == "missed" for row in rows) or any(each.distinct != 1 for each in ours))
+
+
+def is_refusal(raised: str) -> bool:
+    """Whether an error, written as "Type: message", refuses an op for want of a repeatable path."""
+    return raised.startswith("UnsupportedError") or "not have a deterministic implementation" in raised

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from samebits.bench.results import is_refusal
 from samebits.catalog import Entry
 from samebits.check.result import ProbeResult
 
@@ -31,10 +32,6 @@ class Finding:
     def to_dict(self) -> dict[str, Any]:
         """JSON has no infinity, which is the gap between a NaN and a number."""
         return asdict(self, dict_factory=lambda pairs: {k: "inf" if v == float("inf") else v for k, v in pairs})
-
-
-def is_refusal(raised: str) -> bool:
-    return raised.startswith("UnsupportedError") or "not have a deterministic implementation" in raised
 
 
 def behaviour(result: ProbeResult) -> Literal["varies", "repeats", "raises", "fails"]:
