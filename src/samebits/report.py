@@ -30,6 +30,7 @@ FIELDS: dict[str, tuple[type, ...]] = {
     "warn_only": (bool,),
     "fill_memory": (bool,),
     "launcher": (bool,),
+    "reductions": _TEXT,
     "rank": (int,),
     "hash_seed": _NUMBER,
     "python_version": (str,),
@@ -111,6 +112,8 @@ def _checked(report: object) -> Report:
     # Earlier releases wrote version 1 without these.
     for name, absent in (("tuning_table", None), ("tuning_hash", None), ("triton_configs", [])):
         report.setdefault(name, absent)
+    if report.setdefault("reductions", None) not in (None, "exact", "native"):
+        raise ValueError(f'reductions is {report["reductions"]!r:.40}; expected "exact", "native" or null.')
     check_fields(report, FIELDS, "")
     check_fields(report["at_start"], _AT_START, "at_start.")
     strings = {name: report[name] for name in FINDINGS} | {

@@ -145,7 +145,7 @@ def test_a_mode_that_cannot_start_stops_the_script():
         (["--", sys.executable, "-X", "dev", "-uI", "x.py"], {}, "option -uI would keep the mode from starting"),
         (["--seed", "-1", "-m", "this"], {}, "seed must be from 0"),
         (["--like", "missing.json", "-m", "this"], {}, "Can't read the report missing.json"),
-        (["-m", "this"], {"NCCL_ALGO": "Tree"}, "NCCL_ALGO='Tree'"),
+        (["-m", "this"], {"MAMBA_DETERMINISTIC": "0"}, "MAMBA_DETERMINISTIC='0'"),
     ],
 )
 def test_mistakes_exit_2_with_a_message(tmp_path, arguments, variables, message):

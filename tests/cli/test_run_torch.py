@@ -65,7 +65,7 @@ def test_like_lists_what_it_cannot_match_and_takes_only_listed_variables(first, 
         assert line in done.stderr
     assert json.loads(done.stdout)["settings"] == [1, "high", "DEFAULT"]
 
-    earlier["at_start"]["environment"] = {"LD_PRELOAD": "x.so", "NCCL_ALGO": "Tree", "NCCL_PROTO": "Simple"}
+    earlier["at_start"]["environment"] = {"LD_PRELOAD": "x.so", "MAMBA_DETERMINISTIC": "0", "NCCL_PROTO": "Simple"}
     assert like.variables(earlier, {"HOME": "h", "MKL_CBWR": "AUTO"}) == {"HOME": "h", "NCCL_PROTO": "Simple"}
     assert like.differences(report.read(SAMPLE), report.read(SAMPLE)) == []
 

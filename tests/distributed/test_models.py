@@ -314,9 +314,8 @@ def _taken_over(group, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_which_calls_the_launcher_covers(device):
-    with Pool(3) as ranks:
-        ranks.check(_taken_over, device)
+def test_which_calls_the_launcher_covers(launched_pool, device):
+    launched_pool.check(_taken_over, device)
 
 
 @pytest.mark.gpu

@@ -103,10 +103,10 @@ def test_notices_are_no_errors(monkeypatch):
 
 
 def test_the_command_names_a_bad_setting_and_still_experiments():
-    environ = os.environ | {"NCCL_ALGO": "Tree", "SECRET_TOKEN": "hunter2", "CUDA_VISIBLE_DEVICES": ""}
+    environ = os.environ | {"MAMBA_DETERMINISTIC": "0", "SECRET_TOKEN": "hunter2", "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(
         [sys.executable, "-m", "samebits", "doctor", "--json"], env=environ, capture_output=True, text=True
     )
     found = json.loads(done.stdout)
-    assert (done.returncode, found["findings"][0]["name"], len(found["experiments"])) == (1, "NCCL_ALGO", 9)
+    assert (done.returncode, found["findings"][0]["name"], len(found["experiments"])) == (1, "MAMBA_DETERMINISTIC", 9)
     assert "hunter2" not in done.stdout and not done.stderr

@@ -2,8 +2,10 @@ import os
 import subprocess
 import sys
 import types
+from unittest import mock
 
 import pytest
+import torch.distributed as dist
 
 import samebits
 from samebits.mode import environment, nvml
@@ -20,6 +22,17 @@ DEFAULTS = {
 def clean(monkeypatch):
     for rule in environment.RULES:
         monkeypatch.delenv(rule.name, raising=False)
+
+
+@pytest.fixture
+def nccl_group(monkeypatch):
+    """Makes PyTorch list a group over NCCL with this many ranks."""
+
+    def add(ranks):
+        group = mock.Mock(size=lambda: ranks)
+        monkeypatch.setitem(dist.distributed_c10d._world.pg_backend_config, group, "cpu:gloo,cuda:nccl2")
+
+    return add
 
 
 def with_gpu(monkeypatch, major):
@@ -46,7 +59,9 @@ def test_defaults_and_nothing_else():
         "CAUSAL_CONV1D_DETERMINISTIC=1",
     ],
 )
-def test_a_valid_value_is_kept(monkeypatch, setting):
+def test_a_valid_value_is_kept(monkeypatch, nccl_group, setting):
+    monkeypatch.setenv("NCCL_ALGO", "Ring")
+    nccl_group(3)
     name, value = setting.split("=")
     monkeypatch.setenv(name, value)
     with samebits.reproducible():
@@ -72,7 +87,8 @@ def test_a_valid_value_is_kept(monkeypatch, setting):
         "CAUSAL_CONV1D_DETERMINISTIC=false",
     ],
 )
-def test_a_bad_value_is_refused_and_nothing_changes(monkeypatch, setting):
+def test_a_bad_value_is_refused_and_nothing_changes(monkeypatch, nccl_group, setting):
+    nccl_group(3)
     name, value = setting.split("=")
     monkeypatch.setenv(name, value)
     before = dict(os.environ)
@@ -82,7 +98,24 @@ def test_a_bad_value_is_refused_and_nothing_changes(monkeypatch, setting):
     assert dict(os.environ) == before and not samebits.is_enabled()
 
 
-def test_nvls_is_refused_on_hopper_only(monkeypatch):
+def test_a_tree_is_refused_only_where_nccl_sums_three_terms(monkeypatch, nccl_group):
+    monkeypatch.setenv("NCCL_ALGO", "Ring,Tree")
+    nccl_group(2)
+    with samebits.reproducible():
+        assert os.environ["NCCL_ALGO"] == "Ring,Tree"
+        with pytest.raises(samebits.SamebitsError, match=r"'Ring,Tree' lets NCCL use a tree.*over 3 ranks"):
+            dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=3)
+        assert not dist.is_initialized()
+    nccl_group(3)
+    with pytest.raises(samebits.SamebitsError, match="lets NCCL use a tree"), samebits.reproducible():
+        pass
+    monkeypatch.setattr(environment, "reductions", "exact")
+    with samebits.reproducible():
+        assert samebits.is_enabled()
+
+
+def test_nvls_is_refused_on_hopper_only(monkeypatch, nccl_group):
+    nccl_group(3)
     with_gpu(monkeypatch, 9)
     assert "Hopper" in environment.faults({"NCCL_ALGO": "Ring,NVLS"})[0]
     with_gpu(monkeypatch, 10)
@@ -97,10 +130,8 @@ def test_nvls_is_refused_on_hopper_only(monkeypatch):
         ("CUBLAS_WORKSPACE_CONFIG", "torch.cuda", types.SimpleNamespace(is_initialized=lambda: True)),
         (
             "NCCL_ALGO",
-            "torch.distributed",
-            types.SimpleNamespace(
-                is_available=lambda: True, is_initialized=lambda: True, get_backend_config=lambda: "cuda:nccl"
-            ),
+            "torch.distributed.distributed_c10d",
+            mock.Mock(_world=mock.Mock(pg_backend_config={mock.Mock(size=lambda: 3): "cuda:nccl"})),
         ),
     ],
 )

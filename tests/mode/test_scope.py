@@ -217,9 +217,9 @@ def test_undoing_the_mode_from_inside_is_reported(monkeypatch):
     with pytest.warns(samebits.SamebitsWarning) as caught, samebits.reproducible():
         torch.use_deterministic_algorithms(False)
         torch._C._set_cudnn_benchmark(True)
-        os.environ["NCCL_ALGO"] = "Tree"
+        os.environ["MAMBA_DETERMINISTIC"] = "0"
     text = " ".join(str(warning.message) for warning in caught)
-    assert "use_deterministic_algorithms(False)" in text and "cudnn.benchmark" in text and "NCCL_ALGO='Tree'" in text
+    assert "use_deterministic_algorithms(False)" in text and "cudnn.benchmark" in text and "MAMBA_DETE" in text
 
 
 def test_undoing_the_mode_after_set_seed_is_reported(monkeypatch):

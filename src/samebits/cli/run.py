@@ -19,6 +19,11 @@ from samebits.cli.conventions import ScriptCommand, refusing
 )
 @click.option("--tuning", metavar="FILE", help="Take the configs of autotuned Triton kernels from this table.")
 @click.option("--save-tuning", metavar="FILE", help="As --tuning, but time what the table lacks, and add it.")
+@click.option(
+    "--reductions",
+    type=click.Choice(["exact", "native"]),
+    help="Sum floats across ranks exactly, or leave that to NCCL and gloo.  [default: exact]",
+)
 @click.pass_context
 def run(ctx: click.Context, /, like: str | None, save_tuning: str | None, **options: Any) -> None:
     """Run a script under the reproducible mode, with all the processes that it starts.

@@ -3,13 +3,17 @@
 import torch
 
 from samebits.distributed import models, takeover
-from samebits.mode import findings
+from samebits.mode import environment, findings
 
 
-def install() -> None:
+def install(reductions: str | None = None) -> None:
+    environment.reductions = "native"
+    if reductions == "native":
+        return
     try:
         takeover.cover_all()
         models.register_all()
+        environment.reductions = "exact"
     except (AttributeError, RuntimeError) as error:
         # A release that moves a private name must not stop the scripts that have no ranks.
         findings.warn_once(

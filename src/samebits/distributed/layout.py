@@ -50,6 +50,11 @@ def backend_name(group: Group, device: torch.device) -> str:
     return str(group._get_backend(device).name())
 
 
+def is_nccl(group: Group, device: torch.device) -> bool:
+    """PyTorch has several backends over NCCL: "nccl", "nccl2", "nccl-lazy", and those of torchcomms."""
+    return backend_name(group, device).lower().startswith(("nccl", "rccl"))
+
+
 def named_ranks(group: Group, members: list[int]) -> str:
     """Members of a group by their global ranks, as logs know them."""
     ranks = [str(dist.get_global_rank(group, member)) for member in members[:8]]

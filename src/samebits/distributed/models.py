@@ -147,7 +147,8 @@ def _make_reducer(original: Callable[..., None], model: DistributedDataParallel,
     if all(takeover.can_serve(model.process_group, weight) for weight in trained):
         _hooks[model] = _Hook(model)
     else:
-        takeover.warn_passed_on("DistributedDataParallel", "its parameters' type or the group's backend")
+        reason = "its parameters' type or the group's backend"
+        takeover.pass_on("DistributedDataParallel", reason, model.process_group, model.device)
 
 
 @uncompiled

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from samebits.distributed import background, collectives
 from samebits.distributed.call import ALL_REDUCE, REDUCE, REDUCE_SCATTER, Call, Operation
-from samebits.distributed.layout import Group, backend_name, check_release, group_named
-from samebits.mode import findings
+from samebits.distributed.layout import Group, backend_name, check_release, group_named, is_nccl
+from samebits.mode import environment, findings
 from samebits.mode.launch.children import wrap
 from samebits.reference.exact import FORMATS
 from samebits.runtime import switch
@@ -53,11 +53,18 @@ def is_wanted(group: Group) -> bool:
 def can_serve(group: Group, tensor: Tensor) -> bool:
     if not (collectives.is_plain(tensor) and tensor.dtype.to_real() in FORMATS and group not in _coalescing):
         return False
-    known = any(kind.type == tensor.device.type for kind in group._device_types)
-    return known and backend_name(group, tensor.device) in ("gloo", "nccl")
+    device = tensor.device
+    return _has_backend(group, device) and (backend_name(group, device) == "gloo" or is_nccl(group, device))
 
 
-def warn_passed_on(name: str, reason: str) -> None:
+def _has_backend(group: Group, device: torch.device) -> bool:
+    return any(kind.type == device.type for kind in group._device_types)
+
+
+def pass_on(name: str, reason: str, group: Group, device: torch.device) -> None:
+    """Say that PyTorch will do these sums, and refuse if they may not even repeat."""
+    if switch.on and group.size() > 2 and _has_backend(group, device) and is_nccl(group, device):
+        environment.require_ordered_nccl(f"{name}, which samebits leaves to NCCL because of {reason}")
     findings.warn_once(
         f"samebits left {name} to PyTorch because of {reason}, so its bits can change with the topology. "
         "docs/distributed.md lists the calls that are covered."
@@ -70,7 +77,7 @@ def _serves(name: str, group: Group, tensors: Sequence[Tensor], usual_form: bool
     if usual_form and all(can_serve(group, tensor) and tensor.device == tensors[0].device for tensor in tensors):
         return True
     if group.size() > 2:
-        warn_passed_on(name, "its tensors' type, the group's backend or the form of the call")
+        pass_on(name, "its tensors' type, the group's backend or the form of the call", group, tensors[0].device)
     return False
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from samebits.distributed import models
 from samebits.errors import FormatError
 from samebits.integrations.generators import held_by
-from samebits.mode import findings, machine, streams
+from samebits.mode import environment, findings, machine, streams
 from samebits.mode.settings import current_rank
 from samebits.recorder import state
 from samebits.report import check_version
@@ -37,6 +37,7 @@ def describe(model: nn.Module) -> dict[str, Any]:
         "torch": str(torch.__version__),
         "samebits' numerics_version": NUMERICS_VERSION,
         "the use of `samebits run`": streams.process is not None,
+        "`samebits run --reductions`": environment.reductions,
         "the CPU thread count": torch.get_num_threads(),
         "the CPU instruction set": torch.backends.cpu.get_cpu_capability(),
         "the GPU": machine.gpus()["device_name"],
@@ -50,10 +51,10 @@ def obstacles(model: nn.Module) -> list[str]:
     if path := held_by(model, "model"):
         found.append(f"{path} is a generator, whose state is not saved. Draw from the global generators there.")
     # Two numbers have one sum in either order.
-    if _world_size() > 2 and streams.process is None and not models.any_registered():
+    if _world_size() > 2 and environment.reductions != "exact" and not models.any_registered():
         found.append(
             "With three or more ranks the sums of gradients can depend on buckets, which a new process lays out "
-            "anew. Start the script with `samebits run`."
+            "anew. Start the script with `samebits run`, and its exact reductions."
         )
     return found
 

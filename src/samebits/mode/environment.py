@@ -10,6 +10,9 @@ from typing import NamedTuple
 from samebits.errors import SettingError
 from samebits.mode import nvml
 
+# Who sums floats across ranks under `samebits run`: "exact" for samebits, "native" for NCCL and gloo.
+reductions: str | None = None
+
 
 class Rule(NamedTuple):
     name: str
@@ -20,6 +23,8 @@ class Rule(NamedTuple):
     # Who reads it, and whether they already may have.
     reader: str
     already_read: Callable[[], bool]
+    # Whether a bad value can change this process's bits as things stand.
+    matters: Callable[[], bool] = lambda: True
 
 
 def _only(*good: str, otherwise: str) -> Callable[[str], str | None]:
@@ -64,11 +69,16 @@ def _cuda_started() -> bool:
     return cuda is not None and bool(cuda.is_initialized())
 
 
-def _nccl_started() -> bool:
-    group = sys.modules.get("torch.distributed")
-    return (
-        group is not None and group.is_available() and group.is_initialized() and "nccl" in group.get_backend_config()
-    )
+def nccl_adds_up(backend: str, ranks: int) -> bool:
+    """Whether NCCL's order of addition matters in such a group. Two numbers have one sum in either order."""
+    return "nccl" in backend and ranks > 2 and reductions != "exact"
+
+
+def _nccl_in_use() -> bool:
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    if c10d is None or not hasattr(c10d, "_world"):
+        return False
+    return any(nccl_adds_up(backend, group.size()) for group, backend in tuple(c10d._world.pg_backend_config.items()))
 
 
 def _imported(*modules: str) -> Callable[[], bool]:
@@ -83,7 +93,7 @@ RULES = (
         "CUDA has already started",
         _cuda_started,
     ),
-    Rule("NCCL_ALGO", "Ring", _nccl_fault, "an NCCL process group already exists", _nccl_started),
+    Rule("NCCL_ALGO", "Ring", _nccl_fault, "an NCCL process group already exists", _nccl_in_use, _nccl_in_use),
     Rule(
         "NVTE_ALLOW_NONDETERMINISTIC_ALGO",
         "0",
@@ -128,7 +138,9 @@ class Finding(NamedTuple):
 
 
 def findings(environ: Mapping[str, str]) -> list[Finding]:
-    judges = [(rule.name, rule.fault, f"Unset it, or set {rule.name}={rule.default or 1}.", True) for rule in RULES]
+    judges = [
+        (rule.name, rule.fault, f"Unset it, or set {rule.name}={rule.default or 1}.", rule.matters()) for rule in RULES
+    ]
     judges += [(name, judge, "Unset it, unless you mean it.", False) for name, judge in _NOTICES.items()]
     return [
         Finding(name, f"{name}={environ[name]!r} {problem}.", fix, breaks)
@@ -169,6 +181,12 @@ def recorded() -> dict[str, str]:
 def faults(environ: Mapping[str, str]) -> list[str]:
     """A sentence, with its remedy, for each variable whose value keeps runs from repeating."""
     return [f"{each.problem} {each.fix}" for each in findings(environ) if each.breaks_determinism]
+
+
+def require_ordered_nccl(where: str) -> None:
+    """For the moment at which NCCL is about to be left with sums of three or more terms."""
+    for each in findings({"NCCL_ALGO": os.environ.get("NCCL_ALGO", "")}):
+        raise SettingError(f"{each.problem} That can change the bits of {where}. {each.fix}")
 
 
 def defaults(environ: Mapping[str, str]) -> dict[str, str]:

@@ -27,6 +27,7 @@ def describe(settings: Settings, script: str | None = None) -> Report:
         "warn_only": settings.warn_only,
         "fill_memory": settings.fill_memory,
         "launcher": streams.process is not None,
+        "reductions": environment.reductions or settings.reductions,
         "rank": current_rank(),
         "hash_seed": environment.hash_seed(),
         **machine.software(),

@@ -75,7 +75,8 @@ class reproducible:
 
         # Each call has a copy of its own, since generators and coroutines interleave within one thread.
         def fresh() -> reproducible:
-            return reproducible(**{name: x for name, x in self._settings._asdict().items() if name != "save_tuning"})
+            given = self._settings._asdict()
+            return reproducible(**{name: x for name, x in given.items() if name not in ("save_tuning", "reductions")})
 
         def call(*args: Any, **kwargs: Any) -> Any:
             with fresh():

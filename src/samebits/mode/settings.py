@@ -10,6 +10,7 @@ from samebits.errors import SettingError
 MAX_SEED = 2**64 - 1
 MAX_THREADS = 4096
 PRECISIONS = ("ieee", "tf32")
+REDUCTIONS = ("exact", "native")
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 
 
@@ -24,6 +25,8 @@ class Settings(NamedTuple):
     tuning: str | None = None
     # Time what the table at `tuning` lacks, and add it. Only `samebits run` offers this.
     save_tuning: bool = False
+    # Who sums floats across ranks, one of REDUCTIONS. Only `samebits run` sets it, for the whole process.
+    reductions: str | None = None
 
     def checked(self) -> "Settings":
         for name in ("deterministic", "warn_only", "fill_memory"):
@@ -34,6 +37,8 @@ class Settings(NamedTuple):
             raise TypeError(f"run_dir must be a directory's path or None, not {self.run_dir!r}.")
         if self.tuning is not None and not isinstance(self.tuning, str | os.PathLike):
             raise TypeError(f"tuning must be a tuning table's path or None, not {self.tuning!r}.")
+        if self.reductions not in (None, *REDUCTIONS):
+            raise SettingError(f'reductions is {self.reductions!r}; give "exact" or "native".')
         return Settings(
             checked_seed(self.seed),
             bool(self.deterministic),
@@ -44,6 +49,7 @@ class Settings(NamedTuple):
             checked_precision("precision", self.precision),
             None if self.tuning is None else os.fspath(self.tuning),
             self.save_tuning,
+            self.reductions,
         )
 
 

@@ -16,6 +16,7 @@ from samebits.mode import (
     backward_thread,
     environment,
     findings,
+    nccl,
     nvml,
     overrides,
     packages,
@@ -144,6 +145,7 @@ def _apply(settings: Settings) -> None:
         overrides.install()
         autotuning.install()
         packages.install()
+        nccl.install()
         if torch.backends.cuda.is_built():
             attention.install()
             _spare_matmuls()

@@ -79,6 +79,8 @@ def differences(earlier: Report, now: Report) -> list[str]:
         for start in (earlier["at_start"], now["at_start"])
     )
     lines += _changed(before, after)
+    if earlier["launcher"]:
+        lines += _changed(*({"reductions": run["reductions"] or "exact"} for run in (earlier, now)))
     packages = [f"package {line}" for line in _changed(earlier["packages"], now["packages"])]
     lines += packages[:_MOST_PACKAGES_NAMED]
     if len(packages) > _MOST_PACKAGES_NAMED:

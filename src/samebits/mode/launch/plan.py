@@ -23,6 +23,8 @@ def make(target: command.Command, options: Mapping[str, Any], like_path: str | N
     """`options` holds the fields of `Settings` that the user gave, which win over the report's."""
     earlier = None if like_path is None else report.read(like_path)
     settings = (Settings() if earlier is None else like.settings(earlier))._replace(**options).checked()
+    if settings.reductions is None:
+        settings = settings._replace(reductions=(earlier and earlier["reductions"]) or "exact")
     if settings.run_dir is not None:
         settings = settings._replace(run_dir=os.path.abspath(settings.run_dir))
     if settings.tuning is not None:

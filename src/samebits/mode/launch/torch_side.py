@@ -16,7 +16,7 @@ def enter(run: Run, owns_report: bool) -> None:
     generators.replace_fresh_seeds(lambda: streams.draw("torch") % 2**63)
     if torch.distributed.is_available():
         # By name, as `sitecustomize` starts the recorder: that layer is above this one.
-        import_module("samebits.distributed.launched").install()
+        import_module("samebits.distributed.launched").install(run.settings.reductions)
     # The script may have seeded `random` and NumPy by now, and keeps those seeds.
     stack.enter(run.settings, lasting=True, seed=False, owns_report=owns_report)
     torch.manual_seed(entropy.global_seed)
