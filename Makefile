@@ -5,13 +5,17 @@ READY := .venv/.ready
 # Modules are compiled as they are first imported: compiling all of them takes half of the install's time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint gpu clean
+.PHONY: demo test libraries lint gpu clean
 
 demo: $(READY)
 	$(BIN)/python examples/gnn_demo.py
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+libraries: $(READY)
+	$(BIN)/python -m pip install --quiet --no-compile -e '.[libraries]'
+	$(BIN)/python -m pytest -q -m libraries
 
 lint: $(READY)
 	$(BIN)/ruff check .
