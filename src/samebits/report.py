@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import NoneType
@@ -63,6 +63,36 @@ FIELDS: dict[str, tuple[type, ...]] = {
 # What a run adds to as it goes. Each is a sorted list of distinct strings, so that processes can merge theirs.
 FINDINGS = ("kernels", "triton_configs", "nondeterministic_ops", "warnings")
 _AT_START = {name: FIELDS[name] for name in ("threads", "tf32", "environment")}
+# The fields of `tf32` and of `environment`. A test holds them equal to what the mode records.
+TF32_FIELDS = (
+    *("float32_matmul_precision", "cudnn_allow_tf32", "generic.all"),
+    *(f"{backend}.{op}" for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
+    *("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction", "allow_fp16_accumulation"),
+)
+VARIABLES = (
+    "CUBLAS_WORKSPACE_CONFIG",
+    "NCCL_ALGO",
+    "NVTE_ALLOW_NONDETERMINISTIC_ALGO",
+    "FLASH_ATTENTION_DETERMINISTIC",
+    "MAMBA_DETERMINISTIC",
+    "CAUSAL_CONV1D_DETERMINISTIC",
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "CUBLASLT_WORKSPACE_SIZE",
+    "NCCL_PROTO",
+    "NVIDIA_TF32_OVERRIDE",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+    "TRITON_F32_DEFAULT",
+    "MKL_CBWR",
+    "MKL_ENABLE_INSTRUCTIONS",
+    "ONEDNN_MAX_CPU_ISA",
+    "ATEN_CPU_CAPABILITY",
+    "CUDA_LAUNCH_BLOCKING",
+    "CUDA_VISIBLE_DEVICES",
+    "PYTHONHASHSEED",
+    "WORLD_SIZE",
+)
 
 
 def file_name(rank: int = 0) -> str:
@@ -116,6 +146,10 @@ def _checked(report: object) -> Report:
         raise ValueError(f'reductions is {report["reductions"]!r:.40}; expected "exact", "native" or null.')
     check_fields(report, FIELDS, "")
     check_fields(report["at_start"], _AT_START, "at_start.")
+    # A later release may add fields at any level. No reader gets to see them.
+    report = _known(report, FIELDS) | {"at_start": _known(report["at_start"], _AT_START)}
+    for part in (report, report["at_start"]):
+        part |= {"tf32": _known(part["tf32"], TF32_FIELDS), "environment": _known(part["environment"], VARIABLES)}
     strings = {name: report[name] for name in FINDINGS} | {
         "packages": report["packages"].values(),
         "environment": report["environment"].values(),
@@ -126,6 +160,10 @@ def _checked(report: object) -> Report:
             if not isinstance(value, str) or "\0" in value:
                 raise ValueError(f"{name} holds {value!r:.40}, where only text belongs.")
     return report
+
+
+def _known(found: Report, names: Container[str]) -> Report:
+    return {name: value for name, value in found.items() if name in names}
 
 
 def check_version(found: Report, newest: int) -> None:

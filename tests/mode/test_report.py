@@ -13,6 +13,8 @@ import torch
 import samebits
 from samebits import report
 from samebits.errors import FormatError
+from samebits.mode import environment
+from samebits.mode.launch import like
 from samebits.runtime import switch, tf32
 
 SAMPLE = Path(__file__).parent / "samples" / "report_v1.json"
@@ -94,6 +96,22 @@ def test_a_report_from_before_tuning_tables_opens():
 def test_windows_editors_change_nothing(tmp_path, encoding):
     (tmp_path / "r.json").write_bytes(SAMPLE.read_text().replace("\n", "\r\n").encode(encoding))
     assert report.read(tmp_path / "r.json") == report.read(SAMPLE)
+
+
+def test_unknown_fields_are_ignored_at_every_level(tmp_path):
+    later = json.loads(SAMPLE.read_text())
+    for part in (later, later["at_start"]):
+        for fields in (part, part["tf32"], part["environment"]):
+            fields |= {"added_later": {"a": [1]}, "ADDED_LATER": "1"}
+    (tmp_path / "r.json").write_text(json.dumps(later))
+    assert report.read(tmp_path / "r.json") == report.read(SAMPLE)
+    assert "later" not in repr(samebits.diff(SAMPLE, tmp_path / "r.json")).lower()
+    assert like.differences(report.read(tmp_path / "r.json"), report.read(SAMPLE)) == []
+
+
+def test_all_that_the_mode_records_is_known_to_the_reader():
+    assert set(report.VARIABLES) == set(environment.RECORDED)
+    assert set(report.TF32_FIELDS) == set(tf32.settings())
 
 
 def edited(**fields):
