@@ -25,7 +25,7 @@ class Forks(ExitStack):
         self._servers = {}
 
     def run(self, argv, environ, log):
-        """Stands in for `samebits.diagnosis.processes.run`."""
+        """Stands in for `samebits.sandbox.processes.run`."""
         assert argv[0] == sys.executable
         at_start = {name: value for name, value in environ.items() if not name.startswith(_READ_LATER)}
         key = frozenset(at_start.items())

@@ -50,10 +50,10 @@ def check(
       samebits check --vary threads,listing --stop-after 50 train.py
       samebits check --html why.html -- torchrun --nproc-per-node 2 train.py
     """
-    from samebits.diagnosis import processes
     from samebits.diagnosis.checking import CONDITIONS, Check, Options
     from samebits.diagnosis.runs import Runner
     from samebits.mode.launch import command
+    from samebits.sandbox import processes
 
     conditions = tuple(dict.fromkeys(word.strip() for words in vary for word in words.split(",")))
     for word in conditions:

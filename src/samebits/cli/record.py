@@ -29,10 +29,11 @@ def record(
     from samebits.mode.launch import command
     from samebits.mode.launch import plan as launch_plan
     from samebits.recorder import plan
+    from samebits.recorder.folder import prepare_folder
 
     with refusing():
         target = command.resolve(ctx.args)
         first, last = plan.window(level, steps)
         environ = launch_plan.make(target, {}, None).environ if reproducible else os.environ
-        wanted = plan.Plan(plan.prepare_folder(output), first, last, stop_after=stop_after)
+        wanted = plan.Plan(prepare_folder(output), first, last, stop_after=stop_after)
         command.become(target, wanted.environ(environ))

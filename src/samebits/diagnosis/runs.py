@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from samebits.compare.text import printable
-from samebits.diagnosis import processes
 from samebits.mode import environment
 from samebits.mode.launch import plan as launch_plan
 from samebits.mode.launch.command import Command
-from samebits.recorder.plan import Plan, prepare_folder
+from samebits.recorder.folder import prepare_folder
+from samebits.recorder.plan import Plan
+from samebits.sandbox import processes
 from samebits.trace.reading import Trace
 
 _LOG_BYTES, _LOG_LINES = 16384, 30

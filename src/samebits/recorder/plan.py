@@ -1,14 +1,11 @@
 """What to record, and which experiment to run meanwhile. It passes to each process in an environment variable."""
 
 import json
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from samebits.errors import SettingError
 from samebits.mode.launch import handover
-from samebits.trace.reading import is_stream, stream_files
 
 LEVELS = ("op", "step")
 # How many recorded Python processes lie above this one.
@@ -63,20 +60,3 @@ def window(level: str | None, steps: str | range | None) -> tuple[int, int | Non
     if not (colon and numbers) or (last and int(last) <= int(first or 0)):
         raise SettingError(f"steps is {steps!r}; give A:B with 0 <= A < B, such as 10:12 for steps 10 and 11.")
     return int(first or 0), int(last) if last else None
-
-
-def prepare_folder(path: str | os.PathLike[str], keep: frozenset[str] = frozenset()) -> str:
-    """Make the trace's folder, or empty it of an earlier trace. Other files in it are left alone."""
-    folder = Path(path).absolute()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if not os.access(folder, os.W_OK):
-            raise PermissionError(0, "Permission denied")
-        for file in stream_files(folder):
-            if file.name not in keep and is_stream(file):
-                file.unlink(missing_ok=True)
-    except OSError as error:
-        raise SettingError(
-            f"Can't write a trace in {os.fspath(path)!r}: {error.strerror}. Give the path of a writable folder."
-        ) from None
-    return str(folder)

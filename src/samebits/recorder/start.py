@@ -14,6 +14,7 @@ from samebits.mode.launch.children import wrap
 from samebits.mode.settings import current_rank
 from samebits.recorder import places, state
 from samebits.recorder import plan as plans
+from samebits.recorder.folder import prepare_folder
 from samebits.recorder.plan import Plan
 from samebits.recorder.session import Session
 from samebits.recorder.watch import arrays, draws, files, order, rewriting, system_entropy, threads
@@ -130,7 +131,7 @@ def recording(plan: Plan) -> Iterator[None]:
     rank = current_rank()
     # Ranks begin at different times, so each replaces only its own stream.
     others = frozenset(f"rank{other}{SUFFIX}" for other in range(_world_size()) if other != rank)
-    folder = plans.prepare_folder(plan.path, keep=others)
+    folder = prepare_folder(plan.path, keep=others)
     _install()
     draws.assume_seeded()
     state.session = Session(plan._replace(path=folder), name=f"rank{rank}{SUFFIX}")

@@ -13,7 +13,9 @@ import psutil
 from samebits.errors import SettingError
 from samebits.mode.launch import handover
 
-_GRACE_SECONDS = 3
+# In the environment of every process of a run, by which orphans are found.
+MARK = "SAMEBITS_SANDBOX_MARK"
+GRACE_SECONDS = 3
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hasattr(signal, "SIGHUP") else []))
 
 
@@ -30,7 +32,7 @@ def run(argv: Sequence[str], environ: Mapping[str, str], log: Path) -> int:
     try:
         return child.wait()
     finally:
-        with _handling(signal.SIG_IGN):
+        with handling(signal.SIG_IGN):
             _end(child, environ[handover.RECORD], began)
 
 
@@ -42,7 +44,7 @@ def _end(child: "subprocess.Popen[bytes]", mark: str, began: float) -> None:
         for process in family:
             with suppress(psutil.Error):
                 process.send_signal(ending)
-        deadline = time.monotonic() + _GRACE_SECONDS
+        deadline = time.monotonic() + GRACE_SECONDS
         while any(map(_alive, family)) and time.monotonic() < deadline:
             time.sleep(0.02)
     child.wait()
@@ -70,7 +72,7 @@ def _alive(process: psutil.Process) -> bool:
 
 
 @contextmanager
-def _handling(handler: "signal._HANDLER") -> Iterator[None]:
+def handling(handler: "signal._HANDLER") -> Iterator[None]:
     # One that is ignored, as under nohup, stays so.
     before = {
         each: signal.signal(each, handler) for each in _ENDING_SIGNALS if signal.getsignal(each) != signal.SIG_IGN
@@ -85,5 +87,37 @@ def _handling(handler: "signal._HANDLER") -> Iterator[None]:
 @contextmanager
 def interruptible() -> Iterator[None]:
     """Treat a request to end as Ctrl-C, so that the script's processes are ended first."""
-    with _handling(signal.default_int_handler):
+    with handling(signal.default_int_handler):
         yield
+
+
+def family(mark: str | None) -> list[psutil.Process]:
+    """The living descendants of this process, and the processes that carry the mark."""
+    found = {*psutil.Process().children(recursive=True), *(() if mark is None else _marked(mark))}
+    return [process for process in found if _alive(process)]
+
+
+def send(processes: Sequence[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def _marked(mark: str) -> Iterator[psutil.Process]:
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.pid != os.getpid() and process.environ().get(MARK) == mark:
+                yield process
+
+
+def kill_marked(mark: str) -> set[str]:
+    """End what is left of a run that has lost its supervisor. Returns the files that it still had open."""
+    opened: set[str] = set()
+    deadline = time.monotonic() + GRACE_SECONDS
+    while (left := [*filter(_alive, _marked(mark))]) and time.monotonic() < deadline:
+        for process in left:
+            with suppress(psutil.Error):
+                opened |= {file.path for file in process.open_files()}
+        send(left, signal.SIGKILL)
+        time.sleep(0.01)
+    return opened

@@ -1,0 +1,5 @@
+"""Runs a command so that the user's files are afterwards as they were before. It needs no torch."""
+
+from samebits.sandbox.running import Finished, Sandbox
+
+__all__ = ["Finished", "Sandbox"]
