@@ -8,7 +8,7 @@ from xxhash import xxh3_64
 
 from samebits.results.durations import EXACT, FLOAT32
 from samebits.results.evidence import Evidence
-from samebits.results.fields import MOST_FIELDS, Field, Kind, digest_of, encoded
+from samebits.results.fields import MOST_FIELDS, WHOLE, Field, Kind, digest_of, encoded
 from samebits.results.masking import Masker, path_parts
 
 Buffer = bytes | bytearray | memoryview
@@ -23,10 +23,10 @@ _NUMBER = re.compile(r" *\+?\d{1,20}(?:\.(\d*))?(?:[eE]([-+]?\d{1,2}))? *", re.A
 _ITEM_SIZES = {"f": 4, "d": 8, "q": 8}
 
 
-def blocks(file: IO[bytes], size: int | None = None) -> Iterator[bytes]:
+def blocks(file: IO[bytes], size: int | None = None, piece: int = BLOCK) -> Iterator[bytes]:
     """The next `size` bytes, or all the rest."""
     while size is None or size > 0:
-        block = file.read(BLOCK if size is None else min(size, BLOCK))
+        block = file.read(piece if size is None else min(size, piece))
         if not block:
             if size is not None:
                 raise EOFError("the file is cut short")
@@ -181,6 +181,8 @@ class Collector:
         self.evidence, self.parts = evidence, path_parts(frozenset(written))
         self.columns: dict[tuple[str, Kind], Column] = {}
         self.structure = self.column("keys, shapes and order", "structure")
+        # The digest of all of the file, if it was read line by line.
+        self.whole: int | None = None
 
     def column(self, label: str, kind: Kind) -> Column:
         if (label, kind) not in self.columns:
@@ -206,4 +208,6 @@ class Collector:
         if rest:
             digest = digest_of(repr([(field.key, field.count, field.digest) for field in rest]))
             kept.append(Field(f"{len(rest)} more fields, from {rest[0].label}", "bytes", len(rest), digest))
+        if self.whole is not None:
+            kept.append(Field("all of the text", "text", 1, self.whole, WHOLE))
         return tuple(kept)

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from samebits.results.fields import Field, Summary, digest_of
+from samebits.results.fields import WHOLE, Field, Summary, digest_of
 from samebits.results.masking import forms
 
 Pairs = tuple[tuple[Field | None, Field | None], ...]
@@ -65,6 +65,9 @@ def compare_fields(
 ) -> tuple[Pairs, tuple[str, ...]]:
     """The fields that differ, and what was set aside. `renames` pairs the digests of parts of paths."""
     left, right = _by_key(a), _by_key(b)
+    wholes = left.pop((WHOLE, 1), None), right.pop((WHOLE, 1), None)
+    if wholes[0] and wholes[1] and wholes[0].digest == wholes[1].digest:
+        return (), ()
     differing: list[tuple[Field | None, Field | None]] = []
     aside: set[str] = set()
     for key in left | right:
@@ -81,6 +84,8 @@ def compare_fields(
                 differing.append((x, y))
         else:
             differing.append((x, y))
+    if wholes[0] and wholes[1] and not differing and not aside:
+        differing.append(wholes)
     return tuple(differing), tuple(sorted(aside))
 
 
@@ -126,7 +131,9 @@ def _plain_contents(summary: Summary) -> Hashable:
 
 
 def _masked_contents(summary: Summary) -> Hashable:
-    return tuple(field.digest if field.masked is None else field.masked for field in summary.fields)
+    return tuple(
+        field.digest if field.masked is None else field.masked for field in summary.fields if field.key != WHOLE
+    )
 
 
 def _matched(

@@ -18,6 +18,11 @@ def digest_of(text: str) -> int:
     return xxh3_64_intdigest(encoded(text))
 
 
+# The key of a field that stands for a whole text. If it is equal in two runs, the other fields need no look: they can
+# differ all the same, where a time of day in the data happens to fall within one of the runs.
+WHOLE = digest_of("whole")
+
+
 class Field(NamedTuple):
     """One column of a file: a tensor, a table's column, a path in JSON, or one number of lines that look alike."""
 
@@ -56,7 +61,7 @@ class Summary(NamedTuple):
         if not isinstance(stored, dict) or not isinstance(stored.get("fields"), list):
             raise TypeError(f"a summary of a file is an object with a list of fields, not {stored!r:.40}")
         name, path = stored.get("format"), stored.get("path")
-        if not isinstance(name, str) or not name.isidentifier() or len(stored["fields"]) > 2 * MOST_FIELDS + 1:
+        if not isinstance(name, str) or not name.isidentifier() or len(stored["fields"]) > 2 * MOST_FIELDS + 2:
             raise ValueError(f"a summary has the format {name!r:.40} and {len(stored['fields'])} fields")
         fields = tuple(_field(at, field) for at, field in enumerate(stored["fields"]))
         return cls(name, fields, None if path is None else _number(path), _marks(stored.get("marks", [])))

@@ -1,6 +1,5 @@
 """Sums up one file of one run as digests, which can be stored and compared elsewhere."""
 
-import io
 import os
 import stat
 from collections.abc import Collection
@@ -11,7 +10,7 @@ from samebits.results.columns import Collector
 from samebits.results.evidence import Evidence
 from samebits.results.fields import Field, Summary, digest_of
 from samebits.results.masking import Masker
-from samebits.results.text import read_text
+from samebits.results.text import read_string
 
 __all__ = ["Field", "Summary", "masked", "plain_digests", "summarise", "summarise_text"]
 
@@ -57,7 +56,7 @@ def summarise_text(text: str, evidence: Evidence, written: Collection[str] = ())
     """The fields of a file that held this string."""
     out = Collector(evidence, written)
     try:
-        read_text(io.StringIO(text, newline=""), out, "")
+        read_string(text, out, "")
     except Exception:
         out = Collector(evidence, written)
         out.column("text", "text").add(text)

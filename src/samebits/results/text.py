@@ -9,7 +9,10 @@ from functools import partial
 from itertools import islice, zip_longest
 from typing import IO, Any
 
+from xxhash import xxh3_64
+
 from samebits.results.columns import BLOCK, Collector
+from samebits.results.fields import encoded
 from samebits.results.masking import Masker
 from samebits.results.nests import Printed, Walker
 
@@ -36,12 +39,16 @@ _parse = json.JSONDecoder(
 def read(file: IO[bytes], out: Collector, path: str) -> str:
     text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")  # type: ignore[type-var]
     try:
-        return read_text(text, out, path)
+        return _read_text(text, out, path)
     finally:
         text.detach()
 
 
-def read_text(text: IO[str], out: Collector, path: str) -> str:
+def read_string(text: str, out: Collector, path: str) -> None:
+    _read_text(io.StringIO(text, newline=""), out, path)
+
+
+def _read_text(text: IO[str], out: Collector, path: str) -> str:
     head = text.read(2**16)
     if head.lstrip()[:1] in ("{", "["):
         whole = head + text.read(_LARGEST_JSON)
@@ -56,6 +63,12 @@ def read_text(text: IO[str], out: Collector, path: str) -> str:
     _read_lines(islice(lines, _MOST_LINES), out, path)
     while batch := list(islice(lines, 256)):
         out.column(f"{path} later lines".lstrip(), "text").extend(batch)
+    if not path:
+        text.seek(0)
+        whole = xxh3_64()
+        while block := text.read(BLOCK):
+            whole.update(encoded(block))
+        out.whole = whole.intdigest()
     return "text"
 
 
