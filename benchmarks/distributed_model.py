@@ -5,7 +5,7 @@ It is arithmetic, not a measurement. The all-gathers are taken to be rings, and 
 
 from typing import NamedTuple
 
-from samebits.distributed.stages import ALIGNMENT
+from samebits.distributed.pieces import ALIGNMENT
 
 BUCKET, GPUS_PER_NODE = (25 << 20) // 4, 8
 # What each rank gives to the all-gather that compares the calls.

@@ -20,6 +20,7 @@ from samebits.distributed.layout import part, rank_and_size
 from tests.distributed.pool import DIED, Pool
 from tests.distributed.scripts.plain_ddp import batch, network
 from tests.harness import DEVICES, counting
+from tests.integrations.data import our_warnings
 
 
 def _example(group, checkpoint=None, dies_after=None):
@@ -224,6 +225,23 @@ def test_what_it_refuses(pool):
     norm = nn.BatchNorm1d(2)
     with pytest.warns(samebits.SamebitsWarning, match="changed the model's buffers"):
         GradientAccumulator(norm, 1, seed=0).backward(lambda x: norm(x).sum(), iter([x]), step=0)
+
+
+@pytest.mark.parametrize("name", ["average", "weight", None])
+def test_a_write_through_data_is_seen(monkeypatch, name):
+    monkeypatch.setattr("samebits.mode.findings._said", set())
+    model = nn.Linear(2, 2)
+    model.register_buffer("average", torch.zeros(2))
+    model.register_buffer("unknown", torch.full((2,), torch.nan))
+
+    def loss_of(x):
+        if name is not None:
+            getattr(model, name).data.add_(1)
+        return model(x).sum()
+
+    with our_warnings() as said:
+        GradientAccumulator(model, 1, seed=0).backward(loss_of, iter([torch.ones(2)]), step=0)
+    assert ["changed the model's buffers" in message for message in said] == [True] * (name is not None)
 
 
 def test_a_norm_that_is_unfrozen_later_is_refused():

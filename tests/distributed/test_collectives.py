@@ -44,6 +44,8 @@ def taking(path):
     """With pieces so small that a few hundred elements need several."""
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(pipeline, "PIECE", 512))
+        stack.enter_context(mock.patch.object(pipeline, "COPIED", 2048))
+        stack.enter_context(mock.patch.multiple(stages, PIECE=2048, GATHERED=256))
         if path == "stages":
             stack.enter_context(mock.patch.object(collectives, "uses_pipeline", return_value=False))
         ran = stack.enter_context(counting())
@@ -203,7 +205,11 @@ def test_work_in_flight_among_delays_and_other_collectives(pool, device, path):
 def _traffic(group):
     ranks, elements = group.size(), 1001
     to_all, gather = (mock.Mock(wraps=function) for function in (dist.all_to_all_single, agreement.all_gather))
-    with taking("stages"), mock.patch.object(dist, "all_to_all_single", to_all):
+    with (
+        taking("stages"),
+        mock.patch.object(stages, "PIECE", 8192),
+        mock.patch.object(dist, "all_to_all_single", to_all),
+    ):
         with mock.patch.object(stages, "all_gather", gather):
             collectives.start_all_reduce(torch.ones(elements), Operation("sum"), group, async_op=True).wait()
         to_each_peer = to_all.call_args.args[1].nbytes // ranks + gather.call_args.args[1].nbytes

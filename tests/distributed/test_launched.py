@@ -3,11 +3,14 @@
 import os
 import subprocess
 import sys
+import time
+from datetime import timedelta
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed._functional_collectives import allow_inflight_collective_as_graph_input_ctx
 from torch.nn.parallel import DistributedDataParallel
 
 import samebits
@@ -15,13 +18,15 @@ from samebits import report
 from samebits.distributed import (
     collectives,
     launched,
+    takeover,
 )
 from samebits.mode.launch import command, handover, like, plan
 from samebits.reference.exact import exact_sum
+from tests.distributed.pool import Pool
 from tests.distributed.scripts.plain_ddp import network
-from tests.distributed.test_models import one_backward
+from tests.distributed.test_models import exact_mean, one_backward
 from tests.distributed.values import same_bytes
-from tests.harness import counting
+from tests.harness import DEVICES, counting
 
 
 def test_the_launcher_can_leave_reductions_to_the_backend(tmp_path):
@@ -61,3 +66,94 @@ def _named(group):
 
 def test_each_of_nccls_backends_is_taken_over(launched_pool):
     launched_pool.check(_named)
+
+
+def _joined(group):
+    launched.install()
+    for divide_by_all, size in ((False, 2), (True, 3)):
+        with samebits.reproducible(), counting() as ran:
+            expected = exact_mean(group, model := network(), one_backward, ranks=2)
+            wrapped = DistributedDataParallel(model)
+            with wrapped.join(divide_by_initial_world_size=divide_by_all):
+                for _ in range(2 if group.rank() < 2 else 1):
+                    model.zero_grad()
+                    one_backward(wrapped, group.rank())
+                if group.rank() < 2:
+                    torch.testing.assert_close(model[0].weight.grad, expected[0] * 2 / size)
+            # The reducer goes on reading the last work that it was given.
+            one_backward(wrapped, group.rank())
+        assert ran["all_reduce"] > 4
+
+
+def test_join_with_either_divisor(launched_pool):
+    launched_pool.check(_joined)
+
+
+def _awaited_by_wait_tensor(group, device):
+    launched.install()
+    listed, wait_tensor = torch._C._distributed_c10d._get_work_registry_size, torch.ops._c10d_functional.wait_tensor
+    rank, ranks = group.rank(), group.size()
+    takeover.cover(group)
+    with samebits.reproducible(), allow_inflight_collective_as_graph_input_ctx(), counting() as ran:
+        for start in (dist.all_reduce, samebits.distributed.all_reduce):
+            tensor = torch.ones(1000, device=device)
+            time.sleep(rank / 20)
+            start(tensor, async_op=True)
+            assert listed() == 1 and (wait_tensor(tensor) == ranks).all() and listed() == 0
+        works = [dist.all_reduce(half, async_op=True) for half in tensor.chunk(2)]
+        assert all(work.wait() for work in works) and listed() == 0 and (tensor == ranks**2).all()
+        dist.all_reduce(tensor)
+    assert listed() == 0 and ran["all_reduce"] == 5
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_wait_tensor_waits_for_an_eager_call(launched_pool, device):
+    launched_pool.check(_awaited_by_wait_tensor, device)
+
+
+def _interface(group, device):
+    def answers(work):
+        assert work.wait(timedelta(seconds=30)) and work.wait(timeout=30.0) and work.wait()
+        found = {}
+        # Streams need a GPU, and `unbox` is static.
+        for name in {name for name in dir(dist.Work) if name[-1] != "_"} - {"block_current_stream", "unbox"}:
+            try:
+                found[name] = value() if callable(value := getattr(work, name)) else value
+            except RuntimeError:
+                continue
+        found["get_future"] = [tensor.tolist() for tensor in found["get_future"].wait()]
+        found["result"] = [tensor.tolist() for tensor in found["result"]]
+        found["boxed"] = dist.Work.unbox(found["boxed"]).wait()
+        found["_get_sequence_number"] = found["_get_sequence_number"] > 0
+        return found
+
+    stock, ours = (
+        answers(function(torch.ones(3, device=device), group=group, async_op=True))
+        for function in (dist.all_reduce, samebits.distributed.all_reduce)
+    )
+    assert ours.pop("get_future_result").wait() == 0
+    stock.pop("get_future_result", None)
+    assert {name: ours.get(name, "missing") for name in stock} == stock, (ours, stock)
+
+    box = samebits.distributed.all_reduce(tensor := torch.ones(3, device=device), group=group, async_op=True).boxed()
+    # As C++ code calls them.
+    assert dist.Work.wait(dist.Work.unbox(box)) and dist.Work.get_future(dist.Work.unbox(box)).wait()[0] is tensor
+    if device == "cpu":
+        failed = samebits.distributed.all_reduce(torch.ones(2 + group.rank()), group=group, async_op=True)
+        with pytest.raises(RuntimeError, match="different calls"):
+            torch.futures.wait_all([failed.get_future()])
+        assert failed.is_completed() and not failed.is_success() and failed.get_future_result().wait() == 2
+        assert isinstance(failed.exception(), samebits.SamebitsError)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_our_work_answers_all_that_pytorchs_does(pool, device):
+    pool.check(_interface, device, size=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["nccl", *["nccl2", "nccl-lazy"] * hasattr(dist, "ProcessGroupNCCL2")])
+def test_nccl_with_one_rank(backend):
+    with Pool(1, backend) as alone:
+        alone.check(_interface, "cuda")
+        alone.check(_awaited_by_wait_tensor, "cuda")

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from samebits.distributed import drift
 from samebits.distributed.agreement import agree, all_gather
 from samebits.distributed.call import flat_reals
 from samebits.distributed.layout import Group, group_if_any, part, rank_and_size
@@ -80,7 +81,7 @@ class GradientAccumulator:
         self._count = checked_integer("micro_batches", micro_batches, 1, MOST_MICRO_BATCHES)
         self._group = group_if_any(group, "GradientAccumulator")
         self._rank, self._ranks = rank_and_size(self._group)
-        self._nodes = _nodes(self._count)
+        self._nodes, self._steps = _nodes(self._count), 0
         self._subtrees = [self._subtrees_of(rank) for rank in range(self._ranks)]
         if self._group is not None:
             tensors = [*model.parameters(), *model.buffers()]
@@ -112,16 +113,18 @@ class GradientAccumulator:
         # A model is often made ready in eval mode.
         _check_norms(self._model)
         weights = [weight for weight in self._model.parameters() if weight.requires_grad]
-        versions = _versions(self._model)
+        before = self._marks()
         forest = _Forest(self._nodes, _add_totals)
         with _generators_restored():
             for index in part(self._count, self._ranks, self._rank):
                 forest.push(_Subtree(index, index + 1), self._micro_batch(loss_of, batches, step, index, weights))
-        if versions != _versions(self._model):
+        if before != self._marks():
             findings.warn_once(
-                "A micro-batch changed the model's buffers, as batch norm's statistics do. They, and whatever reads "
-                "them, depend on the number of ranks. Freeze those layers, or use GroupNorm or LayerNorm."
+                "A micro-batch changed the model's buffers or weights, as batch norm's statistics and a moving average "
+                "do. They, and whatever reads them, depend on the number of ranks. Freeze those layers, update them "
+                "between steps, or use GroupNorm or LayerNorm."
             )
+        self._steps += 1
         loss = torch.zeros((), dtype=torch.float32, device=self._device)
         with torch.no_grad():
             self._agree(f"GradientAccumulator.backward at step {step}", weights)
@@ -131,6 +134,17 @@ class GradientAccumulator:
         switch.count("accumulate", "tree")
         assert mean is not None
         return mean
+
+    def _marks(self) -> list[object]:
+        """What changes with the model's state. A write through `.data` shows only in the values."""
+        buffers, weights = (
+            [tensor for tensor in each if not nn.parameter.is_lazy(tensor)]
+            for each in (self._model.buffers(), self._model.parameters())
+        )
+        # Weights are large and seldom written, so they are read in the first, second, fourth... step only.
+        read = buffers if self._steps & (self._steps + 1) else buffers + weights
+        versions = [(id(tensor), tensor._version) for tensor in buffers + weights if not tensor.is_inference()]
+        return [versions, drift.digests(read)]
 
     def _micro_batch(
         self, loss_of: Callable[[_T], Tensor], batches: Iterator[_T], step: int, index: int, weights: list[nn.Parameter]
@@ -233,10 +247,6 @@ def _check_norms(model: nn.Module) -> None:
                 f"{name} is a SyncBatchNorm, whose statistics come from as many micro-batches as there are ranks. "
                 "Freeze it with eval(), or use GroupNorm or LayerNorm."
             )
-
-
-def _versions(model: nn.Module) -> list[tuple[int, int]]:
-    return [(id(buffer), buffer._version) for buffer in model.buffers()]
 
 
 def _add_totals(left: Totals, right: Totals) -> Totals:

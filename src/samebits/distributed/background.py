@@ -6,71 +6,17 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from datetime import timedelta
 from queue import SimpleQueue
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.futures import Future
 
 from samebits.distributed.layout import Group
 from samebits.distributed.pipeline import Pipeline
+from samebits.distributed.work import Work
 
 Job = Callable[[], None]
-
-
-class Work(dist.Work):
-    """What `async_op=True` returns."""
-
-    def __init__(self, outputs: list[Tensor]) -> None:
-        super().__init__()
-        self._outputs, device = outputs, outputs[0].device
-        # Given a device, a future makes the stream of whoever waits for it follow the stream that completed it.
-        self._future: Future[list[Tensor]] = Future(devices=[device] if device.type == "cuda" else None)
-        self._ended = threading.Event()
-        self._error: Exception | None = None
-        self._event: torch.cuda.Event | None = None
-
-    def complete(self, error: Exception | None = None) -> None:
-        if self._outputs[0].is_cuda:
-            self._event = torch.cuda.current_stream(self._outputs[0].device).record_event()
-        self._error = error
-        self._ended.set()
-        if error is None:
-            self._future.set_result(self._outputs)
-        else:
-            self._future.set_exception(error)  # type: ignore[arg-type]
-
-    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
-        if not self._ended.wait(timeout.total_seconds() or None):
-            raise TimeoutError(f"The reduction has not ended after {timeout}. Check that every rank has started it.")
-        self._future.wait()
-        return True
-
-    def synchronize(self) -> None:
-        if self._event is not None:
-            self.wait()
-
-    def block_current_stream(self) -> None:
-        self.wait()
-
-    def is_completed(self) -> bool:
-        return self._ended.is_set() and (self._event is None or self._event.query())
-
-    def is_success(self) -> bool:
-        return self._error is None
-
-    def exception(self) -> Exception | None:
-        return self._error
-
-    def get_future(self) -> Future[list[Tensor]]:
-        return self._future
-
-    def result(self) -> list[Tensor]:
-        self.wait()
-        return self._outputs
 
 
 class Worker:

@@ -1,7 +1,6 @@
 """One reduction across ranks: what goes where, and how the ranks' values are combined."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,14 +8,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from samebits import reference
 from samebits.check.bits import packed
 from samebits.distributed import native
 from samebits.errors import UnsupportedError
 from samebits.ops import backend
-from samebits.reference.columns import settle_nans
+from samebits.reference.columns import column_sum, settle_nans
 from samebits.reference.exact import FORMATS
 
 ALL_REDUCE, REDUCE, REDUCE_SCATTER = "all_reduce", "reduce", "reduce_scatter_tensor"
+# Elements at a time where we have no kernel. The temporaries take dozens of bytes for each.
+_PLAIN_AT_ONCE = 1 << 20
 
 
 class Operation(NamedTuple):
@@ -50,8 +52,16 @@ class Operation(NamedTuple):
             return
         if first is not None:
             rows[0].copy_(first)
+        if self.kind == "sum" and (kernels := backend.backend_for(rows)) is not reference:
+            kernels.column_sum(out, rows, self.divisor)
+            return
+        step = max(_PLAIN_AT_ONCE // len(rows), 1)
+        for some, columns in zip(out.split(step), rows.split(step, 1), strict=True):
+            self._in_plain_torch(some, columns)
+
+    def _in_plain_torch(self, out: Tensor, rows: Tensor) -> None:
         if self.kind == "sum":
-            backend.backend_for(rows).column_sum(out, rows, self.divisor)
+            column_sum(out, rows, self.divisor)
             return
         # As integers with these bits flipped, floats are in order, and -0 is below 0. Flipping again undoes it.
         keys = _flipped(rows.view(FORMATS[rows.dtype].integer), rows.dtype)
@@ -73,7 +83,8 @@ def _flipped(bits: Tensor, dtype: torch.dtype) -> Tensor:
 class Call:
     name: str
     output: Tensor
-    input: Tensor
+    # A reduce-scatter may have one for each rank.
+    input: Tensor | list[Tensor]
     operation: Operation
     # The rank within the group that `reduce` leaves its result on.
     root: int | None = None
@@ -81,10 +92,15 @@ class Call:
     awaited: bool = False
 
     def __post_init__(self) -> None:
-        if self.input.dtype.to_real() not in FORMATS:
-            raise UnsupportedError(f"{self.name} can't reduce {self.input.dtype}. Convert it to bfloat16 or float32.")
-        if self.input.is_complex() and self.operation.kind != "sum":
+        dtype = self.sources[0].dtype
+        if dtype.to_real() not in FORMATS:
+            raise UnsupportedError(f"{self.name} can't reduce {dtype}. Convert it to bfloat16 or float32.")
+        if dtype.is_complex and self.operation.kind != "sum":
             raise ValueError(f"{self.name} can't take the {self.operation.kind} of complex numbers. Use SUM or AVG.")
+
+    @property
+    def sources(self) -> list[Tensor]:
+        return self.input if isinstance(self.input, list) else [self.input]
 
     def __str__(self) -> str:
         """What all ranks must agree on."""
@@ -92,27 +108,6 @@ class Call:
         shape = ", ".join(str(size) for size in tensor.shape if size != 1)
         to = "" if self.root is None else f" to member {self.root}"
         return f"{self.name} ({self.operation}{to}) of {str(tensor.dtype).removeprefix('torch.')}[{shape}]"
-
-    def flattened(self, rank: int) -> tuple[Tensor, Tensor, Callable[[], object]]:
-        """The input and output as rows of real numbers, and what to call once the output's row is filled.
-
-        They are the same row for `all_reduce`, and for the root of `reduce`.
-        """
-        # As in PyTorch, autograd doesn't hear of the change.
-        output, source = self.output.data, flat_reals(self.input.data)
-        if self.operation.factor is not None:
-            source = source * self.operation.factor
-        if self.name != REDUCE_SCATTER:
-            target = source
-        else:
-            target = flat_reals(output)
-            offset = target.data_ptr() - source.data_ptr()
-            if -target.nbytes < offset < source.nbytes and offset != rank * target.nbytes:
-                source = source.clone()
-        if target.data_ptr() == output.data_ptr() or self.root not in (None, rank):
-            return source, target, lambda: None
-        values = torch.view_as_complex(target.view(-1, 2)) if output.is_complex() else target
-        return source, target, lambda: output.copy_(values.view(output.shape))
 
 
 def flat_reals(tensor: Tensor) -> Tensor:

@@ -9,12 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from samebits.check.bits import packed
 from samebits.distributed import background, stages
 from samebits.distributed.agreement import MismatchError, agree
-from samebits.distributed.background import Work, Worker
+from samebits.distributed.background import Worker
 from samebits.distributed.call import ALL_REDUCE, REDUCE, REDUCE_SCATTER, Call, Operation
 from samebits.distributed.layout import Group, member_group
 from samebits.distributed.pipeline import Pipeline
+from samebits.distributed.work import Work
 from samebits.errors import SamebitsError, UnsupportedError
 from samebits.recorder import state
 from samebits.runtime import inspection, switch
@@ -91,7 +93,7 @@ def start_all_reduce(tensor: Tensor, operation: Operation, group: Group, async_o
         return start([Call(ALL_REDUCE, tensor, tensor, operation, awaited=awaited)], group, async_op)
     with torch.no_grad():
         tensor.copy_(_sparse_sum(tensor.coalesce(), operation, group))
-    work = Work([tensor])
+    work = Work(ALL_REDUCE, [tensor], group)
     work.complete()
     return work
 
@@ -121,15 +123,18 @@ def start(calls: Sequence[Call], group: Group, async_op: bool) -> Work:
     """Run reductions of tensors on one device, in order."""
     if group in dist.distributed_c10d._world.pg_coalesce_state:
         raise UnsupportedError(f"{calls[0].name} has stages that can't be coalesced. Call it outside the manager.")
-    device = calls[0].input.device
+    device = calls[0].output.device
     by_pipeline = uses_pipeline(group, device)
     for call in calls:
         _check(call, group)
         switch.count(call.name, "pipeline" if by_pipeline else "stages")
         if state.recorder is not None:
             written = [call.output] if call.root in (None, group.rank()) else []
-            state.recorder.collective(f"samebits.distributed.{call.name}", call.input, written)
-    work = Work([call.output for call in calls])
+            source = call.input if isinstance(call.input, Tensor) else torch.cat(list(map(packed, call.input)))
+            state.recorder.collective(f"samebits.distributed.{call.name}", source, written)
+    work = Work(calls[0].name, [call.output for call in calls], group)
+    if async_op and not calls[0].awaited:
+        work.list_for_wait_tensor()
     with state.unwatched():
         if by_pipeline:
             worker = background.worker_of(group)
@@ -139,7 +144,7 @@ def start(calls: Sequence[Call], group: Group, async_op: bool) -> Work:
                 return work
             worker.run(job)
         elif async_op and device.type == "cuda":
-            used = (each for call in calls for each in (call.input, call.output, call.operation.factor))
+            used = (each for call in calls for each in (*call.sources, call.output, call.operation.factor))
             tensors = [each for each in used if isinstance(each, Tensor) and each.is_cuda]
             background.on_side_stream(partial(_by_stages, calls, group, True), work, group, tensors)
             return work
@@ -155,8 +160,8 @@ def uses_pipeline(group: Group, device: torch.device) -> bool:
 
 
 def _check(call: Call, group: Group) -> None:
-    output, source, ranks = call.output, call.input, group.size()
-    for tensor in (source, output):
+    output, sources, ranks = call.output, call.sources, group.size()
+    for tensor in (*sources, output):
         if not is_plain(tensor):
             raise UnsupportedError(
                 f"{call.name} takes dense tensors that hold their own values, not this {type(tensor).__name__} "
@@ -170,14 +175,15 @@ def _check(call: Call, group: Group) -> None:
     if call.name == REDUCE and call.root not in range(ranks):
         raise ValueError(f"reduce can't leave its result on member {call.root} of {ranks}. Give one from 0 up.")
     if call.name == REDUCE_SCATTER:
-        if (output.dtype, output.device) != (source.dtype, source.device):
+        for source in sources:
+            if (output.dtype, output.device) != (source.dtype, source.device):
+                raise ValueError(
+                    f"{call.name} got {source.dtype} on {source.device} and an output of {output.dtype} on "
+                    f"{output.device}. Make them alike."
+                )
+        if (given := sum(source.numel() for source in sources)) != ranks * output.numel():
             raise ValueError(
-                f"{call.name} got {source.dtype} on {source.device} and an output of {output.dtype} on "
-                f"{output.device}. Make them alike."
-            )
-        if source.numel() != ranks * output.numel():
-            raise ValueError(
-                f"{call.name} got {source.numel()} elements for {ranks} outputs of {output.numel()}. "
+                f"{call.name} got {given} elements for {ranks} outputs of {output.numel()}. "
                 f"Pad the input to {ranks * output.numel()}, or resize the output."
             )
 

@@ -1,6 +1,6 @@
 """`assert_in_sync`."""
 
-from torch import nn
+from torch import Tensor, nn
 
 from samebits.distributed.collectives import is_plain
 from samebits.distributed.gathering import all_gather_objects
@@ -41,8 +41,17 @@ def assert_in_sync(model: nn.Module, group: Group | None = None, *, buffers: boo
         raise AssertionError("\n  ".join(["The ranks' models are out of sync:", *lines]))
 
 
+def digests(tensors: list[Tensor]) -> list[int]:
+    """One for each tensor that holds its own values."""
+    with state.unwatched():
+        hasher = Hasher()
+        pending = [hasher.values(tensor.detach()) for tensor in tensors if is_plain(tensor)]
+        hasher.wait()
+        return list(resolved(pending))
+
+
 def _inventory(model: nn.Module, buffers: bool) -> Inventory:
-    hasher, found, digests = Hasher(), [], []
+    found, tensors = [], []
     for holding in map(local, holdings(model, "assert_in_sync", buffers)):
         tensor = holding.tensor.detach().to_dense()
         if not is_plain(tensor):
@@ -51,9 +60,8 @@ def _inventory(model: nn.Module, buffers: bool) -> Inventory:
                 "Pass the submodules that hold plain tensors."
             )
         found.append((holding.name, holding.part, type_of(tensor.dtype, tensor.shape)))
-        digests.append(hasher.values(tensor))
-    hasher.wait()
-    return {name: (part, kind, digest) for (name, part, kind), digest in zip(found, resolved(digests), strict=True)}
+        tensors.append(tensor)
+    return {name: (part, kind, digest) for (name, part, kind), digest in zip(found, digests(tensors), strict=True)}
 
 
 def _faults(name: str, inventories: list[Inventory], group: Group) -> list[str]:

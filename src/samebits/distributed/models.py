@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -130,6 +131,7 @@ def _register_sharded(module: Any) -> None:
                 takeover.cover(replicas)
 
 
+@cache
 def register_all() -> None:
     """Give the hook to each DDP model that is made, copied or loaded under the mode from now on."""
     private.require("Reducing DDP's gradients", private.DDP)

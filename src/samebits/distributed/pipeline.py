@@ -5,13 +5,14 @@ collectives they would race the script's. Messages between two ranks are matched
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from samebits.distributed import agreement
+from samebits.distributed import agreement, pieces
 from samebits.distributed.agreement import WIDTH, MismatchError
 from samebits.distributed.call import REDUCE_SCATTER, Call
 from samebits.distributed.layout import Group, part
@@ -19,6 +20,8 @@ from samebits.mode.streams import derive
 
 # Bytes in a piece.
 PIECE = 8 << 20
+# Bytes that are copied at a time, if a tensor is not contiguous. Every tensor is cut alike, since strides may differ.
+COPIED = 96 << 20
 # Up to this many bytes travel whole with the description of the call, and each rank adds them all up.
 SMALL = 768
 # Our tags are this one, for descriptions, and those above it.
@@ -50,7 +53,9 @@ class Pipeline:
     def exchange(self, call: Call, group: Group) -> None:
         # Messages would keep to the timeout that the group was made with, whatever `set_timeout` has said since.
         self._timeout = self._gloo.options._timeout
-        source, target, deliver = call.flattened(self._rank)
+        pieces.each(call, self._rank, self._ranks, COPIED, partial(self._exchange, call, group))
+
+    def _exchange(self, call: Call, group: Group, source: Tensor, target: Tensor) -> None:
         text, size = agreement.encoded(str(call)), target.nbytes
         self._said_bytes[:, :WIDTH] = memoryview(text)
         if 0 < size <= SMALL:
@@ -72,7 +77,6 @@ class Pipeline:
             raise
         next(steps, None)
         self._started, self._abandoned = [], []
-        deliver()
 
     def _reduce_small(self, call: Call, target: Tensor) -> Iterator[None]:
         yield
@@ -90,11 +94,11 @@ class Pipeline:
         cuts = source.split_with_sizes(sizes)
 
         def start(number: int) -> tuple[Tensor, list[dist.Work], list[dist.Work]]:
-            pieces = cuts[number :: len(offsets)]
-            rows, each = self._scratch(number % 2, pieces[self._rank])
-            terms = self._start(tag, pieces, each)
+            turn = cuts[number :: len(offsets)]
+            rows, each = self._scratch(number % 2, turn[self._rank])
+            terms = self._start(tag, turn, each)
             # A sum can't come before its terms have left, so it may take their place.
-            results = self._start(tag + 1, (), pieces if keeps[self._rank] else ())
+            results = self._start(tag + 1, (), turn if keeps[self._rank] else ())
             return rows, terms, results
 
         ahead, behind = start(0), []

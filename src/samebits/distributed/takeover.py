@@ -29,6 +29,7 @@ _everywhere = False
 _covered: weakref.WeakSet[Group] = weakref.WeakSet()
 # Between `_start_coalescing` and its end NCCL holds collectives back, and our sum would run before its terms came.
 _coalescing: weakref.WeakSet[Group] = weakref.WeakSet()
+_held_by_reducers: weakref.WeakKeyDictionary[object, dist.Work] = weakref.WeakKeyDictionary()
 
 
 def cover(group: Group) -> None:
@@ -95,9 +96,8 @@ def _scatters(operation: Operation, opts: Any, outputs: Any, inputs: Any) -> lis
 
 
 def _scatters_list(operation: Operation, opts: Any, outputs: list[Tensor], inputs: Any) -> list[Call]:
-    return _scatters(
-        operation, opts, outputs, torch.cat([tensor.detach().flatten() for tensor in tensors_among(inputs)])
-    )
+    (output,) = tensors_among(outputs)
+    return [Call(REDUCE_SCATTER, output, tensors_among(inputs), operation)]
 
 
 # Releases differ in which of these they have.
@@ -122,6 +122,7 @@ def _wrap_methods() -> None:
     wrap(Group, "barrier", _barrier)
     wrap(Group, "_start_coalescing", partial(_noting, _coalescing.add))
     wrap(Group, "_end_coalescing", partial(_noting, _coalescing.discard))
+    wrap(dist.Reducer, "_set_forward_pass_work_handle", _hand_to_reducer)  # type: ignore[attr-defined]
 
 
 def _reduction(name: str, original: Function, group: Group, /, *args: Any, **kwargs: Any) -> Any:
@@ -143,6 +144,12 @@ def _barrier(original: Function, group: Group, /, *args: Any, **kwargs: Any) -> 
     # Gloo's barrier waits for the collectives before it, and scripts rely on that.
     background.drain(group)
     return original(group, *args, **kwargs)
+
+
+def _hand_to_reducer(original: Function, reducer: object, work: dist.Work, /, *args: Any) -> None:
+    """Under `join`, DDP drops this work and its C++ reducer reads it in backward. That needs our Python half."""
+    original(reducer, work, *args)
+    _held_by_reducers[reducer] = work
 
 
 def _noting(note: Callable[[Group], None], original: Function, group: Group, /, *args: Any, **kwargs: Any) -> Any:

@@ -83,6 +83,9 @@ LOADERS: Names = {
 
 RANKS: Names = {
     "torch": "_foreach_mul_ _foreach_norm",
+    "torch._C._distributed_c10d": """
+        _allow_inflight_collective_as_graph_input _register_work Reducer._set_forward_pass_work_handle
+    """,
     "torch.distributed": """
         distributed_c10d._resolve_process_group distributed_c10d._world.pg_coalesce_state
         ProcessGroup._device_types ProcessGroup._get_backend ProcessGroup._start_coalescing ProcessGroup._end_coalescing
