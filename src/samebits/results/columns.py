@@ -87,7 +87,7 @@ class Column:
 
     def add_masked(self, raw: str, masked: str, masker: Masker) -> None:
         """For a reader that masks by itself."""
-        self._masker = masker
+        self._masker, self._all_names, self._numbers = masker, False, None
         self._count += 1
         self._raw.update(encoded(raw))
         self._masked.update(encoded(masked))
