@@ -6,7 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    Subset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 import samebits
 from samebits import report
@@ -107,6 +114,7 @@ SETUPS = {
     "sampler with epochs": {"make": sampled(lambda: DistributedSampler(Noisy(), 1, 0))},
     "sampler with state": {"make": sampled(lambda: StatefulDistributedSampler(Noisy(), 1, 0))},
     "seeded dataset": {"make": lambda: stateful(samebits.SeededDataset(Noisy()))},
+    "split seeded dataset": {"make": lambda: stateful(Subset(samebits.SeededDataset(Noisy()), range(8)))},
     "two loaders": {"make": lambda: [stateful(), stateful()]},
     "persistent workers": {"make": lambda: stateful(Noisy(8), **PERSISTENT), "validation": validation(**PERSISTENT)},
 }

@@ -30,7 +30,11 @@ def assert_went_on(resumed, whole, said):
 
 def fields(state):
     (rank,) = state["ranks"]
-    return state["format"], state["format_version"], {name: type(value) for name, value in rank.items()}
+    return (
+        state["format"],
+        state["format_version"],
+        {name: type(value) for name, value in rank.items() if name != "datasets"},
+    )
 
 
 def test_lightning():

@@ -44,7 +44,7 @@ def test_the_stored_sample_pins_the_format():
         draw()
         now = samebits.rng_state()
         expected = draw()
-        assert set(sample) == set(now) and sample["format_version"] == now["format_version"]
+        assert set(sample) == set(now) - {"datasets"} and sample["format_version"] == now["format_version"]
         samebits.set_rng_state(sample | {"gpus": now["gpus"]})
         assert draw() == expected
 

@@ -29,6 +29,7 @@ def test_seeded_samples_ignore_the_worker_count():
     with samebits.reproducible(1):
         assert load(Noise(), **forked(1)) != load(Noise(), **forked(2))
         data = samebits.SeededDataset(Noise())
+    data.set_epoch(0)
     alone = load(data)
     assert alone == load(data, **forked(1)) == load(data, **forked(2)) == load(samebits.SeededDataset(Noise(), 1))
     assert len({value for sample in alone for value in sample}) == 18
@@ -73,6 +74,20 @@ def test_rank_seeds_and_generators(monkeypatch):
     with samebits.reproducible(7):
         assert samebits.rank_seed() == samebits.rank_seed(7, 2) != 7
         assert samebits.make_generator().initial_seed() == 7
+
+
+def test_seeds_that_differ_in_their_high_bits_draw_apart():
+    def draws(seed):
+        with samebits.reproducible(seed):
+            assert torch.initial_seed() == samebits.make_generator().initial_seed() == seed
+            return *Noise()[0], *torch.rand(2, generator=samebits.make_generator()).tolist()[1:]
+
+    seeds = 5, 5 + 2**32, 5 + 2**33, 5 + 2**63
+    assert len({torch.rand((), generator=torch.Generator().manual_seed(seed)).item() for seed in seeds}) == 1
+    assert len({value for seed in seeds for value in draws(seed)}) == 16 and draws(seeds[1]) == draws(seeds[1])
+    assert list(draws(5)[2:]) == torch.rand(2, generator=torch.Generator().manual_seed(5)).tolist()
+    uniform = torch.rand(100_000, generator=samebits.make_generator(seeds[1]))
+    assert (uniform.histc(10, 0, 1) - 10_000).abs().max() < 400
 
 
 def test_misuse_is_named():

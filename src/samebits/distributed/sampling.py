@@ -9,7 +9,7 @@ from samebits.distributed.accumulation import MOST_MICRO_BATCHES
 from samebits.distributed.layout import Group, group_if_any, part, rank_and_size
 from samebits.errors import SettingError
 from samebits.mode import streams
-from samebits.mode.data import _given_or_current, make_generator
+from samebits.mode.data import _given_or_current
 from samebits.mode.settings import MAX_SEED, checked_integer
 
 _MOST = 2**63 - 1
@@ -67,7 +67,7 @@ class MicroBatchSampler(Sampler[list[int]]):
         if self._seed is None:
             order = torch.arange(self._size, device="cpu")
         else:
-            generator = make_generator(streams.derive("order", self._seed, self._epoch) & MAX_SEED)
+            generator = torch.Generator().manual_seed(streams.derive("order", self._seed, self._epoch) & MAX_SEED)
             order = torch.randperm(self._size, generator=generator, device="cpu")
         steps = order[: self.steps * self._count * self._batch_size].view(self.steps, self._count, self._batch_size)
         return (steps[step, index].tolist() for step in range(self._skip, self.steps) for index in self._mine)

@@ -1,28 +1,25 @@
-"""Seeds each batch where it is loaded, in a worker or not, by a key and the batch's indices.
+"""Seeds each batch where it is loaded, in a worker or not, by a key, its indices and, if those can recur, its place.
 
 A loader's `collate_fn` is the one way in that survives spawning, and the copies that frameworks make of a loader.
 """
 
-from collections.abc import Callable
-from contextlib import ExitStack
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
 from samebits.integrations.generators import held_by
-from samebits.mode import streams
+from samebits.mode import passes, samplers, streams
 from samebits.mode.data import drawing_from
-from samebits.mode.launch.children import wrap
 from samebits.recorder import state
-from samebits.runtime import loaders
 
 
-class Collate:
+class Collate(passes.Seeder):
     """Takes the place of a loader's `collate_fn`, and so marks it as one whose batches are seeded."""
 
     def __init__(self, original: Callable[[Any], Any]) -> None:
-        _install()
+        passes.install()
         self.original = original
         # In shared memory, for persistent workers.
         with torch.inference_mode(False):
@@ -38,42 +35,24 @@ class Collate:
         return getattr(self.original, name)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        _install()
+        passes.install()
         vars(self).update(attributes)
 
-
-@cache
-def _install() -> None:
-    wrap(loaders.indexed_fetcher(), "fetch", _fetch)
-
-
-def _fetch(fetch: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
-    collate = fetcher.collate_fn
-    if type(collate) is not Collate:
-        return fetch(fetcher, indices)
-    seeded = ExitStack()
-    # A recording would take note of each seed.
-    with state.unwatched():
-        seeded.enter_context(drawing_from(streams.derive("batch", int(collate.key), _plain(indices))))
-    try:
-        batch = fetch(fetcher, indices)
-    finally:
+    @contextmanager
+    def loading(self, ticket: passes.Ticket, fetcher: Any) -> Iterator[None]:
+        place = () if ticket.place is None else (ticket.place,)
+        seeded = ExitStack()
+        # A recording would take note of each seed.
         with state.unwatched():
-            seeded.close()
-    # A generator that is made in a worker can be seen only there.
-    if not vars(fetcher).get("samebits_looked"):
-        fetcher.samebits_looked = True
-        if held_by(fetcher.dataset, "dataset") or held_by(collate.original, "collate_fn"):
-            collate.saw_generator.fill_(True)
-    return batch
-
-
-def _plain(index: Any) -> object:
-    """An index as values whose text is the same in every process. Of any other object only its type is."""
-    if hasattr(index, "tolist"):
-        return index.tolist()
-    if isinstance(index, list | tuple):
-        return [part if type(part) is int else _plain(part) for part in index]
-    if isinstance(index, dict):
-        return _plain(list(index.items()))
-    return index if isinstance(index, int | float | str | bytes | slice | range) else type(index).__name__
+            key = streams.derive("batch", int(self.key), samplers.plain(ticket.indices), *place)
+            seeded.enter_context(drawing_from(key))
+        try:
+            yield
+        finally:
+            with state.unwatched():
+                seeded.close()
+        # A generator that is made in a worker can be seen only there.
+        if not vars(fetcher).get("samebits_looked"):
+            fetcher.samebits_looked = True
+            if held_by(fetcher.dataset, "dataset") or held_by(self.original, "collate_fn"):
+                self.saw_generator.fill_(True)

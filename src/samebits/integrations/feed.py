@@ -13,38 +13,15 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from samebits.integrations.batches import Collate
 from samebits.integrations.generators import held_by
-from samebits.mode import findings, streams
+from samebits.mode import epochs, findings, streams
 from samebits.mode.data import SeededDataset
+from samebits.mode.samplers import ORDERLY, SHUFFLING, WRAPPERS, chain, is_among
 from samebits.recorder import state
 from samebits.recorder.digesting import digest
 from samebits.runtime import loaders
 
-_PACKAGES = ("torch", "torchdata", "lightning", "lightning_fabric", "pytorch_lightning", "accelerate", "transformers")
-# Their order comes from `generator`.
-_SHUFFLING = ("RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler", "LengthGroupedSampler")
-_WRAPPERS = ("DistributedSamplerWrapper",)
-# Theirs is fixed, follows `set_epoch`, or is that of the sampler inside.
-_ORDERLY = (
-    *("SequentialSampler", "DistributedSampler", "StatefulDistributedSampler", "SeedableRandomSampler"),
-    *("BatchSampler", "BatchSamplerShard", *_WRAPPERS),
-)
 
-
-def is_among(value: object, names: tuple[str, ...]) -> bool:
-    """By name, since their packages may be absent. A subclass may keep state, so it doesn't count."""
-    return type(value).__name__ in names and type(value).__module__.partition(".")[0] in _PACKAGES
-
-
-def _samplers(sampler: Any) -> Iterator[Any]:
-    while sampler is not None:
-        yield sampler
-        if is_among(sampler, _WRAPPERS):
-            sampler = sampler.dataset._sampler
-        else:
-            sampler = getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))
-
-
-class _Repeating:
+class OneOrder:
     """One order for the epoch. Lightning's wrapper draws one each time that a loader asks, and torchdata asks often."""
 
     def __init__(self, sampler: Any) -> None:
@@ -68,25 +45,33 @@ class Feed:
         self._collate: Collate | None = None
         self._generators: list[tuple[Any, torch.Generator | None]] = []
         self._wrapped: list[tuple[Any, Any]] = []
+        # Of the SeededDatasets whose epoch the script doesn't choose. A resumed run must not count passes afresh.
+        self._led: list[epochs.Epochs] = []
         if getattr(loader, "num_workers", 0) > 1 and not getattr(loader, "in_order", True):
             findings.warn_once(
                 "A DataLoader has in_order=False, so its batches come in the order that workers finish them and the "
                 "run may not repeat. Leave in_order=True."
             )
         if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
-            self._samplers = [*_samplers(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)]
-            shuffling = [sampler for sampler in self._samplers if is_among(sampler, _SHUFFLING)]
+            self._samplers = [*chain(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)]
+            shuffling = [sampler for sampler in self._samplers if is_among(sampler, SHUFFLING)]
             self._generators = [(owner, owner.generator) for owner in (*shuffling, loader)]
             for outer, inner in pairwise(self._samplers):
-                if is_among(outer, _WRAPPERS) and is_among(inner, _SHUFFLING):
+                if is_among(outer, WRAPPERS) and is_among(inner, SHUFFLING):
                     self._wrapped.append((outer.dataset, inner))
-                    outer.dataset._sampler = _Repeating(inner)
+                    outer.dataset._sampler = OneOrder(inner)
             self._collate = loader.collate_fn = Collate(loader.collate_fn)
+            self._led = [each for each in epochs.behind(loader.dataset) if each.chosen is None]
             loaders.end_workers(loader)
 
     @property
     def is_seeded(self) -> bool:
         return self._collate is not None
+
+    def seed_by_indices_alone(self) -> None:
+        """As the run of an earlier checkpoint did, which must go on with the batches that it would have had."""
+        if self._collate is not None:
+            self._collate.by_place = False
 
     def own_seeds(self) -> list[int]:
         """Those of the generators that the loader came with."""
@@ -104,8 +89,14 @@ class Feed:
             for sampler in self._samplers:
                 if hasattr(sampler, "set_epoch"):
                     sampler.set_epoch(epoch)
+            for each in self._led:
+                each.choose(epoch)
             if isinstance(self.loader.dataset, SeededDataset):
                 self.loader.dataset.set_epoch(epoch)
+
+    @property
+    def leads_wrapped_dataset(self) -> bool:
+        return bool(self._led) and not isinstance(self.loader.dataset, SeededDataset)
 
     def drawn(self) -> str:
         """A digest of how much the samplers have drawn."""
@@ -119,6 +110,8 @@ class Feed:
                 owner.generator = generator
             for holder, sampler in self._wrapped:
                 holder._sampler = sampler
+            for each in self._led:
+                each.count_again()
             loaders.end_workers(self.loader)
 
     def obstacles(self) -> list[str]:
@@ -130,7 +123,7 @@ class Feed:
         found = [
             f"samebits can't tell whether {type(sampler).__name__} gives the same order again. Use one of torch's."
             for sampler in self._samplers
-            if not (is_among(sampler, _SHUFFLING + _ORDERLY) or type(sampler) in (list, tuple, range))
+            if not (is_among(sampler, SHUFFLING + ORDERLY) or type(sampler) in (list, tuple, range))
         ]
         if not is_among(loader, ("DataLoader", "StatefulDataLoader")):
             found.append(f"samebits can't tell what {type(loader).__name__} adds to a DataLoader. Use a plain one.")

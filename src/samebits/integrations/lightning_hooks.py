@@ -12,9 +12,10 @@ from torch.utils.data import DataLoader
 from samebits.errors import FormatError, SettingError
 from samebits.integrations import lightning_loop as loop
 from samebits.integrations import run, saving
-from samebits.integrations.feed import Feed, is_among
+from samebits.integrations.feed import Feed
 from samebits.mode import alerts, stack, streams
 from samebits.mode.checkpoint import rng_state, set_rng_state
+from samebits.mode.samplers import is_among
 from samebits.recorder.state import unwatched
 
 KEY = "samebits"
@@ -123,8 +124,10 @@ class _Fit:
         # No callback is shown a loader before it is opened, nor called after the module's `on_train_start`.
         self._follow("process_dataloader", self._take_loader)
         self._follow("on_train_start", lambda _: self._begin())
-        if _GLOBAL_SEED not in os.environ:
-            os.environ[_GLOBAL_SEED] = str(seed % 2**32)
+        self._seeds_sampler = _GLOBAL_SEED not in os.environ
+        if self._seeds_sampler:
+            # It takes 32 bits, which must depend on all of the seed's.
+            os.environ[_GLOBAL_SEED] = str(seed if seed < 2**32 else streams.derive(seed) % 2**32)
             self._undo.callback(os.environ.pop, _GLOBAL_SEED, None)
 
     def _follow(self, name: str, then: Callable[[Any], Any]) -> None:
@@ -150,6 +153,8 @@ class _Fit:
         if any(loader is feed.loader for feed in self._feeds):
             loader = copy.copy(loader)
         feed = Feed(loader)
+        if not saving.is_by_place(self._saved):
+            feed.seed_by_indices_alone()
         key = streams.derive(self._key, len(self._feeds)) % 2**63
         # Ranks that share an order through a generator of their own must go on sharing it.
         keys = [streams.derive(feed.own_seeds()) % 2**63 if feed.own_seeds() else key, key]
@@ -170,6 +175,9 @@ class _Fit:
     def load(self, checkpoint: dict[str, Any]) -> None:
         self._resumed_at = checkpoint["global_step"]
         self._saved = saving.unpack(checkpoint.get(KEY), _FIELDS)
+        if self._seeds_sampler and not saving.is_by_place(self._saved):
+            # Such a run's sampler had the low bits alone.
+            os.environ[_GLOBAL_SEED] = str(self._seed % 2**32)
         if not isinstance(self._saved, str) and self._saved["place"]:
             loop.rewrite(checkpoint, self._saved["place"], own_loaders=self._saved["own_loaders"])
 
@@ -188,6 +196,7 @@ class _Fit:
     def _resume(self, saved: saving.State) -> None:
         place = self.place = saved["place"] or None
         saving.check(saved, self._setup())
+        saving.warn_if_epoch_was_frozen(saved, self._feeds)
         saving.warn_inexact(loop.untested(self._trainer))
         if place is not None:
             if len(saved["keys"]) == len(self._feeds):
@@ -228,6 +237,7 @@ class _Fit:
             "the seed": self._seed,
             "the number of batches in an epoch": trainer.num_training_batches,
             "the batch size of each loader": [getattr(feed.loader, "batch_size", None) for feed in self._feeds],
+            saving.BY_PLACE: saving.is_by_place(self._saved),
             "the precision": str(trainer.precision),
         }
         # A callback may set it as each epoch starts.

@@ -9,8 +9,9 @@ from torch import nn
 
 from samebits.distributed import models
 from samebits.errors import FormatError
+from samebits.integrations.feed import Feed
 from samebits.integrations.generators import held_by
-from samebits.mode import environment, findings, machine, streams
+from samebits.mode import environment, epochs, findings, machine, streams
 from samebits.mode.settings import current_rank
 from samebits.recorder import state
 from samebits.report import check_version
@@ -19,6 +20,8 @@ from samebits.version import NUMERICS_VERSION
 FORMAT = "samebits-training-state"
 FORMAT_VERSION = 1
 State = dict[str, Any]
+# The entry of a state's setup that says whether batches of equal indices are told apart. Early states lack it.
+BY_PLACE = "seeding batches by their place"
 
 
 def draw_key() -> int:
@@ -82,6 +85,7 @@ def unpack(packed: object, fields: Mapping[str, type]) -> State | str:
         for name, kind in {"setup": dict, "obstacles": list, **fields}.items():
             if not isinstance(mine, dict) or not isinstance(mine.get(name), kind):
                 raise ValueError(f"it lacks {name!r}.")
+        epochs.checked(mine.get("datasets", {}))
     except ValueError as error:
         raise FormatError(
             f"Can't use samebits' part of the checkpoint: {error} Resume from another, or without the callback."
@@ -94,6 +98,17 @@ def warn_inexact(reasons: Iterable[str]) -> None:
         message = f"This run may not continue as the unbroken one would. {reason}"
         findings.note("warnings", message)
         findings.warn(message)
+
+
+def is_by_place(saved: State | str | None) -> bool:
+    return not isinstance(saved, dict) or bool(saved["setup"].get(BY_PLACE))
+
+
+def warn_if_epoch_was_frozen(saved: State, feeds: Iterable[Feed]) -> None:
+    if BY_PLACE not in saved["setup"] and any(feed.leads_wrapped_dataset for feed in feeds):
+        warn_inexact(
+            ["A wrapped SeededDataset follows the epoch from here on, which it did not before the checkpoint."]
+        )
 
 
 def check(saved: State, setup: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from samebits.integrations import run, saving
 from samebits.integrations.feed import Feed
-from samebits.mode import findings, seeding, stack, streams
+from samebits.mode import epochs, findings, seeding, stack, streams
 from samebits.recorder.state import unwatched
 
 __all__ = ["ReproducibleCallback"]
@@ -71,6 +71,11 @@ class ReproducibleCallback(TrainerCallback):
         if self._training is not None and (control.should_save or control.should_evaluate):
             self._store(self._training, state)
 
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        # It has moved a SeededDataset on by an epoch, and a checkpoint may follow.
+        if self._training is not None and args.eval_strategy != "no":
+            self._store(self._training, state)
+
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._release()
         run.end()
@@ -117,7 +122,7 @@ class _Training:
         self._steps_in_epoch = math.ceil((self._batches or state.max_steps) / args.gradient_accumulation_steps)
         # Callbacks are not told the epoch, so this counts as the Trainer does.
         self._epoch = (state.global_step // self._steps_in_epoch if self._batches else 0) - 1
-        self._ended_early = False
+        self._ended_early, self._by_place = False, True
         self._key = saving.draw_key()
         self.step = ExitStack()
         # accelerate's loader wraps torch's.
@@ -128,6 +133,7 @@ class _Training:
         names = ("seed", "data_seed", "gradient_accumulation_steps", "train_sampling_strategy", "fp16", "bf16")
         return saving.describe(self._model) | {
             "the number of batches in an epoch": self._batches,
+            saving.BY_PLACE: self._by_place,
             "the batch size": args.train_batch_size,
             "the number of steps to train": self._state.max_steps if args.lr_scheduler_type != "constant" else None,
             **{name: getattr(args, name) for name in names},
@@ -138,7 +144,11 @@ class _Training:
         if isinstance(saved, str):
             saving.warn_inexact([saved])
             return
-        self._key = saved["key"]
+        self._key, self._by_place = saved["key"], saving.is_by_place(saved)
+        if not self._by_place:
+            self.feed.seed_by_indices_alone()
+        epochs.restore(saved.get("datasets", {}))
+        saving.warn_if_epoch_was_frozen(saved, [self.feed])
         saving.check(saved, self._setup())
         epoch_done = self._state.global_step % self._steps_in_epoch == 0
         if args.ignore_data_skip and not epoch_done:
@@ -181,4 +191,5 @@ class _Training:
             obstacles.append("Resuming is not tested with DeepSpeed or FSDP.")
         if self._ended_early:
             obstacles.append("An epoch ended early, so the Trainer can't work out its place from the step.")
-        return {"key": self._key, "setup": self._setup(), "obstacles": obstacles}
+        datasets = {"datasets": states} if (states := epochs.states()) else {}
+        return {"key": self._key, "setup": self._setup(), "obstacles": obstacles, **datasets}

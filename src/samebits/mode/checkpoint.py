@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from samebits.errors import FormatError
-from samebits.mode import findings, seeding, streams
+from samebits.mode import epochs, findings, seeding, streams
 from samebits.mode.settings import current_rank
 from samebits.runtime import generators
 
@@ -45,6 +45,7 @@ def rng_state() -> dict[str, Any]:
         "torch": torch.get_rng_state(),
         "gpus": generators.gpu_states(),
         "streams": None if streams.process is None else dict(streams.current().counts),
+        **({"datasets": datasets} if (datasets := epochs.states()) else {}),
     }
 
 
@@ -65,6 +66,7 @@ def set_rng_state(state: Mapping[str, Any]) -> None:
         )
     restore = seeding.save_cpu()
     try:
+        datasets = epochs.checked(state.get("datasets", {}))
         _apply(state)
     except (TypeError, ValueError, LookupError, RuntimeError, AttributeError, OverflowError) as error:
         restore()
@@ -73,6 +75,7 @@ def set_rng_state(state: Mapping[str, Any]) -> None:
             f"The RNG state is damaged, or is for other kinds of generator ({type(error).__name__}: {error}). "
             "Pass what samebits.rng_state() returned, unchanged."
         ) from error
+    epochs.restore(datasets)
     if state["streams"] and streams.process is None:
         findings.warn(
             "The RNG state was saved under `samebits run`, which seeded generators that have no seed of their own. "

@@ -1,7 +1,7 @@
 """Seeds for data loading: per worker, per rank and per sample."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from samebits.errors import SettingError
-from samebits.mode import seeding, stack, streams
+from samebits.mode import epochs, passes, seeding, stack, streams
 from samebits.mode.settings import MAX_SEED, checked_integer, checked_seed, current_rank, seed_for_rank
 
 _T = TypeVar("_T", covariant=True)
@@ -32,7 +32,7 @@ def rank_seed(seed: int | None = None, rank: int | None = None) -> int:
 
 def make_generator(seed: int | None = None, device: torch.device | str = "cpu") -> torch.Generator:
     """A seeded generator, such as a DataLoader's, that no other code draws from. The default is the mode's seed."""
-    return torch.Generator(device).manual_seed(_given_or_current(seed, "make_generator()"))
+    return seeding.use_whole_seed(torch.Generator(device).manual_seed(_given_or_current(seed, "make_generator()")))
 
 
 def seed_worker(worker_id: int) -> None:
@@ -58,7 +58,8 @@ def drawing_from(key: int) -> Iterator[None]:
 class SeededDataset(Dataset[_T]):
     """Wraps a map-style dataset so that each sample's randomness depends on (seed, epoch, index) alone.
 
-    The data is then the same for any worker count, batch size and order. Call `set_epoch` before each epoch.
+    The data is then the same for any worker count, batch size and order. Each pass of a DataLoader is a new epoch,
+    until `set_epoch` is called. An index that is drawn twice in one pass gets other random numbers each time.
     """
 
     def __init__(self, dataset: Dataset[_T], seed: int | None = None) -> None:
@@ -69,16 +70,24 @@ class SeededDataset(Dataset[_T]):
             )
         self.dataset = dataset
         self.seed = _given_or_current(seed, "SeededDataset()")
-        # In shared memory, so that persistent workers see each new epoch.
-        with torch.inference_mode(False):
-            self._epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
+        kind = f"{type(dataset).__name__} of {len(dataset) if isinstance(dataset, Sized) else None}"
+        # Two views of one dataset must differ. Other datasets don't count, since a resumed run may skip making them.
+        if seed is None and (earlier := stack.count_dataset((kind, streams.call_site()))):
+            self.seed = streams.derive("dataset", self.seed, earlier) & MAX_SEED
+        passes.install()
+        self._epochs = epochs.Epochs(self.seed, seed is not None, f"{kind}, seed {self.seed}")
 
     @property
     def epoch(self) -> int:
-        return int(self._epoch)
+        """The one that `set_epoch` chose, or else that of the latest pass."""
+        if (chosen := self._epochs.chosen) is not None:
+            return chosen
+        sample, latest = passes.local.sample, self._epochs.latest
+        return latest if sample is None else sample.ticket.datasets.get(self._epochs.tag, (latest,))[0]
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch.fill_(checked_integer("epoch", epoch, 0, 2**63 - 1))
+        """Choose the epoch, for all passes until the next call."""
+        self._epochs.choose(checked_integer("epoch", epoch, 0, 2**63 - 1))
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
 
@@ -89,12 +98,13 @@ class SeededDataset(Dataset[_T]):
         key = _plain(index)
         if isinstance(key, int) and key < 0 and hasattr(self.dataset, "__len__"):
             key += len(self)
-        with drawing_from(streams.derive("sample", self.seed, self.epoch, key)):
+        apart = [] if passes.local.sample is None else passes.local.sample.read(self._epochs, key)
+        with drawing_from(streams.derive("sample", self.seed, self.epoch, key, *apart)):
             return self.dataset[index]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        passes.install()
         vars(self).update(state)
-        self._epoch.share_memory_()
 
 
 def _plain(index: Any) -> object:

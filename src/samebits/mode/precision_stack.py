@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from samebits.runtime import tf32
@@ -51,6 +51,24 @@ def release(held: Held) -> None:
             held.before.restore()
         finally:
             restoring = False
+
+
+def suspend(choices: list[Held]) -> Callable[[], None]:
+    """Release choices, and return a function that puts the switches as they are now in force again."""
+    # Those made after the first of them too, which would otherwise take over its undoing.
+    choices = _held[_held.index(choices[0]) :] if choices and choices[0] in _held else []
+    now = tf32.State.current() if choices else None
+    for held in reversed(choices):
+        release(held)
+
+    def resume() -> None:
+        if now is not None:
+            with _lock:
+                choices[0].before = tf32.State.current()
+                _held.extend(choices)
+                now.restore()
+
+    return resume
 
 
 def _forget_other_threads() -> None:

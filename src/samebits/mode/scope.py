@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
-from samebits.mode import alerts, findings, stack
+from samebits.mode import alerts, findings, stack, stepping
 from samebits.mode.settings import Settings
 from samebits.runtime.flags import uncompiled
 
@@ -19,6 +19,7 @@ class reproducible:
     """Make a block or a function repeat bit for bit. On leaving, every generator, flag and variable is put back.
 
     The mode belongs to the process, not to a thread. It nests, and one object can be entered any number of times.
+    A decorated generator or coroutine has the mode and its random numbers only while it runs, and not between steps.
 
     Args:
         seed: Seeds Python, NumPy, torch's CPU generator and every GPU. From 0 to 2**64 - 1.
@@ -70,32 +71,15 @@ class reproducible:
 
     def __call__(self, function: _F) -> _F:
         self._used = True
-        if inspect.isclass(function) or inspect.isasyncgenfunction(function) or not callable(function):
+        if inspect.isclass(function) or not callable(function):
             raise TypeError(f"reproducible can't decorate {function!r}. Use `with samebits.reproducible():` inside it.")
 
-        # Each call has a copy of its own, since generators and coroutines interleave within one thread.
-        def fresh() -> reproducible:
-            given = self._settings._asdict()
-            return reproducible(**{name: x for name, x in given.items() if name not in ("save_tuning", "reductions")})
-
+        @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            with fresh():
+            with self:
                 return function(*args, **kwargs)
 
-        def generate(*args: Any, **kwargs: Any) -> Any:
-            with fresh():
-                return (yield from function(*args, **kwargs))
-
-        async def wait(*args: Any, **kwargs: Any) -> Any:
-            with fresh():
-                return await function(*args, **kwargs)
-
-        wrapper: Callable[..., Any] = call
-        if inspect.isgeneratorfunction(function):
-            wrapper = generate
-        elif inspect.iscoroutinefunction(function):
-            wrapper = wait
-        return cast(_F, functools.wraps(function)(wrapper))
+        return cast(_F, stepping.decorate(function, self._settings) or call)
 
     def __del__(self) -> None:
         if not self._used:

@@ -1,5 +1,6 @@
 """The global generators of Python, NumPy and torch: seeding, saving and restoring them."""
 
+import hashlib
 import random
 from collections.abc import Callable
 
@@ -22,6 +23,23 @@ def seed_all(seed: int) -> None:
     # A graph's replays draw from the generator as it is then, so a seed given during capture could not act.
     if not generators.capturing():
         torch.manual_seed(seed)
+
+
+def seed_run(seed: int) -> None:
+    """For a seed that a person chose, which may differ from another in its high bits alone."""
+    seed_all(seed)
+    use_whole_seed(torch.default_generator)
+
+
+def use_whole_seed(generator: torch.Generator) -> torch.Generator:
+    """torch fills a CPU generator's table from the seed's low 32 bits. Fill it from all of them if there are more."""
+    if generator.device.type == "cpu" and (seed := generator.initial_seed()) >= 2**32:
+        state = generator.get_state()
+        words = np.frombuffer(hashlib.shake_256(seed.to_bytes(8, "little")).digest(4 * 624), "<u4")
+        # The table's 624 words take 64 bits each, and follow the seed and the position.
+        state.numpy().view(np.uint64)[3:627] = words
+        generator.set_state(state)
+    return generator
 
 
 def save_cpu() -> Callable[[], None]:

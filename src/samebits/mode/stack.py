@@ -3,6 +3,7 @@
 import atexit
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -74,6 +75,8 @@ class Stay:
     reporter: Reporter | None = None
     warned_ops: set[str] = field(default_factory=set)
     precision: precision_stack.Held | None = None
+    # How many of each kind of SeededDataset have taken its seed.
+    datasets: Counter[object] = field(default_factory=Counter)
     thread: int = field(default_factory=threading.get_ident)
 
 
@@ -86,6 +89,12 @@ _read_in_time: set[str] = set()
 
 def settings() -> Settings | None:
     return next((stay.settings for stay in _stays[-1:]), None)
+
+
+def count_dataset(kind: object) -> int:
+    """How many of this kind took the mode's seed before."""
+    _stays[-1].datasets[kind] += 1
+    return _stays[-1].datasets[kind] - 1
 
 
 def enter(settings: Settings, *, lasting: bool = False, seed: bool = True, owns_report: bool = True) -> Stay:
@@ -109,7 +118,7 @@ def enter(settings: Settings, *, lasting: bool = False, seed: bool = True, owns_
                 findings.warn_once(message)
             # Last, since the imports above may draw random numbers the first time only.
             if seed:
-                seeding.seed_all(settings.seed)
+                seeding.seed_run(settings.seed)
         except BaseException:
             _remove(stay)
             raise
@@ -128,6 +137,32 @@ def leave(stay: Stay) -> None:
                 _check_undisturbed(_stays[-1].settings)
         finally:
             _remove(stay)
+
+
+def suspend(stay: Stay) -> Callable[[], None]:
+    """Put back what was in force before a stay, and return how to go on with it and the blocks that are open in it."""
+    with _lock:
+        start = _stays.index(stay)
+        others = (at for at in range(start, len(_stays)) if _stays[at].thread != stay.thread and not _stays[at].lasting)
+        end = next(others, len(_stays))
+        own, inside = _stays[start:end], _Before()
+        hold_precision = precision_stack.suspend([each.precision for each in own if each.precision is not None])
+        _take_off(start, end)
+
+    def resume() -> None:
+        global _watch
+        with _lock:
+            stay.before = _Before()
+            for each in own:
+                each.thread = threading.get_ident()
+            _stays.extend(own)
+            inside.restore()
+            hold_precision()
+            _place_backward()
+            if _watch is None and any(each.settings.deterministic for each in own):
+                _watch = alerts.watch(_on_varying_op)
+
+    return resume
 
 
 def flush() -> None:
@@ -173,7 +208,6 @@ def _place_backward() -> None:
 
 
 def _remove(stay: Stay) -> None:
-    global _watch
     start = _stays.index(stay)
     end = next((i for i in range(start + 1, len(_stays)) if not _stays[i].lasting), len(_stays))
     if stay.settings.deterministic:
@@ -185,17 +219,22 @@ def _remove(stay: Stay) -> None:
         for each in reversed(_stays[start:end]):
             if each.precision is not None:
                 precision_stack.release(each.precision)
-        if end < len(_stays):
-            # Another thread's block is still open. It stays in force, and takes over the undoing.
-            _stays[end].before = stay.before
-            del _stays[start:end]
-        else:
-            del _stays[start:]
-            stay.before.restore()
-        _place_backward()
-        if not _stays and _watch is not None:
-            _watch.close()
-            _watch = None
+        _take_off(start, end)
+
+
+def _take_off(start: int, end: int) -> None:
+    global _watch
+    before = _stays[start].before
+    del _stays[start:end]
+    if start < len(_stays):
+        # Another thread's block is still open. It stays in force, and takes over the undoing.
+        _stays[start].before = before
+    else:
+        before.restore()
+    _place_backward()
+    if not _stays and _watch is not None:
+        _watch.close()
+        _watch = None
 
 
 def _late_settings() -> list[str]:

@@ -8,10 +8,12 @@ from torch.utils.data import DataLoader
 from samebits.runtime import private
 
 
-def indexed_fetcher() -> Any:
-    """The class whose `fetch(indices)` loads and collates one batch."""
+def iterator_and_fetchers() -> tuple[Any, list[Any]]:
+    """The base of a loader's iterators, and the classes whose `fetch(indices)` loads and collates one batch."""
     private.require("Seeding a DataLoader's batches", private.LOADERS)
-    return import_module("torch.utils.data._utils.fetch")._MapDatasetFetcher
+    fetch = import_module("torch.utils.data._utils.fetch")
+    iterator = import_module("torch.utils.data.dataloader")._BaseDataLoaderIter
+    return iterator, [fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher]
 
 
 def end_workers(loader: DataLoader[Any]) -> None:

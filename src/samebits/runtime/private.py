@@ -76,7 +76,13 @@ RECORDING: Names = {
 
 LOADERS: Names = {
     "torch.utils.data": "DataLoader._iterator",
+    "torch.utils.data.dataloader": """
+        _BaseDataLoaderIter._next_index _BaseDataLoaderIter._reset _BaseDataLoaderIter._dataset
+        _BaseDataLoaderIter._index_sampler _BaseDataLoaderIter._collate_fn _BaseDataLoaderIter._auto_collation
+        _BaseDataLoaderIter._num_yielded _BaseDataLoaderIter._next_data
+    """,
     "torch.utils.data._utils.fetch": """
+        _IterableDatasetFetcher.fetch
         _MapDatasetFetcher.fetch _MapDatasetFetcher.collate_fn _MapDatasetFetcher.dataset
     """,
 }

@@ -4,7 +4,7 @@ from importlib import import_module
 
 import torch
 
-from samebits.mode import findings, scope, stack, streams
+from samebits.mode import findings, scope, seeding, stack, streams
 from samebits.mode.launch import children, entropy
 from samebits.mode.launch.handover import Run
 from samebits.runtime import flags, generators, tf32
@@ -19,7 +19,7 @@ def enter(run: Run, owns_report: bool) -> None:
         import_module("samebits.distributed.launched").install(run.settings.reductions)
     # The script may have seeded `random` and NumPy by now, and keeps those seeds.
     stack.enter(run.settings, lasting=True, seed=False, owns_report=owns_report)
-    torch.manual_seed(entropy.global_seed)
+    seeding.use_whole_seed(torch.manual_seed(entropy.global_seed))
     flags.guard_cudnn_benchmark(_allow_benchmark)
     children.before_worker_ends.append(stack.flush)
 

@@ -1,0 +1,191 @@
+"""Runs a generator or a coroutine in the mode, and its caller outside it: the two take turns with all that it sets."""
+
+import asyncio
+import copy
+import inspect
+import sys
+import threading
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, wraps
+from typing import Any
+
+from samebits.mode import alerts, stack, streams
+from samebits.mode.launch.children import wrap
+from samebits.mode.settings import Settings
+from samebits.runtime.flags import uncompiled
+
+
+class _Local(threading.local):
+    # Those whose code is running, the outermost first.
+    calls: tuple["_Call", ...] = ()
+
+
+_local = _Local()
+
+
+class _Call:
+    """One call of a decorated function, from its first step to its last."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._stay: stack.Stay | None = None
+        self._resume: Callable[[], None] | None = None
+        self._streams: dict[str, Any] | None = None
+        self._ended = False
+        # Jobs on other threads that it has started. They need the mode, which is global, to stay in force.
+        self.jobs: set[asyncio.Future[Any]] = set()
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        # As Python shuts down it closes the generators that are left, when modules may be gone.
+        if self._ended or self in _local.calls or sys.is_finalizing():
+            yield
+            return
+        with ExitStack() as undo:
+            if streams.process is not None:
+                self._own_streams(undo)
+            self._come_in()
+            undo.callback(self._go_out)
+            undo.callback(setattr, _local, "calls", _local.calls)
+            _local.calls += (self,)
+            try:
+                yield
+            except Exception as error:
+                alerts.add_remedy(error)
+                raise
+
+    def _own_streams(self, undo: ExitStack) -> None:
+        """For the generators that it makes with no seed under `samebits run`."""
+        own = self._streams or copy.deepcopy(vars(streams.current()))
+        undo.enter_context(streams.using(0))
+        self._streams = vars(streams.current())
+        self._streams.update(own)
+
+    @uncompiled
+    def _come_in(self) -> None:
+        if self._stay is None:
+            self._stay = stack.enter(self._settings)
+        elif self._resume is not None:
+            self._resume, resume = None, self._resume
+            resume()
+
+    @uncompiled
+    def _go_out(self) -> None:
+        assert self._stay is not None
+        self.jobs = {job for job in self.jobs if not job.done()}
+        if self._ended:
+            stack.leave(self._stay)
+        elif not self.jobs:
+            stack.flush()
+            self._resume = stack.suspend(self._stay)
+
+    def __enter__(self) -> "_Call":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._stay is not None:
+            with self.step():
+                self._ended = True
+
+
+class _Steps(Coroutine[Any, Any, Any]):
+    """Passes each step on to a generator or a coroutine, within a call's mode."""
+
+    def __init__(self, call: _Call, inner: Any) -> None:
+        self._call, self._inner = call, inner
+
+    def send(self, value: Any = None) -> Any:
+        with self._call.step():
+            return self._inner.send(value)
+
+    def throw(self, *error: Any) -> Any:  # type: ignore[override]
+        with self._call.step():
+            return self._inner.throw(*error)
+
+    def close(self) -> None:
+        with self._call.step():
+            self._inner.close()
+
+    def __await__(self) -> Any:
+        return self
+
+    __iter__, __next__ = __await__, send
+
+    def __getattr__(self, name: str) -> Any:
+        # Event loops look at a task's `cr_frame` and its kin.
+        return getattr(self._inner, name)
+
+
+def _awaited(call: _Call, inner: Any) -> _Steps:
+    if (loop := asyncio._get_running_loop()) is not None:
+        _follow_work_on(type(loop))
+    return _Steps(call, inner)
+
+
+@cache
+def _follow_work_on(kind: type) -> None:
+    """The tasks and the jobs for threads that a coroutine starts are part of its call."""
+    wrap(kind, "create_task", _create_task)
+    wrap(kind, "run_in_executor", _run_in_executor)
+
+
+def _create_task(original: Callable[..., Any], loop: Any, /, coro: Any, **options: Any) -> Any:
+    for call in reversed(_local.calls) if asyncio.iscoroutine(coro) else ():
+        coro = _Steps(call, coro)
+    return original(loop, coro, **options)
+
+
+def _run_in_executor(original: Callable[..., Any], loop: Any, /, *args: Any, **kwargs: Any) -> Any:
+    job = original(loop, *args, **kwargs)
+    for call in _local.calls:
+        call.jobs.add(job)
+    return job
+
+
+def decorate(function: Callable[..., Any], settings: Settings) -> Callable[..., Any] | None:
+    """None for a function that runs in one step."""
+
+    def generate(*args: Any, **kwargs: Any) -> Any:
+        with _Call(settings) as call:
+            return (yield from _Steps(call, function(*args, **kwargs)))
+
+    async def wait(*args: Any, **kwargs: Any) -> Any:
+        with _Call(settings) as call:
+            return await _awaited(call, function(*args, **kwargs))
+
+    async def stream(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        with _Call(settings) as call:
+            inner = function(*args, **kwargs)
+            step = _first_step(inner)
+            while True:
+                try:
+                    item = await _awaited(call, step)
+                except StopAsyncIteration:
+                    return
+                try:
+                    sent = yield item
+                except GeneratorExit:
+                    await _awaited(call, inner.aclose())
+                    raise
+                except BaseException as error:
+                    step = inner.athrow(error)
+                else:
+                    step = inner.asend(sent)
+
+    kinds = {
+        inspect.isgeneratorfunction: generate,
+        inspect.iscoroutinefunction: wait,
+        inspect.isasyncgenfunction: stream,
+    }
+    return next((wraps(function)(wrapper) for is_kind, wrapper in kinds.items() if is_kind(function)), None)
+
+
+def _first_step(inner: AsyncGenerator[Any, Any]) -> Any:
+    """We close this generator. The event loop would do so too as it shuts down, outside the mode."""
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
+    try:
+        return inner.asend(None)
+    finally:
+        sys.set_asyncgen_hooks(*hooks)
