@@ -228,8 +228,7 @@ def test_what_it_refuses(pool):
 
 
 @pytest.mark.parametrize("name", ["average", "weight", None])
-def test_a_write_through_data_is_seen(monkeypatch, name):
-    monkeypatch.setattr("samebits.mode.findings._said", set())
+def test_a_write_through_data_is_seen(name):
     model = nn.Linear(2, 2)
     model.register_buffer("average", torch.zeros(2))
     model.register_buffer("unknown", torch.full((2,), torch.nan))

@@ -30,6 +30,12 @@ MOST_MICRO_BATCHES = 1 << 20
 # Elements exchanged at a time, which bounds the scratch memory.
 BUCKET = 1 << 22
 
+_CHANGED = (
+    "A micro-batch changed the model's buffers or weights, as batch norm's statistics and a moving average do. They, "
+    "and whatever reads them, depend on the number of ranks. Freeze those layers, update them between steps, or use "
+    "GroupNorm or LayerNorm."
+)
+
 # One for each parameter and then the loss. None where no micro-batch gave a gradient.
 Totals = list[Tensor | None]
 
@@ -81,7 +87,7 @@ class GradientAccumulator:
         self._count = checked_integer("micro_batches", micro_batches, 1, MOST_MICRO_BATCHES)
         self._group = group_if_any(group, "GradientAccumulator")
         self._rank, self._ranks = rank_and_size(self._group)
-        self._nodes, self._steps = _nodes(self._count), 0
+        self._nodes, self._steps, self._warned = _nodes(self._count), 0, False
         self._subtrees = [self._subtrees_of(rank) for rank in range(self._ranks)]
         if self._group is not None:
             tensors = [*model.parameters(), *model.buffers()]
@@ -119,11 +125,9 @@ class GradientAccumulator:
             for index in part(self._count, self._ranks, self._rank):
                 forest.push(_Subtree(index, index + 1), self._micro_batch(loss_of, batches, step, index, weights))
         if before != self._marks():
-            findings.warn_once(
-                "A micro-batch changed the model's buffers or weights, as batch norm's statistics and a moving average "
-                "do. They, and whatever reads them, depend on the number of ranks. Freeze those layers, update them "
-                "between steps, or use GroupNorm or LayerNorm."
-            )
+            self._warned = True
+            findings.note("warnings", _CHANGED)
+            findings.warn(_CHANGED)
         self._steps += 1
         loss = torch.zeros((), dtype=torch.float32, device=self._device)
         with torch.no_grad():
@@ -137,6 +141,8 @@ class GradientAccumulator:
 
     def _marks(self) -> list[object]:
         """What changes with the model's state. A write through `.data` shows only in the values."""
+        if self._warned:
+            return []
         buffers, weights = (
             [tensor for tensor in each if not nn.parameter.is_lazy(tensor)]
             for each in (self._model.buffers(), self._model.parameters())

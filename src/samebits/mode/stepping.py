@@ -67,8 +67,8 @@ class _Call:
         if self._stay is None:
             self._stay = stack.enter(self._settings)
         elif self._resume is not None:
-            self._resume, resume = None, self._resume
-            resume()
+            self._resume()
+            self._resume = None
 
     @uncompiled
     def _go_out(self) -> None:
@@ -119,7 +119,8 @@ class _Steps(Coroutine[Any, Any, Any]):
 
 def _awaited(call: _Call, inner: Any) -> _Steps:
     if (loop := asyncio._get_running_loop()) is not None:
-        _follow_work_on(type(loop))
+        kind: type = type(loop)
+        _follow_work_on(kind)
     return _Steps(call, inner)
 
 
