@@ -88,7 +88,7 @@ LOADERS: Names = {
 }
 
 RANKS: Names = {
-    "torch": "_foreach_mul_ _foreach_norm",
+    "torch": "_foreach_mul_ _foreach_norm ops._c10d_functional.wait_tensor",
     "torch._C._distributed_c10d": """
         _allow_inflight_collective_as_graph_input _register_work Reducer._set_forward_pass_work_handle
     """,
