@@ -4,6 +4,7 @@ import asyncio
 import inspect
 
 import pytest
+import torch
 
 import samebits
 from samebits import report
@@ -133,3 +134,21 @@ def test_an_asynchronous_generator():
     with samebits.reproducible(3, deterministic=False):
         assert asyncio.run(main()) == list(zip(alone(1, 3), alone(3, 3), strict=True))
     assert cleaned == [True, True] and inspect.isasyncgenfunction(numbers)
+
+
+@pytest.mark.gpu
+def test_a_generator_and_its_caller_on_a_gpu():
+    def noise():
+        while True:
+            yield torch.rand((), device="cuda").item()
+
+    def first_three(seed):
+        with samebits.reproducible(seed):
+            return [next(noise()) for _ in range(3)]
+
+    with samebits.reproducible(2):
+        found = [
+            (theirs, mine)
+            for _, theirs, mine in zip(range(3), samebits.reproducible(1)(noise)(), noise(), strict=False)
+        ]
+    assert found == list(zip(first_three(1), first_three(2), strict=True))
