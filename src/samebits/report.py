@@ -115,6 +115,16 @@ def read(path: str | os.PathLike[str]) -> Report:
         raise FormatError(f"Can't use {path} as a report: {error}") from None
 
 
+def is_foreign(path: Path) -> bool:
+    """Whether a file is there that is no report, not even a damaged one."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        # An editor may have saved it as UTF-16.
+        data = file.read(MAX_BYTES).replace(b"\0", b"")
+    return FORMAT.encode() not in data and not f'{{\n  "format": "{FORMAT}'.encode().startswith(data)
+
+
 def parse(data: bytes) -> object:
     if len(data) > MAX_BYTES:
         wide = json.detect_encoding(data).startswith("utf-16")

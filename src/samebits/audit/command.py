@@ -25,19 +25,29 @@ def audit_command(
     with tempfile.TemporaryDirectory(prefix="samebits-") as folder:
         plan = json.dumps({"folder": folder, "every": every, "stop_after": stop_after})
         environ = {**os.environ, handover.AUDIT: plan, "PYTHONPATH": handover.python_path(os.environ)}
-        try:
-            child = subprocess.Popen(command.argv, env=environ, stdout=sys.stderr if quiet else None)
-        except OSError as error:
-            raise SettingError(f"Can't start {command.argv[0]!r}: {error.strerror}.") from None
-        # Ctrl-C reaches the script too, and what was measured until then is still shown.
-        handlers = {signal.SIGINT: signal.SIG_IGN, signal.SIGTERM: lambda *_: child.terminate()}
-        before = {number: signal.signal(number, handler) for number, handler in handlers.items()}  # type: ignore[arg-type]
-        try:
-            status = child.wait()
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+        if stop_after is None:
+            status = _run(command, environ, quiet)
+        else:
+            from samebits.sandbox import foreground
+
+            status = foreground.run(command.argv, environ, folder, quiet)
         return _joined(sorted(Path(folder).glob("*.json"))), status
+
+
+def _run(command: Command, environ: dict[str, str], quiet: bool) -> int:
+    """The whole script, whose files are its results."""
+    try:
+        child = subprocess.Popen(command.argv, env=environ, stdout=sys.stderr if quiet else None)
+    except OSError as error:
+        raise SettingError(f"Can't start {command.argv[0]!r}: {error.strerror}.") from None
+    # Ctrl-C reaches the script too, and what was measured until then is still shown.
+    handlers = {signal.SIGINT: signal.SIG_IGN, signal.SIGTERM: lambda *_: child.terminate()}
+    before = {number: signal.signal(number, handler) for number, handler in handlers.items()}  # type: ignore[arg-type]
+    try:
+        return child.wait()
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _joined(files: list[Path]) -> PrecisionAudit:

@@ -1,5 +1,7 @@
 """The `samebits` command. Each subcommand has a file, and imports torch only once it runs."""
 
+import os
+
 import click
 
 from samebits.cli.bench import bench
@@ -18,6 +20,10 @@ from samebits.version import __version__
 @click.version_option(__version__, prog_name="samebits")
 def main() -> None:
     """Make PyTorch runs repeat bit for bit, at full speed."""
+    if os.name == "posix":
+        from samebits.sandbox.recovery import recover
+
+        recover()
 
 
 for command in (bench, catalog, check, diff, doctor, precision, probe, record, run):

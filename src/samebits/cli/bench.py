@@ -12,6 +12,7 @@ from samebits.bench import files, targets, text
 from samebits.bench.results import VARIANTS, Row, Settings, exit_status
 from samebits.bench.runner import Runner
 from samebits.bench.worker import Worker
+from samebits.cli.outputs import TIMINGS
 from samebits.errors import SamebitsError
 
 
@@ -40,7 +41,13 @@ def _positive(_context: click.Context, _option: click.Parameter, value: float) -
     "--budget", default=Settings.budget, callback=_positive, help="Seconds of calls per variant and workload."
 )
 @click.option("--device", type=click.Choice(["cuda", "cpu"]), help="By default the GPU, where there is one.")
-@click.option("--csv", "csv_path", type=click.Path(dir_okay=False, path_type=Path), help="Also write the rows here.")
+@click.option(
+    "--csv",
+    "csv_path",
+    type=click.Path(dir_okay=False, path_type=Path),
+    callback=TIMINGS.option,
+    help="Also write the rows here.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document instead of the table.")
 def bench(
     names: tuple[str, ...],
@@ -99,7 +106,7 @@ def _run(
         if path is not None:
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                file = stack.enter_context(path.open("w", encoding="utf-8", newline=""))
+                file = stack.enter_context(TIMINGS.open(path))
             except OSError as error:
                 raise SamebitsError(f"can't write {path} ({error.strerror}); give --csv another path") from None
             writer = files.CsvWriter(file, runner.machine)

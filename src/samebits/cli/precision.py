@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from samebits.cli.conventions import ScriptCommand, echo, refusing
+from samebits.cli.outputs import write_page
 from samebits.cli.verdicts import html_option, json_option
 
 
@@ -14,7 +15,12 @@ from samebits.cli.verdicts import html_option, json_option
 @click.option(
     "--every", type=click.IntRange(1, 10**9), metavar="N", help="Measure every Nth call.  [default: 1, 8, 64...]"
 )
-@click.option("--stop-after", type=click.IntRange(min=1), metavar="N", help="End the script after N optimizer steps.")
+@click.option(
+    "--stop-after",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="End the script after N optimizer steps, and undo its changes to files.",
+)
 @json_option
 @html_option
 @click.pass_context
@@ -37,7 +43,7 @@ def precision(ctx: click.Context, every: int | None, stop_after: int | None, as_
             audit.notes.append(f"The script ended with status {status}, so this covers only what ran until then.")
         echo(json.dumps(audit.to_dict(), indent=2) if as_json else str(audit))
         if html is not None:
-            html.write_text(audit.to_html(), encoding="utf-8", errors="backslashreplace")
+            write_page(html, audit.to_html())
     if status not in (0, -signal.SIGINT) or not audit.rows:
         ctx.exit(2)
     ctx.exit(any(advice.action == "pin" and advice.now for advice in audit.advice))

@@ -1,6 +1,8 @@
 """`samebits record`."""
 
 import os
+import tempfile
+from pathlib import Path
 
 import click
 
@@ -8,10 +10,15 @@ from samebits.cli.conventions import ScriptCommand, refusing
 
 
 @click.command(cls=ScriptCommand, short_help="Run a script and write its trace, for `samebits diff`.")
-@click.option("-o", "--output", required=True, metavar="TRACE", help="The trace's folder. An old trace is replaced.")
+@click.option("-o", "--output", required=True, metavar="TRACE", help="The trace's folder. An old one is moved aside.")
 @click.option("--level", type=click.Choice(["op", "step"]), help="Every op (the default), or only each step's outline.")
 @click.option("--steps", metavar="A:B", help="Record ops from step A to before step B, and the rest at step level.")
-@click.option("--stop-after", type=click.IntRange(min=1), metavar="N", help="End the script after N steps.")
+@click.option(
+    "--stop-after",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="End the script after N steps, and undo its changes to files.",
+)
 @click.option("--reproducible", is_flag=True, help="Run the script as `samebits run` does.")
 @click.pass_context
 def record(
@@ -29,11 +36,23 @@ def record(
     from samebits.mode.launch import command
     from samebits.mode.launch import plan as launch_plan
     from samebits.recorder import plan
-    from samebits.recorder.folder import prepare_folder
+    from samebits.recorder.folder import claim_for_command
 
     with refusing():
         target = command.resolve(ctx.args)
         first, last = plan.window(level, steps)
         environ = launch_plan.make(target, {}, None).environ if reproducible else os.environ
-        wanted = plan.Plan(prepare_folder(output), first, last, stop_after=stop_after)
-        command.become(target, wanted.environ(environ))
+        wanted = plan.Plan(claim_for_command(output, target.argv), first, last, stop_after=stop_after)
+        if stop_after is None:
+            command.become(target, wanted.environ(environ))
+        from samebits.sandbox import foreground
+
+        # The trace's folder may hold the user's files too, so only a new one inside it is left unprotected.
+        inner = Path(tempfile.mkdtemp(prefix="unfinished-", dir=wanted.path))
+        try:
+            status = foreground.run(target.argv, wanted._replace(path=str(inner)).environ(environ), str(inner))
+        finally:
+            for stream in list(inner.iterdir()):
+                stream.rename(inner.parent / stream.name)
+            inner.rmdir()
+    ctx.exit(status if status >= 0 else 128 - status)

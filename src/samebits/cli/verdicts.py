@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import click
 
+from samebits.cli import outputs
 from samebits.cli.conventions import echo
 
 if TYPE_CHECKING:
@@ -16,11 +17,11 @@ if TYPE_CHECKING:
 _COLOURS = {"identical": "green", "different": "red", "inconclusive": "yellow"}
 
 
-def _writable(_context: click.Context, _option: click.Parameter, path: Path | None) -> Path | None:
+def _writable(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
     # Before the runs, which may take hours.
     if path is not None and not path.exists() and not os.access(path.absolute().parent, os.W_OK):
         raise click.BadParameter(f"can't write {str(path)!r}; give a file in a folder that exists and is writable")
-    return path
+    return outputs.PAGE.option(context, option, path)
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document instead of text.")
@@ -43,5 +44,5 @@ def deliver(result: "DiffResult", comparison: "Comparison | None", as_json: bool
     if html is not None:
         from samebits.render.page import page_of
 
-        html.write_text(page_of(result, comparison), encoding="utf-8", errors="backslashreplace")
+        outputs.write_page(html, page_of(result, comparison))
     raise click.exceptions.Exit(EXIT_STATUS[result.verdict])

@@ -46,6 +46,8 @@ def write_first(path: Path, first: Report) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with report.locked(path.parent):
+            if report.is_foreign(path):
+                raise SettingError(f"{str(path)!r} exists and is no report. Move it, or choose another run directory.")
             report.write(path, first)
     except OSError as error:
         raise SettingError(

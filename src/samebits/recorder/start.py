@@ -14,13 +14,11 @@ from samebits.mode.launch.children import wrap
 from samebits.mode.settings import current_rank
 from samebits.recorder import places, state
 from samebits.recorder import plan as plans
-from samebits.recorder.folder import prepare_folder
+from samebits.recorder.folder import claimed_by_rank, ranks_in_environment
 from samebits.recorder.plan import Plan
 from samebits.recorder.session import Session
 from samebits.recorder.watch import arrays, draws, files, order, rewriting, system_entropy, threads
 from samebits.trace.frames import SUFFIX
-
-_MOST_RANKS = 1 << 16
 
 
 def start() -> None:
@@ -110,7 +108,7 @@ def record(path: str | os.PathLike[str], *, level: str = "op", steps: str | rang
     """Write a trace of the block, for `samebits.diff`. Every rank of a job may be given the same path.
 
     Args:
-        path: The trace's folder. An earlier trace there is replaced.
+        path: The trace's folder. An earlier trace there is moved to a folder inside it.
         level: "op" records every op. "step" records only batches, losses, gradients and weights.
         steps: Record ops in these steps only, such as `range(10, 12)` or "10:12", and the rest at step level.
     """
@@ -129,9 +127,12 @@ def recording(plan: Plan) -> Iterator[None]:
     if state.session is not None:
         raise SamebitsError(f"A recording to {state.session.plan.path} is under way. End it before starting another.")
     rank = current_rank()
-    # Ranks begin at different times, so each replaces only its own stream.
-    others = frozenset(f"rank{other}{SUFFIX}" for other in range(_world_size()) if other != rank)
-    folder = prepare_folder(plan.path, keep=others)
+    with claimed_by_rank(plan.path, rank, _world_size()) as folder, _recording(plan, folder, rank):
+        yield
+
+
+@contextmanager
+def _recording(plan: Plan, folder: str, rank: int) -> Iterator[None]:
     _install()
     draws.assume_seeded()
     state.session = Session(plan._replace(path=folder), name=f"rank{rank}{SUFFIX}")
@@ -150,8 +151,7 @@ def _world_size() -> int:
 
     if group.is_available() and group.is_initialized():
         return int(group.get_world_size())
-    size = os.environ.get("WORLD_SIZE", "")
-    return min(int(size), _MOST_RANKS) if size.isdecimal() else 1
+    return ranks_in_environment()
 
 
 def mark_step(*values: object) -> None:

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 # "write" changes or creates the contents, "create" fails if the name exists, and "attributes" are mode, owner, times.
 Action = Literal["write", "create", "remove", "attributes", "move", "swap", "link"]
 
+WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _MOST_LINKS = 40
 
 

@@ -1,7 +1,8 @@
 """Keeps each file safe before its first change, in a folder that outlives a crash.
 
-The folder has a list of what each name stood for, and for some inodes a hard link, a copy or both. An entry is made
-before a call that may yet fail, so it says what was, and never what happened.
+The folder has a list of what each name stood for, and for some inodes a hard link (.link), a copy (.copy), or a note
+that it lost a name and no link could be made (.gone). An entry is made before a call that may yet fail, so it says
+what was, and never what happened.
 """
 
 import fcntl
@@ -38,6 +39,11 @@ def inode_of(found: os.stat_result | None) -> str:
     return "" if found is None else f"{found.st_dev}-{found.st_ino}"
 
 
+def is_inode(found: os.stat_result | None, inode: str) -> bool:
+    """A file system's device number may change when the machine or the container starts again."""
+    return found is not None and inode.endswith(f"-{found.st_ino}")
+
+
 def homes() -> list[str]:
     """Where journals may be. The second place is for users with no home folder."""
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
@@ -49,8 +55,8 @@ def is_ours(home: str) -> bool:
     return found is not None and found.st_uid == os.geteuid() and not found.st_mode & 0o022
 
 
-def home() -> str:
-    for folder in homes():
+def home(lasting: bool = True) -> str:
+    for folder in homes() if lasting else reversed(homes()):
         with suppress(OSError):
             os.makedirs(folder, 0o700, exist_ok=True)
             if is_ours(folder) and os.access(folder, os.W_OK):
@@ -76,7 +82,7 @@ def read(folder: str, offset: int = 0) -> Iterator[tuple[Entry, int]]:
         file.seek(offset)
         for line in file:
             try:
-                entry = Entry(*json.loads(line))
+                entry = Entry._make(tuple(each) if isinstance(each, list) else each for each in json.loads(line))
             except ValueError:
                 # Cut short by a crash, so its change was never let through.
                 return
@@ -95,9 +101,18 @@ class Journal:
         self._inodes: set[str] = set()
         self._others: dict[str, tuple[int, dict[str, Entry]]] = {}
 
+    def is_threatened_by(self, change: Change) -> bool:
+        if change.action in ("move", "swap") and files.within(self._open(), [change.path]):
+            return True
+        return self.folder is not None and any(files.within(path, [self.folder]) for path in change[1:] if path)
+
     def before(self, change: Change) -> None:
         action, path, to = change
         found = files.look(path)
+        needs_leave = {"write": path, "remove": os.path.dirname(path), "move": os.path.dirname(path)}.get(action)
+        if found is not None and needs_leave is not None and not os.access(needs_leave, os.W_OK):
+            # The kernel will refuse it.
+            return
         if to is None:
             if action == "write" and found is not None and not stat.S_ISREG(found.st_mode):
                 return
@@ -133,17 +148,30 @@ class Journal:
             if found is None or not stat.S_ISREG(found.st_mode) or (inode := inode_of(found)) not in self._inodes:
                 return
             saved = f"{folder}/{inode}"
+            unlinked = False
             if name and not os.path.exists(f"{saved}.link"):
                 try:
                     os.link(path, f"{saved}.link")
                 except OSError:
-                    contents = True
-            if contents and not os.path.exists(f"{saved}.copy"):
-                files.copy(path, f"{saved}.part", durable=True)
-                os.rename(f"{saved}.part", f"{saved}.copy")
-                _sync(folder)
-                if found.st_nlink > 1:
+                    unlinked = True
+            if contents or unlinked:
+                self._borrow(inode)
+                if not os.path.exists(f"{saved}.copy"):
+                    files.copy(path, f"{saved}.part", durable=True)
+                    os.rename(f"{saved}.part", f"{saved}.copy")
+                    _sync(folder)
+                if contents and found.st_nlink > 1 and inode not in self.held:
                     self.held[inode] = os.open(path, os.O_RDONLY)
+            if unlinked:
+                os.close(os.open(f"{saved}.gone", os.O_CREAT, 0o600))
+
+    def _borrow(self, inode: str) -> None:
+        """Take over what other runs have saved of a file."""
+        home, own = os.path.split(self._open())
+        for name in self._others:
+            for saved in (f"{inode}.{suffix}" for suffix in ("link", "copy", "gone")):
+                if os.path.exists(f"{home}/{name}/{saved}") and not os.path.exists(f"{home}/{own}/{saved}"):
+                    files.link_or_copy(f"{home}/{name}/{saved}", f"{home}/{own}/{saved}")
 
     def _from_other_run(self, path: str) -> Entry | None:
         """What another run has changed must not pass for the user's file."""
@@ -155,10 +183,7 @@ class Journal:
                 first.setdefault(entry.path, entry)
                 self._others[name] = end, first
             if path in first and path not in self._listed and not files.is_folder(path):
-                for suffix in ("link", "copy"):
-                    saved = f"{first[path].inode}.{suffix}"
-                    if os.path.exists(f"{home}/{name}/{saved}") and not os.path.exists(f"{home}/{own}/{saved}"):
-                        files.link_or_copy(f"{home}/{name}/{saved}", f"{home}/{own}/{saved}")
+                self._borrow(first[path].inode)
                 return None if first[path].moved_to else first[path]
         return None
 

@@ -121,3 +121,10 @@ def kill_marked(mark: str) -> set[str]:
         send(left, signal.SIGKILL)
         time.sleep(0.01)
     return opened
+
+
+def foreground_group() -> int | None:
+    """The process group that the terminal's keys signal. None without a terminal."""
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno())
+    return None

@@ -17,6 +17,9 @@ _SILENT_SECONDS = 300
 
 
 def recover() -> None:
+    if processes.MARK in os.environ:
+        # From inside a sandbox, neither the real files nor their locks can be seen.
+        return
     for home in filter(journal.is_ours, journal.homes()):
         for folder in (os.path.join(home, name) for name in os.listdir(home) if name.startswith("run-")):
             try:
@@ -44,6 +47,9 @@ def _recover(folder: str) -> list[str]:
         # Just finished, or never begun.
         return []
     if not sure and time.time() - last_beat < _SILENT_SECONDS:
+        return []
+    time.sleep(max(min(last_beat - time.time(), 0) + _SLACK_SECONDS, 0))
+    if os.stat(f"{folder}/run.json").st_mtime != last_beat:
         return []
     still_writing = processes.kill_marked(run["mark"])
     paths = {entry.path for entry, _ in journal.read(folder)}

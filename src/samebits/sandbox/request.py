@@ -16,6 +16,7 @@ class Request(NamedTuple):
     overlay: bool
     seccomp: bool
     mark: str
+    # The process group of a command that has no logs. 0 gives it one of its own.
     group: int
 
 

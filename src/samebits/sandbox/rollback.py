@@ -7,7 +7,9 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 
 from samebits.sandbox import files, journal
-from samebits.sandbox.journal import Entry, inode_of
+from samebits.sandbox.journal import Entry, inode_of, is_inode
+
+_MOST_BYTES_TO_PART = 1 << 28
 
 
 def finish(kept: journal.Journal, store: str | None) -> tuple[dict[str, str | None], list[str]]:
@@ -25,12 +27,27 @@ def finish(kept: journal.Journal, store: str | None) -> tuple[dict[str, str | No
         problems.append(f"Can't keep what the run wrote: {error}.")
     with journal.locked(os.path.dirname(kept.folder)):
         problems += explain(retire(kept.folder, undo(kept.folder, held=kept.held)))
+    try:
+        _part_from_real_files(written)
+    except OSError as error:
+        problems.append(f"Can't keep what the run wrote: {error}.")
+    return written | dict.fromkeys(_touched_files(entries) - present), problems
+
+
+def _part_from_real_files(written: dict[str, str | None]) -> None:
+    """The files of a folder that the run moved were stored as hard links. Only a data set stays so."""
+    room = _MOST_BYTES_TO_PART
     for path, stored in list(written.items()):
-        # The folder's move failed, or it was moved back.
-        if stored is not None and inode_of(files.look(stored)) == inode_of(files.look(path)):
+        if stored is None or (found := os.lstat(stored)).st_nlink == 1:
+            continue
+        if inode_of(found) == inode_of(files.look(path)):
+            # The move failed, or the run moved the folder back.
             os.unlink(stored)
             del written[path]
-    return written | dict.fromkeys(_touched_files(entries) - present), problems
+        elif (cost := max(found.st_blocks * 512, 1 << 16)) <= room:
+            room -= cost
+            files.copy(stored, part := f"{stored}.{os.getpid()}")
+            os.replace(part, stored)
 
 
 def _touched_files(entries: list[Entry]) -> set[str]:
@@ -72,7 +89,6 @@ def undo(
                 files.copy(f"{folder}/{entry.inode}.copy", f"/dev/fd/{held[entry.inode]}")
     for index in reversed(range(len(rows))):
         entry = rows[index][0]
-        entry = entry._replace(owner=(entry.owner[0], entry.owner[1]), times=(entry.times[0], entry.times[1]))
         try:
             if entry.path in leave:
                 if stat.S_ISREG(entry.mode):
@@ -80,7 +96,7 @@ def undo(
                 continue
             if not entry.moved_to:
                 _restore(entry, f"{folder}/{entry.inode}", set_aside)
-            elif inode_of(files.look(entry.moved_to)) == entry.inode:
+            elif is_inode(files.look(entry.moved_to), entry.inode):
                 _move_back(entry)
                 # Later entries speak of the folder by its other name.
                 if not failed:
@@ -112,7 +128,7 @@ def _restore(entry: Entry, saved: str, set_aside: Callable[[str], None]) -> None
             raise OSError(errno.ELOOP, "its folder has become a link")
         return
     has_link, has_copy = os.path.exists(f"{saved}.link"), os.path.exists(f"{saved}.copy")
-    if found is not None and not _is_still(entry, found, has_link):
+    if found is not None and not _is_still(entry, found):
         if stat.S_ISDIR(found.st_mode):
             try:
                 os.rmdir(path)
@@ -121,7 +137,7 @@ def _restore(entry: Entry, saved: str, set_aside: Callable[[str], None]) -> None
                 if kind:
                     raise
                 return
-        elif kind == stat.S_IFREG and not has_link and not has_copy:
+        elif kind == stat.S_IFREG and not has_link and not os.path.exists(f"{saved}.gone"):
             # The run never took this name, so another program did.
             return
         else:
@@ -154,12 +170,12 @@ def _restore(entry: Entry, saved: str, set_aside: Callable[[str], None]) -> None
     _restore_attributes(entry)
 
 
-def _is_still(entry: Entry, found: os.stat_result, has_link: bool) -> bool:
+def _is_still(entry: Entry, found: os.stat_result) -> bool:
     if stat.S_IFMT(found.st_mode) != stat.S_IFMT(entry.mode):
         return False
     if stat.S_ISLNK(found.st_mode):
         return os.readlink(entry.path) == entry.target
-    return not stat.S_ISREG(found.st_mode) or inode_of(found) == entry.inode
+    return not stat.S_ISREG(found.st_mode) or is_inode(found, entry.inode)
 
 
 def _restore_attributes(entry: Entry) -> None:

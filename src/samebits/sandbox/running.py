@@ -3,12 +3,12 @@
 import fcntl
 import json
 import os
-import re
 import signal
 import socket
 import stat
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -16,14 +16,18 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from samebits.errors import SamebitsError, SettingError
+from samebits.mode.launch import handover
 from samebits.sandbox import files, journal, processes, recovery
+from samebits.sandbox.bytecode import Bytecode
 from samebits.sandbox.request import Answer, Request
 
 WAY = "SAMEBITS_SANDBOX"
 _WAYS = ("overlay", "journal", "python")
 _START = "import sys; sys.path[:] = sys.argv[2:]; import samebits.sandbox.supervisor as s; s.main(int(sys.argv[1]))"
-_BYTECODE = re.compile(r"(.*)/__pycache__/([^/]+?)\.[^./]+(\.opt-\d)?\.pyc")
-_INSTALLED = re.compile(r"/(site-packages|dist-packages|lib/python3[.\dt]*)/")
+_UNSEEN = (
+    "Only what Python code, torch.save, safetensors, Parquet writers and sqlite3 write {} can be undone on this "
+    "system. What other native code and other programs write there will stay."
+)
 
 
 class Finished(NamedTuple):
@@ -34,14 +38,19 @@ class Finished(NamedTuple):
 
 
 class Sandbox:
-    """Writes in `folder` and in the `passing` folders reach the real disk. All others are undone after each run."""
+    """Writes in `folder` and in the `passing` folders reach the real disk. All others are undone after each run.
 
-    def __init__(self, folder: str | os.PathLike[str], passing: Sequence[str | os.PathLike[str]] = ()) -> None:
+    With `quiet`, a run that has no log prints to our stderr only.
+    """
+
+    def __init__(
+        self, folder: str | os.PathLike[str], passing: Sequence[str | os.PathLike[str]] = (), quiet: bool = False
+    ) -> None:
+        self._quiet = quiet
         self._folder = os.path.realpath(folder)
         self._passing = [self._folder, *map(os.path.realpath, passing)]
         self._mark = os.urandom(8).hex()
-        self._overlay = self._seccomp = False
-        self._bytecode: dict[str, str | None] = {}
+        self._overlay = self._seccomp = self._covers_cwd = False
         self._line: socket.socket | None = None
         # Sentences on what can't be protected on this system.
         self.unprotected: list[str] = []
@@ -51,20 +60,25 @@ class Sandbox:
         if way not in _WAYS:
             raise SettingError(f"{WAY} is {way!r}; give one of {', '.join(_WAYS)}, or unset it.")
         recovery.recover()
+        for folder in self._passing:
+            os.makedirs(folder, exist_ok=True)
+        where = "to files"
         trials = {"overlay": [(True, True), (False, True), (True, False)], "journal": [(False, True)], "python": []}
         for self._overlay, self._seccomp in trials[way] if sys.platform == "linux" else ():
             answer = self._ask(self._request(None, {}, Path(os.devnull), self._folder, {}))
             if not answer.status and not answer.problems and bool(answer.covered) == self._overlay:
+                self._covers_cwd = files.within(os.getcwd(), answer.covered) is not None
+                where = f"outside the overlays (in {', '.join(answer.gaps)})" if answer.gaps else ""
                 break
         else:
             self._overlay = self._seccomp = False
-        if not self._seccomp:
-            self.unprotected = ["Files are not protected on this system."]
-        self._carried = tempfile.mkdtemp(prefix="bytecode-", dir=self._folder)
+        if where and not self._seccomp:
+            self.unprotected = [_UNSEEN.format(where)]
+        self._bytecode = Bytecode(tempfile.mkdtemp(prefix="bytecode-", dir=self._folder))
         return self
 
     def __exit__(self, *_: object) -> None:
-        files.remove_tree(self._carried)
+        files.remove_tree(self._bytecode.folder)
 
     @property
     def way(self) -> str:
@@ -90,9 +104,12 @@ class Sandbox:
         # Input that has been read can't be given to a second start.
         if log is None and self._seccomp and _reads_a_stream():
             self._overlay = False
+        if not self._seccomp:
+            environ = {**environ, "PYTHONPATH": handover.python_path(environ)}
+        store = store.resolve()
         while True:
             with self._turn():
-                answer = self._ask(self._request(argv, environ, log, os.path.realpath(store), self._bytecode | earlier))
+                answer = self._ask(self._request(argv, environ, log, str(store), self._bytecode.carried | earlier))
             if answer.problems:
                 raise SamebitsError("\n".join(answer.problems))
             if not answer.needs_journal:
@@ -107,8 +124,9 @@ class Sandbox:
                     written[path] = None
             elif (after := written[path]) == before or (after and before and files.untouched(after, before)):
                 _discard(written.pop(path), store)
+        changed = {*written, *earlier}
         for path in [path for path in written if "/__pycache__/" in path]:
-            self._carry(path, written[path], written)
+            self._bytecode.take(path, written[path], changed)
             _discard(written.pop(path), store)
         return Finished(answer.status, {path: Path(file) if file else None for path, file in sorted(written.items())})
 
@@ -118,31 +136,22 @@ class Sandbox:
             with suppress(OSError):
                 self._line.send(bytes([number]))
 
-    def _carry(self, path: str, file: str | None, written: Mapping[str, object]) -> None:
-        """Keep Python's compiled form of a module that the run didn't change, so that it is compiled only once."""
-        match = _BYTECODE.fullmatch(path)
-        if not (file and match) or (source := f"{match[1]}/{match[2]}.py") in written or not os.path.isfile(source):
-            return
-        with suppress(OSError):
-            if _INSTALLED.search(path):
-                # As any import would. Otherwise each check would compile all of torch again.
-                files.link_or_copy(file, part := f"{path}.{self._mark}")
-                os.replace(part, path)
-            else:
-                os.makedirs(os.path.dirname(kept := self._carried + path), exist_ok=True)
-                os.replace(file, kept)
-                self._bytecode[path] = kept
-
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        """With no overlay, two runs in one working folder would see each other's files."""
-        if self._overlay:
+        """With no overlay on it, two runs in one working folder would see each other's files."""
+        # A sandbox inside another has the outer one's turn.
+        if (self._overlay and self._covers_cwd) or processes.MARK in os.environ:
             yield
             return
         here = os.stat(".")
-        with open(f"{journal.home()}/turns", "ab") as turns:
+        byte = hash((here.st_dev, here.st_ino)) % 2**31
+        with open(f"{journal.home(lasting=False)}/turns", "ab") as turns:
             with suppress(OSError):
-                fcntl.lockf(turns, fcntl.LOCK_EX, 1, hash((here.st_dev, here.st_ino)) % 2**31)
+                try:
+                    fcntl.lockf(turns, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+                except (BlockingIOError, PermissionError):
+                    print("samebits: waiting for another command's run in this folder to end.", file=sys.stderr)
+                    fcntl.lockf(turns, fcntl.LOCK_EX, 1, byte)
             recovery.recover()
             yield
 
@@ -166,18 +175,19 @@ class Sandbox:
             overlay=self._overlay,
             seccomp=self._seccomp,
             mark=self._mark,
-            group=os.getpgrp(),
+            group=0 if processes.foreground_group() is None else os.getpgrp(),
         )
 
     def _ask(self, request: Request) -> Answer:
         line, other_end = socket.socketpair()
         options = ["-I", "-S", "-X", f"utf8={sys.flags.utf8_mode}", *["-B"] * sys.dont_write_bytecode]
         # The working folder may hold a module with the name of one of Python's own.
-        search = [str(Path(__file__).parents[2]), *(path for path in sys.path if path not in ("", os.getcwd()))]
+        paths = [path for path in sys.path if path not in ("", os.getcwd())]
+        search = [sysconfig.get_path("stdlib"), str(Path(__file__).parents[2]), *paths]
         with line, line.makefile("rb") as answers:
             with other_end:
                 command = [sys.executable, *options, "-c", _START, str(other_end.fileno()), *search]
-                supervisor = subprocess.Popen(command, pass_fds=[other_end.fileno()])
+                supervisor = subprocess.Popen(command, stdout=2 if self._quiet else None, pass_fds=[other_end.fileno()])
             try:
                 with suppress(ConnectionError):
                     line.sendall(json.dumps(request).encode() + b"\n")
@@ -211,6 +221,6 @@ def _discard(file: str | None, store: Path) -> None:
         if file is not None:
             Path(file).unlink(missing_ok=True)
             for parent in Path(file).parents:
-                if parent == store.resolve():
+                if parent == store:
                     break
                 parent.rmdir()

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from samebits.sandbox import linux, syscalls
-from samebits.sandbox.changes import Change
+from samebits.sandbox.changes import WRITING, Change
 
 # The architecture's code in a filter, and the number of seccomp(2).
 _MACHINES = {"x86_64": (0xC000003E, 317), "aarch64": (0xC00000B7, 277)}
@@ -36,7 +36,7 @@ def _program(architecture: int) -> bytes:
     for number, call in _CALLS.items():
         if call.name in ("open", "openat") and call.flags is not None:
             steps += [(_IF_EQUAL, 0, 4, number), (_LOAD, 0, 0, 16 + 8 * call.flags)]
-            steps += [(_IF_ANY_BIT, 0, 1, syscalls.WRITING), (_RETURN, 0, 0, _NOTIFY), (_RETURN, 0, 0, _ALLOW)]
+            steps += [(_IF_ANY_BIT, 0, 1, WRITING), (_RETURN, 0, 0, _NOTIFY), (_RETURN, 0, 0, _ALLOW)]
         else:
             steps += [(_IF_EQUAL, 0, 1, number), (_RETURN, 0, 0, _NOTIFY)]
     return b"".join(struct.pack("HBBI", *step) for step in [*steps, (_RETURN, 0, 0, _ALLOW)])

@@ -7,10 +7,11 @@ import select
 import signal
 import socket
 import sys
+import tempfile
 import time
 from contextlib import suppress
 
-from samebits.sandbox import child, files, linux, mounts, overlay, processes, rollback, seccomp
+from samebits.sandbox import child, files, hooks, linux, mounts, overlay, processes, rollback, seccomp
 from samebits.sandbox.changes import Change
 from samebits.sandbox.journal import Journal
 from samebits.sandbox.request import Answer, Request
@@ -50,13 +51,21 @@ class Supervisor:
         self.needs_journal = False
         self._passed: list[str] = []
         self._poll = select.poll()
-        self._listener: int | None = None
+        # For Python's hooks, where there is no seccomp.
+        self._server: socket.socket | None = None
 
     def run(self) -> Answer:
         # Signals to the caller's group, such as Ctrl-C or a shell's `kill -9 %1`, must not end this process.
         os.setpgid(0, 0)
         if sys.platform == "linux":
             linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
+        if not self.request.seccomp:
+            self._server = socket.socket(socket.AF_UNIX)
+            # A socket's path must be short.
+            self.request.environ[hooks.ADDRESS] = f"{tempfile.mkdtemp(prefix='samebits-', dir='/tmp')}/socket"
+            self._server.bind(self.request.environ[hooks.ADDRESS])
+            self._server.listen(socket.SOMAXCONN)
+            self._poll.register(self._server, select.POLLIN)
         line, other_end = socket.socketpair()
         self.pid = os.fork()
         if not self.pid:
@@ -89,9 +98,14 @@ class Supervisor:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
-            signal.signal(number, lambda *_: setattr(self, "ending", self.ending or "stop"))
+            signal.signal(number, self._interrupted)
         self._poll.register(self._signals, select.POLLIN)
         self._poll.register(self.caller, select.POLLIN)
+
+    def _interrupted(self, number: int, _: object) -> None:
+        if self.ending is None:
+            self.problems.append(f"The run was ended, because its supervisor got signal {number}.")
+            self.ending = "stop"
 
     def _start(self, line: socket.socket) -> None:
         self._reap()
@@ -108,8 +122,8 @@ class Supervisor:
             overlay.map_ids(self.pid)
             line.sendall(b".")
         self.overlays.attach(self.pid, value)
-        for self._listener in descriptors:
-            self._poll.register(self._listener, select.POLLIN)
+        for listener in descriptors:
+            self._poll.register(listener, select.POLLIN)
         self._put_in_place()
         if self.ending is None:
             line.sendall(b".")
@@ -156,6 +170,9 @@ class Supervisor:
                 self._reap()
             elif descriptor == self.caller.fileno():
                 self._hear_caller()
+            elif self._server is not None:
+                with suppress(OSError, ValueError), self._server.accept()[0] as line:
+                    line.sendall(bytes([self._before(Change(*json.loads(_read_line(line))))]))
             elif events & select.POLLIN:
                 seccomp.serve(descriptor, self._before)
             else:
@@ -173,7 +190,9 @@ class Supervisor:
         elif not word[0]:
             self.ending = self.ending or "stop"
         elif self.status is None:
-            os.kill(self.pid, word[0])
+            # Ctrl-C is for all of a command's processes.
+            everyone = word[0] == signal.SIGINT and os.getpgid(self.pid) == self.pid
+            (os.killpg if everyone else os.kill)(self.pid, word[0])
 
     def _reap(self) -> bool:
         """Whether any child is left."""
@@ -203,6 +222,8 @@ class Supervisor:
             if any(map(self.overlays.covering, names)):
                 return errno.EXDEV
             try:
+                if self.journal.is_threatened_by(change):
+                    return errno.EACCES
                 self.journal.before(change)
             except OSError as error:
                 self.problems.append(
@@ -238,4 +259,6 @@ class Supervisor:
             with suppress(OSError):
                 (os.rmdir if files.is_folder(path) else os.unlink)(path)
         files.remove_tree(self.request.scratch)
+        if self._server is not None:
+            files.remove_tree(os.path.dirname(self.request.environ[hooks.ADDRESS]))
         return {path: file for path, file in written.items() if not files.within(path, self.request.passing)}

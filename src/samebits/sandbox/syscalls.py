@@ -10,9 +10,8 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from samebits.sandbox.changes import Action, Change, resolve
+from samebits.sandbox.changes import WRITING, Action, Change, resolve
 
-WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW, _RENAME_EXCHANGE = -100, 0x100, 0x400, 2
 _PATH_MAX = 4096
 

@@ -8,6 +8,7 @@ import sys
 
 _BOOT = os.path.dirname(os.path.abspath(__file__))
 _STARTERS = (
+    ("SAMEBITS_SANDBOX_SOCKET", "samebits.sandbox.hooks"),
     ("SAMEBITS_RUN", "samebits.mode.launch.start"),
     ("SAMEBITS_RECORD", "samebits.recorder.start"),
     ("SAMEBITS_AUDIT", "samebits.audit.start"),
