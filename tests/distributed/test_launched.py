@@ -99,11 +99,17 @@ def _awaited_by_wait_tensor(group, device):
             tensor = torch.ones(1000, device=device)
             time.sleep(rank / 20)
             start(tensor, async_op=True)
-            assert listed() == 1 and (wait_tensor(tensor) == ranks).all() and listed() == 0
+            assert listed() == 1
+            assert (wait_tensor(tensor) == ranks).all()
+            assert listed() == 0
         works = [dist.all_reduce(half, async_op=True) for half in tensor.chunk(2)]
         assert all(work.wait() for work in works) and listed() == 0 and (tensor == ranks**2).all()
         dist.all_reduce(tensor)
-    assert listed() == 0 and ran["all_reduce"] == 5
+        with mock.patch.object(collectives, "uses_pipeline", return_value=False):
+            dist.all_reduce(tensor, async_op=True)
+        assert listed() == 1 and (wait_tensor(tensor) == ranks**4).all()
+        assert torch._C._distributed_c10d._allow_inflight_collective_as_graph_input()
+    assert listed() == 0 and ran["all_reduce"] == 6
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -119,7 +125,8 @@ def _interface(group, device):
         for name in {name for name in dir(dist.Work) if name[-1] != "_"} - {"block_current_stream", "unbox"}:
             try:
                 found[name] = value() if callable(value := getattr(work, name)) else value
-            except RuntimeError:
+            # Some releases can't convert what `exception` returns.
+            except (RuntimeError, TypeError):
                 continue
         found["get_future"] = [tensor.tolist() for tensor in found["get_future"].wait()]
         found["result"] = [tensor.tolist() for tensor in found["result"]]

@@ -6,6 +6,8 @@ C++ code reaches only `wait` and `get_future`, and only while the Python object 
 import threading
 import time
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -136,6 +138,19 @@ class Work(dist.Work):
         # The box holds only our C++ half.
         weakref.finalize(box, lambda _: None, self).atexit = False
         return box
+
+
+@contextmanager
+def unlisted() -> Iterator[None]:
+    """Keep collectives off `wait_tensor`'s list. Gloo's work for a GPU stays on it after a wait, with its tensors."""
+    allowed = torch._C._distributed_c10d._allow_inflight_collective_as_graph_input()
+    if allowed:
+        torch._C._distributed_c10d._set_allow_inflight_collective_as_graph_input(False)
+    try:
+        yield
+    finally:
+        if allowed:
+            torch._C._distributed_c10d._set_allow_inflight_collective_as_graph_input(True)
 
 
 def _storage(tensor: Tensor) -> tuple[torch.device, int]:

@@ -90,7 +90,8 @@ LOADERS: Names = {
 RANKS: Names = {
     "torch": "_foreach_mul_ _foreach_norm ops._c10d_functional.wait_tensor",
     "torch._C._distributed_c10d": """
-        _allow_inflight_collective_as_graph_input _register_work Reducer._set_forward_pass_work_handle
+        _allow_inflight_collective_as_graph_input _set_allow_inflight_collective_as_graph_input _register_work
+        Reducer._set_forward_pass_work_handle
     """,
     "torch.distributed": """
         distributed_c10d._resolve_process_group distributed_c10d._world.pg_coalesce_state
