@@ -102,6 +102,9 @@ def read_npy(file: IO[bytes], out: Collector, path: str, read_pickle: Callable[.
             pieces = strided(file, file.tell(), dtype.itemsize, shape, strides)
         else:
             pieces = blocks(file, end - file.tell(), max(1, BLOCK // max(1, dtype.itemsize)) * dtype.itemsize)
+        if end - file.tell() <= BLOCK:
+            whole = b"".join(pieces)
+            pieces = iter(() if not whole or out.table(path, whole, shape, _CODES.get(dtype.str, "")) else [whole])
         for piece in pieces:
             _read_values(np.frombuffer(piece, dtype), out, path)
         file.seek(end)

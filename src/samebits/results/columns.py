@@ -35,6 +35,17 @@ def blocks(file: IO[bytes], size: int | None = None, piece: int = BLOCK) -> Iter
         yield block
 
 
+def _error(value: float, code: str, maybe_rounded: bool) -> float:
+    """How far a stored number may be from the time that it stands for."""
+    if code == "q":
+        return 1.0
+    error = value * (FLOAT32 if code == "f" else EXACT)
+    for decimals in range(1, 7 if maybe_rounded else 0):
+        if abs(round(value, decimals) - value) <= error / 2:
+            return error + 0.5 * 10.0**-decimals
+    return error
+
+
 class Column:
     """Takes either cells or array data. Its digests don't depend on the pieces in which they come."""
 
@@ -128,11 +139,12 @@ class Column:
                 continue
             values = memoryview(piece).cast("B").cast(code)  # type: ignore[call-overload]
             for at in range(0, len(values), _BATCH):
-                if self._numbers is not None:
-                    tolerance = FLOAT32 if code == "f" else EXACT
-                    self._note([(x, 1.0 if code == "q" else x * tolerance) for x in values[at : at + _BATCH]])
-                else:
+                batch = values[at : at + _BATCH]
+                if self._numbers is None or not all(0 <= value < 1e20 for value in batch):
+                    self._numbers = None
                     break
+                few = len(values) <= 16
+                self._note([(value, _error(value, code, few)) for value in batch])
 
     def _note_cells(self, cells: Sequence[str]) -> None:
         numbers = []
@@ -196,12 +208,30 @@ class Collector:
         self.structure.add(layout)
         self.column(label, "array").add_array(pieces, count, code)
 
+    def table(self, label: str, data: bytes, shape: tuple[int, ...], code: str) -> bool:
+        """Takes a small matrix of wide numbers by its shorter side, since one of its lines may hold times."""
+        if code not in ("d", "q") or len(shape) != 2 or not 1 < min(shape) <= 16 or len(data) > BLOCK:
+            return False
+        (rows, columns), values = shape, memoryview(data).cast(code)  # type: ignore[call-overload]
+        if len(values) != rows * columns:
+            return False
+        for at in range(min(shape)):
+            line = values[at * columns : (at + 1) * columns] if rows < columns else values[at::columns]
+            where = f"[{at}]" if rows < columns else f"[:, {at}]"
+            self.column(label + where, "array").add_array([line.tobytes()], len(line), code)
+        return True
+
     def fields(self) -> tuple[Field, ...]:
         """At most 512 fields with times or names, as many without, and one for all the others."""
-        kept, rest = [], []
+        kept: list[Field] = []
+        rest: list[Field] = []
         room = {True: MOST_FIELDS, False: MOST_FIELDS}
-        for column in self.columns.values():
-            field = column.field()
+        self.evidence.next_file()
+        learnt = self.evidence.learnt
+        fields = [column.field() for column in self.columns.values()]
+        if self.evidence.learnt != learnt:
+            fields = [column.field() for column in self.columns.values()]
+        for column, field in zip(self.columns.values(), fields, strict=True):
             if field.count or column is not self.structure:
                 room[field.masked is None] -= 1
                 (kept if room[field.masked is None] >= 0 else rest).append(field)

@@ -2,7 +2,8 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Hashable, Iterator, Sequence
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
@@ -17,6 +18,7 @@ _SHIFTS = tuple((unit, math.log(unit) * _BUCKETS_PER_E) for unit in _UNITS)
 _MOST_DURATIONS = 200_000
 _MOST_RECENT = 16
 _MOST_SCANNED = 400
+_MOST_SUSPECTS = 64
 
 
 @dataclass
@@ -25,15 +27,20 @@ class Site:
 
     first: float
     readings: list[float]
+    # Equal for the sites of one source file.
+    file: int = 0
     dropped: int = 0
     indexed: int = field(default=0, compare=False)
 
 
 class Durations:
-    """A series holds the durations from one site to another, or their running sums or means, in seconds."""
+    """A series holds the durations from one site to another, in seconds.
+
+    For two sites of one file there are also the times since the first reading, and the running sums and means.
+    """
 
     def __init__(self) -> None:
-        self._series: dict[Hashable, list[float]] = {}
+        self._series: dict[tuple[Hashable, str], list[float]] = {}
         self._totals: dict[Hashable, tuple[float, int]] = {}
         self._buckets: dict[int, list[float]] = {}
         self._count = 0
@@ -41,6 +48,11 @@ class Durations:
         self._tiers: list[list[float]] | None = None
         # Durations that were found printed. Rates tend to be computed from the same ones.
         self._printed: list[float] = []
+        # Printed numbers, each with the durations that it may be, among too many to tell. A rate of one settles it.
+        self._suspected: deque[tuple[float, list[float]]] = deque(maxlen=16)
+        self._borne_out: set[float] = set()
+        self.confirmed = 0
+        self._nearby: set[Hashable] = set()
 
     def update(self, clocks: Sequence[tuple[float, Sequence[Site]]]) -> None:
         """Take in the new readings of some clocks, each given with its ticks per second."""
@@ -68,26 +80,27 @@ class Durations:
     def _extend(self, start: Site, end: Site, taken: int, ticks: float) -> list[tuple[int, float]]:
         """Returns the newest durations, each with a rank that is lower the likelier a program is to use it."""
         earlier, later = start.readings, end.readings[-taken:]
-        places = [bisect_left(earlier, reading) for reading in later]
-        steps = [(reading - earlier[at - 1]) / ticks for reading, at in zip(later, places, strict=True) if at]
+        steps = [(now - earlier[at - 1]) / ticks for now in later if (at := bisect_left(earlier, now))]
         if not steps:
             return []
-        key = id(start), id(end)
+        key, nearby = (id(start), id(end)), start.file == end.file
         self._add((key, "latest"), steps)
-        if earlier[places[-1] - 1] == start.first and len(steps) > 1:
-            return [(1, steps[-1])]
+        if nearby:
+            self._nearby.add(key)
+        else:
+            return [(3, steps[-1])]
         total, count = self._totals.get(key, (0.0, 0))
         sums = list(accumulate(steps, initial=total))[1:]
         self._totals[key] = sums[-1], count + len(steps)
-        if earlier[places[-1] - 1] == start.first:
+        if len(earlier) == 1:
             return [(1, steps[-1])]
-        elapsed = [(reading - start.first) / ticks for reading in later if reading > start.first]
+        elapsed = [(now - start.first) / ticks for now in later if now > start.first]
         self._add((key, "first"), elapsed)
         self._add((key, "sum"), sums)
         self._add((key, "mean"), [value / n for n, value in enumerate(sums, count + 1)])
-        return [(0, steps[-1]), (2, sums[-1]), *((3, duration) for duration in elapsed[-1:])]
+        return [(0, steps[-1]), (2, sums[-1]), *((4, duration) for duration in elapsed[-1:])]
 
-    def _add(self, key: Hashable, durations: list[float]) -> None:
+    def _add(self, key: tuple[Hashable, str], durations: list[float]) -> None:
         self._series.setdefault(key, []).extend(durations)
         self._count += len(durations)
         buckets, log = self._buckets, math.log
@@ -131,28 +144,52 @@ class Durations:
     def explain(self, value: float, error: float) -> bool:
         """Whether a rounded number is a duration or a rate, among so few candidates that chance is ruled out."""
         share = 2 * error / (1.5 * value)
-        if share > CHANCE:
-            return False
-        for tier in (self._printed, *self._sorted_tiers()):
-            rivals = sum(bisect_right(tier, 2 * value / unit) - bisect_left(tier, value / 2 / unit) for unit in _UNITS)
-            if rivals * share > CHANCE:
-                break
+        if share > 0.5 or value in self._borne_out:
+            return share <= 0.5
+        # Not means: that of a printed sum would match whatever the sum matches.
+        if rated := _rate(value, error, [duration for _, suspects in self._suspected for duration in suspects]):
+            self._borne_out.update(printed for printed, suspects in self._suspected if rated in suspects)
+            return self._confirm([rated])
+        tiers = self._sorted_tiers()
+        for tier in (self._printed, *tiers):
+            rivals = sum(len(_between(tier, value / 2 / unit, 2 * value / unit)) for unit in _UNITS)
+            if rivals * share > CHANCE / 2:
+                continue
             for unit in _UNITS:
-                if found := tier[
-                    bisect_left(tier, (value - error) / unit) : bisect_right(tier, (value + error) / unit)
-                ]:
-                    self._printed = sorted({*self._printed[-_MOST_SCANNED // 2 :], *found[:8]})
-                    return True
-            if len(tier) <= _MOST_SCANNED and _is_rate(value, error, tier):
-                return True
+                if found := _between(tier, (value - error) / unit, (value + error) / unit):
+                    return self._confirm([tier[at] for at in found[:8]])
+        for tier in (self._printed, *tiers):
+            if len(tier) <= _MOST_SCANNED and (rated := _rate(value, error, tier) or _mean(value, error, tier)):
+                return self._confirm([rated])
+        near = [tier[at] for tier in tiers for at in _between(tier, value - error, value + error)[:_MOST_SUSPECTS]]
+        if near:
+            # JSON drops a last digit that is 0, so the number may be closer than it looks.
+            near.sort(key=lambda duration: abs(duration - value) > error / 10)
+            self._suspected.appendleft((value, list(dict.fromkeys(near))))
         return False
 
+    def forget_suspects(self) -> None:
+        self._suspected.clear()
+        self._borne_out.clear()
+
+    def _confirm(self, durations: list[float]) -> bool:
+        self._printed = sorted({*self._printed[-_MOST_SCANNED // 2 :], *durations})
+        self.confirmed += 1
+        return True
+
     def _sorted_tiers(self) -> list[list[float]]:
-        """Ever more durations, those of the shortest series first."""
+        """Ever more durations: first those of short series between lines of one file, and last all."""
         if self._tiers is None:
             self._tiers = [
-                sorted({duration for series in self._series.values() if len(series) <= most for duration in series})
-                for most in (1, 4, 32, math.inf)
+                sorted(
+                    {
+                        duration
+                        for (sites, _), series in self._series.items()
+                        if len(series) <= most and (anywhere or sites in self._nearby)
+                        for duration in series
+                    }
+                )
+                for most, anywhere in ((1, False), (32, False), (4, True), (math.inf, True))
             ]
         return self._tiers
 
@@ -180,20 +217,39 @@ class Durations:
         return False
 
 
-def _is_rate(value: float, error: float, durations: Sequence[float]) -> bool:
-    counts = [value * duration for duration in durations]
-    counts += [unit * duration / value for duration in durations for unit in (1.0, 1e3)]
-    for group in (counts[: len(durations)], counts):
-        plausible = [count for count in group if count > 0.5]
-        if 2 * sum(plausible) * error / value > CHANCE:
-            return False
-        if any(abs(math.remainder(count, 1.0)) <= count * error / value for count in plausible):
-            return True
-    return False
+def _between(ordered: list[float], low: float, high: float) -> range:
+    return range(bisect_left(ordered, low), bisect_right(ordered, high))
+
+
+def _rate(value: float, error: float, durations: Sequence[float]) -> float | None:
+    """The duration of which `value` is an integer over it."""
+    return _first_whole(((value * duration, duration) for duration in durations), error / value)
+
+
+def _mean(value: float, error: float, durations: Sequence[float]) -> float | None:
+    """The duration of which `value` is it over an integer, in seconds or milliseconds."""
+    counts = ((unit * duration / value, duration) for unit in (1.0, 1e3) for duration in durations)
+    return _first_whole(counts, error / value)
+
+
+def _first_whole(counts: Iterable[tuple[float, float]], tolerance: float) -> float | None:
+    """Tries one after the other, for as long as a match by chance stays unlikely."""
+    chance = 0.0
+    for count, duration in counts:
+        if count > 0.5:
+            chance += 2 * count * tolerance
+            if chance > CHANCE / 4:
+                break
+            if abs(math.remainder(count, 1.0)) <= count * tolerance:
+                return duration
+    return None
 
 
 def _picks(length: int, count: int) -> Iterator[range]:
     """The ways to take `count` entries at even distances, as a program that logs every n-th step does."""
+    if count < length:
+        # A file from the middle of the run.
+        yield range(count)
     for stride in {length // count, -(-length // count), (length - 1) // max(1, count - 1)} - {0}:
         for offset in {0, 1, stride - 1}:
             if len(picks := range(offset, length, stride)) == count:

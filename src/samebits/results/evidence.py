@@ -28,19 +28,25 @@ class Evidence:
         self._open, self._loaded = True, False
         # By clock; in evidence that was joined, by "process:clock".
         self._sites: dict[str, dict[Hashable, Site]] = {}
+        self._files: dict[Hashable, int] = {}
         self._durations = Durations()
         self._behind = False
         self._lowest = self._lowest_reading()
 
     def read_clock(self, clock: str, value: float, site: Hashable) -> None:
-        """Note that the program read a clock at a line: seconds, or an int under a name that ends in `_ns`."""
+        """Note that the program read a clock at a line: seconds, or an int under a name that ends in `_ns`.
+
+        If the site has a `file`, durations within one file count as the likelier ones.
+        """
         self._behind = True
         try:
             known = self._sites[clock][site]
         except KeyError:
             sites = self._sites.setdefault(clock, {})
             if len(sites) < _MOST_SITES:
-                sites[site] = Site(value, [value])
+                sites[site] = Site(
+                    value, [value], self._files.setdefault(getattr(site, "file", None), len(self._files))
+                )
             return
         known.readings.append(value)
         if len(known.readings) > 2 * _MOST_READINGS:
@@ -60,6 +66,7 @@ class Evidence:
         With `decimals` the search is that of `are_times`: wider, and slower.
         """
         if decimals is not None:
+            self.next_file()
             return self.are_times([value], [0.5 * 10.0**-decimals if decimals else 1.0])
         if not 0 < value < 1e20:
             return False
@@ -68,7 +75,7 @@ class Evidence:
         if value >= self._lowest and self._is_reading(value, value * tolerance if float32 else float(whole)):
             return True
         # Round numbers are the program's constants, and would match by chance.
-        if not self._sites or (value < 10_000 if whole else value * 64 % 1 == 0):
+        if not self._sites or (value < 10_000 if whole else value < 1000 and value * 64 % 1 == 0):
             return False
         durations = self._caught_up()
         if durations.holds(value, tolerance, whole and not float32):
@@ -87,10 +94,21 @@ class Evidence:
         durations = self._caught_up()
         if len(values) > 1 and durations.explain_series(values, errors):
             return True
-        return all(
+        explained = (
             value and ((error <= value * 1e-9 and self.is_time(value)) or durations.explain(value, error))
             for value, error in pairs
         )
+        # A short column is gone through to its end, since each of its numbers may explain a rate in the next.
+        return all(list(explained) if len(pairs) <= 16 else explained)
+
+    def next_file(self) -> None:
+        """Numbers may bear each other out in `are_times`, but only those of one file."""
+        self._durations.forget_suspects()
+
+    @property
+    def learnt(self) -> int:
+        """It goes up when `are_times` finds a rounded duration, which may explain numbers that it turned down."""
+        return self._durations.confirmed
 
     def _lowest_reading(self) -> float:
         return min(start for start, _ in self._windows.values()) * (1 - FLOAT32) - 2
@@ -139,7 +157,7 @@ class Evidence:
             "utc_offset": self.utc_offset,
             "names": sorted(self.names),
             "readings": {
-                clock: [[site.first, list(site.readings)] for site in list(sites.values())]
+                clock: [[site.first, list(site.readings), site.file] for site in list(sites.values())]
                 for clock, sites in list(self._sites.items())
             },
         }

@@ -1,8 +1,5 @@
 """Tells a file's format by its first bytes, and opens archives."""
 
-import bz2
-import gzip
-import lzma
 import os
 import re
 import shutil
@@ -10,7 +7,7 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable
+from importlib import import_module
 from typing import IO, Any
 
 from samebits.results import arrays, events, pickles, tables, text
@@ -19,11 +16,8 @@ from samebits.results.columns import BLOCK, Collector, blocks
 _DEEPEST = 4
 # Members after these share their columns.
 _MOST_MEMBERS = 200
-_COMPRESSED: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    b"\x1f\x8b\x08": lambda file: gzip.GzipFile(fileobj=file, mode="rb"),
-    b"BZh": bz2.BZ2File,
-    b"\xfd7zXZ\0": lzma.LZMAFile,
-}
+# Their modules are imported when needed, since Python can be built without them.
+_COMPRESSED = {b"\x1f\x8b\x08": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma"}
 _WAL = (b"\x37\x7f\x06\x82", b"\x37\x7f\x06\x83")
 _WAL_INDEX = (3007000).to_bytes(4, "little") + bytes(4)
 
@@ -54,9 +48,9 @@ def read(file: IO[bytes], out: Collector, path: str, depth: int = 0) -> str:
         return arrays.read_safetensors(file, out, path)
     if re.match(rb"\x80[\x02-\x05]", head):
         return pickles.read(file, out, path)
-    for magic, opened in _COMPRESSED.items():
+    for magic, module in _COMPRESSED.items():
         if head.startswith(magic):
-            with opened(file) as inner:
+            with import_module(module).open(file, "rb") as inner:
                 return _read_member(inner, out, path, depth)
     if head.startswith((b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")):
         return _read_zlib(file, out, path, depth)

@@ -67,7 +67,8 @@ class Masker:
     def mask(self, text: str, numbers: bool = True) -> str:
         """With `numbers` off, what is only a number stays, for the caller to judge by its column."""
         self.replaced = []
-        if self._candidates:
+        # Looking for a few parts is much quicker than going through the words.
+        if len(self._candidates) > 200 or any(part in text for part in self._candidates):
             text = _WORD.sub(self._part, text)
         text = self._names(text, numbers)
         text = _ADDRESS.sub(lambda found: " at " + self._mark("name", found[0]), text)

@@ -38,7 +38,7 @@ _STORAGE_TYPES = {
     "QUInt4x2": "quint8",
     "QUInt2x4": "quint8",
 }
-_CODES = {"float32": "f", "float64": "d", "int64": "q", "f4": "f", "f8": "d", "i8": "q"}
+_CODES = {"float32": "f", "float64": "d", "int64": "q", "f4": "f", "f8": "d", "i8": "q", "M8": "q"}
 _TENSORS = {f"torch._utils._rebuild_{name}" for name in ("tensor", "tensor_v2", "tensor_v3", "qtensor")}
 
 
@@ -118,13 +118,14 @@ class _Walker(Walker):
             self.visit(str(uuid.UUID(int=states[0]["int"])), path)
             states = []
         elif name == "numpy.core.multiarray._reconstruct" and len(states[0]) == 5 and type(states[0][4]) is not list:
-            self._array(states[0][4], states[0][2], path)
+            _, shape, dtype, fortran, data = states[0]
+            self._array(data, dtype, shape[::-1] if fortran else shape, path)
             layout, arguments, states = (arguments, states[0][:4]), (), []
         elif name == "numpy.core.numeric._frombuffer":
-            self._array(arguments[0], arguments[1], path)
+            self._array(arguments[0], arguments[1], arguments[2][:: -1 if arguments[3] == "F" else 1], path)
             layout, arguments = arguments[1:], ()
         elif name == "numpy.core.multiarray.scalar" and arguments[0].arguments[0] in _CODES:
-            self._array(arguments[1], arguments[0], path)
+            self._array(arguments[1], arguments[0], (), path)
             layout, arguments = arguments[:1], ()
         lengths = [len(part) for part in (arguments, made.keywords, states, made.items, made.pairs)]
         self.out.structure.add(f"{name} {layout!r} {lengths}")
@@ -139,9 +140,10 @@ class _Walker(Walker):
         if made.pairs:
             self.pairs(made.pairs, path)
 
-    def _array(self, data: Any, dtype: Made, path: str) -> None:
+    def _array(self, data: Any, dtype: Made, shape: tuple[int, ...], path: str) -> None:
         code, data = _CODES.get(dtype.arguments[0], ""), _bytes(data)
-        self.out.array(path, str(len(data)), [data], len(data) // struct.calcsize(code or "B"), code)
+        if not self.out.table(path, data, shape, code):
+            self.out.array(path, str(len(data)), [data], len(data) // struct.calcsize(code or "B"), code)
 
     def _tensor(self, storage: Persistent, dtype: str, offset: int, shape: Any, strides: Any, path: str) -> None:
         assert self._locate is not None

@@ -5,7 +5,6 @@ import stat
 from collections.abc import Collection
 from pathlib import Path
 
-from samebits.results import formats
 from samebits.results.columns import Collector
 from samebits.results.evidence import Evidence
 from samebits.results.fields import Field, Summary, digest_of
@@ -26,6 +25,9 @@ def summarise(stored: Path, evidence: Evidence, written: Collection[str] = (), *
     Raises:
         OSError: If the file can't be opened.
     """
+    # Reading a trace needs `Summary`, and none of the readers.
+    from samebits.results import formats
+
     out, mode = Collector(evidence, written), os.lstat(stored).st_mode
     if stat.S_ISLNK(mode):
         name = "link"

@@ -1,7 +1,6 @@
 """Reads sqlite databases, and Arrow, Feather and Parquet tables."""
 
 import shutil
-import sqlite3
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing
@@ -17,6 +16,8 @@ SQLITE = b"SQLite format 3\0"
 
 
 def read_sqlite(file: IO[bytes], out: Collector, path: str) -> str:
+    import sqlite3
+
     stored = Path(file.name) if isinstance(getattr(file, "name", None), str) and not path else None
     logs = [log for suffix in ("-wal", "-journal") if stored and (log := Path(f"{stored}{suffix}")).exists()]
     with tempfile.TemporaryDirectory(prefix="samebits-") as folder:
@@ -36,7 +37,7 @@ def read_sqlite(file: IO[bytes], out: Collector, path: str) -> str:
     return "sqlite"
 
 
-def _read_database(database: sqlite3.Connection, out: Collector, path: str) -> None:
+def _read_database(database: Any, out: Collector, path: str) -> None:
     out.structure.add(repr(database.execute("pragma user_version").fetchall()))
     for kind, name, sql in database.execute("select type, name, sql from sqlite_master order by 1, 2").fetchall():
         out.structure.add(repr((kind, name, sql)))
@@ -69,8 +70,8 @@ def read_arrow(file: IO[bytes], out: Collector, path: str) -> str:
         table = pa.ipc.open_file(source)
         schema, batches = table.schema, map(table.get_batch, range(table.num_record_batches))
     else:
-        batches = pa.ipc.open_stream(source)
-        schema = batches.schema
+        table = pa.ipc.open_stream(source)
+        schema, batches = table.schema, iter(table)
     for name, field in ((field.name, field) for field in schema):
         Walker(out).visit([name, str(field.type), sorted((field.metadata or {}).items())], f"{path} schema".lstrip())
     for key, value in sorted((schema.metadata or {}).items()):

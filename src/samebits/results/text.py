@@ -23,6 +23,7 @@ _LONGEST_LINE = 4000
 _MOST_TEMPLATES = 1000
 # The spaces before a number go with it, since they pad it to a width.
 _NUMBER = re.compile(r"( *(?<![\w.])-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?)")
+_SVG_ID = re.compile(r'( id="|href="#|url\(#)(\w+[0-9a-f]{10})\b')
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -57,6 +58,13 @@ def _read_text(text: IO[str], out: Collector, path: str) -> str:
     text.seek(0)
     # No line is longer than a block, so that memory is bounded.
     lines = iter(partial(text.readline, BLOCK), "")
+    if re.match(r"(<\?xml.*?)?<svg\b", head[:1000], re.DOTALL):
+        # matplotlib salts the ids by which a picture's parts refer to each other.
+        ids: dict[str, int] = {}
+        _read_lines(
+            (_SVG_ID.sub(lambda id: f"{id[1]}id{ids.setdefault(id[2], len(ids))}", line) for line in lines), out, path
+        )
+        return "svg"
     if delimiter := _delimiter(head):
         _read_table(csv.reader(text, delimiter=delimiter, strict=True), out, path)
         return "csv"
@@ -65,10 +73,10 @@ def _read_text(text: IO[str], out: Collector, path: str) -> str:
         out.column(f"{path} later lines".lstrip(), "text").extend(batch)
     if not path:
         text.seek(0)
-        whole = xxh3_64()
+        hasher = xxh3_64()
         while block := text.read(BLOCK):
-            whole.update(encoded(block))
-        out.whole = whole.intdigest()
+            hasher.update(encoded(block))
+        out.whole = hasher.intdigest()
     return "text"
 
 
