@@ -19,7 +19,7 @@ from samebits.mode import patches
 from samebits.mode.launch.imports import after_import
 from samebits.runtime import autotuners, dispatch, flags, inductor, private, recomputation
 
-TABLES = (private.ALWAYS, private.RECORDING, private.LOADERS, private.RANKS, private.DDP, private.FSDP)
+TABLES = (private.ALWAYS, private.RECORDING, private.LOADERS, private.SCRIPTS, private.RANKS, private.DDP, private.FSDP)
 # Each is looked for where it is used.
 OPTIONAL = (
     *("torch._C._cuda_getDevice", "torch._C._cuda_getCurrentRawStream", "torch._C._cudnn"),
@@ -95,7 +95,7 @@ def test_every_private_name_in_the_source_is_listed_or_has_a_fallback():
 
 def test_this_release_has_them_all():
     with samebits.reproducible():
-        assert [private.missing(table) for table in (*TABLES, recomputation.NAMES, patches._compiler_needs)] == [[]] * 8
+        assert not any(private.missing(table) for table in (*TABLES, recomputation.NAMES, patches._compiler_needs))
     assert patches.gaps == []
 
 

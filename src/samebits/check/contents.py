@@ -2,7 +2,8 @@
 
 import enum
 import types
-from collections.abc import Mapping
+import weakref
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,15 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from samebits.check import members
 from samebits.check.bits import equal_bytes
 from samebits.errors import SamebitsError
-from samebits.runtime import inspection
+from samebits.runtime import inspection, programs
+
+MAX_DEPTH = 1000
 
 _PLAIN = (bool, int, str, range, enum.Enum, torch.dtype, torch.device, torch.layout, np.dtype)
 _HOLDERS = (Tensor, np.ndarray, dict, list, tuple, set, frozenset, str, bytes, int, float)
 _METHODS = (types.MethodType, types.BuiltinMethodType)
 _NUMPY_FLOATS = ("float16", "float32", "float64", "complex64", "complex128")
-_MODULE_MACHINERY = frozenset(vars(nn.Module()))
+_MODULE_MACHINERY = frozenset([*vars(nn.Module()), "_compiled_call_impl"])
 
 
 @dataclass
@@ -62,10 +66,21 @@ class Contents:
 
 
 def contents_of(value: object, name: str = "result") -> Contents:
-    """The tensors in the result share memory with the value's."""
+    """The tensors in the result share memory with the value's. A nest deeper than `MAX_DEPTH` is refused."""
     walk = _Walk()
-    walk.visit(value, name)
+    try:
+        walk.visit(value, name)
+    except RecursionError:
+        # Python's own limit, as in the `repr` of a set's members.
+        raise _too_deep(name) from None
     return walk.found
+
+
+def _too_deep(path: str) -> SamebitsError:
+    return SamebitsError(
+        f"can't read {path:.60}: it is nested too deeply. The limit is {MAX_DEPTH:,} levels. "
+        "Pass what it holds in a flat list or dict."
+    )
 
 
 def _byte_tensor(data: bytes) -> Tensor:
@@ -78,23 +93,79 @@ def _attributes(value: object, parts: dict[str, Any]) -> dict[str, Any]:
         return {}
     public = {name: x for name, x in getattr(value, "__dict__", {}).items() if not str(name).startswith("_")}
     # Dicts with attribute access hold each item twice.
-    return {f".{name}": x for name, x in public.items() if not callable(x) and parts.get(f"[{name!r}]") is not x}
+    public = {name: x for name, x in public.items() if parts.get(f"[{name!r}]") is not x}
+    return {f".{name}": x for name, x in public.items() if not callable(x) or members.holds_data(x, value)}
+
+
+def _module_parts(module: nn.Module) -> dict[str, Any]:
+    if isinstance(module, torch.jit.ScriptModule):
+        held = programs.script_members(module)
+    elif isinstance(module, torch.fx.GraphModule):
+        held = programs.fx_members(module)
+    else:
+        held = {
+            name: member
+            for name, member in vars(module).items()
+            if name not in _MODULE_MACHINERY and not (callable(member) and members.is_class_code(module, name, member))
+        }
+    held.update(module.named_parameters(recurse=False), **dict(module.named_buffers(recurse=False)))
+    # `torch.export` adds a child that only checks the inputs.
+    held.update((name, child) for name, child in module.named_children() if name != "_guards_fn")
+    return {f".{name}": member for name, member in held.items()}
 
 
 class _Walk:
     def __init__(self) -> None:
         self.found = Contents()
-        self.ancestors: dict[int, str] = {}
 
     def visit(self, value: Any, path: str) -> None:
-        if id(value) in self.ancestors:
-            self.found.labels[path] = f"same as {self.ancestors[id(value)]}"
-            return
-        self.ancestors[id(value)] = path
-        parts = self.parts(value, path)
-        for suffix, part in (_attributes(value, parts) | parts).items():
-            self.visit(part, path + suffix)
-        del self.ancestors[id(value)]
+        """Depth first, with a stack of its own, so that the limit doesn't depend on the caller's stack."""
+        ancestors: dict[int, str] = {}
+        # Each entry keeps its value alive, since ids are reused. The flag says that it is within a callable.
+        stack: list[tuple[Any, str, bool, Iterator[tuple[str, Any]]]] = [(None, path, False, iter([("", value)]))]
+        while stack:
+            _, parent, in_module, rest = stack[-1]
+            for suffix, value in rest:
+                path = parent + suffix
+                if id(value) in ancestors:
+                    self.found.labels[path] = f"same as {ancestors[id(value)]}"
+                    continue
+                parts = self.function_parts(value, path) if in_module and callable(value) else None
+                if parts is None:
+                    parts = self.parts(value, path)
+                    parts = _attributes(value, parts) | parts
+                if parts:
+                    if len(stack) > MAX_DEPTH:
+                        raise _too_deep(path)
+                    ancestors[id(value)] = path
+                    stack.append((value, path, in_module or callable(value), iter(parts.items())))
+                    break
+            else:
+                ancestors.pop(id(stack.pop()[0]), None)
+
+    def function_parts(self, value: Any, path: str) -> dict[str, Any] | None:
+        """As `parts`, for the functions and methods that a module holds. None for any other callable."""
+        if isinstance(value, type | nn.Module):
+            return None
+        name = members.public_name(value)
+        parts: dict[str, Any] = {}
+        if isinstance(value, torch.jit.ScriptFunction):
+            name, parts = "TorchScript", {".<code>": programs.script_code(value)}
+        elif (original := members.uncompiled(value)) is not None:
+            name, parts = "compiled", {".<function>": original}
+        elif isinstance(value, types.FunctionType):
+            parts = members.function_parts(value, named=name is not None)
+        elif isinstance(value, types.MethodType):
+            name, parts = "method", {".__func__": value.__func__, ".__self__": value.__self__}
+        elif name is None and isinstance(value, types.BuiltinMethodType):
+            name, parts = value.__name__, {".__self__": value.__self__}
+        elif isinstance(value, weakref.ref):
+            # It holds nothing. nn.LSTM has one for each of its weights.
+            name = "weakref"
+        elif name is None:
+            return None
+        self.found.labels[path] = f"function {name or ''}"
+        return parts
 
     def parts(self, value: Any, path: str) -> dict[str, Any]:
         """Records what the value itself holds, and returns what lies inside it by path suffix."""
@@ -117,10 +188,11 @@ class _Walk:
         elif isinstance(value, torch.Generator):
             return {".get_state()": value.get_state()}
         elif isinstance(value, nn.Module):
-            members = {name: member for name, member in vars(value).items() if name not in _MODULE_MACHINERY}
-            members = {name: member for name, member in members.items() if not callable(member)}
-            members.update(value.named_parameters(recurse=False), **dict(value.named_buffers(recurse=False)))
-            return {f".{name}": member for name, member in (members | dict(value.named_children())).items()}
+            if isinstance(value, torch.jit.ScriptModule):
+                labels[path] = f"TorchScript {value.original_name}"
+            return _module_parts(value)
+        elif isinstance(value, types.ModuleType):
+            labels[path] = f"module {value.__name__}"
         elif isinstance(value, Mapping) and all(type(key) in (str, int) for key in value):
             labels[path] += repr(list(value))
             return {f"[{key!r}]": item for key, item in value.items()}

@@ -13,8 +13,11 @@ def digest(value: object, /) -> str:
     Every bit and its position count, as do shapes, dtypes, keys and their order, and a tensor's `.grad`. Strides and
     devices don't. Each tensor adds a 64-bit hash, which guards against accidents and not against an attacker.
 
+    A module counts with all its members, callable ones too. TorchScript and FX modules count with their code.
+
     Raises:
-        SamebitsError: If the value holds something that can't be read, such as a meta tensor or an open file.
+        SamebitsError: If the value holds something that can't be read, such as a meta tensor or an open file, or is
+            nested deeper than 1,000 levels.
     """
     with state.unwatched():
         contents = contents_of(value, "value")

@@ -87,6 +87,10 @@ LOADERS: Names = {
     """,
 }
 
+SCRIPTS: Names = {
+    "torch._C": "_jit_debug_module_iterators ScriptModule._get_method ScriptModule._method_names",
+}
+
 RANKS: Names = {
     "torch": "_foreach_mul_ _foreach_norm ops._c10d_functional.wait_tensor",
     "torch._C._distributed_c10d": """
