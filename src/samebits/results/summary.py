@@ -28,6 +28,7 @@ def summarise(stored: Path, evidence: Evidence, written: Collection[str] = (), *
     # Reading a trace needs `Summary`, and none of the readers.
     from samebits.results import formats
 
+    written = frozenset(written)
     out, mode = Collector(evidence, written), os.lstat(stored).st_mode
     if stat.S_ISLNK(mode):
         name = "link"
