@@ -93,6 +93,8 @@ VARIABLES = (
     "PYTHONHASHSEED",
     "WORLD_SIZE",
 )
+# No variable can hold these. The other surrogates stand for bytes that aren't UTF-8.
+_NO_TEXT = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")
 
 
 def file_name(rank: int = 0) -> str:
@@ -167,7 +169,7 @@ def _checked(report: object) -> Report:
     }
     for name, values in strings.items():
         for value in values:
-            if not isinstance(value, str) or "\0" in value:
+            if not isinstance(value, str) or _NO_TEXT.search(value):
                 raise ValueError(f"{name} holds {value!r:.40}, where only text belongs.")
     return report
 
