@@ -1,8 +1,8 @@
 """Seeds for data loading: per worker, per rank and per sample."""
 
 import operator
-from collections.abc import Iterator, Sized
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -70,7 +70,9 @@ class SeededDataset(Dataset[_T]):
             )
         self.dataset = dataset
         self.seed = _given_or_current(seed, "SeededDataset()")
-        kind = f"{type(dataset).__name__} of {len(dataset) if isinstance(dataset, Sized) else None}"
+        kind = type(dataset).__name__
+        with suppress(TypeError, NotImplementedError):
+            kind += f" of {len(self)}"
         # Two views of one dataset must differ. Other datasets don't count, since a resumed run may skip making them.
         if seed is None and (earlier := stack.count_dataset((kind, streams.call_site()))):
             self.seed = streams.derive("dataset", self.seed, earlier) & MAX_SEED

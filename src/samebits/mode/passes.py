@@ -8,7 +8,7 @@ import copy
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
@@ -112,8 +112,7 @@ class _Pass:
             # A resumed pass knows its place there, but not the indices that came before.
             self._repeats = True
         # Any other sampler may skip to its place unseen, so only the indices that it does repeat get one.
-        self._seen = bytearray(len(dataset) if self._repeats is None and isinstance(dataset, Sized) else 0)
-        self._seen_others: set[str] = set()
+        self._seen: dict[object, int] = {}
 
     def is_open(self) -> bool:
         """Whether a run that is resumed from now has batches of this pass still to load."""
@@ -147,12 +146,11 @@ class _Pass:
 
     def _came_before(self, index: Any) -> bool:
         index = samplers.plain(index)
-        if type(index) is int and 0 <= index < len(self._seen):
-            before, self._seen[index] = self._seen[index], True
-            return bool(before)
-        before = ascii(index) in self._seen_others
-        self._seen_others.add(ascii(index))
-        return before
+        # A bit for each number, since there may be billions.
+        word, bit = divmod(index, 1024) if type(index) is int else (ascii(index), 0)
+        before = self._seen.get(word, 0)
+        self._seen[word] = before | 1 << bit
+        return bool(before >> bit & 1)
 
 
 def _aliased(dataset: Any) -> set[int]:
