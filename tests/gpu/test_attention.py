@@ -277,3 +277,30 @@ torch.save(q.grad, sys.argv[1] + "/grad.pt")
     assert_same_bits(q.grad, torch.load(tmp_path / "grad.pt"))
     found = report.read(tmp_path)
     assert "attention/cudnn" in found["kernels"] and found["packages"][cudnn.PACKAGE] == cudnn.frontend().__version__
+
+
+MATH = SDPBackend.MATH
+ASKING_FOR_MATH = {
+    "sdp_kernel": lambda: torch.backends.cuda.sdp_kernel(enable_flash=False, enable_mem_efficient=False),
+    "alone": lambda: sdpa_kernel(MATH),
+    "first": lambda: sdpa_kernel([MATH, CUDNN, FLASH, EFFICIENT], set_priority=True),
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.parametrize("how", ASKING_FOR_MATH)
+def test_asking_for_math_gives_it_and_its_second_derivative(how, dropout):
+    q = torch.randn(2, 8, 1024, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+
+    def penalty(context):
+        torch.manual_seed(0)
+        with context:
+            out = F.scaled_dot_product_attention(q, q, q, dropout_p=dropout)
+        return torch.autograd.grad(torch.autograd.grad(out.sum(), q, create_graph=True)[0].square().sum(), q)[0]
+
+    # PyTorch resets the priorities at its first call.
+    F.scaled_dot_product_attention(q, q, q)
+    expected = penalty(sdpa_kernel(MATH))
+    with samebits.reproducible():
+        assert_same_bits(penalty(ASKING_FOR_MATH[how]()), expected)

@@ -73,9 +73,16 @@ def test_ops_are_listed_whatever_the_script_does_to_warnings(tmp_path, silence):
     assert len(report.read(tmp_path)["nondeterministic_ops"]) == 1
 
 
-def test_ops_are_listed_when_the_script_sets_warn_only_itself(tmp_path):
-    with pytest.warns(UserWarning, match="but you set"), samebits.reproducible(run_dir=tmp_path):
+@pytest.mark.filterwarnings("ignore::samebits.SamebitsWarning")
+def test_the_scripts_own_warn_only_lets_no_op_through():
+    with pytest.raises(RuntimeError, match="--warn-only"), samebits.reproducible():
         torch.use_deterministic_algorithms(True, warn_only=True)
+        unpool()
+
+
+def test_ops_are_listed_when_native_code_sets_warn_only(tmp_path):
+    with pytest.warns(UserWarning, match="but you set"), samebits.reproducible(run_dir=tmp_path):
+        flags._set_algorithms(True, warn_only=True)
         unpool()
     assert len(report.read(tmp_path)["nondeterministic_ops"]) == 1
 

@@ -127,7 +127,6 @@ def test_nvls_is_refused_on_hopper_only(monkeypatch, nccl_group):
     [
         ("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "transformer_engine", types.ModuleType("transformer_engine")),
         ("MAMBA_DETERMINISTIC", "mamba_ssm", types.ModuleType("mamba_ssm")),
-        ("CUBLAS_WORKSPACE_CONFIG", "torch.cuda", types.SimpleNamespace(is_initialized=lambda: True)),
         (
             "NCCL_ALGO",
             "torch.distributed.distributed_c10d",

@@ -15,7 +15,7 @@ import torch._inductor.config
 
 import samebits
 from samebits.mode import stack
-from samebits.runtime import switch
+from samebits.runtime import flags, switch
 from samebits.runtime.flags import Flags
 
 
@@ -215,18 +215,17 @@ def test_a_call_that_is_never_entered_warns():
 def test_undoing_the_mode_from_inside_is_reported(monkeypatch):
     monkeypatch.setattr("samebits.mode.findings._said", set())
     with pytest.warns(samebits.SamebitsWarning) as caught, samebits.reproducible():
-        torch.use_deterministic_algorithms(False)
-        torch._C._set_cudnn_benchmark(True)
+        flags._set_cudnn_benchmark(True)  # as native code could
         os.environ["MAMBA_DETERMINISTIC"] = "0"
     text = " ".join(str(warning.message) for warning in caught)
-    assert "use_deterministic_algorithms(False)" in text and "cudnn.benchmark" in text and "MAMBA_DETE" in text
+    assert "cudnn.benchmark on" in text and "MAMBA_DETE" in text
 
 
 def test_undoing_the_mode_after_set_seed_is_reported(monkeypatch):
     monkeypatch.setattr("samebits.mode.findings._said", set())
-    with pytest.warns(samebits.SamebitsWarning, match="was called under the mode"), samebits.reproducible():
+    with pytest.warns(samebits.SamebitsWarning, match="Native code switched"), samebits.reproducible():
         samebits.set_seed(1)
-        torch.use_deterministic_algorithms(False)
+        flags._set_algorithms(False)
 
 
 def test_autocast_double_backward_and_compile():

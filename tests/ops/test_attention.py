@@ -313,6 +313,21 @@ def test_other_calls_keep_pytorchs_choice_and_errors(calls):
             assert attention_choice.attend(q, q, q, mask.requires_grad_()) is None
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_request_for_math_is_left_to_pytorch(monkeypatch):
+    monkeypatch.setattr(attention_choice, "_has_fused_kernels", lambda device: True)
+    monkeypatch.setattr(attention_choice, "_efficiently", lambda *_: "fused")
+    q, mask = torch.ones(1, 2, 8, 8, dtype=torch.bfloat16), torch.ones(8, 8, dtype=torch.bool)
+    math, efficient = SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION
+    for context, expected in (
+        (torch.backends.cuda.sdp_kernel(enable_flash=False, enable_mem_efficient=False), None),
+        (sdpa_kernel([math, efficient, *CUDNN], set_priority=True), None),
+        (sdpa_kernel([efficient, math, *CUDNN], set_priority=True), "fused"),
+    ):
+        with samebits.reproducible(), context:
+            assert attention_choice.attend(q, q, q, mask) == expected
+
+
 @pytest.mark.parametrize("release", [None, (1, 34, 9)])
 def test_an_old_package_is_named_and_an_absent_one_is_not(release, monkeypatch, recwarn):
     monkeypatch.setattr(cudnn, "frontend_release", lambda: release)

@@ -65,7 +65,7 @@ def test_spatial_nll_rounds_once(device, dtype, weighted):
     with overridden() as ran:
         ours = loss(device, dtype)
     exact, eps = loss("cpu", torch.float64), torch.finfo(dtype).eps
-    assert ran["nll_loss2d"] == 1
+    assert ran["nll_loss2d/sum"] == 1
     torch.testing.assert_close(ours[0], exact[0], rtol=eps / 2 + 2**-21, atol=0)
     torch.testing.assert_close(ours[1], exact[1], rtol=2 * eps, atol=0)
 
@@ -101,9 +101,31 @@ def test_spatial_nll_of_nothing(device):
 
 
 @each_device
-def test_a_count_past_float16_shows_in_the_loss(device):
-    x = torch.ones(1, 2, 256, 256, dtype=torch.float16, device=device)
+@pytest.mark.parametrize(("side", "weight"), [(256, None), (256, 0.5), (300, 1), (16, 30_000)])
+def test_a_total_weight_past_float16_gives_a_sound_loss_and_gradient(device, side, weight):
+    draw = Draw("overflow")
+    scores, target = -draw.values(2, 3, side, side, dtype=torch.float16).abs(), draw.index(2, side, side, size=4)
+
+    def loss(device, dtype):
+        x = scores.to(device, dtype).requires_grad_()
+        weights = None if weight is None else x.new_tensor([1, 1.5, 2]).half().mul(weight).to(dtype)
+        out = F.nll_loss(x, target.to(device), weights, ignore_index=3)
+        return out.cpu().double(), torch.autograd.grad(out, x, out.new_tensor(64))[0].cpu().double()
+
     with overridden() as ran:
-        assert F.nll_loss(x, x[:, 0].long()).isnan()
-        assert F.nll_loss(x[..., 1:], x[:, 0, :, 1:].long()) == -1
-    assert ran["nll_loss2d"] == 2
+        ours = loss(device, torch.float16)
+    assert ran["nll_loss2d/sum"] == ran["nll_loss2d/backward"] == 1
+    torch.testing.assert_close(ours, loss("cpu", torch.float64), rtol=2**-11 + 2**-21, atol=0)
+
+
+@each_device
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_finite_total_keeps_pytorchs_gradient(device, weighted):
+    draw = Draw("finite", device)
+    x, target = draw.values(1, 3, 256, 256, dtype=torch.float16), draw.index(1, 256, 256, size=4)
+    weight = draw.values(3, dtype=torch.float16, near_one=True) if weighted else None
+    args = x.new_tensor(1000), x, target, weight, 1, 3, x.new_tensor(49_000)
+    with overridden() as ran:
+        ours = torch.ops.aten.nll_loss2d_backward(*args)
+    assert ran["nll_loss2d/backward"] == 1
+    assert_same_bits(ours, torch.ops.aten.nll_loss2d_backward(*args))

@@ -1,5 +1,8 @@
 import ctypes
 import os
+import subprocess
+import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -41,3 +44,37 @@ def test_native_code_misses_only_a_value_that_changes_nothing(majors, value, hid
         assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == value
         assert getenv(b"CUBLAS_WORKSPACE_CONFIG") == (None if hidden else value.encode())
     assert getenv(b"CUBLAS_WORKSPACE_CONFIG") == value.encode()
+
+
+@pytest.mark.parametrize(("size", "warns"), [(None, False), (32 << 20, False), (8320 << 10, True)])
+def test_a_late_default_warns_only_if_workspaces_keep_another_size(size, warns, monkeypatch, recwarn):
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
+    monkeypatch.setattr("samebits.mode.findings._said", set())
+    backend = SimpleNamespace() if size is None else SimpleNamespace(cublas_workspace_size=lambda: size)
+    started = mock.Mock(**{"backends.cuda": backend, "version.hip": None, "cuda.device_count.return_value": 0})
+    monkeypatch.setattr(cublas, "torch", started)
+    with samebits.reproducible():
+        assert any("CUBLAS_WORKSPACE_CONFIG comes too late" in str(each.message) for each in recwarn) == warns
+
+
+LATE = """
+import sys, torch, samebits
+if sys.argv[1]:
+    torch.eye(64, device="cuda") @ torch.eye(64, device="cuda")
+with samebits.reproducible():
+    x = torch.randn(64, 100_000, device="cuda")
+    print(samebits.digest([x @ x.T, x.half() @ x.half().T]))
+"""
+
+
+@pytest.mark.gpu
+def test_entering_after_a_product_gives_the_same_bits_or_a_warning():
+    environ = {name: value for name, value in os.environ.items() if name != "CUBLAS_WORKSPACE_CONFIG"}
+    early, late = (
+        subprocess.run([sys.executable, "-c", LATE, when], env=environ, capture_output=True, text=True, check=True)
+        for when in ("", "late")
+    )
+    if "too late" in late.stderr:
+        assert torch.cuda.get_device_capability()[0] != 9
+    else:
+        assert early.stdout == late.stdout

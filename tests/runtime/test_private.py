@@ -20,6 +20,7 @@ from samebits.mode.launch.imports import after_import
 from samebits.runtime import autotuners, dispatch, flags, inductor, private, recomputation
 
 TABLES = (private.ALWAYS, private.RECORDING, private.LOADERS, private.SCRIPTS, private.RANKS, private.DDP, private.FSDP)
+TABLES += (private.COMPILED_CODE,)
 # Each is looked for where it is used.
 OPTIONAL = (
     *("torch._C._cuda_getDevice", "torch._C._cuda_getCurrentRawStream", "torch._C._cudnn"),
@@ -151,7 +152,7 @@ def compiling(monkeypatch):
     torch.compiler.reset()
 
 
-PATCHED = [inductor.FLEX, inductor.CACHES, autotuners.INDUCTOR_CODE, autotuners.INDUCTOR_RUNTIME]
+PATCHED = [inductor.FLEX, inductor.CACHES, inductor.GUARDS, autotuners.INDUCTOR_CODE, autotuners.INDUCTOR_RUNTIME]
 PATCHED += [inductor.SCANS] * inductor.splits_scans() + [("torch.utils._config_module", "_UNSET_SENTINEL")]
 
 

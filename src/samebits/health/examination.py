@@ -4,11 +4,11 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 
+from samebits.health import hardware
 from samebits.health.experiments import EXPERIMENTS
 from samebits.health.result import DoctorResult, Experiment, Finding
 from samebits.mode import environment, machine
@@ -68,9 +68,7 @@ def _findings() -> Iterator[Finding]:
     if ".".join(str(torch.__version__).split(".")[:2]) not in TESTED_TORCH:
         problem = f"samebits has not been tested with torch {torch.__version__}."
         yield Finding("warning", "torch", problem, f"Upgrade samebits, or use torch {' or '.join(TESTED_TORCH)}.")
-    if torch.cuda.is_available() and find_spec("triton") is None:
-        problem = "Triton is missing, so samebits' GPU kernels are far slower."
-        yield Finding("warning", "triton", problem, "Install the release of Triton that your torch asks for.")
+    yield from hardware.findings()
     if torch.backends.cudnn.benchmark:
         problem = "torch.backends.cudnn.benchmark is on, so convolutions are chosen by timing."
         yield Finding("warning", "cudnn.benchmark", problem, "Enter the mode afterwards, which switches it off.")

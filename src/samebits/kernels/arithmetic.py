@@ -114,8 +114,11 @@ def finish(
     if REDUCE == "mean":
         count = tl.maximum(count, 1)
         if total.dtype == tl.int64:
+            # As in PyTorch, the sum and the count both wrap around, and the quotient is rounded down.
             total = total.to(pointer.dtype.element_ty).to(tl.int64)
-            total = total // count - (total % count < 0).to(tl.int64)
+            wrapped = count.to(pointer.dtype.element_ty).to(tl.int64)
+            wrapped = tl.where(wrapped == 0, 1, wrapped)
+            total = total // wrapped - (total % wrapped * wrapped < 0).to(tl.int64)
         else:
             # Triton's float32 division is approximate. This one rounds to the exact float32 quotient.
             total = (total.to(tl.float64) / count.to(total.dtype).to(tl.float64)).to(total.dtype)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from samebits.kernels.arithmetic import store_rounded
-from samebits.kernels.launch import Kernel, block_for, blocks, vector_for
+from samebits.kernels.launch import ROCM, DotKernel, Kernel, block_for, blocks, vector_for
 from samebits.runtime import tf32
 
 # By element size: warps, then a tile's rows and columns and the terms in one step. Three steps fit in 99 KiB.
@@ -31,7 +31,7 @@ def _bounds(offsets: tl.tensor, g: tl.tensor, groups: tl.tensor, rows: tl.tensor
     return tl.where(sound, start, 0), tl.where(sound, end, 0)
 
 
-@Kernel
+@DotKernel
 def _grouped_product(
     out: tl.tensor, x: tl.tensor, weight: tl.tensor, offsets: tl.tensor,
     rows: tl.int64, groups: tl.int64, inner_vectors: tl.int64, vectors: tl.int64,
@@ -64,7 +64,7 @@ def _grouped_product(
         store_rounded(out + r * width + c, total, (r < end) & (c < width))
 
 
-@Kernel
+@DotKernel
 def _grouped_outer(
     out: tl.tensor, a: tl.tensor, b: tl.tensor, offsets: tl.tensor,
     rows: tl.int64, groups: tl.int64, a_vectors: tl.int64, b_vectors: tl.int64,
@@ -101,7 +101,8 @@ def _packed_either_way(weight: Tensor) -> Tensor:
 
 
 def _precision(x: Tensor) -> str:
-    return "tf32" if x.dtype == torch.float32 and tf32.allowed("matmul") else "ieee"
+    # Of AMD's GPUs, Triton compiles "tf32" for one generation only.
+    return "tf32" if x.dtype == torch.float32 and tf32.allowed("matmul") and not ROCM else "ieee"
 
 
 def product(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:

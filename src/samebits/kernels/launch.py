@@ -1,9 +1,11 @@
 """Launches kernels with the options that our promises need, and with little work on the host."""
 
 import inspect
+import os
 import struct
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +19,15 @@ OPTIONS = {"enable_fp_fusion": False, "debug": True, "sanitize_overflow": False}
 
 # Calling a compiled kernel directly saves most of a launch's cost, but relies on a convention that Triton may change.
 _DIRECT = triton.__version__.startswith(("3.6.", "3.7.", "3.8."))
+
+ROCM = torch.version.hip is not None
+
+_environment = threading.Lock()
+
+
+def options_for(warps: int, rocm: bool) -> dict[str, Any]:
+    """A block has at most 1,024 threads, and a warp of AMD's has up to 64. Capping them moves no bit."""
+    return {"num_warps": min(warps, 16) if rocm else warps, **OPTIONS}
 
 
 class Kernel:
@@ -48,7 +59,7 @@ class Kernel:
         if compiled is None:
             note_launch(tensors, None)
             with self.compiling():
-                compiled = self.jit[(programs,)](*args, num_warps=warps, **OPTIONS)
+                compiled = self.jit[(programs,)](*args, **options_for(warps, ROCM))
             if _DIRECT and device >= 0 and 0 not in addresses:
                 self._compiled[key] = _entry(compiled)
             return None
@@ -83,11 +94,33 @@ class Kernel:
         return launch
 
 
+class DotKernel(Kernel):
+    """A kernel with `tl.dot`, which on sm_100 and sm_103 uses `mma.sync` and not `tcgen05`.
+
+    With `tcgen05`, a loop that carries a float32 tile through `tl.dot` can race: Triton's issues 9871 and 10590.
+    Triton takes this choice only from the environment.
+    """
+
+    SWITCHES: tuple[str, ...] = ("DISABLE_MMA_V5",)
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        with _environment:
+            before = {name: os.environ[name] for name in self.SWITCHES if name in os.environ}
+            os.environ.update(dict.fromkeys(self.SWITCHES, "1"))
+            try:
+                yield
+            finally:
+                for name in self.SWITCHES:
+                    del os.environ[name]
+                os.environ.update(before)
+
+
 def _entry(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
     """What to call, and the arguments that go between the stream and the kernel's own."""
     no_hooks = (compiled.packed_metadata, None, None, None)
     run = compiled.run
-    if triton.__version__.startswith("3.6.") and torch.version.hip is None and not run.profile_scratch_size:
+    if triton.__version__.startswith("3.6.") and not ROCM and not run.profile_scratch_size:
         # Our kernels need none of the scratch memory that the Python launcher is there to allocate.
         return run.launch, (compiled.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *no_hooks)
     return run, (compiled.function, *no_hooks)

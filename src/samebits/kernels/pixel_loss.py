@@ -47,8 +47,6 @@ def _conclude(
     wide: tl.constexpr = sums.dtype.element_ty
     if MEAN:
         total = total / count
-        if loss.dtype.element_ty == tl.float16:
-            total = tl.where(tl.abs(count.to(wide)) >= 65520, float("nan"), total)  # rounds to infinity
     only = tl.zeros((1, 1), tl.int32)
     store_rounded(loss + only, total.to(wide), only == 0)
     store_rounded(total_weight + only, count.to(wide), only == 0)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from samebits.kernels.columns import column_sum
-from samebits.kernels.launch import block_for, blocks, float_bits
+from samebits.kernels.launch import ROCM, block_for, blocks, float_bits
 from samebits.kernels.recurrent_backward import chunk_key_gradients, chunk_pair_gradients, chunk_state_gradients
 from samebits.kernels.recurrent_forward import chunk_inverses, chunk_outputs, chunk_states
 from samebits.kernels.recurrent_gates import chunk_gate_gradients, chunk_gates, join_key_gradients, unit_rows
@@ -33,6 +33,8 @@ KEY_COLUMNS = 64
 PART_HEADS = 8
 # With keys wider than this, a pipeline's buffers would not fit the 99 KiB of shared memory that some cards have.
 PIPELINED_KEYS = 128
+# AMD's cards have 64 KiB.
+MOST_ROCM_STAGES = 2
 GATE_WARPS, GATE_HEADS = 4, 8
 ROW_WARPS, ROW_ELEMENTS = 4, 2048
 
@@ -66,6 +68,7 @@ class _Sizes:
 
     def constants(self, tuning: Tuning) -> tuple[int, int, int, int, int]:
         stages = tuning.stages if self.keys <= PIPELINED_KEYS else 1
+        stages = min(stages, MOST_ROCM_STAGES) if ROCM else stages
         return self.chunk, self.keys, self.values, min(tuning.tile, self.chunk), stages
 
     def warps(self, tuning: Tuning) -> int:

@@ -16,42 +16,23 @@ The symbols are those of `reference/recurrent.py`.
 
 from __future__ import annotations
 
-import os
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import triton
 import triton.language as tl
 
-from samebits.kernels.launch import Kernel
+from samebits.kernels.launch import DotKernel
 
 SINCE_START, UNTIL_END, WEIGHT = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
-_NO_WGMMA = "DISABLE_MMA_V3"
-_environment = threading.Lock()
 
-
-class ProductKernel(Kernel):
-    """A kernel of several matrix products, which on Hopper uses `mma.sync` and not `wgmma`.
+class ProductKernel(DotKernel):
+    """A kernel of several matrix products, which on Hopper too uses `mma.sync` and not `wgmma`.
 
     With `wgmma`, Triton 3.4 to 3.8 and the ptxas that they bundle turn some kernels of this shape into wrong results
     or stray reads, at tile sizes that change with the release: flash-linear-attention's issues 640 and 984, and
-    Triton's 11366 and 11781. Triton takes this choice only from the environment.
+    Triton's 11366 and 11781.
     """
 
-    @contextmanager
-    def compiling(self) -> Iterator[None]:
-        with _environment:
-            before = os.environ.get(_NO_WGMMA)
-            os.environ[_NO_WGMMA] = "1"
-            try:
-                yield
-            finally:
-                if before is None:
-                    del os.environ[_NO_WGMMA]
-                else:
-                    os.environ[_NO_WGMMA] = before
+    SWITCHES = (*DotKernel.SWITCHES, "DISABLE_MMA_V3")
 
 
 @triton.jit

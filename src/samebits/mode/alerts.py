@@ -36,7 +36,7 @@ def add_remedy(error: BaseException | None) -> None:
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         text = error.args[0] if isinstance(error, RuntimeError) and len(error.args) == 1 else None
-        if isinstance(text, str) and "does not have a deterministic implementation" in text and _REMEDY not in text:
+        if isinstance(text, str) and "not have a deterministic implementation" in text and "--warn-only" not in text:
             error.args = (f"{text}\n{_REMEDY}",)
         error = error.__cause__ or error.__context__
 

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from samebits.errors import UnsupportedError
-from samebits.mode import huggingface, reroutes, vision
+from samebits.mode import findings, huggingface, reroutes, vision
 from samebits.mode.launch.imports import after_import
 from samebits.mode.tables import TABLE
 from samebits.mode.tables.entry import DENSE, Override
+from samebits.ops import backend
 from samebits.ops.sparse_product import one_is_sparse
 from samebits.runtime import dispatch, switch
 from samebits.runtime.replay import replayed
@@ -55,12 +56,15 @@ def _register(schema: str, key: str, wrap: Callable[[dispatch.Kernel], dispatch.
 
 def _kernel(entry: Override, device: str, always: bool, native: Callable[..., Any]) -> Callable[..., Any]:
     adapter = replayed(entry.adapter, entry.patience) if entry.replay and device == "CUDA" else entry.adapter
-    only_if = entry.only_if
+    only_if, native_repeats = entry.only_if, entry.native_repeats
 
     def kernel(keys: Any, *args: Any, **options: Any) -> Any:
         if not (switch.on and (always or switch.all_on_cpu)) or _thread.inside:
             return native(keys, *args, **options)
         if only_if is not None and not only_if(*args, **options):
+            return native(keys, *args, **options)
+        if native_repeats is not None and backend.lacks_kernels(args[0]) and native_repeats(*args, **options):
+            _say_why(args[0].get_device())
             return native(keys, *args, **options)
         _thread.inside = True
         try:
@@ -77,6 +81,13 @@ def _kernel(entry: Override, device: str, always: bool, native: Callable[..., An
         return result
 
     return kernel
+
+
+def _say_why(device: int) -> None:
+    findings.warn_once(
+        f"samebits' GPU kernels can't run: {backend.triton_fault(device)}. The run repeats with PyTorch's "
+        "deterministic kernels and samebits' plain-torch ones, which are slower and may give other bits."
+    )
 
 
 def _refuse_sparse_by_dense(schema: str, operands: tuple[Tensor, ...]) -> None:

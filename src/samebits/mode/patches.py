@@ -68,7 +68,7 @@ def _watch_compiler() -> None:
 def _compile(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     for check in _compiler_checks:
         check()
-    return original(*args, **kwargs)
+    return inductor.compile_as_now(original, *args, **kwargs) if switch.on else original(*args, **kwargs)
 
 
 def _refuse_unpatched() -> None:

@@ -39,6 +39,8 @@ def install() -> None:
     (patches.patch_compiler if inductor.splits_scans() else patches.patch)(*inductor.SCANS, inductor.avoid_split_scans)
     patches.patch_compiler(*inductor.CACHES, inductor.separate_caches)
     patches.patch_compiler(*inductor.FLEX, inductor.refuse_atomic_gradients)
+    patches.patch_compiler(*inductor.GUARDS, inductor.guard_on_the_mode)
+    inductor.forget_compiled_code()
     patches.need_to_compile(flags.INDUCTOR_NAMES)
     after_import(flags.INDUCTOR, flags.hand_to_inductor)
     unpinned = "an activation checkpoint may give wrong gradients if the mode begins or ends before its backward pass"

@@ -15,14 +15,17 @@ from samebits.mode import (
     attention,
     autotuning,
     backward_thread,
+    devices,
     environment,
     findings,
+    holding,
     nccl,
     nvml,
     overrides,
     packages,
     patches,
     precision_stack,
+    rnn,
     seeding,
 )
 from samebits.mode.reporting import Reporter
@@ -31,6 +34,10 @@ from samebits.runtime import cublas, generators, switch, tf32
 from samebits.runtime.flags import INDUCTOR_VARIABLE, Flags
 
 _VARIABLES = (INDUCTOR_VARIABLE, *(rule.name for rule in environment.RULES))
+_OTHER_WORKSPACE = (
+    "CUBLAS_WORKSPACE_CONFIG comes too late to act: cuBLAS already has workspaces of another size. This run repeats, "
+    "but may differ from one that enters the mode before its first matrix product, as `samebits run` does."
+)
 
 
 class _Before:
@@ -107,6 +114,7 @@ def enter(settings: Settings, *, lasting: bool = False, seed: bool = True, owns_
             os.environ.update(added)
             if "CUBLAS_WORKSPACE_CONFIG" in added:
                 cublas.drop_small_workspaces()
+                late += [_OTHER_WORKSPACE] if cublas.kept_another_size() else []
             autotuning.current = autotuning.current.within(settings.tuning, settings.save_tuning)
             _apply(settings)
             _place_backward()
@@ -177,12 +185,15 @@ def _apply(settings: Settings) -> None:
     if settings.threads is not None and settings.threads != torch.get_num_threads():
         torch.set_num_threads(settings.threads)
     if settings.deterministic:
+        holding.install()
         overrides.install()
         autotuning.install()
         packages.install()
         nccl.install()
+        devices.install()
         if torch.backends.cuda.is_built():
             attention.install()
+            rnn.install()
             _spare_matmuls()
         if _watch is None:
             _watch = alerts.watch(_on_varying_op)
@@ -195,6 +206,7 @@ def _apply(settings: Settings) -> None:
             cudnn_deterministic=True,
             cudnn_benchmark=False,
             cudnn_attention=False,
+            gemm_tuning=False,
         ).apply()
     elif len(_stays) > 1 and _stays[-2].settings.deterministic:
         switch.on = _stays[0].before.switch
@@ -264,15 +276,10 @@ def _check_undisturbed(settings: Settings) -> None:
         return
     now = Flags.current()
     messages = environment.faults(os.environ) + _late_hash_seed()
-    if not now.deterministic:
+    if not now.deterministic or now.cudnn_benchmark:
         messages.append(
-            "torch.use_deterministic_algorithms(False) was called under the mode, so the run may not repeat. "
-            "Remove that call."
-        )
-    if now.cudnn_benchmark:
-        messages.append(
-            "torch.backends.cudnn.benchmark was switched on under the mode, so convolutions were chosen by timing "
-            "and the run may not repeat. Remove that line, or use `samebits run`, which holds it off."
+            "Native code switched PyTorch's deterministic flag off, or cudnn.benchmark on, under the mode, so the run "
+            "may not repeat. Enter the mode after that code has run."
         )
     for message in messages:
         findings.warn_once(message)
@@ -284,7 +291,7 @@ def _on_varying_op(op: str) -> bool:
         return False
     findings.note("nondeterministic_ops", op)
     if not stays[-1].settings.warn_only:
-        # Someone else set PyTorch's warn_only, and expects PyTorch's warning.
+        # Native code set PyTorch's warn_only, and expects PyTorch's warning.
         return False
     if not any(op in stay.warned_ops for stay in stays):
         for stay in stays:

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 from torch.backends import cuda
 from torch.nn import functional
+from torch.nn.attention import SDPBackend
 
 from samebits.ops import attention
 from samebits.ops import attention_tiles as tiling
-from samebits.runtime import cudnn, dispatch
+from samebits.runtime import cudnn, dispatch, flags
 
 aten = torch.ops.aten
 # The memory-efficient op wants the rows of a bias aligned to this many elements.
@@ -40,6 +41,8 @@ def attend(
     learned = mask is not None and mask.requires_grad
     special = dropout_p or learned or (enable_gqa and mask is not None)
     if not (asked or (special and cuda.mem_efficient_sdp_enabled())):
+        return None
+    if _math_comes_first():
         return None
     if query.is_nested or key.is_nested or value.is_nested or not attention.is_well_formed(query, key, value, mask):
         return None
@@ -67,6 +70,16 @@ def attend(
     if asked or (grouped and mask is not None and not wrapped):
         return _efficiently(query, key, value, mask, dropout_p, causal, scale)
     return None
+
+
+def _math_comes_first() -> bool:
+    """As PyTorch's flag judges it, with no regard to cuDNN, which `sdp_kernel` switches on unless told not to."""
+    enabled = {
+        SDPBackend.MATH.value: cuda.math_sdp_enabled(),
+        SDPBackend.FLASH_ATTENTION.value: cuda.flash_sdp_enabled(),
+        SDPBackend.EFFICIENT_ATTENTION.value: cuda.mem_efficient_sdp_enabled(),
+    }
+    return next(filter(enabled.get, flags.attention_priority()), None) == SDPBackend.MATH.value
 
 
 @cache

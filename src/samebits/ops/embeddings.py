@@ -13,7 +13,7 @@ from samebits.ops.lowering import FLOATS, INDEX_TYPES
 from samebits.reference.order import Reduce, accumulator
 from samebits.runtime import eager, switch
 
-_BAG_SUM, _BAG_MEAN, _BAG_MAX = range(3)
+BAG_SUM, BAG_MEAN, BAG_MAX = range(3)
 
 
 def _table_gradient(
@@ -50,23 +50,19 @@ def embedding_bag_backward(
     """ATen's `_embedding_bag_dense_backward`, or None for a call that PyTorch should judge."""
     if not (_usable(grad, indices, rows) and mode in range(3) and grad.dim() == 2):
         return None
-    if by_frequency and mode != _BAG_MAX:
+    if by_frequency and mode != BAG_MAX:
         return None
     terms = indices.numel()
     if bag_of.shape != (terms,) or bag_of.dtype not in INDEX_TYPES or bag_of.device != grad.device:
         return None
     weights = per_sample_weights
     if weights is not None:
-        if (
-            mode != _BAG_SUM
-            or weights.shape != (terms,)
-            or (weights.dtype, weights.device) != (grad.dtype, grad.device)
-        ):
+        if mode != BAG_SUM or weights.shape != (terms,) or (weights.dtype, weights.device) != (grad.dtype, grad.device):
             return None
-    elif mode == _BAG_MEAN:
+    elif mode == BAG_MEAN:
         weights = bag_size.clamp(min=1).to(accumulator(grad.dtype)).reciprocal().index_select(0, bag_of)
     bag_of, chosen = bag_of.contiguous(), None
-    if mode == _BAG_MAX:
+    if mode == BAG_MAX:
         if not _usable(grad, maxima, rows) or maxima.shape != grad.shape:
             return None
         if terms and grad.numel():

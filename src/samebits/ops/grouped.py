@@ -26,7 +26,7 @@ def _multiply(name: str, a: Tensor, b: Tensor, offsets: Tensor, *shape: int) -> 
     """`reference.product` or `reference.outer`. Only dtypes, shapes and the card's generation choose the path."""
     if not (a.numel() and b.numel() and offsets.numel()):
         return a.new_zeros(shape)
-    code = reference if a.dtype == torch.float64 else backend.family("grouped", a)
+    code = reference if a.dtype == torch.float64 or backend.before_ampere(a.device) else backend.family("grouped", a)
     fits = offsets.size(0) <= _MOST_NATIVE_GROUPS and all(size % 8 == 0 for size in (*a.shape[1:], *b.shape[1:]))
     native = code is not reference and a.dtype == torch.bfloat16 and fits and _has_native_kernel(a.device)
     switch.count("grouped_mm", "native" if native else "tiles")

@@ -11,7 +11,8 @@ from samebits.ops.lowering import FLOATS, INDEX_TYPES
 from samebits.ops.paths import Rule, scatter_into
 from samebits.runtime.replay import Served
 
-_UNREDUCED, _MEAN = 0, 1
+_UNREDUCED, _MEAN, _SUM = 0, 1, 2
+_ROUNDS_TO_INFINITY = 65520  # in float16
 aten = torch.ops.aten
 
 
@@ -37,6 +38,37 @@ def nll_loss_2d(input: Tensor, target: Tensor, weight: Tensor | None, reduction:
     classes, weight = target.long().contiguous().flatten(1), None if weight is None else weight.contiguous().view(-1)
     code = backend.family("pixel_loss", input)
     return code.pixel_loss(input.flatten(2), classes, weight, ignored, reduction == _MEAN), "sum"
+
+
+def total_may_overflow(
+    grad: Tensor, input: Tensor, target: Tensor, weight: Tensor | None, reduction: int, *_: object, **__: object
+) -> bool:
+    many = weight is not None or target.numel() >= _ROUNDS_TO_INFINITY
+    return input.dtype == torch.float16 and reduction == _MEAN and many
+
+
+def nll_loss_2d_backward(
+    grad: Tensor, input: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, total: Tensor
+) -> Served:
+    """For a float16 mean. PyTorch divides by the total weight in float16, and so gives zeros once that is infinite.
+
+    The division is done here, and PyTorch's kernel for a sum places the results. A finite total keeps PyTorch's bits.
+    """
+    if not (grad.numel() == total.numel() == 1 and input.dim() == 4 and input.size(1) and target.dtype == torch.int64):
+        return None
+    if any(x is not None and (x.dtype, x.device) != (input.dtype, input.device) for x in (grad, total, weight)):
+        return None
+    if target.device != input.device or (weight is not None and weight.shape != input.shape[1:2]):
+        return None
+    kept, overflowed = target != ignored, total.isinf().view(())
+    if weight is None:
+        grad = torch.where(overflowed, grad.float() / kept.sum(), grad / total).half()
+    else:
+        # PyTorch's kernel reports a class that is out of range.
+        exact = weight[target.clamp(0, len(weight) - 1)].where(kept, 0).sum(dtype=torch.float64)
+        weight = torch.where(overflowed, weight.float() * (grad.double().view(()) / exact).float(), weight).half()
+        grad = (grad / total).masked_fill(overflowed, 1)
+    return aten.nll_loss2d_backward.default(grad, input, target, weight, _SUM, ignored, total), "backward"
 
 
 def ctc_backward(

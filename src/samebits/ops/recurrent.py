@@ -1,6 +1,5 @@
 """The gated delta rule and Mamba-2's scan. Both are the chunked recurrence of `reference/recurrent.py`."""
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -127,12 +126,7 @@ def _run(x: Operands, cu_seqlens: Tensor | None, options: Options) -> tuple[Tens
 def _family(x: Operands) -> Any:
     if x.v.dtype == torch.float64 or x.k.size(3) > reference.WIDEST_KEY or x.v.numel() == 0:
         return reference
-    return reference if x.v.is_cuda and _before_ampere(x.v.device) else backend.family("recurrent", x.v)
-
-
-@cache
-def _before_ampere(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device) < (8, 0)
+    return reference if backend.before_ampere(x.v.device) else backend.family("recurrent", x.v)
 
 
 def _name(x: Operands) -> str:

@@ -262,7 +262,7 @@ def _holds_times(tensor: Tensor) -> bool:
 
 def _settings() -> dict[str, Any]:
     flags = Flags.current()._asdict()
-    del flags["inductor_deterministic"], flags["warn_only"]
+    del flags["inductor_deterministic"], flags["warn_only"], flags["gemm_tuning"]
     switches = {f"tf32 {name}": value for name, value in tf32.settings().items()}
     flags["mkldnn"] = torch.backends.mkldnn.enabled
     return {"threads": torch.get_num_threads(), "default_dtype": str(torch.get_default_dtype()), **flags, **switches}

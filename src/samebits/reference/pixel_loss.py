@@ -27,11 +27,7 @@ def pixel_loss(
         lanes += round_
     total, count = add_pairs(lanes)
     loss = (0 - total) / count if mean else 0 - total
-    rounded = count.to(wide).to(scores.dtype)
-    if mean and scores.dtype == torch.float16:
-        # The backward divides by the rounded count. If that is infinite, a sound loss would hide a gradient of 0.
-        loss = loss.masked_fill(rounded.isinf(), torch.nan)
-    return loss.to(wide).to(scores.dtype), rounded
+    return loss.to(wide).to(scores.dtype), count.to(wide).to(scores.dtype)
 
 
 def _cut(rows: Tensor, width: int) -> Tensor:

@@ -71,10 +71,16 @@ def segment_reduce(
         total = total + 0  # PyTorch starts from +0, so no such sum is -0
     if reduce == "mean":
         count = (count + (old == "include")).view(-1, 1)
-        total = total / count if dtype.is_floating_point else total.to(out.dtype).long() // count
+        total = total / count if dtype.is_floating_point else _integer_mean(total, count, out.dtype)
     if old == "zero":
         out.zero_()
     out.index_copy_(1, rows, total.to(out.dtype))
+
+
+def _integer_mean(total: Tensor, count: Tensor, dtype: torch.dtype) -> Tensor:
+    """As in PyTorch, the sum and the count both wrap around in `dtype`, and a count of 0 divides as 1."""
+    total, count = total.to(dtype).long(), count.to(dtype).long()
+    return total // count.masked_fill(count == 0, 1)
 
 
 def _identity(reduce: Reduce, dtype: torch.dtype) -> float:

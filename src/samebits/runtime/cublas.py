@@ -21,6 +21,13 @@ def drop_small_workspaces() -> None:
         torch._C._cuda_clearCublasWorkspaces()
 
 
+def kept_another_size() -> bool:
+    """Call at the same time. Later releases read the variable once, and by now may have settled on their default."""
+    if not torch.cuda.is_initialized() or _reads_on_every_call() or torch.version.hip:
+        return False
+    return bool(torch.backends.cuda.cublas_workspace_size() != 4096 * 1024 * 8)  # type: ignore[attr-defined]
+
+
 def hide_hoppers_default() -> None:
     """For a machine whose GPUs are all Hopper, where :4096:8 is the size that PyTorch takes unasked.
 

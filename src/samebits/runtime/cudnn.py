@@ -1,4 +1,4 @@
-"""One call of cuDNN's deterministic attention backward, through the optional package `nvidia-cudnn-frontend`."""
+"""One call of cuDNN's deterministic attention backward, through the package `nvidia-cudnn-frontend`."""
 
 import atexit
 import functools
@@ -117,7 +117,7 @@ def frontend() -> Any:
             raise ImportError(f"it is older than {'.'.join(map(str, LEAST_FRONTEND))}")
         module = importlib.import_module("cudnn")
     except (ImportError, OSError) as error:
-        message = f"Attention takes a slower path, since {PACKAGE} can't be used: {error}. Install samebits[cudnn]."
+        message = f"Attention takes a slower path, since {PACKAGE} can't be used: {error}. Upgrade it."
         warnings.warn(message, SamebitsWarning, stacklevel=1)
         return None
     atexit.register(_drop_graphs)

@@ -22,6 +22,15 @@ INDUCTOR_NAMES = {
 }
 _F = TypeVar("_F", bound=Callable[..., Any])
 
+HAS_GEMM_TUNING = hasattr(torch._C, "_cuda_tunableop_tuning_enable")
+
+# Taken before `holding` replaces them. The attributes would also refuse writes after
+# `torch.backends.disable_global_flags()`, which torch's test tools call.
+_set_algorithms = torch._C._set_deterministic_algorithms
+_set_cudnn_deterministic = torch._C._set_cudnn_deterministic
+_set_cudnn_benchmark = torch._C._set_cudnn_benchmark
+_set_gemm_tuning = getattr(torch._C, "_cuda_tunableop_tuning_enable", lambda value: None)
+
 _lock = threading.RLock()
 _strict_calls = 0
 # What `strictly` owes PyTorch's warn_only flag once its last call ends.
@@ -36,6 +45,8 @@ class Flags(NamedTuple):
     cudnn_deterministic: bool
     cudnn_benchmark: bool
     cudnn_attention: bool
+    # Whether TunableOp, if it is switched on, times the matrix products that its file lacks.
+    gemm_tuning: bool
 
     @classmethod
     def current(cls) -> "Flags":
@@ -47,6 +58,7 @@ class Flags(NamedTuple):
             torch.backends.cudnn.deterministic,
             torch.backends.cudnn.benchmark,
             torch.backends.cuda.cudnn_sdp_enabled(),
+            HAS_GEMM_TUNING and torch.cuda.tunable.tuning_is_enabled(),
         )
 
     def apply(self) -> None:
@@ -58,11 +70,11 @@ class Flags(NamedTuple):
             os.environ[INDUCTOR_VARIABLE] = str(int(self.inductor_deterministic))
         with _lock:
             _owed_warn_only = self.warn_only and _strict_calls > 0
-            torch._C._set_deterministic_algorithms(self.deterministic, warn_only=self.warn_only and not _strict_calls)
+            _set_algorithms(self.deterministic, warn_only=self.warn_only and not _strict_calls)
         torch._C._set_deterministic_fill_uninitialized_memory(self.fill_memory)
-        # The attributes refuse writes after `torch.backends.disable_global_flags()`, which torch's test tools call.
-        torch._C._set_cudnn_deterministic(self.cudnn_deterministic)
-        torch._C._set_cudnn_benchmark(self.cudnn_benchmark)
+        _set_cudnn_deterministic(self.cudnn_deterministic)
+        _set_cudnn_benchmark(self.cudnn_benchmark)
+        _set_gemm_tuning(self.gemm_tuning)
         torch.backends.cuda.enable_cudnn_sdp(self.cudnn_attention)
 
 
@@ -92,6 +104,11 @@ def fills_memory() -> bool:
     return torch._C._get_deterministic_fill_uninitialized_memory()
 
 
+def attention_priority() -> list[int]:
+    """The values of `SDPBackend`, in the order in which PyTorch tries them."""
+    return torch._C._get_sdp_priority_order()
+
+
 def warn_only() -> bool:
     """PyTorch's warn_only flag, as it is apart from `strictly`."""
     with _lock:
@@ -106,7 +123,7 @@ def strictly() -> Iterator[None]:
         _strict_calls += 1
         if torch.is_deterministic_algorithms_warn_only_enabled():
             _owed_warn_only = True
-            torch._C._set_deterministic_algorithms(torch.are_deterministic_algorithms_enabled(), warn_only=False)
+            _set_algorithms(torch.are_deterministic_algorithms_enabled(), warn_only=False)
     try:
         yield
     finally:
@@ -119,7 +136,7 @@ def _settle() -> None:
     global _owed_warn_only
     if _owed_warn_only and not _strict_calls:
         _owed_warn_only = False
-        torch._C._set_deterministic_algorithms(torch.are_deterministic_algorithms_enabled(), warn_only=True)
+        _set_algorithms(torch.are_deterministic_algorithms_enabled(), warn_only=True)
 
 
 def _forget_other_threads() -> None:

@@ -22,6 +22,13 @@ def capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def expire_rnn_dropout(device: torch.device) -> None:
+    """Make cuDNN's next RNN call seed its dropout from the GPU's generator. That waits, so not during capture."""
+    if torch.cuda.is_initialized() and not capturing():
+        generator = torch.cuda.default_generators[device.index]
+        generator.set_state(generator.get_state())
+
+
 def gpu_states() -> dict[str, Tensor]:
     """The state of each GPU's default generator, by device name. It starts CUDA."""
     count = torch.cuda.device_count() if cuda_usable() and torch.cuda.is_available() else 0

@@ -1,12 +1,16 @@
 """Closes the places where Inductor makes code that varies although PyTorch's flag is on."""
 
+import functools
+import inspect
 import os
+import sys
+from collections.abc import Callable
 from importlib.machinery import PathFinder
 from typing import Any
 
 import torch
 
-from samebits.runtime import cudnn, libraries, refusals, switch
+from samebits.runtime import cudnn, libraries, private, recomputation, refusals, switch
 
 # (module, function) that every graph for Inductor goes through.
 ENTRY = ("torch._inductor.compile_fx", "compile_fx")
@@ -14,6 +18,7 @@ ENTRY = ("torch._inductor.compile_fx", "compile_fx")
 SCANS = ("torch._inductor.ir", "Scan.create Scan.num_splits")
 FLEX = ("torch._inductor.kernel.flex.common", "zeros_and_scatter_lowering")
 CACHES = ("torch._inductor.codecache", "FxGraphHashDetails")
+GUARDS = ("torch._dynamo.guards", "GuardBuilder.DETERMINISTIC_ALGORITHMS RootGuardManager.add_lambda_guard")
 
 
 def has_entry() -> bool:
@@ -82,3 +87,37 @@ def separate_caches(codecache: Any) -> None:
             self.samebits = ("repeatable", cudnn.frontend_release())
 
     codecache.FxGraphHashDetails.__init__ = described
+
+
+def guard_on_the_mode(guards: Any) -> None:
+    """Takes `GUARDS`. A compiled function then keeps one version for the mode and one for outside it."""
+    add_guard = guards.GuardBuilder.DETERMINISTIC_ALGORITHMS
+
+    @functools.wraps(add_guard)
+    def add_both(self: Any, guard: Any) -> None:
+        add_guard(self, guard)
+        was_on = switch.on
+        self.guard_manager.root.add_lambda_guard(
+            lambda _: switch.on == was_on, [f"samebits.is_enabled() == {was_on}"], None
+        )
+
+    guards.GuardBuilder.DETERMINISTIC_ALGORITHMS = add_both
+
+
+def forget_compiled_code() -> None:
+    """What was compiled before `guard_on_the_mode` has no such guard. The caches on disk stay."""
+    # The compiler may be half imported, and has then compiled nothing.
+    if not hasattr(sys.modules.get("torch._dynamo"), "reset"):
+        return
+    private.require("Entering the mode after torch.compile", private.COMPILED_CODE)
+    if torch._dynamo.convert_frame.input_codes.seen:
+        torch._dynamo.reset_code_caches()
+
+
+def compile_as_now(compile_fx: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Takes `ENTRY`'s function. A backward graph is compiled at its first run, by when the mode may have ended."""
+    call = inspect.signature(compile_fx).bind(*args, **kwargs)
+    call.apply_defaults()
+    if "inner_compile" in call.arguments:
+        call.arguments["inner_compile"] = recomputation.pinned(call.arguments["inner_compile"])
+    return compile_fx(*call.args, **call.kwargs)

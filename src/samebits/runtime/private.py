@@ -29,6 +29,7 @@ ALWAYS: Names = {
         nn.Module._call_impl cuda._is_in_bad_fork mps._is_in_bad_fork xpu._is_in_bad_fork
         backends.ContextProp.getter backends.ContextProp.setter
         backends.cudnn.CudnnModule.allow_tf32 backends.cudnn.CudnnModule.benchmark
+        backends.cudnn.CudnnModule.deterministic
     """,
     "torch._C": """
         _AutoDispatchBelowADInplaceOrView _SetExcludeDispatchKeyGuard _any_requires_grad
@@ -36,7 +37,8 @@ ALWAYS: Names = {
         _len_torch_dispatch_stack DisableTorchFunction DispatchKeySet.raw_repr
         DispatchKey.ADInplaceOrView DispatchKey.AutogradFunctionality
         _dispatch_has_computed_kernel_for_dispatch_key _dispatch_has_kernel _dispatch_keys _parse_dispatch_key
-        _get_cudnn_allow_tf32 _get_cudnn_enabled _get_deterministic_fill_uninitialized_memory
+        _dispatch_has_kernel_for_dispatch_key _get_privateuse1_backend_name
+        _get_cudnn_allow_tf32 _get_cudnn_enabled _get_deterministic_fill_uninitialized_memory _get_sdp_priority_order
         _get_fp32_precision_getter _set_cublas_allow_tf32 _set_cudnn_allow_tf32 _set_cudnn_benchmark
         _set_cudnn_deterministic _set_cudnn_enabled _set_deterministic_algorithms
         _set_deterministic_fill_uninitialized_memory _set_float32_matmul_precision _set_fp32_precision_setter
@@ -73,6 +75,8 @@ RECORDING: Names = {
     """,
     "torch.utils._python_dispatch": "TorchDispatchMode.ignore_compile_internals",
 }
+
+COMPILED_CODE: Names = {"torch._dynamo": "reset_code_caches convert_frame.input_codes.seen"}
 
 LOADERS: Names = {
     "torch.utils.data": "DataLoader._iterator",

@@ -37,6 +37,17 @@ def _run_in(state: _State, function: Callable[..., Any], *args: Any) -> Any:
             _enter(before)
 
 
+def pinned(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, to be run later as if it were called now."""
+    state = _state()
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        bound = functools.partial(function, *args, **kwargs)
+        return bound() if state[0] == switch.on else _run_in(state, bound)
+
+    return call
+
+
 def pin(checkpoint: Any) -> None:
     """Takes `torch.utils.checkpoint`. A reentrant checkpoint needs nothing: it keeps no tensor from its first run."""
     # For checkpoints that were made before the mode ever began.

@@ -16,6 +16,7 @@ from torch import Tensor
 from samebits.mode import findings
 from samebits.mode.huggingface import stand_ins
 from samebits.mode.launch.imports import after_import
+from samebits.ops import backend
 from samebits.runtime import libraries, switch, transforms
 
 Function = Callable[..., Any]
@@ -163,5 +164,8 @@ def _takes_what_it_takes(ours: Function, theirs: Function) -> bool:
 def _are_ours(*arguments: object) -> bool:
     tensors = [each for each in arguments if isinstance(each, Tensor)]
     if not tensors or not (tensors[0].is_cuda or switch.all_on_cpu):
+        return False
+    # Without our kernels, the model's own code is quicker than our references, and repeats too.
+    if not torch.compiler.is_compiling() and backend.lacks_kernels(tensors[0]):
         return False
     return stand_ins.are_plain(*tensors) and not transforms.transformed()

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from samebits.mode.adapters import cumprod_, cumprod_out, with_outputs
-from samebits.mode.tables.entry import Override
+from samebits.mode.tables.entry import Override, always
 from samebits.ops import losses, pooling, resizing, scans, statistics
 from samebits.runtime.replay import Served
 
@@ -32,7 +32,8 @@ def _padding() -> Iterator[Override]:
     for name, kind in (("reflection", "reflect"), ("replication", "replicate")):
         for rank in (1, 2, 3):
             serve = partial(resizing.pad_backward, kind=kind, rank=rank)  # type: ignore[arg-type]
-            yield from _forms("pad_backward", f"{name}_pad{rank}d_backward", serve)
+            repeats = always if (kind, rank) == ("reflect", 2) else None
+            yield from _forms("pad_backward", f"{name}_pad{rank}d_backward", serve, native_repeats=repeats)
 
 
 def _pooling() -> Iterator[Override]:
@@ -74,5 +75,12 @@ ENTRIES = (
         for name, skip in (("median", False), ("nanmedian", True))
     ),
     *_forms("nll_loss2d", "nll_loss2d_forward", losses.nll_loss_2d, "nll_loss2d_forward.output"),
+    *_forms(
+        "nll_loss2d",
+        "nll_loss2d_backward",
+        losses.nll_loss_2d_backward,
+        replay=False,
+        only_if=losses.total_may_overflow,
+    ),
     Override("ctc_loss_backward", "_ctc_loss_backward", losses.ctc_backward, replay=False),
 )

@@ -18,3 +18,9 @@ class Override(NamedTuple):
     replay: bool = True  # False where most calls are declined, and declining must be quick
     only_if: Callable[..., bool] | None = None  # a quick test of the arguments, which comes before replay
     patience: int = 1  # calls with one signature before replay watches one
+    # Whether PyTorch's GPU kernel repeats under its flag for these arguments. It then serves where ours can't run.
+    native_repeats: Callable[..., bool] | None = None
+
+
+def always(*_: object, **__: object) -> bool:
+    return True

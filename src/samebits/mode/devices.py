@@ -1,0 +1,89 @@
+"""Refuses the devices whose ops we can't vouch for: all but the CPU, and CUDA and ROCm GPUs.
+
+PyTorch's flag lets some of their ops vary with no error. Only using such a device is refused, so a machine that has one
+can still run on its CPU.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from samebits.mode import alerts, patches
+from samebits.mode.launch.children import wrap
+from samebits.mode.launch.imports import after_import
+from samebits.mode.tables import TABLE
+from samebits.mode.tables.entry import DENSE
+from samebits.runtime import backends, dispatch, switch
+
+REMEDY = (
+    "samebits vouches only for the CPU and for CUDA and ROCm GPUs. Use one of those, or pass warn_only=True to "
+    "samebits.reproducible(), or --warn-only to samebits run, to go on with results that may vary."
+)
+# Making or moving a tensor ends in the first three. The others meet tensors that were made before the mode began.
+_OPS = (
+    *("empty.memory_format", "empty_strided", "_to_copy"),
+    *("mm", "addmm", "bmm", "baddbmm", "mv", "dot", "embedding"),
+    *("sum", "sum.dim_IntList", "mean", "mean.dim", "cumsum", "_softmax", "_log_softmax"),
+    *(entry.schema for entry in TABLE if entry.layout == DENSE and "::" not in entry.schema),
+)
+# Packages that bring a device of their own.
+_PLUGINS = ("torch_xla", "torch_npu", "torch_mlu", "torch_musa", "torch_directml", "habana_frameworks.torch")
+
+_guarded: set[tuple[str, str]] = set()
+
+
+def install() -> None:
+    """At each entry, since a backend may have been loaded since the last. It does nothing until `switch.on` is set."""
+    _watch_for_plugins()
+    if backends.has_plugin():
+        _watch_python_kernels()
+    _guard_new_kernels()
+
+
+@functools.cache
+def _watch_for_plugins() -> None:
+    for name in _PLUGINS:
+        after_import(name, _guard_new_kernels)
+    for module, name in backends.LOADERS:
+        patches.patch(module, name, functools.partial(wrap, name=name, replacement=_load))
+
+
+def _load(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    _watch_python_kernels()
+    result = original(*args, **kwargs)
+    _guard_new_kernels()
+    return result
+
+
+@functools.cache
+def _watch_python_kernels() -> None:
+    """A backend that is written in Python registers them after its device."""
+    wrap(torch.library.Library, "impl", _load)
+
+
+def _guard_new_kernels(*_: object) -> None:
+    # An op that a backend has no kernel for ends in others, and the backend may yet want its place.
+    places = [(op, key) for key in backends.other_keys() for op in _OPS if backends.has_own_kernel(op, key)]
+    new = [place for place in dict.fromkeys(places) if place not in _guarded]
+    # First, since each registration may come back here.
+    _guarded.update(new)
+    for op, key in new:
+        dispatch.override(op, key, functools.partial(_refusing, key))
+
+
+def _refusing(key: str, original: dispatch.Kernel) -> dispatch.Kernel:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        # Fetching a tensor from the device is harmless.
+        if switch.on and str(kwargs.get("device")) != "cpu":
+            alerts.refuse(f"The {backends.device_type(key)} device", REMEDY)
+        return original(*args, **kwargs)
+
+    return kernel
+
+
+def unvouched() -> list[str]:
+    """The types of such devices that this process could use."""
+    names = map(backends.device_type, backends.other_keys())
+    return [name for name in names if getattr(getattr(torch, name, None), "is_available", lambda: True)()]

@@ -1,0 +1,20 @@
+"""Keeps the mode in force when the code under it asks PyTorch for something else, and says so once."""
+
+import functools
+
+from samebits.mode import findings, patches
+from samebits.runtime import flags, holding
+
+
+@functools.cache
+def install() -> None:
+    """Once for the life of the process. It does nothing until `switch.on` is set."""
+    holding.hold_flags(_complain)
+    patches.patch(flags.INDUCTOR, "deterministic", holding.hold_inductor)
+
+
+def _complain(request: str, effect: str) -> None:
+    findings.warn_once(
+        f"samebits ignored {request}, which {effect}. To let results vary, pass warn_only=True or deterministic=False "
+        "to samebits.reproducible() around that code."
+    )

@@ -1,0 +1,64 @@
+"""Holds PyTorch's determinism flags as the mode set them, against the code that runs under it.
+
+Every public way to change one ends in one of these setters. The mode itself goes around them, through `Flags.apply`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from samebits.runtime import flags, switch
+
+# Gets a request that was ignored, and what it would have done.
+Complaint = Callable[[str, str], None]
+
+
+def hold_flags(complain: Complaint) -> None:
+    """For the life of the process. Outside the mode each setter acts as before."""
+
+    def algorithms(mode: bool, warn_only: bool = False) -> None:
+        if not mode:
+            complain("torch.use_deterministic_algorithms(False)", "lets ops vary")
+        elif warn_only and not flags.warn_only():
+            complain("PyTorch's warn_only=True", "lets ops with no deterministic path run")
+
+    def benchmark(value: bool) -> None:
+        if value:
+            complain("torch.backends.cudnn.benchmark = True", "chooses convolutions by timing")
+
+    def tuning(value: bool) -> None:
+        if value:
+            complain("torch.cuda.tunable.tuning_enable()", "chooses matrix products by timing")
+
+    _hold("_set_deterministic_algorithms", algorithms)
+    attributes = vars(type(torch.backends.cudnn))
+    attributes["benchmark"].setter = _hold("_set_cudnn_benchmark", benchmark)
+    # In silence, since `cudnn.flags(enabled=False)` asks for False in passing.
+    attributes["deterministic"].setter = _hold("_set_cudnn_deterministic", lambda value: None)
+    if flags.HAS_GEMM_TUNING:
+        _hold("_cuda_tunableop_tuning_enable", tuning)
+
+
+def _hold(name: str, instead: Callable[..., None]) -> Callable[..., None]:
+    original = getattr(torch._C, name)
+
+    @functools.wraps(original)
+    def setter(*args: Any, **kwargs: Any) -> None:
+        # PyTorch refuses anything but bools, before it changes a flag.
+        valid = bool(args) and all(isinstance(value, bool) for value in (*args, *kwargs.values()))
+        (instead if switch.on and valid else original)(*args, **kwargs)
+
+    setattr(torch._C, name, setter)
+    return setter
+
+
+def hold_inductor(config: Any) -> None:
+    """Takes `flags.INDUCTOR`, which assignments, `config.patch` and `torch.compile`'s options all write to."""
+
+    def deterministic(self: Any) -> Any:
+        return switch.on or self.__getattr__("deterministic")
+
+    # Each such module has a class of its own.
+    type(config).deterministic = property(deterministic)
