@@ -5,7 +5,7 @@ READY := .venv/.ready
 # Modules are compiled as they are first imported: compiling all of them takes half of the install's time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test libraries lint gpu clean
+.PHONY: demo test libraries lint compile gpu clean
 
 demo: $(READY)
 	$(BIN)/python examples/gnn_demo.py
@@ -22,6 +22,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+compile: $(READY)
+	$(BIN)/python -m pytest -q -n auto --every-launch tests/kernels/test_compiled_code.py
 
 gpu: $(READY)
 	PYTHON=$(BIN)/python benchmarks/gpu.sh

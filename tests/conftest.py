@@ -39,6 +39,7 @@ for backend in (torch.cuda, torch.xpu, torch.mtia):
 
 def pytest_addoption(parser):
     parser.addoption("--fresh-processes", action="store_true", help="Start every run of `samebits check` afresh.")
+    parser.addoption("--every-launch", action="store_true", help="Compile every launch of the cases for every GPU.")
 
 
 def pytest_runtest_setup(item):

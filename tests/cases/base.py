@@ -60,7 +60,7 @@ class Case(NamedTuple):
     path: str  # "op/mechanism" with the kernels; the references serve "small" as "segment"
     call: Callable
     portable: bool  # the same bits on every device; if not, it has no golden digest and is compared by value
-    sample: bool  # compiled for every architecture
+    sample: bool  # among those that `make test` compiles for GPUs other than Hopper
 
     def __call__(self, device="cpu", wide=False):
         return self.call(Draw(self.name, device, wide))

@@ -11,9 +11,17 @@ from pathlib import Path
 
 import pytest
 
-from tests.cases import CASES
-
 pytest.importorskip("triton")
+
+# `make compile` takes every launch for every target. The extents are those of `compile_ahead`.
+EXTENTS = {
+    "sm_90": "launches",
+    "sm_75": "kernels",
+    "gfx942": "kernels",
+    "sm_80": "particular",
+    "sm_100": "particular",
+    "sm_120": "particular",
+}
 
 
 def every_kernel():
@@ -23,14 +31,17 @@ def every_kernel():
     unreached = () if find_spec("torchvision") else ("roi", "roi_gather", "deform")
     names = [module.name for module in pkgutil.iter_modules(kernels.__path__) if module.name not in unreached]
     modules = [import_module(f"samebits.kernels.{name}") for name in names]
-    return {name for module in modules for name, value in vars(module).items() if isinstance(value, Kernel)}
+    return [(name, value) for module in modules for name, value in vars(module).items() if isinstance(value, Kernel)]
 
 
-@pytest.mark.parametrize("arch", [80, 90, 120])
-def test_no_float_atomics_or_inexact_instructions(arch):
-    names = [case.name for case in CASES if case.sample or arch == 90]
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("target", EXTENTS)
+def test_no_float_atomics_or_inexact_instructions(target, pytestconfig):
+    from tests.kernels.compile_ahead import is_wanted
+
+    extent = "launches" if pytestconfig.getoption("every_launch") else EXTENTS[target]
     done = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.compile_ahead", str(arch), *names],
+        [sys.executable, "-m", "tests.kernels.compile_ahead", target, extent],
         env={**os.environ, "TRITON_INTERPRET": "0"},
         cwd=Path(__file__).parents[2],
         capture_output=True,
@@ -40,4 +51,4 @@ def test_no_float_atomics_or_inexact_instructions(arch):
     report = json.loads(done.stdout)
     assert report.pop("_control") == ["float atomic", "older is not carried round its loop"]
     assert report.pop("_uncarried") == []
-    assert report == {name: [] for name in every_kernel()}
+    assert report == {name: [] for name, kernel in every_kernel() if is_wanted(kernel, target, extent)}
