@@ -22,6 +22,7 @@ def test_the_wheel_is_whole(tmp_path, monkeypatch):
         return {path.relative_to(top) for path in found if "__pycache__" not in path.parts}
 
     assert files(site) == files(ROOT / "src")
+    assert (site / "samebits.pth").read_text() == (ROOT / "src/samebits.pth").read_text()
     assert {".c", ".csv", ".html", ".toml", ".typed"} <= {path.suffix for path in files(site)}
 
     def python(*words):

@@ -30,6 +30,8 @@ FIELDS: dict[str, tuple[type, ...]] = {
     "warn_only": (bool,),
     "fill_memory": (bool,),
     "launcher": (bool,),
+    "mode_entered": (bool,),
+    "seeded_packages": (list,),
     "reductions": _TEXT,
     "rank": (int,),
     "hash_seed": _NUMBER,
@@ -92,6 +94,8 @@ VARIABLES = (
     "CUDA_VISIBLE_DEVICES",
     "PYTHONHASHSEED",
     "WORLD_SIZE",
+    *("SLURM_ARRAY_TASK_ID", "PBS_ARRAY_INDEX", "PBS_ARRAYID", "SGE_TASK_ID", "LSB_JOBINDEX"),
+    *("AWS_BATCH_JOB_ARRAY_INDEX", "JOB_COMPLETION_INDEX"),
 )
 # No variable can hold these. The other surrogates stand for bytes that aren't UTF-8.
 _NO_TEXT = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")
@@ -154,6 +158,8 @@ def _checked(report: object) -> Report:
     # Earlier releases wrote version 1 without these.
     for name, absent in (("tuning_table", None), ("tuning_hash", None), ("triton_configs", [])):
         report.setdefault(name, absent)
+    report.setdefault("mode_entered", True)
+    report.setdefault("seeded_packages", [])
     if report.setdefault("reductions", None) not in (None, "exact", "native"):
         raise ValueError(f'reductions is {report["reductions"]!r:.40}; expected "exact", "native" or null.')
     check_fields(report, FIELDS, "")
@@ -163,6 +169,7 @@ def _checked(report: object) -> Report:
     for part in (report, report["at_start"]):
         part |= {"tf32": _known(part["tf32"], TF32_FIELDS), "environment": _known(part["environment"], VARIABLES)}
     strings = {name: report[name] for name in FINDINGS} | {
+        "seeded_packages": report["seeded_packages"],
         "packages": report["packages"].values(),
         "environment": report["environment"].values(),
         "at_start.environment": report["at_start"]["environment"].values(),

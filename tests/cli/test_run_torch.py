@@ -30,13 +30,14 @@ def python(*arguments, **variables):
 def first(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     options = ["--seed", "7", "--threads", "1", "--warn-only", "--run-dir", folder]
-    done = python(*RUN, *options, TRAIN, "--spawn", "--unpool", PYTHONHASHSEED="12", CUBLAS_WORKSPACE_CONFIG=":16:8")
+    variables = {"PYTHONHASHSEED": "12", "CUBLAS_WORKSPACE_CONFIG": ":16:8", "SLURM_ARRAY_TASK_ID": "3"}
+    done = python(*RUN, *options, TRAIN, "--spawn", "--unpool", **variables)
     return json.loads(done.stdout), folder
 
 
 def test_the_script_and_its_workers_are_under_the_mode(first):
     shown, folder = first
-    assert shown["seed"] == 7 and shown["workers_in_mode"] and not shown["benchmark"]
+    assert shown["workers_in_mode"] and not shown["benchmark"]
     assert shown["own"] == [random.Random(123).random(), np.random.RandomState(123).rand()]
     assert len(set(shown["samples"])) == 12 and len(set(shown["fresh"])) == 4
     found = report.read(folder)
@@ -47,7 +48,10 @@ def test_the_script_and_its_workers_are_under_the_mode(first):
 
 def test_like_repeats_what_plain_python_does_not(first):
     shown, folder = first
-    again = python(*RUN, "--like", folder, TRAIN, "--spawn", "--unpool", NCCL_PROTO="LL")
+    record = (folder / report.file_name()).read_bytes()
+    again = python(*RUN, "--like", folder, "--run-dir", folder, TRAIN, "--spawn", "--unpool", NCCL_PROTO="LL")
+    assert (folder / report.file_name()).read_bytes() == record and "repeat1" in again.stderr
+    assert report.read(folder / "repeat1")["environment"]["SLURM_ARRAY_TASK_ID"] == "3"
     assert json.loads(again.stdout) == shown
     assert "nondeterministic_ops: that run used" in again.stderr and ": was " not in again.stderr
     plain = json.loads(python(TRAIN).stdout)
@@ -70,6 +74,25 @@ def test_like_lists_what_it_cannot_match_and_takes_only_listed_variables(first, 
     assert like.differences(report.read(SAMPLE), report.read(SAMPLE)) == []
 
 
+def test_a_report_says_only_how_far_the_run_got(tmp_path):
+    steps = f"""
+cp out/*.json planned.json
+{sys.executable} -c pass; cp out/*.json started.json
+{sys.executable} -c 'import torch'
+"""
+    (tmp_path / "steps.sh").write_text(f"cd {tmp_path}{steps}")
+    python(*RUN, "--run-dir", tmp_path / "out", tmp_path / "steps.sh")
+    found = [report.read(tmp_path / name) for name in ("planned.json", "started.json", "out")]
+    assert [(each["launcher"], each["deterministic"], len(each["warnings"])) for each in found] == [
+        (False, False, 1),
+        (True, False, 0),
+        (True, True, 0),
+    ]
+    assert not any("deterministic" in line for line in like.differences(found[1], found[2]))
+    in_array = found[2] | {"at_start": {"environment": {"SLURM_ARRAY_TASK_ID": "3"}}}
+    assert like.variables(in_array, {"SLURM_ARRAY_TASK_ID": "4"})["SLURM_ARRAY_TASK_ID"] == "4"
+
+
 def test_ranks_get_the_mode_and_streams_of_their_own(tmp_path):
     def ranks(folder, *options):
         folder.mkdir()
@@ -79,8 +102,8 @@ def test_ranks_get_the_mode_and_streams_of_their_own(tmp_path):
 
     shown = ranks(tmp_path / "a", "--run-dir", tmp_path)
     assert shown == ranks(tmp_path / "b")
-    assert all(rank["enabled"] and rank["resumes"] and rank["seed"] == 4 for rank in shown)
-    assert len({*shown[0]["draws"], *shown[1]["draws"]}) == 8
+    assert all(rank["enabled"] and rank["resumes"] and rank["replays"] and rank["seed"] == 4 for rank in shown)
+    assert len({*shown[0]["draws"], *shown[1]["draws"]}) == 32
     for rank in range(2):
         found = report.read(tmp_path / report.file_name(rank))
         assert (found["rank"], found["environment"]["WORLD_SIZE"]) == (rank, "2")

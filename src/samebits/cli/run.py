@@ -1,5 +1,6 @@
 """`samebits run`."""
 
+import os
 from typing import Any
 
 import click
@@ -24,9 +25,18 @@ from samebits.cli.conventions import ScriptCommand, refusing
     type=click.Choice(["exact", "native"]),
     help="Sum floats across ranks exactly, or leave that to NCCL and gloo.  [default: exact]",
 )
+@click.option(
+    "--seed-package",
+    "packages",
+    multiple=True,
+    metavar="NAME",
+    help="Seed this installed package's unseeded generators too. It may be repeated.",
+)
 @click.pass_context
-def run(ctx: click.Context, /, like: str | None, save_tuning: str | None, **options: Any) -> None:
-    """Run a script under the reproducible mode, with all the processes that it starts.
+def run(
+    ctx: click.Context, /, like: str | None, save_tuning: str | None, packages: tuple[str, ...], **options: Any
+) -> None:
+    """Run a script or a notebook under the reproducible mode, with all the processes that it starts.
 
     It also fixes the hash seed, seeds generators that are made with no seed, and sorts directory listings.
     The exit status is the script's own, or 2 if the script could not be started.
@@ -35,6 +45,7 @@ def run(ctx: click.Context, /, like: str | None, save_tuning: str | None, **opti
     Examples:
       samebits run --seed 42 train.py --epochs 3
       samebits run --run-dir out -m package.train
+      samebits run sweep.sh
       samebits run -- torchrun --nproc-per-node 8 train.py
     """
     from samebits.mode.launch import command, plan
@@ -45,7 +56,10 @@ def run(ctx: click.Context, /, like: str | None, save_tuning: str | None, **opti
         options |= {"tuning": save_tuning, "save_tuning": True}
     with refusing():
         target = command.resolve(ctx.args)
-        environ, unmatched = plan.make(target, {name: v for name, v in options.items() if v is not None}, like)
+        given = {name: value for name, value in options.items() if value is not None}
+        environ, unmatched, run_dir = plan.make(target, given, like, packages)
+        if run_dir is not None and run_dir != os.path.abspath(given["run_dir"]):
+            click.echo(f"samebits: {like} keeps its report, and this run's goes to {run_dir}.", err=True)
         if unmatched:
             click.echo(
                 "\n  ".join([f"samebits: can't match {like} in these, so the bits may differ:", *unmatched]), err=True

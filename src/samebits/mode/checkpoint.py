@@ -46,6 +46,7 @@ def rng_state() -> dict[str, Any]:
         "gpus": generators.gpu_states(),
         "streams": None if streams.process is None else dict(streams.current().counts),
         **({"datasets": datasets} if (datasets := epochs.states()) else {}),
+        **({} if streams.process is None else {"stream_source": _source()}),
     }
 
 
@@ -113,7 +114,29 @@ def _apply(state: Mapping[str, Any]) -> None:
     torch.set_rng_state(state["torch"].cpu())
     generators.set_gpu_states({name: tensor.cpu() for name, tensor in state["gpus"].items()})
     if streams.process is not None and state["streams"] is not None:
-        streams.current().counts = {str(site): int(count) for site, count in state["streams"].items()}
+        _set_source(state["streams"], state.get("stream_source"))
+    elif streams.process is not None:
+        streams.claimed.update(streams.GLOBAL_GENERATORS)
+
+
+def _source() -> dict[str, Any]:
+    source = streams.current()
+    return {"key": f"{source.key:x}", "seeds": dict(source.seeds), "claimed": sorted(streams.claimed)}
+
+
+def _set_source(counts: Mapping[str, Any], saved: Mapping[str, Any] | None) -> None:
+    source = streams.current()
+    # A state without a source counted its draws under no seeds of the script's.
+    saved = saved or {"key": f"{source.key:x}", "seeds": {}, "claimed": streams.claimed | streams.GLOBAL_GENERATORS}
+    # All is read before anything changes.
+    source.key, source.seeds, source.counts, claimed = (
+        int(saved["key"], 16),
+        {str(place): str(seed) for place, seed in saved["seeds"].items()},
+        {str(site): int(count) for site, count in counts.items()},
+        {str(name) for name in saved["claimed"]},
+    )
+    streams.claimed.clear()
+    streams.claimed.update(claimed)
 
 
 def _to_plain(value: Any) -> Any:

@@ -146,6 +146,16 @@ def findings(environ: Mapping[str, str]) -> list[Finding]:
 
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+# The number of a task in a job array: of SLURM, PBS, Torque, Grid Engine, LSF, AWS Batch and Kubernetes.
+ARRAY_VARIABLES = (
+    "SLURM_ARRAY_TASK_ID",
+    "PBS_ARRAY_INDEX",
+    "PBS_ARRAYID",
+    "SGE_TASK_ID",
+    "LSB_JOBINDEX",
+    "AWS_BATCH_JOB_ARRAY_INDEX",
+    "JOB_COMPLETION_INDEX",
+)
 # Variables that change bits and mean the same on any machine: `samebits run --like` takes these over.
 PORTABLE = (
     *(rule.name for rule in RULES),
@@ -162,6 +172,7 @@ PORTABLE = (
 # A report holds these and no others, so that it never holds a secret.
 RECORDED = (
     *PORTABLE,
+    *ARRAY_VARIABLES,
     "ATEN_CPU_CAPABILITY",
     "CUDA_LAUNCH_BLOCKING",
     "CUDA_VISIBLE_DEVICES",

@@ -8,6 +8,7 @@ from pathlib import Path
 from samebits import report
 from samebits.errors import FormatError, SettingError
 from samebits.mode import autotuning, environment, findings, machine, streams
+from samebits.mode.launch import callers, progress
 from samebits.mode.settings import Settings, current_rank
 from samebits.report import Report
 from samebits.runtime import switch
@@ -28,6 +29,8 @@ def describe(settings: Settings, script: str | None = None) -> Report:
         "fill_memory": settings.fill_memory,
         "launcher": streams.process is not None,
         "reductions": environment.reductions or settings.reductions,
+        "mode_entered": True,
+        "seeded_packages": list(callers.own_packages),
         "rank": current_rank(),
         "hash_seed": environment.hash_seed(),
         **machine.software(),
@@ -66,7 +69,7 @@ class Reporter:
         self._ran_before = dict(switch.ran)
         self._chooser = autotuning.current
         self._found: dict[str, set[str]] = {field: set() for field in report.FINDINGS}
-        self._own = describe(settings) if owner else None
+        self._own = describe(settings) if owner or progress.awaits_mode(self._path) else None
         if self._own is not None:
             write_first(self._path, self._own)
         findings.listeners.append(self._note)

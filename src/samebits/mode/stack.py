@@ -27,6 +27,7 @@ from samebits.mode import (
     precision_stack,
     rnn,
     seeding,
+    streams,
 )
 from samebits.mode.reporting import Reporter
 from samebits.mode.settings import Settings
@@ -82,6 +83,7 @@ class Stay:
     reporter: Reporter | None = None
     warned_ops: set[str] = field(default_factory=set)
     precision: precision_stack.Held | None = None
+    block: streams.Block | None = None
     # How many of each kind of SeededDataset have taken its seed.
     datasets: Counter[object] = field(default_factory=Counter)
     thread: int = field(default_factory=threading.get_ident)
@@ -127,6 +129,7 @@ def enter(settings: Settings, *, lasting: bool = False, seed: bool = True, owns_
             # Last, since the imports above may draw random numbers the first time only.
             if seed:
                 seeding.seed_run(settings.seed)
+                stay.block = streams.enter_mode(settings.seed, lasting)
         except BaseException:
             _remove(stay)
             raise
@@ -163,6 +166,8 @@ def suspend(stay: Stay) -> Callable[[], None]:
             stay.before = _Before()
             for each in own:
                 each.thread = threading.get_ident()
+                if each.block is not None:
+                    each.block.resume()
             _stays.extend(own)
             inside.restore()
             hold_precision()
@@ -237,6 +242,9 @@ def _remove(stay: Stay) -> None:
 def _take_off(start: int, end: int) -> None:
     global _watch
     before = _stays[start].before
+    for each in reversed(_stays[start:end]):
+        if each.block is not None:
+            each.block.suspend()
     del _stays[start:end]
     if start < len(_stays):
         # Another thread's block is still open. It stays in force, and takes over the undoing.

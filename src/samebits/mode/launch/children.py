@@ -1,16 +1,15 @@
 """Gives each new thread and process a key of its own from its parent's streams, however it is started."""
 
-import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from samebits.mode import streams
-from samebits.mode.launch import entropy, handover
+from samebits.mode.launch import global_generators, handover, lineage
 from samebits.mode.launch.imports import after_import
-from samebits.mode.settings import rank_from_environment
+from samebits.mode.launch.wrapping import wrap as wrap
 
 # Called before a worker ends, or may be ended, with no exit handlers.
 before_worker_ends: list[Callable[[], None]] = []
@@ -18,11 +17,6 @@ before_worker_ends: list[Callable[[], None]] = []
 _forking = threading.local()
 _environ_lock = threading.RLock()
 _inherited: dict[str, str] = {}
-
-
-def rank_label() -> str:
-    """Tells torchrun, which has no rank, from its rank 0."""
-    return str(rank_from_environment()) + ("r" if "RANK" in os.environ else "")
 
 
 def install() -> None:
@@ -41,41 +35,18 @@ def install() -> None:
     after_import("multiprocessing.process", lambda process: wrap(process.BaseProcess, "_bootstrap", _bootstrap))
 
 
-def wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """Replace a function with one that gets the original as its first argument."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return replacement(original, *args, **kwargs)
-
-    # pickle looks a function up by these.
-    if isinstance(owner, type(os)):
-        wrapper.__module__ = owner.__name__
-    setattr(owner, name, wrapper)
-    # Some methods of extension types can't be hashed.
-    if any(original is function for function in os.supports_fd):
-        os.supports_fd.add(wrapper)
-
-
-def process_key(key: int) -> int:
-    """Ranks on different machines have the same lineage, so their numbers go into their keys."""
-    places = (os.environ.get(name, "0") for name in ("NODE_RANK", "LOCAL_RANK"))
-    return streams.derive(key, rank_from_environment(), *places)
-
-
 def become(key: int) -> None:
-    """Make this process the child that `key` was drawn for. As after any fork, only `random` gets a new seed."""
-    streams.begin_process(process_key(key))
-    entropy.global_seed = streams.derive(process_key(key), "globals") % 2**32
-    if "random" in sys.modules:
-        sys.modules["random"].seed(entropy.global_seed)
+    """Make this process the child that `key` was drawn for. The global generators that are loaded keep their states."""
+    streams.begin_process(lineage.process_key(key))
+    global_generators.seed = streams.derive(lineage.process_key(key), "globals") % 2**63
     # For a program that this process becomes by exec, or that C code starts.
-    os.environ[handover.LINEAGE] = _lineage(streams.derive(key, "exec"))
+    os.environ[handover.LINEAGE] = lineage.of(streams.derive(key, "exec"), ()).dump()
 
 
-def _lineage(key: int) -> str:
-    return f"{key} {rank_label()}"
+def begin(key: int) -> None:
+    """As `become`, for a process that stands for a new one, whatever it has done so far."""
+    become(key)
+    global_generators.reseed_all(global_generators.seed)
 
 
 def _start_thread(start: Callable[..., None], thread: threading.Thread, /, *args: Any, **kwargs: Any) -> None:
@@ -94,20 +65,21 @@ def _after_fork() -> None:
     become(_forking.key)
 
 
-def _additions(environ: Mapping[str, str]) -> dict[str, str]:
+def _additions(environ: Mapping[str, str], argv: Sequence[Any]) -> dict[str, str]:
     """What a child needs on top of the environment that it was given, even one built from nothing."""
     missing = {name: value for name, value in _inherited.items() if name not in environ}
-    return missing | {"PYTHONPATH": handover.python_path(environ), handover.LINEAGE: _lineage(streams.draw("exec"))}
+    descent = lineage.of(streams.draw("exec"), [os.fsdecode(word) for word in argv])
+    return missing | {"PYTHONPATH": handover.python_path(environ), handover.LINEAGE: descent.dump()}
 
 
-def _for_child(environ: Mapping[Any, Any]) -> dict[str, str]:
+def _for_child(environ: Mapping[Any, Any], argv: Sequence[Any]) -> dict[str, str]:
     decoded = {os.fsdecode(name): os.fsdecode(value) for name, value in environ.items()}
-    return decoded | _additions(decoded)
+    return decoded | _additions(decoded, argv)
 
 
-def _with_own_environment(start: Callable[[], int]) -> int:
+def _with_own_environment(start: Callable[[], int], argv: Sequence[Any]) -> int:
     """Start a child that inherits the process's environment, where C code may have set what os.environ lacks."""
-    additions = _additions(os.environ)
+    additions = _additions(os.environ, argv)
     with _environ_lock:
         try:
             for name, value in additions.items():
@@ -129,28 +101,34 @@ def _take_over_fork_exec(module: Any) -> None:
 
 def _fork_exec(fork_exec: Callable[..., int], *args: Any) -> int:
     if args[5] is None:
-        return _with_own_environment(lambda: fork_exec(*args))
+        return _with_own_environment(lambda: fork_exec(*args), args[0] or ())
     given = dict(entry.partition(b"=")[::2] for entry in args[5])
-    entries = [os.fsencode(f"{name}={value}") for name, value in _for_child(given).items()]
+    entries = [os.fsencode(f"{name}={value}") for name, value in _for_child(given, args[0] or ()).items()]
     return fork_exec(*args[:5], entries, *args[6:])
 
 
 def _posix_spawn(spawn: Callable[..., int], path: Any, argv: Any, env: Any, /, **options: Any) -> int:
     if env is None:
-        return _with_own_environment(lambda: spawn(path, argv, env, **options))
-    return spawn(path, argv, _for_child(env), **options)
+        return _with_own_environment(lambda: spawn(path, argv, env, **options), argv)
+    return spawn(path, argv, _for_child(env, argv), **options)
 
 
 def _execve(execve: Callable[..., None], path: Any, argv: Any, env: Any) -> None:
-    execve(path, argv, _for_child(env))
+    execve(path, argv, _for_child(env, argv))
 
 
 def _system(system: Callable[[str], int], command: Any) -> int:
     import shlex
 
     # The call lasts as long as the command, too long to hold the environment for it.
-    exports = " ".join(f"{name}={shlex.quote(value)}" for name, value in _additions(os.environ).items())
+    additions = _additions(os.environ, ["sh", "-c", command])
+    exports = " ".join(f"{name}={shlex.quote(value)}" for name, value in additions.items())
     return system(f"export {exports}; {os.fsdecode(command)}")
+
+
+def _become_spawned(key: int) -> None:
+    become(key)
+    global_generators.reseed_unclaimed(global_generators.seed)
 
 
 class _Key:
@@ -160,7 +138,7 @@ class _Key:
         self.key = key
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return become, (self.key,)
+        return _become_spawned, (self.key,)
 
 
 def _preparation_data(original: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:

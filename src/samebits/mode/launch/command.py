@@ -10,7 +10,9 @@ from typing import NamedTuple, NoReturn
 
 from samebits.errors import SettingError
 from samebits.mode import environment
-from samebits.mode.launch import handover
+from samebits.mode.launch import handover, lineage, notebook, siblings
+
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish")
 
 
 class Command(NamedTuple):
@@ -20,7 +22,7 @@ class Command(NamedTuple):
 
 
 def resolve(words: Sequence[str]) -> Command:
-    """`words` is `script ARGS`, `-m module ARGS` or `-- program ARGS`."""
+    """`words` is `-m module ARGS`, `-- program ARGS`, or `file ARGS` with a Python or shell script or a notebook."""
     if not words or list(words) in (["--"], ["-m"]):
         raise SettingError("Nothing to run. Give a script, `-m MODULE`, or `-- PROGRAM`.")
     if words[0] == "-m":
@@ -31,7 +33,7 @@ def resolve(words: Sequence[str]) -> Command:
             raise SettingError(f"There is no script {words[0]!r} in {os.getcwd()}. {hint}".strip())
         if _is_binary(words[0]):
             raise SettingError(f"{words[0]!r} is a program and no Python script. Write `-- {words[0]} ...`.")
-        return Command([sys.executable, *words], words[0])
+        return Command([*_interpreter(words[0]), *words], words[0])
     name, *arguments = words[1:]
     program = _find(name)
     if program is None and name.endswith(".py") and os.path.isfile(name):
@@ -41,6 +43,26 @@ def resolve(words: Sequence[str]) -> Command:
     if re.fullmatch(r"python[\d.t]*", os.path.basename(name)):
         _refuse_isolation(arguments)
     return Command([program, *arguments], next((word for word in arguments if word.endswith(".py")), None))
+
+
+def _interpreter(path: str) -> list[str]:
+    """The words that run a file."""
+    if path.endswith(".ipynb"):
+        notebook.check(path)
+        return [sys.executable, "-m", notebook.__name__]
+    if path.endswith(".py") or not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return [sys.executable]
+    with open(path, "rb") as file:
+        first = os.fsdecode(file.readline(4096))
+    named = first[2:].split() if first.startswith("#!") else ["bash"] if path.endswith((".sh", ".bash")) else []
+    if not any(os.path.basename(word) in _SHELLS for word in named):
+        return [sys.executable]
+    if os.path.basename(named[0]) == "env":
+        named = [word for word in named[1:] if word != "-S"]
+    program = shutil.which(named[0])
+    if program is None:
+        raise SettingError(f"{path!r} needs {named[0]!r}, which isn't here. Name a shell that is in its first line.")
+    return [program, *named[1:]]
 
 
 def _is_binary(path: str) -> bool:
@@ -70,15 +92,15 @@ def _refuse_isolation(arguments: Sequence[str]) -> None:
             next(words, None)
 
 
-def prepare(run: handover.Run, environ: Mapping[str, str]) -> dict[str, str]:
-    """The environment in which every Python process starts under the mode."""
+def prepare(run: handover.Run, environ: Mapping[str, str], argv: Sequence[str]) -> dict[str, str]:
+    """The environment in which every Python process starts under the mode. It serves one run only."""
     handover.require_bootable("samebits run", "Here, set PYTHONHASHSEED=0 and call samebits.set_seed().")
     prepared = {**environ, **environment.defaults(environ)}
-    prepared.pop(handover.LINEAGE, None)
+    prepared[handover.LINEAGE] = lineage.of(None, argv).dump()
     if environment.parse_hash_seed(prepared.get("PYTHONHASHSEED")) is None:
         prepared["PYTHONHASHSEED"] = "0"
     prepared["PYTHONPATH"] = handover.python_path(environ)
-    prepared[handover.RUN] = run.dump()
+    prepared[handover.RUN] = run._replace(folder=os.getcwd(), register=siblings.new_register()).dump()
     return prepared
 
 

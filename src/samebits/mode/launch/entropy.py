@@ -1,18 +1,15 @@
 """Gives a seed from the run's streams to each generator that would take one from the operating system."""
 
 import functools
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from samebits.errors import SamebitsError
 from samebits.mode import streams
+from samebits.mode.launch import callers, global_generators, shared_random
 from samebits.mode.launch.imports import after_import
-from samebits.mode.settings import seed_for_numpy
-
-# The seed of this process's global generators. A library that is imported later starts from it too.
-global_seed = 0
+from samebits.mode.launch.wrapping import wrap
 
 
 def install() -> None:
@@ -20,16 +17,9 @@ def install() -> None:
     after_import("numpy.random", _take_over_numpy)
 
 
-def reseed_globals(seed: int) -> None:
-    """Seed the global generators that are loaded, and those that load later."""
-    global global_seed
-    global_seed = seed
-    if "random" in sys.modules:
-        sys.modules["random"].seed(seed)
-    if "numpy.random" in sys.modules:
-        sys.modules["numpy.random"].seed(seed_for_numpy(seed))
-    if "torch" in sys.modules:
-        sys.modules["torch"].manual_seed(seed)
+def fresh(kind: str) -> int | None:
+    """A seed for a generator that was given none, or None if it is to keep the operating system's."""
+    return streams.draw(kind) if callers.caller_gets_seeds() else None
 
 
 def intercept_random(random: Any, choose: Callable[[Any, Any], Any]) -> None:
@@ -56,15 +46,55 @@ def intercept_numpy(random: Any, fresh: Callable[[], int | None]) -> None:
 
 
 def _take_over_random(random: Any) -> None:
-    intercept_random(random, lambda _, seed: streams.draw("random") if seed is None else seed)
-    random.seed(global_seed)
-    # After the hook by which `random` reseeds itself from the operating system in a forked child.
-    os.register_at_fork(after_in_child=lambda: random.seed(global_seed))
+    def choose(generator: Any, seed: Any) -> Any:
+        if generator is not random._inst:
+            global_generators.note_private_seed(seed)
+            return fresh("random") if seed is None else seed
+        if not global_generators.is_quiet():
+            shared_random.share(seed is not None)
+        if seed is None:
+            return streams.draw("random")
+        global_generators.note_seed("random", seed)
+        return seed
+
+    def getstate(original: Callable[..., Any], generator: Any) -> Any:
+        state = original(generator)
+        if generator is random._inst:
+            global_generators.note_state("random", saved=True)
+            shared_random.saved(state)
+        return state
+
+    def setstate(original: Callable[..., None], generator: Any, state: Any) -> None:
+        original(generator, state)
+        if generator is random._inst:
+            global_generators.note_state("random", saved=False)
+            shared_random.restored(state)
+
+    shared_random.install(random)
+    intercept_random(random, choose)
+    wrap(random.Random, "getstate", getstate)
+    wrap(random.Random, "setstate", setstate)
+    random.getstate, random.setstate = random._inst.getstate, random._inst.setstate
+    global_generators.add("random", lambda seed: random.seed(seed))
+    # After the hook by which `random` reseeds itself from the operating system.
+    global_generators.after_forks("random")
 
 
 def _take_over_numpy(random: Any) -> None:
-    intercept_numpy(random, lambda: streams.draw("numpy"))
-    random.seed(seed_for_numpy(global_seed))
+    def seed(original: Callable[..., None], /, seed: Any = None) -> None:
+        original(seed)
+        if seed is not None:
+            global_generators.note_seed("numpy", seed)
+
+    def default_rng(original: Callable[..., Any], /, seed: Any = None) -> Any:
+        global_generators.note_private_seed(seed.entropy if isinstance(seed, random.SeedSequence) else seed)
+        return original(seed)
+
+    intercept_numpy(random, lambda: fresh("numpy"))
+    wrap(random, "seed", seed)
+    wrap(random, "default_rng", default_rng)
+    global_generators.watch_states("numpy", random, "get_state", "set_state", "get_bit_generator", "set_bit_generator")
+    global_generators.add_numpy(random)
 
 
 def _bits(key: int, bits: int) -> int:

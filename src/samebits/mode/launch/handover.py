@@ -10,7 +10,7 @@ from samebits.mode.settings import Settings
 
 # The run's settings, the same for all its processes.
 RUN = "SAMEBITS_RUN"
-# The key that a process gets from its parent, and the parent's rank. The first process has none.
+# What a process gets from the Python, or the launcher, above it.
 LINEAGE = "SAMEBITS_LINEAGE"
 # What `samebits record` and `samebits check` ask each process to record.
 RECORD = "SAMEBITS_RECORD"
@@ -22,14 +22,20 @@ BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 class Run(NamedTuple):
     settings: Settings
     tf32: dict[str, Any] | None = None
+    # Installed packages whose unseeded generators get seeds, as the script's own do.
+    own_packages: tuple[str, ...] = ()
+    # Where the run was started, and the file in which processes that a shell starts count themselves.
+    folder: str = ""
+    register: str = ""
 
     def dump(self) -> str:
-        return json.dumps({"settings": self.settings._asdict(), "tf32": self.tf32})
+        return json.dumps(self._asdict() | {"settings": self.settings._asdict()})
 
     @classmethod
     def load(cls, text: str) -> "Run":
         fields = json.loads(text)
-        return cls(Settings(**fields["settings"]).checked(), fields["tf32"])
+        settings, own_packages = Settings(**fields["settings"]).checked(), tuple(fields["own_packages"])
+        return cls(**fields | {"settings": settings, "own_packages": own_packages})
 
 
 def python_path(environ: Mapping[str, str]) -> str:

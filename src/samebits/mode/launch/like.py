@@ -1,18 +1,21 @@
 """`samebits run --like`: what can be taken over from an earlier report, and what still differs."""
 
+import itertools
 import os
+import re
 from collections.abc import Mapping
 
 from samebits.errors import FormatError, SettingError
 from samebits.mode import environment
-from samebits.mode.settings import Settings, checked_integer
-from samebits.report import Report
+from samebits.mode.settings import Settings, checked_integer, rank_from_environment
+from samebits.report import Report, file_name
 
 _COMPARED = (
     "seed",
     "deterministic",
     "warn_only",
     "fill_memory",
+    "seeded_packages",
     "samebits_version",
     "numerics_version",
     "python_version",
@@ -32,6 +35,7 @@ _COMPARED = (
 # Each can run the ones before it.
 _INSTRUCTION_SETS = ("DEFAULT", "AVX2", "AVX512")
 _MOST_PACKAGES_NAMED = 20
+_REPORT_NAME = r"reproducibility_report(\.rank\d+)?\.json"
 
 
 def settings(earlier: Report) -> Settings:
@@ -47,14 +51,29 @@ def settings(earlier: Report) -> Settings:
         raise FormatError(f"The report is damaged: {error}") from None
 
 
+def run_dir_beside(path: str, run_dir: str) -> str:
+    """`run_dir`, or a new folder inside it if the reports there are the earlier run's only record."""
+    folder = path if os.path.isdir(path) else os.path.dirname(os.path.realpath(path))
+    is_kept_there = os.path.isdir(path) or re.fullmatch(_REPORT_NAME, os.path.basename(os.path.realpath(path)))
+    if not (is_kept_there and os.path.isdir(run_dir) and os.path.samefile(folder, run_dir)):
+        return run_dir
+    # Where each rank has a launcher of its own, they all choose the same folder.
+    name = file_name(rank_from_environment())
+    folders = (os.path.join(run_dir, f"repeat{number}") for number in itertools.count(1))
+    return next(each for each in folders if not os.path.lexists(os.path.join(each, name)))
+
+
 def variables(earlier: Report, environ: Mapping[str, str]) -> dict[str, str]:
     """`environ` with the earlier run's values. Only listed names are taken, whatever else the file holds."""
-    recorded = earlier["at_start"]["environment"]
+    recorded = {name: value for name, value in earlier["at_start"]["environment"].items() if value.isprintable()}
     taken = {name: value for name, value in environ.items() if name not in environment.PORTABLE}
     for name in environment.PORTABLE:
         # A value that the mode refuses here gives way to the default, and shows among the differences.
         if name in recorded and not environment.faults({name: recorded[name]}):
             taken[name] = recorded[name]
+    # The tasks of an array that are all given one report must still differ from each other.
+    if not any(name in environ for name in environment.ARRAY_VARIABLES):
+        taken |= {name: recorded[name] for name in environment.ARRAY_VARIABLES if name in recorded}
     if earlier["hash_seed"] is not None:
         taken["PYTHONHASHSEED"] = str(earlier["hash_seed"])
     taken.pop("ATEN_CPU_CAPABILITY", None)
@@ -69,12 +88,14 @@ def can_lower(native: str, wanted: str) -> bool:
 
 def differences(earlier: Report, now: Report) -> list[str]:
     """A line for each thing that may give this run other bits than the earlier one."""
-    lines = _changed({name: earlier[name] for name in _COMPARED}, {name: now[name] for name in _COMPARED})
+    # A run that never imported torch had no use for the mode.
+    compared = [name for name in _COMPARED if name != "deterministic" or earlier["mode_entered"]]
+    lines = _changed({name: earlier[name] for name in compared}, {name: now[name] for name in compared})
     before, after = (
         {
             "threads": start["threads"],
             **{f"tf32 {name}": value for name, value in start["tf32"].items()},
-            **{name: start["environment"].get(name) for name in environment.PORTABLE},
+            **{name: start["environment"].get(name) for name in environment.PORTABLE + environment.ARRAY_VARIABLES},
         }
         for start in (earlier["at_start"], now["at_start"])
     )

@@ -1,14 +1,15 @@
 """Everything that `samebits run` settles before the command starts."""
 
+import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from samebits import report, tuning
+from samebits import libraries, report, tuning
 from samebits.errors import FormatError, SettingError
 from samebits.mode import environment
-from samebits.mode.launch import command, like
+from samebits.mode.launch import command, like, progress
 from samebits.mode.launch.handover import Run
 from samebits.mode.settings import Settings
 
@@ -17,26 +18,31 @@ class Plan(NamedTuple):
     environ: dict[str, str]
     # What differs from the report given to `--like`.
     unmatched: list[str]
+    run_dir: str | None
 
 
-def make(target: command.Command, options: Mapping[str, Any], like_path: str | None) -> Plan:
+def make(
+    target: command.Command, options: Mapping[str, Any], like_path: str | None, packages: Sequence[str] = ()
+) -> Plan:
     """`options` holds the fields of `Settings` that the user gave, which win over the report's."""
     earlier = None if like_path is None else report.read(like_path)
     settings = (Settings() if earlier is None else like.settings(earlier))._replace(**options).checked()
     if settings.reductions is None:
         settings = settings._replace(reductions=(earlier and earlier["reductions"]) or "exact")
     if settings.run_dir is not None:
-        settings = settings._replace(run_dir=os.path.abspath(settings.run_dir))
+        run_dir = os.path.abspath(settings.run_dir)
+        settings = settings._replace(run_dir=run_dir if like_path is None else like.run_dir_beside(like_path, run_dir))
     if settings.tuning is not None:
         settings = settings._replace(tuning=_table(settings.tuning, settings.save_tuning))
     environ = dict(os.environ) if earlier is None else like.variables(earlier, os.environ)
     if "threads" in options:
         # NumPy's BLAS has a thread pool of its own.
         environ |= dict.fromkeys(environment.THREAD_VARIABLES, str(settings.threads))
-    run = Run(settings, None if earlier is None else earlier["at_start"]["tf32"])
-    environ = command.prepare(run, environ)
+    own = _own_packages(target, packages or (() if earlier is None else earlier["seeded_packages"]))
+    run = Run(settings, None if earlier is None else earlier["at_start"]["tf32"], own)
+    environ = command.prepare(run, environ, target.argv)
     if earlier is None and settings.run_dir is None:
-        return Plan(environ, [])
+        return Plan(environ, [], None)
 
     now = _foresee(run, environ, target)
     if earlier is not None and like.can_lower(now["cpu_instruction_set"], earlier["cpu_instruction_set"]):
@@ -45,9 +51,19 @@ def make(target: command.Command, options: Mapping[str, Any], like_path: str | N
     if settings.run_dir is not None:
         from samebits.mode import reporting
 
-        # The script writes its own on importing torch. This one stands if it never does, or only its children do.
-        reporting.write_first(Path(settings.run_dir, report.file_name(now["rank"])), now)
-    return Plan(environ, [] if earlier is None else like.differences(earlier, now))
+        # It stands until a process imports torch, and writes its own.
+        reporting.write_first(Path(settings.run_dir, report.file_name(now["rank"])), progress.not_started(now))
+    return Plan(environ, [] if earlier is None else like.differences(earlier, now), settings.run_dir)
+
+
+def _own_packages(target: command.Command, named: Sequence[str]) -> tuple[str, ...]:
+    """A package that is run with -m is the user's program, even if it is installed."""
+    for name in named:
+        if not name.isidentifier():
+            raise SettingError(f"{name!r} is not the import name of a package. Give one such as `monai`.")
+    modules = [word for option, word in itertools.pairwise(target.argv) if option == "-m"]
+    launched = {module.partition(".")[0] for module in modules} - {*libraries.LIBRARIES, "samebits"}
+    return tuple(sorted({*named, *filter(str.isidentifier, launched)}))
 
 
 def _table(path: str, save: bool) -> str:
@@ -83,4 +99,5 @@ def _foresee(run: Run, environ: Mapping[str, str], target: command.Command) -> r
         tf32.choose(dict.fromkeys(tf32.KINDS, run.settings.precision), tf32.State.current())
     described = reporting.describe(run.settings, target.script)
     described |= autotuning.Chooser(run.settings.tuning, run.settings.save_tuning).described()
+    described["seeded_packages"] = list(run.own_packages)
     return described | {"launcher": True, "hash_seed": int(environ["PYTHONHASHSEED"])}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
 from samebits.mode import streams
-from samebits.mode.launch import children, entropy
+from samebits.mode.launch import children, global_generators, initializers
 from samebits.mode.launch.children import wrap
 from samebits.mode.launch.imports import after_import
 
@@ -18,11 +18,12 @@ class Task:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         in_worker_process = self.pid != os.getpid()
+        key = streams.derive(self.key, initializers.seeds) if in_worker_process and initializers.seeds else self.key
         # A lone worker takes its tasks in order, and keeps any seed that an initializer gave it.
         if in_worker_process and self.workers != 1:
-            entropy.reseed_globals(streams.derive(self.key, "globals") % 2**32)
+            global_generators.reseed_all(streams.derive(key, "globals"))
         try:
-            with streams.using(self.key):
+            with streams.using(key, leads=in_worker_process):
                 return self.function(*args, **kwargs)
         finally:
             if in_worker_process:
@@ -33,6 +34,7 @@ class Task:
 def install() -> None:
     after_import("concurrent.futures.thread", lambda module: wrap(module.ThreadPoolExecutor, "submit", _submit))
     after_import("concurrent.futures.process", lambda module: wrap(module.ProcessPoolExecutor, "submit", _submit))
+    after_import("multiprocessing.process", lambda module: wrap(module.BaseProcess, "start", initializers.start))
     after_import("multiprocessing.pool", _take_over_pool)
     after_import("joblib.parallel", lambda module: wrap(module.Parallel, "__call__", _joblib_call))
 

@@ -5,23 +5,39 @@ import os
 import sys
 
 from samebits.mode import streams
-from samebits.mode.launch import children, entropy, handover, imports, listing, pools
+from samebits.mode.launch import (
+    callers,
+    children,
+    entropy,
+    global_generators,
+    handover,
+    imports,
+    library_hooks,
+    lineage,
+    listing,
+    pools,
+    siblings,
+)
 from samebits.mode.settings import rank_from_environment, seed_for_rank
 
 
 def start() -> None:
     run = handover.Run.load(os.environ[handover.RUN])
-    rank, lineage = rank_from_environment(), os.environ.get(handover.LINEAGE)
-    if lineage is None:
-        children.become(streams.derive("run", run.settings.seed))
+    callers.own_packages = run.own_packages
+    given = lineage.inherited()
+    key = streams.derive("run", run.settings.seed) if given.key is None else given.key
+    label = siblings.label(run, given, key)
+    children.become(streams.derive(key, label) if label else key)
+    is_first = given.key is None and not label
+    if is_first and not lineage.array_task():
         # So that `samebits run --seed 7` draws what `samebits.set_seed(7)` draws.
-        entropy.global_seed = seed_for_rank(run.settings.seed, rank)
-        owns_report = True
-    else:
-        key, parent_rank = lineage.split()
-        children.become(int(key))
-        # Ranks describe themselves. Loader workers and other helpers only add to their parent's report.
-        owns_report = children.rank_label() != parent_rank
+        global_generators.seed = global_generators.run_seed = seed_for_rank(run.settings.seed, rank_from_environment())
+    # Ranks describe themselves. Loader workers and other helpers only add to their parent's report.
+    owns_report = is_first or lineage.rank_label() != given.rank
+    if given.key is None and run.settings.run_dir is not None:
+        from samebits.mode.launch import progress
+
+        progress.note_start(run.settings.run_dir)
     pid = os.getpid()
 
     def enter_mode() -> None:
@@ -33,6 +49,7 @@ def start() -> None:
     children.install()
     pools.install()
     entropy.install()
+    library_hooks.install()
     imports.after_import("torch", lambda _: imports.after_own_imports(enter_mode))
     atexit.register(_check_nothing_missed)
 

@@ -1,0 +1,34 @@
+"""How far a run got, as its report says it: planned by the launcher, started in a Python, or in the mode."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from samebits import report
+from samebits.errors import FormatError
+from samebits.mode.settings import rank_from_environment
+from samebits.report import Report
+
+_NOT_STARTED = "No Python process has started under the launcher, so nothing has run under the mode."
+
+
+def not_started(foreseen: Report) -> Report:
+    """The launcher's own report, which claims nothing that only the command can make true."""
+    return foreseen | {"launcher": False, "deterministic": False, "mode_entered": False, "warnings": [_NOT_STARTED]}
+
+
+def note_start(run_dir: str) -> None:
+    """This Python has the launcher's hooks. The mode waits for it to import torch."""
+    path = Path(run_dir, report.file_name(rank_from_environment()))
+    # Another rank has no report yet.
+    with suppress(OSError, FormatError), report.locked(path.parent):
+        found = report.read(path)
+        if not found["mode_entered"] and not found["launcher"]:
+            report.write(path, found | {"launcher": True, "warnings": []})
+
+
+def awaits_mode(path: Path) -> bool:
+    """Whether the first process to enter the mode has yet to describe the run."""
+    try:
+        return not report.read(path)["mode_entered"]
+    except FormatError:
+        return False
