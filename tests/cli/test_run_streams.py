@@ -75,7 +75,7 @@ def test_a_pool_initializers_seed_counts_whichever_worker_runs_a_task(tmp_path):
         tmp_path,
         """
 import multiprocessing, os, random, sys, time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 def initialize():
     random.seed(int(sys.argv[1]) * 100 + multiprocessing.current_process()._identity[0])
 def task(_):
@@ -86,6 +86,8 @@ if __name__ == "__main__":
         print(*pool.map(task, range(9), 1))
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), initialize) as executor:
         print(*executor.map(task, range(6)))
+    with ThreadPoolExecutor(2, "", random.Random, (int(sys.argv[1]),)) as executor:
+        print(*executor.map(lambda _: random.Random().random(), range(4)))
 """,
     )
     first = output(RUN, pools, "1")

@@ -76,7 +76,7 @@ RECORDING: Names = {
     "torch.utils._python_dispatch": "TorchDispatchMode.ignore_compile_internals",
 }
 
-COMPILED_CODE: Names = {"torch._dynamo": "reset_code_caches convert_frame.input_codes.seen"}
+COMPILED_CODE: Names = {"torch._dynamo": "reset_code_caches convert_frame.input_codes.seen trace_rules.add"}
 
 LOADERS: Names = {
     "torch.utils.data": "DataLoader._iterator",

@@ -46,6 +46,12 @@ class Initializer:
             seeds = self.shared.value if self.shared.value > _NO_SEEDS else own
 
 
+def of_thread() -> list[str]:
+    """The seeds of a pool's thread, where only the initializer runs outside a task."""
+    source = streams.current()
+    return [] if source.leads else list(source.seeds.values())
+
+
 def start(original: Callable[[Any], None], process: Any) -> None:
     args: tuple[Any, ...] = getattr(process, "_args", ())
     if getattr(getattr(process, "_target", None), "__module__", None) in _WORKERS and len(args) > 2 and args[2]:

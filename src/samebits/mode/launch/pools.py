@@ -18,7 +18,8 @@ class Task:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         in_worker_process = self.pid != os.getpid()
-        key = streams.derive(self.key, initializers.seeds) if in_worker_process and initializers.seeds else self.key
+        seeds = initializers.seeds if in_worker_process else initializers.of_thread()
+        key = streams.derive(self.key, seeds) if seeds else self.key
         # A lone worker takes its tasks in order, and keeps any seed that an initializer gave it.
         if in_worker_process and self.workers != 1:
             global_generators.reseed_all(streams.derive(key, "globals"))

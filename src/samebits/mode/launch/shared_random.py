@@ -45,6 +45,13 @@ class LibraryFunction:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
 
+    # torch.compile looks the functions that it supports up in a set.
+    def __eq__(self, other: object) -> bool:
+        return self.__wrapped__ == (other.__wrapped__ if isinstance(other, LibraryFunction) else other)
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
     def __reduce__(self) -> Any:
         return self._function().__reduce__()
 
@@ -61,15 +68,19 @@ def install(random: Any) -> None:
 
 
 def _attribute(random: Any, name: str) -> property:
-    namespace, generator = vars(random), random._inst
-    gets_seeds, get_frame = callers.gets_seeds, sys._getframe
+    namespace, get_frame = vars(random), sys._getframe
+    # A hot loop may call `random.random`, so the usual case is kept short.
+    seeded: set[object] = set()
 
     def get(_: object) -> Any:
-        value = namespace[name]
-        # Even once it is shared, since a library may keep the function until after a fork.
-        if gets_seeds(get_frame(1).f_globals) or getattr(value, "__self__", None) is not generator:
+        caller, value = get_frame(1).f_globals, namespace[name]
+        if caller.get("__name__") in seeded:
             return value
-        return LibraryFunction(name, value)
+        if callers.gets_seeds(caller):
+            seeded.add(caller.get("__name__"))
+            return value
+        # Even once it is shared, since a library may keep the function until after a fork.
+        return LibraryFunction(name, value) if getattr(value, "__self__", None) is random._inst else value
 
     return property(get, lambda _, value: namespace.__setitem__(name, value), lambda _: namespace.pop(name))
 

@@ -35,7 +35,11 @@ def label(run: handover.Run, given: Lineage, key: int) -> tuple[object, ...]:
     """What sets this process apart from others with the same lineage. It is empty for the command itself."""
     if streams.derive(*sys.orig_argv) == given.command:
         return ()
-    arguments = _describe(sys.orig_argv, os.getcwd(), run, given)
+    folder = run.folder
+    # It may have been removed.
+    with suppress(OSError):
+        folder = os.getcwd()
+    arguments = _describe(sys.orig_argv, folder, run, given)
 
     def is_twin(pid: str) -> bool:
         argv = os.fsdecode(_read(f"/proc/{pid}/cmdline")).split("\0")[:-1]

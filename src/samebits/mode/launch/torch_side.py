@@ -1,6 +1,7 @@
 """What the launcher does in a process once it has imported torch."""
 
 import os
+import sys
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -8,8 +9,9 @@ from typing import Any
 import torch
 
 from samebits.mode import seeding, stack, streams
-from samebits.mode.launch import children, entropy, global_generators
+from samebits.mode.launch import callers, children, entropy, global_generators, shared_random
 from samebits.mode.launch.handover import Run
+from samebits.mode.launch.imports import after_import
 from samebits.runtime import generators, tf32
 
 
@@ -23,6 +25,7 @@ def _enter(run: Run, owns_report: bool) -> None:
         tf32.apply(run.tf32)
     generators.replace_fresh_seeds(lambda: (entropy.fresh("torch") or int.from_bytes(os.urandom(8))) % 2**63)
     _watch_seeds()
+    after_import("torch._dynamo", _hide_from_compiler)
     if torch.distributed.is_available():
         # By name, as `sitecustomize` starts the recorder: that layer is above this one.
         import_module("samebits.distributed.launched").install(run.settings.reductions)
@@ -38,6 +41,12 @@ def _seed(seed: int) -> None:
     else:
         torch.manual_seed(seed)
     seeding.use_whole_seed(torch.default_generator)
+
+
+def _hide_from_compiler(dynamo: Any) -> None:
+    """It would compile each of our hooks that a compiled function reaches."""
+    for module in (callers, entropy, global_generators, shared_random, streams, sys.modules[__name__]):
+        dynamo.trace_rules.add(module)
 
 
 def _watch_seeds() -> None:
