@@ -94,6 +94,16 @@ if __name__ == "__main__":
     assert first == output(RUN, pools, "1") and distinct(first, output(RUN, pools, "2"))
 
 
+def test_joblibs_initializer_counts_too():
+    pytest.importorskip("joblib")
+    text = """
+import joblib, os, random
+tasks = [joblib.delayed(lambda: random.random())()] * 3
+print(*joblib.Parallel(2, initializer=lambda: random.seed(os.environ["SEED"]))(tasks))
+"""
+    assert distinct(code(text, SEED="1"), code(text, SEED="2"))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux says in which order a shell forked")
 def test_a_shells_children_differ_and_repeat_however_they_are_timed(tmp_path):
     script(tmp_path, DRAW)
