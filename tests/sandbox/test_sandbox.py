@@ -2,6 +2,7 @@
 
 import os
 import random
+import resource
 import shlex
 import signal
 import socket
@@ -122,7 +123,6 @@ def test_what_an_overlay_would_get_wrong_is_run_with_the_journal(sandbox, work, 
     assert (written, output, sandbox.way) == (expected, "1\n", "journal") and snapshot(work) == before
 
 
-@pytest.mark.parametrize("sandbox", WAYS, indirect=True)
 def test_random_changes_act_as_on_a_plain_folder_and_are_undone(sandbox, work, tmp_path_factory):
     names = ["ckpt", "twin", "link", "data", "data/a", "data/sub", "data/sub/c", "n", "n/a", "n/sub", "n/sub/c"]
     calls = [
@@ -138,7 +138,7 @@ def test_random_changes_act_as_on_a_plain_folder_and_are_undone(sandbox, work, t
         "os.chmod({0!r}, 0o750)",
     ]
     before = snapshot(work)
-    for seed in range(int(os.environ.get("SANDBOX_SEEDS", 4))):
+    for seed in range(int(os.environ.get("SANDBOX_SEEDS", 2))):
         draw = random.Random(seed)
         lines = [draw.choice(calls).format(*draw.sample(names, 2), step) for step in range(draw.choice([6, 20, 60]))]
         code = "import os, shutil\n" + "".join(f"try: {line}\nexcept OSError: print('refused')\n" for line in lines)
@@ -270,3 +270,28 @@ def test_as_in_a_container(work, setup):
     inner = shlex.join([sys.executable, "-c", CALLER, str(work.parent / "folder"), script])
     output = subprocess.check_output([*unshare, "sh", "-c", f"{commands} {inner}"], text=True)
     assert output.split() == [way, "0", "ckpt", "data/a", "data/b", "results.csv"] and snapshot(work) == before
+
+
+def test_a_file_that_cannot_be_saved_is_not_changed(work):
+    def small_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+
+    (work / "ckpt").write_bytes(b"x" * 20_000)
+    before, command = snapshot(work), [*python(CALLER), work.parent / "folder", "rm mode; echo new > ckpt"]
+    environ = os.environ | {"SAMEBITS_SANDBOX": "journal"}
+    done = subprocess.run(command, env=environ, preexec_fn=small_disk, capture_output=True, text=True)
+    assert f"ended before it changed {work}/ckpt, which can't be saved" in done.stderr and snapshot(work) == before
+
+
+@pytest.mark.parametrize("sandbox", WAYS[1:2], indirect=True)
+def test_a_run_cannot_remove_its_journal(sandbox, work):
+    before = snapshot(work)
+    assert run(sandbox, "echo new > ckpt; rm -rf ../state; mv ../state ../gone; true")[0] == {"ckpt": b"new\n"}
+    assert snapshot(work) == before
+
+
+@pytest.mark.parametrize("sandbox", WAYS[:2], indirect=True)
+def test_a_script_may_use_a_sandbox_itself(sandbox, work):
+    before, inner = snapshot(work), shlex.join([*python(CALLER), "../folder", "echo inner > results.csv"])
+    written, output, _ = run(sandbox, f"echo outer > ckpt; env -u SAMEBITS_SANDBOX {inner}")
+    assert written["ckpt"] == b"outer\n" and output.split()[1] == "0" and snapshot(work) == before

@@ -33,6 +33,7 @@ class Entry(NamedTuple):
     target: str = ""
     # The name that a folder was about to get.
     moved_to: str = ""
+    swapped: bool = False
 
 
 def inode_of(found: os.stat_result | None) -> str:
@@ -97,7 +98,8 @@ class Journal:
         self.folder: str | None = None
         # Files with several names, which must be mended even if the run removes the name that it used.
         self.held: dict[str, int] = {}
-        self._listed: set[str] = set()
+        # The paths in each folder that need no further entry.
+        self._listed: dict[str, set[str]] = {}
         self._inodes: set[str] = set()
         self._others: dict[str, tuple[int, dict[str, Entry]]] = {}
 
@@ -129,22 +131,36 @@ class Journal:
                 self._keep(to, name=True)
             for old, new in [(path, to), (to, path)][: 1 + (action == "swap")]:
                 if files.is_folder(old):
-                    self._add(Entry(old, stat.S_IFDIR, inode_of(files.look(old)), moved_to=new), durable=True)
-                    self._listed = {each for each in self._listed if not files.within(each, (old, new))}
+                    inode = inode_of(files.look(old))
+                    self._add(Entry(old, stat.S_IFDIR, inode, moved_to=new, swapped=action == "swap"), durable=True)
+                    for each in [each for each in self._listed if files.within(each, (old, new))]:
+                        del self._listed[each]
+                    for each in (old, new):
+                        self._listed.get(os.path.dirname(each), set()).discard(each)
+
+    def close(self) -> None:
+        for descriptor in [*self.held.values(), *([] if self.folder is None else [self._file])]:
+            os.close(descriptor)
 
     def _keep(self, path: str, name: bool = False, contents: bool = False) -> None:
         """`name` says that the file is about to lose this name, and `contents` that its bytes may change."""
-        folder = self._open()
+        if not files.is_folder(os.path.dirname(path)):
+            # Unless another process makes the folder just now, the call fails, and a later one needs its own entry.
+            self._add(Entry(path), durable=False)
+            return
+        folder, listed = self._open(), self._listed.setdefault(os.path.dirname(path), set())
         with locked(os.path.dirname(folder)):
             found = files.look(path)
             is_folder = found is not None and stat.S_ISDIR(found.st_mode)
             # Folders are listed each time, so that undoing in reverse finds every file's folder in place.
-            if path not in self._listed or is_folder or (found is None and not name and not contents):
-                entry = self._from_other_run(path) or _entry(path, found)
+            if path not in listed or is_folder or (found is None and not name and not contents):
+                entry = (None if path in listed or is_folder else self._from_other_run(path)) or _entry(path, found)
                 self._add(entry, durable=stat.S_ISREG(entry.mode))
                 if stat.S_ISREG(entry.mode):
                     self._inodes.add(entry.inode)
-            (self._listed.discard if is_folder else self._listed.add)(path)
+            (listed.discard if is_folder else listed.add)(path)
+            if is_folder and name:
+                self._listed.pop(path, None)
             if found is None or not stat.S_ISREG(found.st_mode) or (inode := inode_of(found)) not in self._inodes:
                 return
             saved = f"{folder}/{inode}"
@@ -182,7 +198,7 @@ class Journal:
             for entry, end in read(f"{home}/{name}", offset):
                 first.setdefault(entry.path, entry)
                 self._others[name] = end, first
-            if path in first and path not in self._listed and not files.is_folder(path):
+            if path in first:
                 self._borrow(first[path].inode)
                 return None if first[path].moved_to else first[path]
         return None

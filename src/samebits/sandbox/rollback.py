@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from pathlib import Path
 
 from samebits.sandbox import files, journal
 from samebits.sandbox.journal import Entry, inode_of, is_inode
@@ -82,37 +83,44 @@ def undo(
 ) -> dict[Entry, str]:
     """The entries that could not be undone, and why. `set_aside` gets each file before it loses its bytes."""
     rows = list(journal.read(folder))
-    failed: dict[str, tuple[Entry, str]] = {}
+    failed: dict[tuple[str, str], tuple[Entry, str]] = {}
+    moved = {entry.inode for entry, _ in rows if entry.moved_to}
     for entry, _ in rows:
         if entry.inode in held and inode_of(files.look(entry.path)) != entry.inode:
             with suppress(OSError):
                 files.copy(f"{folder}/{entry.inode}.copy", f"/dev/fd/{held[entry.inode]}")
     for index in reversed(range(len(rows))):
         entry = rows[index][0]
+        key, renewed = (entry.path, entry.moved_to), Path(folder, f"{entry.inode}.renewed")
         try:
-            if entry.path in leave:
-                if stat.S_ISREG(entry.mode):
-                    failed[entry.path] = entry, "it has been changed since"
-                continue
-            if not entry.moved_to:
-                _restore(entry, f"{folder}/{entry.inode}", set_aside)
-            elif is_inode(files.look(entry.moved_to), entry.inode):
-                _move_back(entry)
-                # Later entries speak of the folder by its other name.
+            if entry.moved_to:
+                _move_back(entry, renewed.read_text() if renewed.exists() else entry.inode)
+                # These entries would mislead once earlier ones are undone.
                 if not failed:
-                    os.truncate(f"{folder}/entries", rows[index][1])
-            # Only the earliest entry of a path says how the user had it.
-            failed.pop(entry.path, None)
+                    os.truncate(f"{folder}/entries", rows[index - 1][1] if index else 0)
+            elif entry.path not in leave:
+                _restore(entry, f"{folder}/{entry.inode}", set_aside)
+                # A folder that the run removed comes back with another inode.
+                if entry.inode in moved:
+                    renewed.write_text(inode_of(files.look(entry.path)))
+                # Only the earliest entry of a path says how the user had it.
+                failed.pop(key, None)
+            elif stat.S_ISREG(entry.mode):
+                failed[key] = entry, "it has been changed since"
         except OSError as error:
-            failed[entry.path] = entry, str(error.strerror)
+            failed[key] = entry, str(error.strerror)
     return dict(failed.values())
 
 
-def _move_back(entry: Entry) -> None:
-    if files.look(entry.path) is None:
+def _move_back(entry: Entry, inode: str) -> None:
+    if files.look(entry.path) is None and files.is_folder(entry.moved_to):
         os.rename(entry.moved_to, entry.path)
         return
-    # The two were swapped.
+    if not is_inode(files.look(entry.moved_to), inode):
+        # The move failed.
+        return
+    if not entry.swapped:
+        raise OSError(errno.EEXIST, f"the run moved it to {entry.moved_to}, and its name has been taken since")
     os.rename(entry.path, aside := f"{entry.path}.{os.urandom(4).hex()}")
     os.rename(entry.moved_to, entry.path)
     os.rename(aside, entry.moved_to)

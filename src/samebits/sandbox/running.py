@@ -11,6 +11,7 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -49,6 +50,8 @@ class Sandbox:
         self._quiet = quiet
         self._folder = os.path.realpath(folder)
         self._passing = [self._folder, *map(os.path.realpath, passing)]
+        # Removing the overlays' folders takes as long as all the rest, and the next run need not wait for it.
+        self._cleaner = ThreadPoolExecutor(1)
         self._mark = os.urandom(8).hex()
         self._overlay = self._seccomp = self._covers_cwd = False
         self._line: socket.socket | None = None
@@ -79,6 +82,7 @@ class Sandbox:
 
     def __exit__(self, *_: object) -> None:
         files.remove_tree(self._bytecode.folder)
+        self._cleaner.shutdown()
 
     @property
     def way(self) -> str:
@@ -100,7 +104,7 @@ class Sandbox:
             on_top_of: Changes of an earlier run to start from, which are then not listed again.
         """
         store.mkdir(parents=True, exist_ok=True)
-        earlier = {path: file and os.path.abspath(file) for path, file in on_top_of.items()}
+        earlier = {path: None if file is None else os.path.abspath(file) for path, file in on_top_of.items()}
         # Input that has been read can't be given to a second start.
         if log is None and self._seccomp and _reads_a_stream():
             self._overlay = False
@@ -205,7 +209,7 @@ class Sandbox:
                 if supervisor.wait():
                     processes.kill_marked(self._mark)
                     recovery.recover()
-                    files.remove_tree(request.scratch)
+                self._cleaner.submit(files.remove_tree, request.scratch)
         problem = f"The process that supervised the run ended with status {supervisor.returncode}."
         return Answer(supervisor.returncode, {}, [problem], [], [], False)
 

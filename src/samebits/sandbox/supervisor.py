@@ -22,10 +22,12 @@ def main(descriptor: int) -> None:
     caller = socket.socket(fileno=descriptor)
     line = _read_line(caller)
     if line:
-        answer = Supervisor(Request(*json.loads(line)), caller).run()
+        request = Request(*json.loads(line))
+        answer = Supervisor(request, caller).run()
         try:
             caller.sendall(json.dumps(answer).encode() + b"\n")
         except OSError:
+            files.remove_tree(request.scratch)
             print(*(f"samebits: {problem}\n" for problem in answer.problems), sep="", end="", file=sys.stderr)
 
 
@@ -113,7 +115,7 @@ class Supervisor:
             message, descriptors, _, _ = socket.recv_fds(line, child.MOST_BYTES, 1)
             if message and not message.endswith(b"\n"):
                 message += _read_line(line)
-            what, value = json.loads(message) if message else ("error", "its process died")
+            what, value = json.loads(message or b'["error", "its process died"]')
             if what == "error":
                 self._failed(value)
                 return
@@ -221,6 +223,8 @@ class Supervisor:
             # The kernel refuses to move or link between mounts.
             if any(map(self.overlays.covering, names)):
                 return errno.EXDEV
+            if error := next(filter(None, map(_out_of_reach, names)), 0):
+                return error
             try:
                 if self.journal.is_threatened_by(change):
                     return errno.EACCES
@@ -248,6 +252,7 @@ class Supervisor:
     def _undo(self) -> dict[str, str | None]:
         store = None if self.ending else self.request.store
         written, problems = rollback.finish(self.journal, store)
+        self.journal.close()
         self.problems += problems
         try:
             if store is not None:
@@ -258,7 +263,15 @@ class Supervisor:
         for path in reversed(self._passed) if self.needs_journal else ():
             with suppress(OSError):
                 (os.rmdir if files.is_folder(path) else os.unlink)(path)
-        files.remove_tree(self.request.scratch)
         if self._server is not None:
             files.remove_tree(os.path.dirname(self.request.environ[hooks.ADDRESS]))
         return {path: file for path, file in written.items() if not files.within(path, self.request.passing)}
+
+
+def _out_of_reach(path: str) -> int:
+    """A relative path may lead to a file that its full path doesn't, and which therefore can't be saved."""
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return error.errno if error.errno in (errno.EACCES, errno.ENAMETOOLONG) else 0
+    return 0

@@ -3,6 +3,7 @@
 Calls on a descriptor that is open for writing need no entry, because opening it was seen.
 """
 
+import errno
 import os
 import socket
 import struct
@@ -72,9 +73,13 @@ def decode(call: Call, pid: int, arguments: Sequence[int]) -> Change | None:
     memory = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
     try:
         return _decode(call, pid, arguments, memory)
-    except (OSError, OverflowError, struct.error):
-        # A bad address or descriptor, which the kernel will refuse too.
+    except (OverflowError, struct.error):
         return None
+    except OSError as error:
+        # The kernel will refuse a bad address or descriptor too.
+        if error.errno in (errno.EIO, errno.ENOENT, errno.EINVAL):
+            return None
+        raise
     finally:
         os.close(memory)
 
