@@ -124,7 +124,7 @@ class Journal:
             if found is not None:
                 self._keep(path)
             self._keep(to)
-        elif found is not None:
+        elif found is not None and path != to:
             if not stat.S_ISDIR(found.st_mode):
                 self._keep(path, name=True)
             if not (action == "swap" and files.is_folder(to)):
