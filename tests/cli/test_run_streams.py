@@ -86,7 +86,7 @@ if __name__ == "__main__":
         print(*pool.map(task, range(9), 1))
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), initialize) as executor:
         print(*executor.map(task, range(6)))
-    with ThreadPoolExecutor(2, "", random.Random, (int(sys.argv[1]),)) as executor:
+    with ThreadPoolExecutor(2, initializer=lambda: random.Random(int(sys.argv[1]))) as executor:
         print(*executor.map(lambda _: random.Random().random(), range(4)))
 """,
     )
