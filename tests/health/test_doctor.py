@@ -85,6 +85,11 @@ def test_it_objects_to_just_what_the_mode_refuses(monkeypatch, rule):
     monkeypatch.setenv(rule.name, rule.default or "1")
     assert samebits.doctor().verdict == "healthy"
     monkeypatch.setenv(rule.name, "2")
+    if not rule.matters():
+        # As NCCL's, in a lone process.
+        with samebits.reproducible():
+            assert [each.level for each in samebits.doctor().findings if each.name == rule.name] == ["warning"]
+        return
     (finding,) = (each for each in samebits.doctor().findings if each.level == "error")
     with pytest.raises(samebits.SamebitsError) as refusal, samebits.reproducible():
         pass

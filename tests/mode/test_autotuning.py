@@ -223,7 +223,9 @@ def test_the_launcher_saves_a_table_and_hands_it_on(kernels, tmp_path, monkeypat
     assert [config["BLOCK"] for (config,) in tuning.read(tmp_path / "t.json").choices.values()] == [256]
     monkeypatch.chdir(tmp_path)
     planned = plan.make(command.resolve(["kernels.py"]), {"tuning": "t.json"}, None)
-    assert handover.Run.load(planned.environ[handover.RUN]).settings == Settings(tuning=str(tmp_path / "t.json"))
+    assert handover.Run.load(planned.environ[handover.RUN]).settings == Settings(
+        tuning=str(tmp_path / "t.json"), reductions="exact"
+    )
 
 
 def test_inductor_may_not_time_a_users_kernel():
