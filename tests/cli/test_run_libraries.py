@@ -101,6 +101,16 @@ print(env.action_space.sample()[0])
 
 
 @pytest.mark.libraries
+def test_the_modes_seed_counts_for_polars(tmp_path, printed):
+    text = """
+import sys, polars, samebits
+samebits.set_seed(int(sys.argv[1]))
+print(polars.Series(range(10**6)).sample(1)[0])
+"""
+    assert distinct(*(printed(RUN, script(tmp_path, text), seed) for seed in "12"))
+
+
+@pytest.mark.libraries
 def test_a_job_of_a_hydra_sweep_draws_what_it_draws_alone(tmp_path, printed):
     text = """
 import random, hydra, numpy as np

@@ -29,6 +29,7 @@ from samebits.mode import (
     seeding,
     streams,
 )
+from samebits.mode.launch import global_generators
 from samebits.mode.reporting import Reporter
 from samebits.mode.settings import Settings
 from samebits.runtime import cublas, generators, switch, tf32
@@ -129,6 +130,7 @@ def enter(settings: Settings, *, lasting: bool = False, seed: bool = True, owns_
             # Last, since the imports above may draw random numbers the first time only.
             if seed:
                 seeding.seed_run(settings.seed)
+                global_generators.note_mode(settings.seed)
                 stay.block = streams.enter_mode(settings.seed, lasting)
         except BaseException:
             _remove(stay)

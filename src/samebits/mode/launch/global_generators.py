@@ -145,6 +145,14 @@ def follow(name: str, value: object) -> None:
         reseed_unclaimed(source.draw("globals"))
 
 
+def note_mode(value: int) -> None:
+    """The mode has seeded Python, NumPy and torch. Others, such as polars, go on with numbers that depend on that."""
+    global seed
+    if streams.process is not None and streams.current().leads:
+        seed = streams.current().draw(f"globals {value}") % 2**63
+        _seed(sorted(_loaded.keys() - streams.GLOBAL_GENERATORS - streams.claimed - changed_unseen().keys()))
+
+
 def note_private_seed(value: object) -> None:
     """Another generator has been given a seed. A library's may come from anywhere, so only the user's own count."""
     if (plain := _plain(value)) is not None and (asker := _asker(_WRAPPERS)) and callers.is_users(asker.f_globals):

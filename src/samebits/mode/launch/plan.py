@@ -97,7 +97,8 @@ def _foresee(run: Run, environ: Mapping[str, str], target: command.Command) -> r
             raise FormatError(f"The report's tf32 settings can't be applied: {error}") from None
     if run.settings.precision is not None:
         tf32.choose(dict.fromkeys(tf32.KINDS, run.settings.precision), tf32.State.current())
-    described = reporting.describe(run.settings, target.script)
+    # With no script, the commit is the working directory's, and not that of this process's `__main__`.
+    described = reporting.describe(run.settings, target.script or os.path.join(os.curdir, "command"))
     described |= autotuning.Chooser(run.settings.tuning, run.settings.save_tuning).described()
     described["seeded_packages"] = list(run.own_packages)
     return described | {"launcher": True, "hash_seed": int(environ["PYTHONHASHSEED"])}
