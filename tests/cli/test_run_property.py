@@ -9,7 +9,8 @@ import pytest
 
 from tests.cli.test_run import PLAIN, RUN, SCRIPTS, output
 
-PROGRAMS = int(os.environ.get("SAMEBITS_EXAMPLES", 2))
+# Each takes seconds, so all but the first are left to `make libraries`.
+PROGRAMS = int(os.environ.get("SAMEBITS_EXAMPLES", 6))
 OWN_GENERATORS = ["Random", "default_rng"]
 
 
@@ -35,14 +36,16 @@ def generate(rng, depth, pythons):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux says in which order a shell forked")
-@pytest.mark.parametrize("number", range(PROGRAMS))
+@pytest.mark.parametrize("number", [1, *(pytest.param(n, marks=pytest.mark.libraries) for n in range(2, PROGRAMS + 1))])
 def test_programs_draw_as_many_distinct_numbers_as_without_us_and_the_same_twice(number):
-    rng, pythons = random.Random(number), [["shell", "command"][number % 2]]
+    rng, pythons = random.Random(number), [["command", "shell"][number % 2]]
     program = generate(rng, 0, pythons)
     program += [[step, generate(rng, 2, [])] for step in pythons]
 
     def draws(launcher, seed):
-        lines = output(launcher, SCRIPTS / "program.py", json.dumps(program), seed).splitlines()
+        lines = output(
+            launcher, SCRIPTS / "program.py", json.dumps(program), seed, OPENBLAS_NUM_THREADS="1"
+        ).splitlines()
         return dict(line.split() for line in lines)
 
     plain, plain_again, ours = draws(PLAIN, "11"), draws(PLAIN, "11"), draws(RUN, "11")

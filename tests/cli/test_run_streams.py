@@ -94,8 +94,8 @@ if __name__ == "__main__":
     assert first == output(RUN, pools, "1") and distinct(first, output(RUN, pools, "2"))
 
 
+@pytest.mark.libraries
 def test_joblibs_initializer_counts_too():
-    pytest.importorskip("joblib")
     text = """
 import joblib, os, random
 tasks = [joblib.delayed(lambda: random.random())()] * 3
