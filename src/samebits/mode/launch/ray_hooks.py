@@ -1,6 +1,7 @@
 """Gives each of Ray's tasks, actors and Tune trials its key when it is submitted, since timing picks its worker."""
 
 import os
+import warnings
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -51,7 +52,10 @@ def for_core(ray: Any) -> None:
             key = int(kwargs.pop(_KEYWORD), 16)
             # A restarted actor must not replay what it drew before it died. When that was is timing in any case.
             context = ray.get_runtime_context()
-            restarted = context.get_actor_id() is not None and context.was_current_actor_reconstructed
+            # Ray's own property uses a name that it has deprecated.
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                restarted = context.get_actor_id() is not None and context.was_current_actor_reconstructed
             children.begin(int.from_bytes(os.urandom(16)) if restarted else key)
         return args, kwargs
 
