@@ -27,7 +27,8 @@ def is_class_code(module: nn.Module, name: str, member: Any) -> bool:
     # What `torch.compile` returns only wraps its child.
     if type(module).__module__.startswith("torch._dynamo") or _wraps_method(module, name, member):
         return True
-    usual = _assigned(type(module), name)
+    kind: type = type(module)
+    usual = _assigned(kind, name)
     if isinstance(module, nn.TransformerEncoderLayer) and name == "activation":
         # Another member says which it is.
         usual = {1: nn.functional.relu, 2: nn.functional.gelu}.get(module.activation_relu_or_gelu, usual)

@@ -6,12 +6,16 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from samebits.cli.conventions import ScriptCommand, refusing
-from samebits.cli.verdicts import deliver, html_option, json_option
+from samebits.cli.verdicts import EarlyVerdict, deliver, html_option, json_option
 from samebits.errors import SettingError
+
+if TYPE_CHECKING:
+    from samebits.diagnosis.checking import Answer, Check
 
 
 @click.command(cls=ScriptCommand, short_help="Run a script several times, and name the line where the runs part.")
@@ -23,7 +27,7 @@ from samebits.errors import SettingError
 @click.option("--stop-after", type=click.IntRange(min=1), metavar="N", help="End each run after N steps.")
 @click.option("--level", type=click.Choice(["op", "step"]), help="By default a million ops, then steps.")
 @click.option(
-    "--keep", type=click.Path(file_okay=False, path_type=Path), metavar="DIR", help="Keep traces and logs there."
+    "--keep", type=click.Path(file_okay=False, path_type=Path), metavar="DIR", help="Keep traces, logs and files there."
 )
 @json_option
 @html_option
@@ -39,10 +43,10 @@ def check(
     as_json: bool,
     html: Path | None,
 ) -> None:
-    """Run a script as written in fresh processes. If the runs differ, find the cause and confirm it by experiment.
+    """Run a script as written in fresh processes. If the runs differ, find each cause and confirm it by experiment.
 
-    The script runs several times, with all that it writes and sends. Exits with 0 if the runs are identical, 1 if
-    they differ, and 2 if it can't tell.
+    The script runs several times, each from the same files, and yours stay as they are. What it sends over the network
+    is sent each time. Exits with 0 if the runs are identical, 1 if they differ, and 2 if it can't tell.
 
     \b
     Examples:
@@ -53,28 +57,57 @@ def check(
     from samebits.diagnosis.checking import CONDITIONS, Check, Options
     from samebits.diagnosis.runs import Runner
     from samebits.mode.launch import command
-    from samebits.sandbox import processes
+    from samebits.sandbox import Sandbox, processes
 
     conditions = tuple(dict.fromkeys(word.strip() for words in vary for word in words.split(",")))
     for word in conditions:
         if word not in CONDITIONS:
             raise click.BadParameter(f"can't vary {word!r}; choose from {', '.join(CONDITIONS)}", param_hint="--vary")
+    options, early = Options(runs, conditions, reproducible, level, stop_after), EarlyVerdict(as_json)
     with refusing(), processes.interruptible():
         target = command.resolve(ctx.args)
         folder = _new_folder(keep)
-        wanted = keep is not None
+        reproducers: list[Path] = []
         try:
-            with _progress() as announce:
-                answer = Check(
-                    Runner(target, folder, announce), Options(runs, conditions, reproducible, level, stop_after)
-                ).answer()
-            wanted |= answer.result.cause is not None and answer.result.cause.reproducer is not None
+            with Sandbox(folder) as sandbox, _progress() as announce:
+                for sentence in sandbox.unprotected:
+                    click.echo(f"samebits: {sentence}", err=True)
+                runner = Runner(target, sandbox, folder, keep is not None, announce)
+                answer, interrupted = _answer(Check(runner, options, early.tell))
+            _show_output(answer.log)
+            reproducers = [Path(cause.reproducer).parent for cause in answer.result.causes if cause.reproducer]
             if keep is not None:
-                click.echo(f"Traces and logs: {folder}", err=True)
-            deliver(*answer, as_json, html)
+                click.echo(f"Traces, logs and the files that the runs wrote: {folder}", err=True)
+            deliver(answer.result, answer.comparison, as_json, html, early.shown, 130 if interrupted else None)
         finally:
-            for unwanted in [folder] if not wanted else folder.glob("run*") if keep is None else ():
-                shutil.rmtree(unwanted, ignore_errors=True)
+            if keep is None:
+                _clear(folder, reproducers)
+
+
+def _answer(check: "Check") -> tuple["Answer", bool]:
+    """And whether Ctrl-C cut it short."""
+    try:
+        return check.answer(), False
+    except KeyboardInterrupt:
+        if (known := check.so_far()) is not None:
+            return known, True
+        # It may say why the script seemed stuck.
+        _show_output(check.runner.log)
+        raise
+
+
+def _show_output(log: Path | None) -> None:
+    """It may hold secrets, so it is no part of the result."""
+    from samebits.compare.text import printable
+    from samebits.diagnosis.runs import last_output
+
+    if log is not None and (output := last_output(log)):
+        click.echo(printable("\n    ".join(["The script's output ends:", *output.splitlines()])), err=True)
+
+
+def _clear(folder: Path, wanted: list[Path]) -> None:
+    for path in set(folder.iterdir()) - set(wanted) if wanted else [folder]:
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
 
 
 def _new_folder(keep: Path | None) -> Path:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -34,15 +35,45 @@ html_option = click.option(
 )
 
 
-def deliver(result: "DiffResult", comparison: "Comparison | None", as_json: bool, html: Path | None) -> NoReturn:
+class EarlyVerdict:
+    """Prints the headline before the experiments, which may take hours."""
+
+    def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
+        # What the final text need not repeat.
+        self.shown = ""
+
+    def tell(self, result: "DiffResult") -> None:
+        from samebits.compare.text import cause_line, headline, printable
+
+        line = printable(headline(result))
+        if self._as_json:
+            click.echo(line, err=True)
+        else:
+            echo(line, _COLOURS[result.verdict])
+            self.shown = f"{line}\n"
+        if sys.stderr.isatty() and result.cause is not None:
+            click.echo(printable(f"  {cause_line(result.cause)}. Testing; Ctrl-C keeps what is known."), err=True)
+
+
+def deliver(
+    result: "DiffResult",
+    comparison: "Comparison | None",
+    as_json: bool,
+    html: Path | None,
+    shown: str = "",
+    status: int | None = None,
+) -> NoReturn:
     from samebits.compare.result import EXIT_STATUS
 
     if as_json:
         echo(json.dumps(result.to_dict(), indent=2))
+    elif shown and str(result).startswith(shown):
+        echo(str(result).removeprefix(shown))
     else:
         echo(str(result), _COLOURS[result.verdict])
     if html is not None:
         from samebits.render.page import page_of
 
         outputs.write_page(html, page_of(result, comparison))
-    raise click.exceptions.Exit(EXIT_STATUS[result.verdict])
+    raise click.exceptions.Exit(status or EXIT_STATUS[result.verdict])

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from samebits.compare.changes import changes_of
 from samebits.trace.model import Event
-from samebits.trace.reading import Stream
 
 # Events held while looking for a common point. It bounds the memory that a comparison takes.
-_MOST_AHEAD = 100_000
+MOST_AHEAD = 100_000
 
 
 class Gap(NamedTuple):
@@ -20,45 +19,59 @@ class Gap(NamedTuple):
     b: list[Event]
 
 
+def _likeness(event: Event) -> tuple[str, bytes]:
+    """The same for two events at one point of the program that have no firm difference."""
+    form, digests = event.form, event.digests
+    return form.key, digests if form.strict is None else b"".join(digests[8 * at : 8 * at + 8] for at in form.strict)
+
+
 class _Side:
     def __init__(self, events: Iterator[Event]) -> None:
         self.events = events
         self.ahead: deque[Event] = deque()
+        self.taken = 0
+        # The places of the events ahead, as far as `indexed`. With it no search passes over an event twice.
+        self._places: dict[tuple[str, bytes], deque[int]] = {}
+        self._indexed = 0
 
     def take(self) -> Event | None:
-        return self.ahead.popleft() if self.ahead else next(self.events, None)
+        event = self.ahead.popleft() if self.ahead else next(self.events, None)
+        self.taken += event is not None
+        return event
 
     def give_back(self, events: list[Event]) -> None:
         self.ahead.extendleft(reversed(events))
+        self.taken -= len(events)
 
     def take_in_step(self, step: int) -> Event | None:
         event = self.take()
         if event is not None and event.step != step:
-            self.ahead.appendleft(event)
+            self.give_back([event])
             return None
         return event
 
     def left_in_step(self, step: int) -> int:
         """Reads ahead to the step's end, or to the limit."""
         ahead = self.ahead
-        while len(ahead) < _MOST_AHEAD and (not ahead or ahead[-1].step == step):
+        while len(ahead) < MOST_AHEAD and (not ahead or ahead[-1].step == step):
             if (event := next(self.events, None)) is None:
                 break
             ahead.append(event)
         return len(ahead) - bool(ahead and ahead[-1].step != step)
 
-
-def events_of(stream: Stream, other: Stream, skipped: int, other_skipped: int, steps: int) -> Iterator[Event]:
-    """Those of `steps` steps, less the ops of steps in which the other run recorded none."""
-    step, with_ops = -1, False
-    for event in stream.events_from(skipped):
-        if event.step != step:
-            step = event.step
-            if step >= steps:
-                return
-            with_ops = other.has_ops(step + other_skipped)
-        if with_ops or not event.form.needs_ops:
-            yield event
+    def distance_to(self, wanted: Event) -> int | None:
+        """How many events lie before the next one, after the first, that is like this one."""
+        end = self.taken + len(self.ahead)
+        if self._indexed <= self.taken or len(self._places) > 2 * MOST_AHEAD:
+            self._places, self._indexed = {}, self.taken
+        fresh = list(islice(reversed(self.ahead), end - self._indexed))
+        for place, event in enumerate(reversed(fresh), self._indexed):
+            self._places.setdefault(_likeness(event), deque()).append(place)
+        self._indexed = end
+        places = self._places.get(_likeness(wanted), deque())
+        while places and places[0] <= self.taken:
+            places.popleft()
+        return places[0] - self.taken if places else None
 
 
 def align(first: Iterator[Event], second: Iterator[Event]) -> Iterator[tuple[Event, Event] | Gap]:
@@ -101,11 +114,11 @@ def _surplus(left: _Side, right: _Side, step: int) -> Gap | None:
     if not (ours and theirs):
         return None
     longer, wanted = (left, right.ahead[0]) if ours > theirs else (right, left.ahead[0])
-    for count, event in enumerate(islice(longer.ahead, 1, abs(ours - theirs) + 1), 1):
-        if event.form.key == wanted.form.key and not changes_of(event, wanted).firm:
-            extra = [longer.ahead.popleft() for _ in range(count)]
-            return Gap(extra, []) if longer is left else Gap([], extra)
-    return None
+    count = longer.distance_to(wanted)
+    if count is None or count > abs(ours - theirs):
+        return None
+    extra = [event for _ in range(count) if (event := longer.take())]
+    return Gap(extra, []) if longer is left else Gap([], extra)
 
 
 def _until_common(left: _Side, right: _Side, step: int) -> Gap:
@@ -113,7 +126,7 @@ def _until_common(left: _Side, right: _Side, step: int) -> Gap:
     sides = left, right
     gap = Gap([], [])
     seen: tuple[dict[str, int], dict[str, int]] = {}, {}
-    for _ in range(_MOST_AHEAD):
+    for _ in range(MOST_AHEAD):
         moved = False
         for this, that in ((0, 1), (1, 0)):
             if (event := sides[this].take_in_step(step)) is None:

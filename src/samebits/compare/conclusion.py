@@ -3,14 +3,15 @@
 from dataclasses import replace
 
 from samebits.catalog.lookup import entry_for
-from samebits.compare import environments
+from samebits.compare import environments, setups
 from samebits.compare.explain import suspects_of
+from samebits.compare.kinds import ADVICE, Kind
 from samebits.compare.result import Cause, DiffResult, Parting, Source
 from samebits.compare.streams import Difference
-from samebits.compare.suspect import ADVICE, Suspect
+from samebits.compare.suspect import Suspect
 from samebits.compare.text import counted
 from samebits.compare.traces import Comparison
-from samebits.trace.model import Site
+from samebits.trace.model import ENTRY, SAVES, Site
 
 _OUTLINE = {
     "loss": "the loss differs",
@@ -18,10 +19,11 @@ _OUTLINE = {
     "gradients": "the gradients differ",
     "weights": "the weights differ",
 }
+_SAVED = {"numbers": "numbers", "text": "strings", "structure": "keys"}
 
 
-def conclude(found: Comparison, suspect: Suspect | None = None) -> DiffResult:
-    """Without a suspect, the likeliest is taken."""
+def conclude(found: Comparison) -> DiffResult:
+    """With the likeliest suspect as the cause."""
     difference = found.difference
     at = () if difference is None else (difference.step, difference.a.rank)
     result = DiffResult(
@@ -35,20 +37,22 @@ def conclude(found: Comparison, suspect: Suspect | None = None) -> DiffResult:
         return result
     form = difference.form
     parting = Parting(
-        summary=_what(difference) + (f", on rank {difference.a.rank}" if found.compared.ranks > 1 else ""),
+        summary=_what(found, difference)
+        + f", on rank {difference.a.rank}" * (found.compared.ranks > 1 and form.kind != "file"),
         step=difference.step,
         rank=difference.a.rank,
-        op=form.name,
+        op=None if form.kind == "file" else form.name,
         phase=form.phase,
         module=form.module,
         source=_source(form.site),
     )
-    suspect = suspect or next(iter(suspects_of(found)), None)
     notes = result.notes
-    if not difference.with_ops and difference.step is not None:
+    pair = next((pair for pair in found.pairs if pair.a is difference.a), None)
+    if pair is not None and difference.step is not None and not pair.has_ops(difference.step - pair.skipped[0]):
         notes += (f"To see the op, record with `--steps {difference.step}:{difference.step + 1}`.",)
-    cause = suspect and _cause(suspect, difference)
-    return replace(result, summary=parting.summary, first_difference=parting, cause=cause, notes=notes)
+    causes = tuple(cause_of(suspect, found) for suspect in suspects_of(found)[:1])
+    notes += () if causes else ("The traces don't show why.",)
+    return replace(result, summary=parting.summary, first_difference=parting, causes=causes, notes=notes)
 
 
 def _extent(found: Comparison) -> str:
@@ -62,25 +66,31 @@ def _source(site: Site | None) -> Source | None:
     return site and Source(site.file, site.line, site.text, site.via, site.first, site.context)
 
 
-def _cause(suspect: Suspect, difference: Difference) -> Cause:
+def cause_of(suspect: Suspect, found: Comparison) -> Cause:
+    difference = found.difference
+    assert difference is not None
     form = suspect.replay[0] if suspect.replay else difference.form
     sparse = any("indices" in value.label for value in form.inputs)
+    # The catalog speaks of a GPU's kernels.
+    listed = suspect.kind == Kind.KERNEL and True in setups.devices(found, difference)
     return Cause(
-        kind="kernel" if suspect.kind == "hidden_kernel" else suspect.kind,
+        kind=suspect.kind.value,
         file=suspect.site and suspect.site.file,
         line=suspect.site and suspect.site.line,
-        op=form.name,
+        op=None if form.kind == "file" else form.name,
         step=difference.step,
         rank=difference.a.rank,
         summary=suspect.summary,
-        advice=ADVICE[suspect.kind],
+        advice=suspect.advice or ADVICE[suspect.kind],
         source=_source(suspect.site),
-        catalog=entry_for(form.name, sparse) if suspect.kind == "kernel" else None,
+        catalog=entry_for(form.name, sparse) if listed else None,
     )
 
 
-def _what(difference: Difference) -> str:
+def _what(found: Comparison, difference: Difference) -> str:
     form, changes = difference.form, difference.changes
+    if form.kind == "file":
+        return f"only one run wrote {form.name}" if found.files.lone else f"the values in {form.name} differ"
     if changes is None:
         steps = difference.a.steps, difference.b.steps
         uneven = steps[0] != steps[1] and difference.a.end == difference.b.end == "finished"
@@ -97,13 +107,17 @@ def _what(difference: Difference) -> str:
     if form.kind in _OUTLINE:
         labels = [value.label for value in changes.outputs if form.kind != "loss"]
         more = f" and {len(labels) - 1} more" if len(labels) > 1 else ""
-        return _OUTLINE[form.kind] + (f", in {labels[0]}{more}" if labels else "") + detail
-    if form.name == "aten.lift_fresh.default":
+        reduced = " after the all-reduce" * (form.kind == "gradients" and all(found.noted("buckets")))
+        return _OUTLINE[form.kind] + reduced + (f", in {labels[0]}{more}" if labels else "") + detail
+    if form.name == ENTRY:
         return f"the data differs as it enters torch{detail}"
     if any(value.type == "generator" for value in changes.inputs):
         return f"the random state differs at {op}"
+    if form.name in SAVES:
+        parts = dict.fromkeys(_SAVED.get(value.type, "arrays") for value in changes.outputs)
+        return f"what {form.name} saved differs, in its {' and '.join(parts)}{detail}"
     if form.kind in ("result", "received"):
         return f"the result of {op} differs{detail}"
-    if changes.inputs or changes.loose_inputs:
+    if changes.inputs or changes.loose_inputs or changes.times:
         return f"an input of {op} differs{detail}"
     return f"equal inputs give different outputs in {op}{detail}"

@@ -1,11 +1,13 @@
 """`samebits.diff`."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from samebits import report
 from samebits.compare import environments, traces
 from samebits.compare.conclusion import conclude
+from samebits.compare.kinds import Kind
 from samebits.compare.result import DiffResult
 from samebits.compare.text import counted
 from samebits.errors import FormatError
@@ -32,11 +34,22 @@ def compare_files(a: Where, b: Where) -> tuple[DiffResult, traces.Comparison | N
         raise FormatError(f"{os.fspath(a)} and {os.fspath(b)} are one and the same. Give those of two runs.")
     if isinstance(first, Trace) and isinstance(second, Trace):
         found = traces.compare(first, second, find_resume=True)
-        return conclude(found), found
+        return _of_traces(found), found
     if isinstance(first, dict) and isinstance(second, dict):
         return _of_reports(first, second), None
     trace, other = (a, b) if isinstance(first, Trace) else (b, a)
     raise FormatError(f"{os.fspath(trace)} is a trace and {os.fspath(other)} is a report. Give two of a kind.")
+
+
+def _of_traces(found: traces.Comparison) -> DiffResult:
+    result = conclude(found)
+    may_be_times = all(found.noted("timed")) and not found.files.kinds & {"array", "file"}
+    unexplained = found.files.path is not None and result.cause is not None and result.cause.kind == Kind.DATA
+    if unexplained and (may_be_times or found.files.unreadable):
+        summary = f"{result.summary}, and may be times; all else matches"
+        notes = (*result.notes, "`samebits check` can tell, by replaying the clock.")
+        return replace(result, verdict="inconclusive", summary=summary, causes=(), first_difference=None, notes=notes)
+    return result
 
 
 def _open(path: Path) -> Trace | report.Report:

@@ -1,7 +1,7 @@
 """Where a tensor came from that differs although every op before it matched."""
 
 from samebits.compare.streams import Difference
-from samebits.trace.model import Value
+from samebits.trace.model import Form, Value
 from samebits.trace.reading import Stream
 
 Reading = tuple[Value, bytes]
@@ -9,7 +9,7 @@ Reading = tuple[Value, bytes]
 
 def first_changed(difference: Difference) -> tuple[Reading, Reading] | None:
     """As each run read it."""
-    if difference.events is None or difference.changes is None:
+    if difference.events is None or difference.changes is None or not difference.changes.firm:
         return None
     changes, (a, b) = difference.changes, difference.events
     side, changed = ("inputs", changes.inputs) if changes.inputs else ("outputs", changes.outputs)
@@ -17,13 +17,14 @@ def first_changed(difference: Difference) -> tuple[Reading, Reading] | None:
     return next(((x, y) for x, y in pairs if changed[0] in (x[0], y[0]) and x[1] != y[1]), None)
 
 
-def made_in_one_run(difference: Difference, readings: tuple[Reading, Reading]) -> bool:
-    extra = (event for gap in difference.gaps for event in gap.a + gap.b)
+def made_in_one_run(difference: Difference, readings: tuple[Reading, Reading]) -> list[tuple[int, Form]]:
+    """The forms that only one run had, and that made the value, each with its run."""
+    extra = [(run, event) for gap in difference.gaps for run in (0, 1) for event in gap[run]]
     if difference.form.kind == "gradients" and difference.events:
         step = difference.events[0].step
-        return any(event.form.kind == "loss" and event.step == step for event in extra)
-    sites = {value.site for event in extra for value in event.form.outputs} - {None}
-    return any(value.site in sites for value, _ in readings)
+        return [(run, event.form) for run, event in extra if event.form.kind == "loss" and event.step == step]
+    sites = {value.site for value, _ in readings} - {None}
+    return [(run, event.form) for run, event in extra if any(value.site in sites for value in event.form.outputs)]
 
 
 def written_unseen(difference: Difference, readings: tuple[Reading, Reading]) -> bool:
@@ -35,13 +36,12 @@ def written_unseen(difference: Difference, readings: tuple[Reading, Reading]) ->
 
 
 def _changed_since(stream: Stream, value: Value, digest: bytes, step: int) -> bool:
-    made = value._replace(label="")
-    makers = {form for form in stream.forms if form.kind == "op" and made in form.outputs}
+    makers = {form for form in stream.forms if form.kind == "op" and value in form.outputs}
     if value.origin != "op" or value.site is None or not makers:
         return False
     for event in stream:
         if event.step > step:
             break
-        if event.form in makers and (made, digest) in event.values("outputs"):
+        if event.form in makers and (value, digest) in event.values("outputs"):
             return False
     return True

@@ -75,7 +75,10 @@ class DiffResult:
 
     verdict: Verdict
     summary: str
-    cause: Cause | None = None
+    cause: Cause | None = field(init=False)
+    """The first of `causes`."""
+    causes: tuple[Cause, ...] = ()
+    """The independent causes, in the order in which they take effect."""
     first_difference: Parting | None = None
     compared: Compared = field(default_factory=Compared)
     environment: tuple[Setting, ...] = ()
@@ -86,7 +89,10 @@ class DiffResult:
     rerun: dict[str, str] | None = None
     """From `check`: the `command` that was tried as a cure, and its `verdict`."""
     error: str | None = None
-    """From `check`: the end of the output of a run that failed."""
+    """From `check`: how a run failed. What it printed goes to the terminal alone."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "cause", next(iter(self.causes), None))
 
     def __bool__(self) -> bool:
         raise TypeError('a DiffResult is neither true nor false; test `.verdict == "identical"`')

@@ -3,15 +3,22 @@
 import os
 import re
 import shlex
+from collections.abc import Iterable
 
-from samebits.compare.result import DiffResult, Source
+from samebits.compare.result import Cause, DiffResult, Source
 
 _MOST_SETTINGS = 12
+_MOST_LISTED = 8
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(items: Iterable[str]) -> str:
+    names = list(items)
+    return ", ".join(names[:_MOST_LISTED]) + f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
 
 
 def printable(text: str) -> str:
@@ -36,23 +43,23 @@ def headline(result: DiffResult) -> str:
     return f"{result.verdict.upper()}{'' if step is None else f' from step {step}'}: {result.summary}"
 
 
-def cause_line(result: DiffResult) -> str | None:
-    if (cause := result.cause) is None:
-        return None
-    where = f"{located(cause.source)} " if cause.source else ""
+def cause_line(cause: Cause) -> str:
+    where = f"{located(cause.source)} " if cause.source else "the script "
     return f"{'' if cause.confirmed else 'Likely: '}{where}{cause.summary}"
 
 
+def cause_details(cause: Cause) -> list[str]:
+    lines = list(cause.evidence)
+    if cause.catalog is not None:
+        lines.append(f"Catalog, {cause.catalog['name']}: {cause.catalog['why']} {cause.catalog['remedy']}")
+    if cause.reproducer is not None:
+        lines.append(f"Reproducer: python {shlex.quote(cause.reproducer)}")
+    return [*lines, f"Fix: {cause.advice}"]
+
+
 def details(result: DiffResult) -> list[str]:
-    """What follows the cause, less the environments and the script's error."""
+    """What follows the causes, less the environments."""
     lines: list[str] = []
-    if (cause := result.cause) is not None:
-        lines += cause.evidence
-        if cause.catalog is not None:
-            lines.append(f"Catalog, {cause.catalog['name']}: {cause.catalog['why']} {cause.catalog['remedy']}")
-        if cause.reproducer is not None:
-            lines.append(f"Reproducer: python {shlex.quote(cause.reproducer)}")
-        lines.append(f"Fix: {cause.advice}")
     if result.rerun is not None:
         lines.append(f"Rerun under `{result.rerun['command']}`: {result.rerun['summary']}.")
     lines += result.notes
@@ -64,21 +71,20 @@ def details(result: DiffResult) -> list[str]:
 
 
 def as_text(result: DiffResult) -> str:
-    lines = []
     cause, first = result.cause, result.first_difference
-    if cause is not None:
-        lines.append(cause_line(result) or "")
-        lines += _quoted(cause.source)
+    seen = []
     if first is not None and first.source is not None and (cause is None or cause.source != first.source):
-        lines += [f"First seen at {located(first.source)}", *_quoted(first.source)]
+        seen = [f"First seen at {located(first.source)}", *_quoted(first.source)]
+    lines = [] if cause else seen
+    for number, each in enumerate(result.causes, 1):
+        lines.append(f"{number}. " * (len(result.causes) > 1) + cause_line(each))
+        lines += [*_quoted(each.source), *(seen if each is cause else ()), *cause_details(each)]
     lines += details(result)
     if result.environment:
         lines.append("The environments differ:")
         lines += [f"    {each.name}: {each.a} | {each.b}" for each in result.environment[:_MOST_SETTINGS]]
         if len(result.environment) > _MOST_SETTINGS:
             lines.append(f"    and {len(result.environment) - _MOST_SETTINGS} more, which --json lists")
-    if result.error:
-        lines += ["The script's output ends:", *(f"    {line}" for line in result.error.splitlines())]
     return printable("\n  ".join([headline(result), *lines]))
 
 

@@ -1,23 +1,37 @@
-"""Reruns two runs that differ, with one thing changed, to find which suspect is to blame."""
+"""Finds every independent cause of a difference.
 
-import json
-from dataclasses import dataclass, field
-from typing import Any
+First all suspects are made harmless at once, until two runs match: that is the baseline. Then each suspect in turn is
+left as written. If the difference comes back, with all else as in the baseline, the suspect is a cause.
+"""
 
-from samebits.compare import traces
+from collections import Counter
+from collections.abc import Iterable
+from itertools import chain
+
+from samebits.compare import paths, sources
+from samebits.compare.clues import Clues
 from samebits.compare.explain import suspects_of
-from samebits.compare.suspect import Suspect
+from samebits.compare.kinds import Kind
+from samebits.compare.streams import Difference
+from samebits.compare.suspect import Pin, Suspect, line_of
 from samebits.compare.text import counted
 from samebits.compare.traces import Comparison
-from samebits.diagnosis.runs import Condition, Runner
-from samebits.recorder.plan import Plan
-from samebits.trace.model import Site
+from samebits.diagnosis import outputs, replays
+from samebits.diagnosis.findings import Finding
+from samebits.diagnosis.runs import Run
+from samebits.diagnosis.trial import CLOCK, DURATIONS, HASH_SEED, Trial
+from samebits.trace.model import MARKS
 
 MOST_OPS = 1_000_000
-_MOST_SUSPECTS = 6
-# A race can come out the same twice by luck, so an experiment goes on well past the first difference.
-_STEPS_AFTER = 20
-_RACES = ("completion", "shared", "objects")
+_MOST_BASELINES = 5
+_MOST_TESTS = 24
+# The others are tested together at first, since most of them are bystanders.
+_TESTED_ALONE = 4
+# Runs that a check of a few causes keeps to, and those that must follow the experiments.
+_USUAL_RUNS, _RESERVED_RUNS = 12, 3
+# These may differ from their pinned selves and yet repeat, so two runs that spare them must differ from each other.
+_UNSEEN = ("completion", "serial", "shared", "native", "uninitialised", "benchmark", "kernel")
+_RACES = ("completion", "serial", "shared", "objects")
 _DONE = {
     "unseeded": "that generator seeded",
     "entropy": "those bytes fixed",
@@ -26,219 +40,242 @@ _DONE = {
     "set": "that set sorted",
     "objects": "that set sorted",
     "hash": "that hash fixed",
+    "hashseed": "one hash seed",
+    "native": "that order fixed",
     "completion": "the results taken in order",
     "serial": "the workers run one at a time",
     "shared": "that thread's draws kept apart",
     "uninitialised": "that memory zeroed",
-    "leftover": "that file hidden",
     "benchmark": "cudnn.benchmark off",
+    "kernel": "deterministic kernels",
+    "clock": "the clock's readings replayed",
+    "durations": "the clock's readings replayed",
 }
 
 
-@dataclass
-class Finding:
-    comparison: Comparison
-    suspect: Suspect | None
-    confirmed: bool = False
-    evidence: list[str] = field(default_factory=list)
-    reproducer: str | None = None
+def may_be_times(found: Comparison) -> bool:
+    """Whether the script read the clock, and differs only in figures such as it would log."""
+    difference = found.difference
+    if difference is None or difference.changes is None or not any(found.noted("timed")):
+        return False
+    form = difference.form
+    if form.kind == "file":
+        return "file" not in found.files.kinds
+    small = all("," not in value.type for value in difference.changes.inputs + difference.changes.outputs)
+    logged = form.kind in ("op", "result") and not form.module and form.phase in ("forward", "step")
+    return small and logged and form.name not in MARKS and not form.draws and found.same_outline()
 
 
 class Experiments:
-    def __init__(
-        self, runner: Runner, conditions: tuple[Condition, Condition], plan: Plan, found: Comparison, matched_once: bool
-    ) -> None:
-        self.runner, self.conditions, self.plan, self.found = runner, conditions, plan, found
-        self._limit = plan.stop_after
-        self._tried: set[object] = set()
-        self._acquitted: set[object] = set()
-        # Why a replay confirmed nothing.
-        self._replayed: str | None = None
-        self.first_pins = plan.pins
-        self._matched_once = matched_once
-        self._aim(found)
+    def __init__(self, trial: Trial, first: Run, second: Run, found: Comparison, matched_once: bool) -> None:
+        self.trial, self.found, self._written = trial, found, (first, second)
+        self.findings: list[Finding] = []
+        # A run with all suspects pinned, and a difference that two such runs still show.
+        self.baseline: Run | None = None
+        self.left: Comparison | None = None
+        # Whether replaying the clock, shifted to another moment, removes differences that are there without that.
+        self.times = False
+        # Whether the runs might match by luck.
+        self.chancy = matched_once or self._difference.changes is None or bool(self._difference.gaps)
+        self.notes: list[str] = []
+        self._suspects: dict[Pin, Suspect] = {}
+        self._cleared: set[Pin] = set()
+        self._replays: dict[object, Finding] = {}
+        self._tests = 0
 
     @property
-    def racy(self) -> bool:
-        """Whether two runs might match by luck."""
-        return any(suspect.pin in _RACES or _gathers(suspect) for suspect in self.suspects)
+    def _difference(self) -> Difference:
+        assert self.found.difference is not None
+        return self.found.difference
 
-    @property
-    def runs(self) -> int:
-        """How many must match for a cure to count. A fault with few outcomes, as a coin's, often repeats by luck."""
-        if self._matched_once or self.difference.changes is None or self.difference.gaps:
-            return 4
-        return 2 + (self.racy or sum(bool(suspect.pin) for suspect in self.suspects) > 1)
+    def run(self) -> None:
+        self._settle()
+        if self.baseline is None:
+            return
+        replayed = any(finding.confirmed for finding in self._replays.values())
+        pins = [pin for pin in self._suspects if not (replayed and pin[0] == "kernel")]
+        likely = [pin for pin in pins if (site := self._suspects[pin].site) and not site.via and pin[1]]
+        alone = list(dict.fromkeys([*pins[:1], *likely[:_TESTED_ALONE], *(p for p in pins if p[0] in _RACES)]))
+        rest = [pin for pin in pins if pin not in alone and pin != DURATIONS]
+        for group in [*([pin] for pin in alone), rest, [DURATIONS] * (DURATIONS in pins and DURATIONS not in alone)]:
+            self._test(group)
+        self._repeat_baseline()
 
-    def _aim(self, found: Comparison) -> None:
+    def _settle(self) -> None:
+        """Pin more and more, until two runs match or nothing is left to try."""
+        trial, found = self.trial, self.found
+        suspects = self._examine(found)
+        # A seed may differ only because of another suspect, which pinning it would hide.
+        doubtful = [each for each in suspects if each.pin and each.pin[0] in ("seed", "serial")]
+        sure = [each for each in suspects if each.pin and each not in doubtful]
+        self._add(chain(sources.volatile_seeds(Clues(found, whole=True)), sure))
+        self._add([] if self._suspects else (each for each in doubtful if each.pin and each.pin[0] == "seed"))
+        self._add([Suspect(Kind.CLOCK, None, "", DURATIONS)] * may_be_times(found))
+        self._suspects = dict(sorted(self._suspects.items(), key=lambda item: item[1] not in suspects))
+        trial.pin_everywhere()
+        for _ in range(_MOST_BASELINES):
+            trial.forget_clock()
+            first = trial.run("with the suspects made harmless", 0)
+            second = first if first.failure else trial.run("with the suspects made harmless, again", 1, against=first)
+            if second.failure and trial.everywhere and self.baseline is None:
+                trial.pin_by_line_only()
+                continue
+            if second.failure or (found := trial.compare(first, second)).verdict == "inconclusive":
+                self.notes.append("Experiments could not go on: the script failed once its suspects were changed.")
+                self.baseline = None
+                return
+            self.baseline, self.left = first, found if found.difference else None
+            clues = Clues(found, whole=True)
+            noted = chain(sources.seen_to_vary(clues), sources.of_values(clues))
+            self._add(each for each in noted if each.pin and each.pin[0] in trial.everywhere)
+            if self.left is None or not self._pin_more(found):
+                return
+        self.baseline = None
+
+    def _examine(self, found: Comparison) -> list[Suspect]:
+        """Its suspects. From now on ops are recorded where it lies, and an op that is in doubt has been replayed."""
         assert found.difference is not None
-        self.found, self.difference, step = found, found.difference, found.difference.step
-        self.suspects = suspects_of(found)
-        if step is not None:
-            horizon = min(step + _STEPS_AFTER, self._limit or step + _STEPS_AFTER)
-            self.plan = self.plan._replace(stop_after=horizon)
+        if not found.difference.with_ops and (step := found.difference.step) is not None:
+            self.trial.plan = self.trial.plan._replace(first=max(step - 1, 0), last=None, most_ops=MOST_OPS)
+        suspects = suspects_of(found)
+        for suspect in [each for each in suspects if each.replay][:2]:
+            if (key := line_of(suspect.site)) not in self._replays:
+                self._replays[key] = replays.replay(self.trial, suspect, found)
+                self.findings += [self._replays[key]] * self._replays[key].confirmed
+        return suspects
 
-    def rerun(self, purpose: str, plan: Plan, runs: int = 2, **changed: Any) -> Comparison | str:
-        """The first comparison that isn't identical, or else the last. If a run fails, the end of its output."""
-        made = []
-        for number in range(runs):
-            made.append(self.runner.run(purpose, self.conditions[min(number, 1)]._replace(**changed), plan))
-            if made[-1].failure:
-                return made[-1].last_output().rpartition("\n")[2] or made[-1].failure
-            if number:
-                found = traces.compare(made[0].trace, made[-1].trace)
-                if found.verdict != "identical":
-                    break
-        return found
+    def _pin_more(self, found: Comparison) -> bool:
+        assert found.difference is not None
+        plan, form, clues = self.trial.plan, found.difference.form, Clues(found)
+        suspects = self._examine(found)
+        more = [each for each in suspects if each.pin and each.pin[0] != "serial"]
+        if not any(each.replay for each in suspects[:1]):
+            site = next((each.site for each in suspects if not each.pin), form.site)
+            a, b = self.trial.conditions
+            if a.hash_seed != b.hash_seed and a.launcher is None:
+                summary = "got values that depend on the hash seed, from a set or a hash() before this line"
+                more.append(Suspect(Kind.HASH_SEED, site, summary, HASH_SEED))
+            if DURATIONS not in self._suspects and may_be_times(found):
+                more.append(Suspect(Kind.CLOCK, None, "", DURATIONS))
+            elif (readings := clues.notes("clock")) and not self.trial.printed:
+                branch = next((each for each in suspects if each.kind == Kind.CONTROL_FLOW), None)
+                reading = Suspect(Kind.CLOCK, readings[0].site, "read the clock, and the result depends on it")
+                more.append((branch or reading)._replace(pin=CLOCK))
+        # One worker at a time would hide any other race too, so it comes last.
+        return self._add(more) or self._add(suspects) or plan != self.trial.plan
 
-    def _look_again(self, purpose: str, plan: Plan) -> bool:
-        found = self.rerun(purpose, plan, runs=3)
-        if isinstance(found, str) or found.difference is None:
-            return False
-        self.plan = plan
-        self._aim(found)
-        return True
+    def _add(self, suspects: Iterable[Suspect]) -> bool:
+        """Returns whether that changes the next run."""
+        changes = False
+        for suspect in suspects:
+            excused = self.trial.printed and suspect.kind == Kind.ENTROPY
+            if suspect.pin is not None and suspect.pin not in self._suspects and not excused:
+                self._suspects[suspect.pin] = suspect
+                self.trial.pins.append(suspect.pin)
+                changes |= suspect.pin[0] not in self.trial.everywhere
+        return changes
 
-    def narrow(self) -> None:
-        """From a step to an op. A race may move, so this follows it a little."""
-        for _ in range(3):
-            step = self.difference.step
-            if self.difference.with_ops or step is None:
-                return
-            window = self.plan._replace(first=max(step - 1, 0), last=None, most_ops=MOST_OPS)
-            if not self._look_again(f"recording the ops of step {step}", window):
-                return
-
-    def find_cause(self) -> Finding:
-        return (
-            self._test_suspects()
-            or self._look_closer()
-            or self._look_past_memory()
-            or self._try_one_at_a_time()
-            or self._try_one_hash_seed()
-            or self._likeliest()
-        )
-
-    def _look_closer(self) -> Finding | None:
-        plan = self.plan._replace(thorough=True, rewrite=True)
-        return self._test_suspects() if self._look_again("watching sets and hidden writes", plan) else None
-
-    def _look_past_memory(self) -> Finding | None:
-        """Zeroing uninitialised memory cured nothing. With it zeroed, what wrote there or read it comes into view."""
-        pins = _pins([suspect for suspect in self.suspects if suspect.kind == "uninitialised"])
-        plan = self.plan._replace(pins=self.plan.pins + pins)
-        return self._test_suspects() if pins and self._look_again("with that memory zeroed", plan) else None
-
-    def _try_one_at_a_time(self) -> Finding | None:
-        """It would hide any other race too, so it comes after their own experiments."""
-        suspect = next((each for each in self.suspects if _gathers(each)), None)
-        if suspect is None or not self._goes_with([suspect._replace(pin="serial")]):
-            return None
-        return self._confirmed(suspect._replace(pin="serial"), "the difference is gone")
-
-    def _try_one_hash_seed(self) -> Finding | None:
-        """For a set that is walked where we can't see it, as inside a library."""
-        first, second = (condition.hash_seed for condition in self.conditions)
-        likeliest = next((each for each in self.suspects if not each.pin), None)
-        if first == second or self.conditions[0].launcher is not None or (likeliest and likeliest.replay):
-            return None
-        found = self.rerun("with one hash seed", self.plan, runs=3, hash_seed=first or 0, pass_on_hash_seed=True)
-        if isinstance(found, str) or found.verdict != "identical":
-            return None
-        # A coin that fell the same way three times must not pass for the hash seed.
-        other = self.rerun("with the other hash seed", self.plan, runs=3, hash_seed=second, pass_on_hash_seed=True)
-        if isinstance(other, str) or other.verdict != "identical":
-            return None
-        if traces.compare(found.a, other.a).verdict != "different":
-            return None
-        summary = "got values that depend on the hash seed, from a set or a hash() before this line"
-        suspect = Suspect("hash_seed", likeliest.site if likeliest else self.difference.form.site, summary)
-        return Finding(self.found, suspect, True, ["Confirmed: runs with one hash seed match, and with two differ."])
-
-    def _test_suspects(self) -> Finding | None:
-        suspects = [suspect for suspect in self.suspects if _key(suspect) not in self._tried]
-        for suspect in [suspect for suspect in suspects if suspect.replay][:2]:
-            if (finding := self._replay(suspect)) is not None:
-                return finding
-        pinnable = [suspect for suspect in suspects if suspect.pin and suspect.site]
-        if not pinnable:
-            return None
-        self._tried.update(map(_key, pinnable))
-        if self._goes_with(pinnable[:1]):
-            return self._confirmed(pinnable[0], "the difference is gone")
-        # Two faults may feed one tensor, so that neither cures it alone.
-        everything = [suspect for suspect in self.suspects if suspect.pin and suspect.site]
-        if len(everything) > 1 and self._goes_with(everything):
-            for suspect in [*pinnable[1:_MOST_SUSPECTS], pinnable[0]]:
-                if self._goes_with([other for other in everything if other != suspect]) is False:
-                    return self._confirmed(
-                        suspect, "and other suspects ruled out, the difference goes; without, it stays"
-                    )
-                self._acquitted.add(_key(suspect))
+    def _test(self, group: list[Pin]) -> None:
+        if not group or self._tests >= _MOST_TESTS:
+            return
+        self._tests += 1
+        found = self._spare(group)
+        if found is None:
+            # What is left of the difference may have hidden their effect.
+            self._cleared.update(group if self.left is None else ())
+        elif len(group) > 1:
+            self._test(group[: len(group) // 2])
+            self._test(group[len(group) // 2 :])
+        elif group != [DURATIONS]:
+            outcome = "the runs match" if self.left is None else "the runs match until a later difference"
+            others = " and the other suspects ruled out" * (len(self._suspects) > 1)
+            evidence = f"Confirmed: with {_DONE[group[0][0]]}{others}, {outcome}. Without that, they differ."
+            self.findings.append(Finding(self._suspects[group[0]], found, True, [evidence]))
+        elif branch := _steered(found):
+            evidence = "Confirmed: with the clock's readings replayed, the runs match. Without that, they differ."
+            self.findings.append(Finding(branch, found, True, [evidence]))
         else:
-            self._acquitted.update(map(_key, pinnable))
+            self.times = True
+
+    def _spare(self, group: list[Pin]) -> Comparison | None:
+        """A difference that comes back when these are left as written, before any that the baseline has."""
+        trial, first, what = self.trial, self.baseline, group[0][0]
+        assert first is not None
+        purpose = f"without {_DONE[what]}" if len(group) == 1 else f"with {counted(len(group), 'suspect')} as written"
+        runs = 1
+        if len(group) == 1 and what in _UNSEEN:
+            first, runs = trial.run(purpose, 0, group), 2 if what in _RACES else 1
+        for _ in range(0 if first.failure else runs):
+            run = trial.run(purpose, self._suspects[group[0]].run, group, against=first)
+            if not run.failure and self._is_new(found := trial.compare(first, run)):
+                return found
         return None
 
-    def _confirmed(self, suspect: Suspect, outcome: str) -> Finding:
-        return Finding(self.found, suspect, True, [f"Confirmed: with {_DONE[suspect.pin or '']}, {outcome}."])
+    def _is_new(self, found: Comparison) -> bool:
+        if found.difference is None or self.left is None or self.left.difference is None:
+            return found.difference is not None
+        if found.files.path is not None and self.left.files.path is not None:
+            return bool(found.files.keys - self.left.files.keys)
+        return found.difference.when < self.left.difference.when
 
-    def _goes_with(self, suspects: list[Suspect]) -> bool | None:
-        """Whether the difference goes once the suspects are made harmless. None if a run failed."""
-        pins = _pins(suspects)
-        plan = self.plan._replace(pins=self.plan.pins + pins)
-        found = self.rerun(f"with {', '.join(dict.fromkeys(_DONE[pin[0]] for pin in pins))}", plan, runs=self.runs)
-        if isinstance(found, str) or found.verdict == "inconclusive":
+    def _repeat_baseline(self) -> None:
+        """A fault with few outcomes, such as a coin's, may have let the baseline match by luck."""
+        trial, baseline = self.trial, self.baseline
+        assert baseline is not None
+        by_experiment = [finding for finding in self.findings if finding.suspect.replay is None]
+        if not (by_experiment or self.times):
+            return
+        racy = any(finding.suspect.pin and finding.suspect.pin[0] in _RACES for finding in by_experiment)
+        self.chancy |= racy or any(outputs.compare(run, baseline).difference is None for run in self._written)
+        spare = _USUAL_RUNS - _RESERVED_RUNS - trial.runner.count
+        for number in range(max(min(spare, 4), 1) if self.chancy else int(self.left is not None)):
+            run = trial.run("with the suspects made harmless, once more", number % 2, against=baseline)
+            if not run.failure and self._is_new(found := trial.compare(baseline, run)):
+                self.left, self.times = found, False
+                self.findings[:] = [
+                    each for each in self.findings if each not in by_experiment or self._is_new(each.comparison)
+                ]
+                return
+
+    def unexplained(self) -> Finding | None:
+        """The likeliest suspect for a difference that no experiment has accounted for."""
+        found = self.left or (None if self.findings or self.times else self.found)
+        if found is None or (self.trial.printed and self.findings):
             return None
-        old, new = self.difference, found.difference
-        if new is None:
-            return True
-        # Another fault may show later. The same one moving later shows at the same line.
-        later = new.step is not None and old.step is not None and (new.step, new.position) > (old.step, old.position)
-        return (
-            later and new.with_ops and not (self.racy or self.runs > 3) and _line(new.form.site) != _line(old.form.site)
-        )
-
-    def _replay(self, suspect: Suspect) -> Finding | None:
-        assert suspect.replay is not None
-        self._tried.add(_key(suspect))
-        form, step, number = suspect.replay
-        folder = self.runner.folder / "reproducer"
-        answer = self.runner.folder / f"probe{self.runner.count}.json"
-        file, line = _line(form.site) or (None, None)
-        target = {"name": form.name, "step": step, "file": file, "line": line, "number": number}
-        target |= {"rank": self.difference.a.rank, "folder": str(folder), "answer": str(answer)}
-        plan = self.plan._replace(capture=target, stop_after=step + 1)
-        self.runner.run(f"replaying {form.name} on its saved inputs", self.conditions[0], plan)
-        probed = json.loads(answer.read_text()) if answer.exists() else {}
-        if probed.get("raised") or probed.get("distinct", 0) < 2:
-            self._replayed = probed.get("raised") or probed.get("summary")
+        suspects = suspects_of(found)
+        if any(
+            finding.suspect.replay and finding.suspect.site == each.site
+            for finding in self.findings
+            for each in suspects[:1]
+        ):
             return None
-        evidence = [f"Confirmed: replayed on its saved inputs, it {probed['summary']}."]
-        if probed["kernels"]:
-            evidence.append(f"GPU kernels: {', '.join(name[:80] for name in probed['kernels'][:4])}")
-        return Finding(self.found, suspect, True, evidence, probed.get("reproducer"))
+        # Where the difference never came back, a rare race is as likely as it was.
+        ruled_out = set(self._suspects) if self.left else {pin for pin in self._cleared if pin[0] not in _RACES}
+        if self.left is None and self.baseline is not None:
+            self.notes.append("The difference did not come back in the experiments, so they confirm nothing.")
+        for suspect in suspects:
+            if suspect.replay and (replayed := self._replays.get(line_of(suspect.site))):
+                return Finding(suspect, found, evidence=replayed.evidence)
+            if suspect.pin not in ruled_out:
+                return Finding(suspect, found)
+        return None
 
-    def _likeliest(self) -> Finding:
-        left = [suspect for suspect in self.suspects if _key(suspect) not in self._acquitted]
-        finding = Finding(self.found, next(iter(left), None))
-        if finding.suspect is not None and finding.suspect.replay and self._replayed:
-            finding.evidence.append(f"Replayed in one process on its saved inputs: {self._replayed}.")
-        if self._acquitted:
-            finding.evidence.append(f"Experiments on {counted(len(self._acquitted), 'other suspect')} did not cure it.")
-        return finding
-
-
-def _gathers(suspect: Suspect) -> bool:
-    return suspect.kind == "completion_order" and suspect.pin is None
+    def untested(self) -> int:
+        confirmed = {finding.suspect.pin for finding in self.findings}
+        return len(self._suspects.keys() - self._cleared - confirmed) if self._tests >= _MOST_TESTS else 0
 
 
-def _pins(suspects: list[Suspect]) -> tuple[tuple[str, str, int], ...]:
-    return tuple((each.pin, each.site.file, each.site.line) for each in suspects if each.pin and each.site)
-
-
-def _line(site: Site | None) -> tuple[str, int] | None:
-    return site and (site.file, site.line)
-
-
-def _key(suspect: Suspect) -> object:
-    return suspect.kind, _line(suspect.site)
+def _steered(found: Comparison) -> Suspect | None:
+    """A branch that the clock decided, if it changed a result in place, and didn't only add lines to a log."""
+    counts = [
+        Counter({(note.site, note.subject): note.value for note in trace.notes if note.kind == "tests"})
+        for trace in (found.a, found.b)
+    ]
+    sites = [
+        site for site, outcome in {**counts[0], **counts[1]} if counts[0][site, outcome] != counts[1][site, outcome]
+    ]
+    if not sites or not found.files.in_place or found.files.path == outputs.PRINTED:
+        return None
+    return next(paths.tested(Clues(found)), Suspect(Kind.CONTROL_FLOW, sites[0], "went another way"))._replace(
+        pin=DURATIONS
+    )

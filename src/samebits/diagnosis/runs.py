@@ -1,21 +1,26 @@
-"""One recorded run of the script, under given conditions."""
+"""One recorded run of the script, under given conditions, in a sandbox."""
 
+import json
 import os
+import shutil
 import signal
-import sys
-import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from samebits.compare.text import printable
 from samebits.mode import environment
 from samebits.mode.launch import plan as launch_plan
 from samebits.mode.launch.command import Command
-from samebits.recorder.folder import prepare_folder
 from samebits.recorder.plan import Plan
-from samebits.sandbox import processes
+from samebits.recorder.session import EVIDENCE
+from samebits.results.evidence import Evidence
+from samebits.sandbox import Sandbox
+from samebits.trace.caches import is_cache
 from samebits.trace.reading import Trace
+from samebits.trace.redacting import Arguments
 
 _LOG_BYTES, _LOG_LINES = 16384, 30
 
@@ -32,13 +37,19 @@ class Condition(NamedTuple):
     vary: str | None = None
     # The options of `samebits run`, for a run under it.
     launcher: dict[str, Any] | None = None
+    # Files of an earlier run to start from.
+    on_top_of: Mapping[str, Path | None] | None = None
 
 
-class Run(NamedTuple):
+@dataclass(eq=False)
+class Run:
     condition: Condition
     trace: Trace
     status: int
     log: Path
+    # Where the bytes of each file that it wrote are kept, while this object lives; None for a file that it removed.
+    written: dict[str, Path | None]
+    arguments: Arguments
 
     @property
     def failure(self) -> str | None:
@@ -46,34 +57,67 @@ class Run(NamedTuple):
             return f"was ended by signal {-self.status} ({signal.strsignal(-self.status)})"
         return f"exited with status {self.status}" if self.status else None
 
-    def last_output(self) -> str:
-        return _end_of(self.log)
+    @cached_property
+    def results(self) -> dict[str, Path]:
+        return {path: stored for path, stored in self.written.items() if stored is not None and not is_cache(path)}
+
+    @cached_property
+    def evidence(self) -> Evidence:
+        dumps = (file.read_bytes() for file in self.trace.path.glob(f"*{EVIDENCE}"))
+        # A process may have been killed as it wrote.
+        return Evidence.load(json.loads(dump) for dump in dumps if dump.endswith(b"}}"))
+
+    @cached_property
+    def ends_of_steps(self) -> str | None:
+        """A file that lets a later run end once it has parted from this one. Several ranks must end together."""
+        if len(self.trace.ordered) != 1 or self.trace.ordered[0].helper:
+            return None
+        last = {event.step: event for event in self.trace.ordered[0]}
+        ends = {s: int.from_bytes(e.digests[-8:], "little") for s, e in last.items() if e.form.kind == "weights"}
+        (path := self.trace.path / "steps.json").write_text(json.dumps(ends))
+        return str(path)
 
 
-def _end_of(log: Path) -> str:
-    with log.open("rb") as file:
-        file.seek(max(log.stat().st_size - _LOG_BYTES, 0))
-        return "\n".join(file.read().decode(errors="replace").splitlines()[-_LOG_LINES:])
+def last_output(log: Path) -> str:
+    lines = []
+    for path in filter(Path.exists, (log, log.with_suffix(".err"))):
+        with path.open("rb") as file:
+            file.seek(max(path.stat().st_size - _LOG_BYTES, 0))
+            lines += file.read().decode(errors="replace").splitlines()[-_LOG_LINES:]
+    return "\n".join(lines)
 
 
 class Runner:
-    def __init__(self, command: Command, folder: Path, announce: Callable[[str], None]) -> None:
-        self.command, self.folder, self.announce = command, folder, announce
+    def __init__(self, command: Command, sandbox: Sandbox, folder: Path, keep: bool, announce: Callable[[str], None]):
+        self.command, self.sandbox, self.folder, self.keep, self.announce = command, sandbox, folder, keep, announce
         self.count = 0
-        self._began = self._file_time()
-
-    def _file_time(self) -> float:
-        """Files are stamped by a coarser clock than `time.time`."""
-        time.sleep(0.02)
-        (self.folder / "clock").write_bytes(b"")
-        return (self.folder / "clock").stat().st_mtime
+        # That of the run under way.
+        self.log: Path | None = None
+        self._arguments = Arguments(command.argv[2:])
 
     def run(self, purpose: str, condition: Condition, plan: Plan) -> Run:
         self.count += 1
         self.announce(f"Run {self.count}: {purpose}")
         folder = self.folder / f"run{self.count}"
-        environ = dict(os.environ)
-        hidden = False
+        folder.mkdir()
+        environ, hidden = self._environ(condition)
+        plan = plan._replace(path=str(folder), vary=condition.vary, hide_hash_seed=hidden, files="evidence")
+        if condition.on_top_of:
+            (listing := folder / "leftovers.json").write_text(json.dumps(list(condition.on_top_of)))
+            plan = plan._replace(leftovers=str(listing))
+        self.log, store, own = folder / "output.log", folder / "files", Evidence()
+        done = self.sandbox.run(self.command.argv, plan.environ(environ), self.log, store, condition.on_top_of or {})
+        # The run lasts longer than its Python processes.
+        (folder / f"check{EVIDENCE}").write_text(json.dumps(own.dump()))
+        run = Run(condition, Trace(folder), done.status, self.log, done.written, self._arguments)
+        self.log = None
+        if not self.keep:
+            weakref.finalize(run, shutil.rmtree, store, ignore_errors=True)
+        return run
+
+    def _environ(self, condition: Condition) -> tuple[dict[str, str], bool]:
+        """And whether its hash seed is to be hidden from the script."""
+        environ, hidden = dict(os.environ), False
         if condition.launcher is not None:
             environ = launch_plan.make(self.command, condition.launcher, None).environ
         elif condition.hash_seed is not None:
@@ -84,18 +128,4 @@ class Runner:
         if condition.threads is not None and "threads" not in (condition.launcher or {}):
             # Or MKL lowers the count to that of the cores.
             environ |= dict.fromkeys(environment.THREAD_VARIABLES, str(condition.threads)) | {"MKL_DYNAMIC": "FALSE"}
-        plan = plan._replace(
-            path=prepare_folder(folder),
-            vary=condition.vary,
-            hide_hash_seed=hidden,
-            leftovers=(self._began, self._file_time()) if self.count > 1 else None,
-        )
-        log = folder / "output.log"
-        try:
-            status = processes.run(self.command.argv, plan.environ(environ), log)
-        except KeyboardInterrupt:
-            # It may say why the script seemed stuck.
-            if log.exists() and (output := _end_of(log)):
-                print(printable(f"The output of run {self.count} ends:\n{output}"), file=sys.stderr)
-            raise
-        return Run(condition, Trace(folder), status, log)
+        return environ, hidden

@@ -41,7 +41,7 @@ def begin(folder: Folder, digests: bool, resumed_at: int | None) -> None:
         opened.callback(Reporter(settings._replace(run_dir=str(path))).close)
         # A recording that is under way covers the run already.
         if digests and state.session is None:
-            opened.enter_context(start.recording(plan.Plan(str(path), *plan.window("step", None))))
+            opened.enter_context(start.recording(plan.Plan(str(path), *plan.window("step", None), files=None)))
             if resumed_at is not None:
                 # Until its first step, a resumed run loads other batches than the unbroken one did.
                 state.thread.loading += 1

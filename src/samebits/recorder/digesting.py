@@ -31,5 +31,5 @@ def digest(value: object, /) -> str:
     ]
     result = xxh3_128_hexdigest(ascii((parts, contents.labels)).encode())
     if state.recorder is not None and not state.thread.muted:
-        state.recorder.values("result", "samebits.digest", value)
+        state.recorder.given("samebits.digest", value)
     return result

@@ -6,25 +6,23 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from samebits.recorder import flows, places, schemas, state
+from samebits.recorder import places, schemas, state, times
 from samebits.recorder.hashing import Digest
-from samebits.recorder.memory import Block, Memory, Reading, hash_text, overwrite
+from samebits.recorder.memory import Block, Memory, Reading, hash_text, marked, overwrite
 from samebits.recorder.places import Place
 from samebits.recorder.schemas import Schema
 from samebits.recorder.session import FormRow, ValueRow
 from samebits.recorder.watch import arrays, torch_draws
 from samebits.runtime.graphs import next_node_number
 from samebits.runtime.watching import address_of, running_node_number
-from samebits.trace.model import LOOSE
+from samebits.trace.model import CLOCK, LOOSE
 
 if TYPE_CHECKING:
     from samebits.recorder.recording import Recorder
 
 _EVENTS_PER_FRAME = 4096
-_MOST_CLOCK_VALUES = 16
 _NUMBERS = (int, float, bool, complex)
 _SCALARS: ValueRow = ("scalars", "", "op", None, "")
-_TIMES: ValueRow = ("scalars", "", "clock", None, "")
 _GENERATOR: ValueRow = ("generator", "", "op", None, "")
 # Place, module path and phase.
 Context = tuple[Place | None, str, str]
@@ -35,6 +33,7 @@ class Lane:
         self.recorder = recorder
         # Whether the order of this thread's events is fixed. Those of other threads are only tallied.
         self.ordered = ordered
+        self.in_task = False
         self.memory = Memory(recorder.window, keep=ordered and not recorder.session.plan.thorough)
         self.forms: list[int] = []
         self.digests: list[Digest] = []
@@ -62,8 +61,10 @@ class Lane:
         number = self._numbers.get(row)
         if number is None:
             number = self._numbers[row] = self.recorder.session.form(row)
-            if not self.ordered:
-                self.recorder.session.begin()
+        if self.ordered:
+            self.recorder.session.events += 1
+        elif not self.forms:
+            self.recorder.session.set_busy()
         self.forms.append(number)
         self.digests += [reading[1] for reading in inputs + outputs]
         if len(self.forms) >= _EVENTS_PER_FRAME:
@@ -73,7 +74,7 @@ class Lane:
         block = self.memory.block(tensor)
         if block is None:
             if tensor.is_nested or tensor.layout is not torch.strided:
-                into += self.memory.read_nest(tensor.detach(), "")
+                into += self.memory.read_nest(tensor.detach())
             return
         if block.sender is not None:
             self.receive(tensor, block)
@@ -85,9 +86,11 @@ class Lane:
         self.emit("received", name, (block.place, "", "collective"), [], [self.memory.read(tensor, block)])
 
     def collective(self, name: str, context: Context, inputs: list[Reading], written: list[Tensor]) -> None:
+        # Each rank's own share is compared on that rank.
+        origin = CLOCK if inputs and all(row[2] == CLOCK for row, _ in inputs) else "op"
         for tensor in written:
             if (block := self.memory.block(tensor)) is not None:
-                block.set("op", context[0])
+                block.set(origin, context[0])
                 block.sender = name
         self.emit("collective", name, (context[0], context[1], "collective"), inputs, [])
 
@@ -120,8 +123,10 @@ class Lane:
             elif type(value) is str and schema.name.startswith("aten."):
                 scalars.append(value)
         origins = {reading[0][2]: reading[0][3] for reading in inputs}
+        rest = None
         if scalars and role != schemas.COLLECTIVE:
-            inputs.append((_SCALARS, hash_text(repr(scalars))))
+            rest = times.others_in(self.recorder.session, scalars) if self._may_time(context) else None
+            inputs += marked((_SCALARS, hash_text(repr(scalars))), rest)
         if self.recorder.capture is not None and self.ordered:
             self.recorder.capture.offer(schema.name, context[0], op, args, kwargs)
         if schema.random and (generator := torch_draws.generator_of(schema, args, kwargs)) is not None:
@@ -139,13 +144,15 @@ class Lane:
             made = flatten([result], []) if "functional" in schema.name else []
             self.collective(schema.name, context, inputs, written or made)
         else:
-            timed = "clock" in origins or (float in map(type, scalars) and _reads_clock(context[0]))
-            timed = timed and _is_aside(context, args) and (origins.keys() <= {"clock"} or _are_small(args))
-            if timed and scalars:
-                inputs = [(_TIMES, 0) if reading[0] is _SCALARS else reading for reading in inputs]
+            timed = (CLOCK in origins or rest is not None) and self._may_time(context)
+            timed = timed and _keeps_times_aside(flatten(args, []), origins.keys() <= {CLOCK})
             loose = next((origins[o] or context[0] for o in LOOSE if o in origins), None) if schema.moves else None
             self.emit("op", schema.name, context, inputs, self._outputs(schema, result, written, context, timed, loose))
         return result
+
+    def _may_time(self, context: Context) -> bool:
+        """Times are set aside only outside the model, as where they are logged."""
+        return self.recorder.session.reads_clock and not context[1] and context[2] == "forward"
 
     def _outputs(
         self, schema: Schema, result: Any, written: list[Tensor], context: Context, timed: bool, loose: Place | None
@@ -164,8 +171,8 @@ class Lane:
             if block is None:
                 self.read(tensor, outputs)
                 continue
-            if timed and _could_be_times(tensor):
-                block.set("clock", block.place if block.origin == "clock" else place)
+            if timed and times.could_hold_times(tensor):
+                block.set(CLOCK, block.place if block.origin == CLOCK else place)
             elif loose is not None:
                 block.set("unwritten", loose)
             elif at >= len(made) and not overwrite(tensor, block):
@@ -178,9 +185,7 @@ class Lane:
             block.sender = None
             outputs.append(memory.read(tensor, block))
         if numbers and not made:
-            outputs.append(
-                (("number", "", "clock" if timed else "op", place, ""), 0 if timed else hash_text(repr(numbers)))
-            )
+            outputs.append((("number", "", CLOCK if timed else "op", place, ""), hash_text(repr(numbers))))
         return outputs
 
     def discard(self, schema: Schema, result: Any) -> None:
@@ -209,14 +214,16 @@ class Lane:
         if block is None:
             return tensor
         allocated = arrays.allocated_at(address_of(tensor))
-        if allocated is not None:
+        with state.unwatched():
+            rest = times.others_in_tensor(self.recorder.session, tensor) if self._may_time(context) else None
+        if rest is not None:
+            block.set(CLOCK, context[0])
+        elif allocated is not None:
             block.set("unwritten", allocated)
-        elif _could_be_times(tensor) and _is_aside(context, ()) and _reads_clock(context[0]):
-            block.set("clock", context[0])
         else:
             block.set("python", context[0])
         rows = self.memory.rows(tensor) if block.origin == "python" else []
-        self.emit("op", schema.name, context, rows, [self.memory.read(tensor, block)])
+        self.emit("op", schema.name, context, rows, marked(self.memory.read(tensor, block), rest))
         return tensor
 
 
@@ -232,21 +239,6 @@ def flatten(values: Sequence[Any], scalars: list[Any]) -> list[Tensor]:
     return tensors
 
 
-def _could_be_times(tensor: Tensor) -> bool:
-    return tensor.dim() < 2 or tensor.numel() <= _MOST_CLOCK_VALUES
-
-
-def _are_small(args: Sequence[Any]) -> bool:
-    return all(tensor.numel() <= _MOST_CLOCK_VALUES for tensor in flatten(args, []))
-
-
-def _reads_clock(place: Place | None) -> bool:
-    if place is None or place.reads_clock is False:
-        return False
-    with state.unwatched():
-        return flows.reads_clock(place)
-
-
-def _is_aside(context: Context, args: Sequence[Any]) -> bool:
-    """Whether an op is outside the model's computation, as the logging of a time is."""
-    return context[1:] == ("", "forward") and not any(tensor.requires_grad for tensor in flatten(args, []))
+def _keeps_times_aside(tensors: list[Tensor], all_times: bool) -> bool:
+    """Whether an op on a time makes one more figure for the log, and doesn't feed it into data or a loss."""
+    return not any(x.requires_grad for x in tensors) and (all_times or all(x.numel() <= times.FEW for x in tensors))

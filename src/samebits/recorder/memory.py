@@ -7,14 +7,14 @@ from torch import Tensor, nn
 from xxhash import xxh3_64_intdigest
 
 from samebits.check.bits import packed
-from samebits.check.contents import contents_of
+from samebits.check.contents import Contents, contents_of
 from samebits.check.copies import reachable
 from samebits.recorder import state
 from samebits.recorder.hashing import Digest, Hasher
 from samebits.recorder.places import Place
 from samebits.recorder.session import ValueRow
 from samebits.runtime import inspection
-from samebits.trace.model import LOOSE, UNCOMPARED
+from samebits.trace.model import CLOCK, LOOSE, REST, ROWS, UNCOMPARED
 
 # Smaller CPU tensors are hashed at each use: that costs no more than looking them up.
 _WORTH_KEEPING = 16384
@@ -85,6 +85,16 @@ def hash_text(text: str) -> int:
     return xxh3_64_intdigest(text.encode(errors="backslashreplace"))
 
 
+def plain(kind: str, text: str) -> Reading:
+    return (kind, "", "op", None, ""), hash_text(text)
+
+
+def marked(reading: Reading, rest: str | None) -> list[Reading]:
+    """A value as it is, or if it holds times, marked so and followed by what stands for the rest of it."""
+    row, digest = reading
+    return [reading] if rest is None else [((*row[:2], CLOCK, *row[3:]), digest), plain(REST, rest)]
+
+
 class Memory:
     """Reads tensors for one thread. A transposed or expanded tensor is hashed as it lies, which saves a copy."""
 
@@ -109,12 +119,12 @@ class Memory:
             block = storage.__dict__[_ATTRIBUTE] = Block(self.window)
         return block if storage.nbytes() else None
 
-    def read(self, tensor: Tensor, block: Block, label: str = "") -> Reading:
+    def read(self, tensor: Tensor, block: Block) -> Reading:
         key = tensor.dtype, tensor.shape, tensor.stride()
         layout = _layouts.get(key) or _layouts.setdefault(key, _layout(*key))
         kind, order, size = layout
         origin = block.origin
-        row = kind, order, origin, block.place, label
+        row = kind, order, origin, block.place, "" if tensor.is_cpu else "gpu"
         if origin in UNCOMPARED:
             return row, 0
         if size is None:
@@ -127,25 +137,34 @@ class Memory:
             digest = block.digests[span] = self.hasher.memory(tensor, size)
         return row, digest
 
-    def read_nest(self, value: object, name: str, trusted: bool = False) -> list[Reading]:
-        """Each dense tensor inside any value, in row-major order. `trusted` ones are compared whatever their origin."""
+    def contents(self, value: object) -> Contents:
+        try:
+            return contents_of(value, "")
+        except (RuntimeError, TypeError, ValueError):
+            return Contents(opaque={"": type(value).__name__})
+
+    def arrays_in(self, value: object) -> tuple[dict[str, Tensor], dict[str, str]]:
+        """The dense tensors that stand for all but the strings in a value, and the types of what can't be read."""
+        if type(value) in _DENSE and self.block(value) is not None:  # type: ignore[arg-type]
+            return {"": value}, {}  # type: ignore[dict-item]
+        found = self.contents(value)
+        return {path: t for path, t in found.tensors.items() if found.labels.get(path) != "str"}, found.opaque
+
+    def read_contents(self, tensors: dict[str, Tensor], opaque: dict[str, str], trusted: str = "") -> list[Reading]:
+        """In row-major order. A `trusted` weight, by its name, is compared whatever its origin."""
+        found: list[Reading] = [((kind, "", "unreadable", None, trusted), 0) for kind in opaque.values()]
+        for path, tensor in tensors.items():
+            block = self.block(tensor)
+            origin, place = ("op", None) if trusted or block is None else (block.origin, block.place)
+            digest = 0 if origin in UNCOMPARED else self.hasher.values(tensor)
+            # A path holds keys, which may be secrets.
+            label = trusted or ("indices" if path.endswith("indices()") else "" if tensor.is_cpu else "gpu")
+            found.append(((type_of(tensor.dtype, tensor.shape), "", origin, place, label), digest))
+        return found
+
+    def read_nest(self, value: object, trusted: str = "") -> list[Reading]:
         with state.unwatched():
-            if type(value) in _DENSE and self.block(value) is not None:  # type: ignore[arg-type]
-                tensors: dict[str, Any] = {name: value}
-                found: list[Reading] = []
-            else:
-                try:
-                    contents = contents_of(value, name)
-                except (RuntimeError, TypeError, ValueError):
-                    return [((type(value).__name__, "", "unreadable", None, name), 0)]
-                tensors = {path: t for path, t in contents.tensors.items() if contents.labels.get(path) != "str"}
-                found = [((kind, "", "unreadable", None, path), 0) for path, kind in contents.opaque.items()]
-            for path, tensor in tensors.items():
-                block = self.block(tensor)
-                origin, place = ("op", None) if trusted or block is None else (block.origin, block.place)
-                digest = 0 if origin in UNCOMPARED else self.hasher.values(tensor)
-                found.append(((type_of(tensor.dtype, tensor.shape), "", origin, place, path), digest))
-            return found
+            return self.read_contents(*self.arrays_in(value), trusted)
 
     def rows(self, tensor: Tensor) -> list[Reading]:
         """A digest that ignores the order of a tensor's rows, and adds up over tensors."""
@@ -153,7 +172,7 @@ class Memory:
             return []
         with state.unwatched():
             data: Any = packed(tensor).view(torch.uint8).numpy().reshape(len(tensor), -1)
-        return [(("rows", "", "op", None, ""), sum(map(xxh3_64_intdigest, data)) % 2**64)]
+        return [((ROWS, "", "op", None, ""), sum(map(xxh3_64_intdigest, data)) % 2**64)]
 
 
 def overwrite(tensor: Tensor, block: Block) -> bool:

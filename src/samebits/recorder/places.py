@@ -8,7 +8,7 @@ import sysconfig
 import threading
 from collections.abc import Iterator
 from functools import cache
-from itertools import islice
+from itertools import islice, takewhile
 from types import FrameType
 from typing import Any
 
@@ -22,11 +22,10 @@ _GENERATED = ("torchinductor_", f"{os.sep}.triton{os.sep}")
 class Place:
     """A line of source. There is one object for each, so they compare and hash by identity, which is quick."""
 
-    __slots__ = ("file", "line", "reads_clock", "via")
+    __slots__ = ("file", "line", "via")
 
     def __init__(self, file: str, line: int, via: str | None) -> None:
         self.file, self.line, self.via = file, line, via
-        self.reads_clock: bool | None = None
 
 
 _kinds: dict[str, int] = {}
@@ -171,13 +170,23 @@ def copying() -> bool:
     return any(frame.f_globals.get("__name__") in ("copy", "numpy.random._pickle") for frame in islice(_callers(), 2))
 
 
-def seeding_lines() -> Iterator[tuple[str, int]]:
-    """The user's line, and the callers of the helpers such as `set_seed` that it stands in."""
-    for frame in _callers():
-        if _kind_of(frame) == _USER:
-            yield frame.f_code.co_filename, frame.f_lineno or 0
-            if "seed" not in frame.f_code.co_name.lower():
-                return
+def loader_calls() -> bool:
+    """Whether a DataLoader's own code called the hooked function, directly or through more of torch's."""
+    own = takewhile(lambda frame: _kind_of(frame) == _PLUMBING, _callers())
+    return any(str(frame.f_globals.get("__name__")).startswith("torch.utils.data") for frame in own)
+
+
+def is_users_frame(frame: FrameType) -> bool:
+    return _kind_of(frame) == _USER
+
+
+def is_librarys_frame(frame: FrameType) -> bool:
+    return _kind_of(frame) == _LIBRARY
+
+
+def called_by_plumbing(depth: int) -> bool:
+    """Whether the frame that far above the caller's is torch's, the standard library's or ours."""
+    return _kind_of(sys._getframe(depth + 1)) == _PLUMBING
 
 
 def called_by_user(depth: int) -> bool:

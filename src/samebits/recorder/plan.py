@@ -30,8 +30,17 @@ class Plan(NamedTuple):
     hide_hash_seed: bool = False
     # (kind, file, line) of the suspects to make harmless. A file of "" stands for every place.
     pins: tuple[tuple[str, str, int], ...] = ()
-    # Files last written between these times were left by an earlier run of the same check.
-    leftovers: tuple[float, float] | None = None
+    # Those among them to leave as they are.
+    spared: tuple[tuple[str, str, int], ...] = ()
+    # The name of the clock's log: the first run writes it, and later ones replay it, as it was or shifted to now.
+    clock: str | None = None
+    shift_clock: bool = False
+    # What to do about the files that the run writes: "digest" them, leave "evidence" for a check to do so, or nothing.
+    files: str | None = "digest"
+    # A file that lists what an earlier run of the same check left behind.
+    leftovers: str | None = None
+    # A file with the last digests of another run's steps. This run ends once it has parted from that one.
+    against: str | None = None
     # The op to save and replay: its rank, step, name, file, line, number among its like, and the folder to write.
     capture: dict[str, Any] | None = None
 
@@ -44,7 +53,8 @@ class Plan(NamedTuple):
     @classmethod
     def load(cls, text: str) -> "Plan":
         plan = cls(**json.loads(text))
-        return plan._replace(pins=tuple((kind, file, line) for kind, file, line in plan.pins))
+        pins, spared = (tuple((kind, file, line) for kind, file, line in each) for each in (plan.pins, plan.spared))
+        return plan._replace(pins=pins, spared=spared)
 
 
 def window(level: str | None, steps: str | range | None) -> tuple[int, int | None]:

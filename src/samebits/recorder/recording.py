@@ -1,21 +1,22 @@
 """The torch side of a recording: the dispatch mode, the steps, and the way from events to the stream."""
 
+import json
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from samebits.mode import environment, machine, streams
-from samebits.recorder import places, schemas, state
+from samebits.recorder import nests, places, schemas, state, times
 from samebits.recorder.capture import Capture
 from samebits.recorder.hashing import resolved
 from samebits.recorder.lanes import Lane
-from samebits.recorder.memory import Reading, tensors_in, type_of
+from samebits.recorder.memory import Reading, marked, type_of
 from samebits.recorder.places import Place
 from samebits.recorder.schemas import schema_of
 from samebits.recorder.session import Session
@@ -25,9 +26,6 @@ from samebits.runtime import generators, graphs, inspection, tf32, watching
 from samebits.runtime.dispatch import untraced
 from samebits.runtime.flags import Flags
 from samebits.version import NUMERICS_VERSION, __version__
-
-_DAY = 86400
-_STARTED = time.perf_counter()
 
 
 class Mode(watching.Watcher):
@@ -68,7 +66,9 @@ class Recorder:
         self._others: dict[int, Lane] = {}
         self._tallies = Tallies()
         self._events = 0
-        self._described = False
+        self._described = self._parted = False
+        against = session.plan.against
+        self._against: dict[str, int] = {} if against is None else json.loads(Path(against).read_bytes())
         self._set_window()
 
     def lane(self) -> Lane:
@@ -111,32 +111,58 @@ class Recorder:
                 block.digests = {}
         return result
 
-    def run_thread(self, run: Callable[[], None]) -> None:
+    def run_thread(self, run: Callable[[], Any]) -> Any:
         lane = self._others[threading.get_ident()] = Lane(self, ordered=False)
         try:
-            self.mode.call_under(run)
+            return self.mode.call_under(run)
         finally:
             del self._others[threading.get_ident()]
             self.flush(lane)
 
-    def values(self, kind: str, name: str, value: object, place: Place | None = None) -> None:
-        """Record a batch, a loss or a result, at either level."""
+    def run_task(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A pool's thread may be older than the recording."""
+        if self.with_ops and not self.mode.watching():
+            return self.run_thread(lambda: self.run_task(function, *args, **kwargs))
+        self.lane().in_task = True
+        return function(*args, **kwargs)
+
+    def hand_over(self) -> None:
+        """Write a helper's tallies so far."""
+        lane = self._main if self.in_main_thread() else self._others.get(threading.get_ident())
+        if lane is not None and not lane.ordered:
+            self.flush(lane)
+            with self.session.lock:
+                if rows := self._tallies.take():
+                    self.session.write({"tallies": rows, "busy": False})
+
+    def batch(self, value: object) -> None:
         if generators.capturing():
             return
         lane = self.lane()
-        outputs = lane.memory.read_nest(value, "")
-        inputs: list[Reading] = []
-        if kind == "batch":
-            with state.unwatched():
-                tensors = tensors_in(value)
-                stamps = {type_of(t.dtype, t.shape) for t in tensors if _holds_times(t)}
-                outputs = [((row[0], "", "clock", *row[3:]), 0) if row[0] in stamps else (row, d) for row, d in outputs]
-                if tensors and self.with_ops:
-                    inputs = lane.memory.rows(
-                        max(tensors, key=lambda tensor: 0 if tensor.is_nested else tensor.numel())
-                    )
+        with state.unwatched():
+            tensors, opaque = lane.memory.arrays_in(value)
+            outputs = lane.memory.read_contents({}, opaque)
+            for path, tensor in tensors.items():
+                # A worker may have stamped it.
+                stamped = tensor.element_size() == 8 and tensor.is_cpu
+                rest = times.others_in_tensor(self.session, tensor) if stamped else None
+                outputs += marked(lane.memory.read_contents({path: tensor}, {})[0], rest)
+            largest = max(tensors.values(), key=Tensor.numel, default=None)
+            inputs = lane.memory.rows(largest) if largest is not None and self.with_ops else []
         if outputs:
-            lane.emit(kind, name, (place or places.here(), "", "step"), inputs, outputs)
+            lane.emit("batch", "DataLoader", (places.here(), "", "step"), inputs, outputs)
+
+    def given(self, name: str, value: object) -> None:
+        """Record what the script asks to have compared."""
+        if not generators.capturing():
+            memory = self.lane().memory
+            with state.unwatched():
+                readings = nests.read_given(memory, memory.contents(value))
+            self.result(name, readings)
+
+    def result(self, name: str, readings: list[Reading]) -> None:
+        if readings and not generators.capturing():
+            self.lane().emit("result", name, (places.here(), "", "step"), [], readings)
 
     def tensors(self, kind: str, name: str, named: Iterable[tuple[str, Tensor]], place: Place | None) -> None:
         """Record weights or gradients."""
@@ -154,7 +180,7 @@ class Recorder:
                         row = type_of(tensor.dtype, tensor.shape), "", "op", None, label
                         outputs.append((row, lane.memory.hasher.values(tensor)))
                 elif not nn.parameter.is_lazy(tensor):
-                    outputs += lane.memory.read_nest(tensor.detach(), label, trusted=True)
+                    outputs += lane.memory.read_nest(tensor.detach(), trusted=label)
         if outputs:
             lane.emit(kind, name, (place, "", "step"), [], outputs)
 
@@ -175,14 +201,14 @@ class Recorder:
             return
         self.flush(lane, ends_step=True)
         lane.nodes, lane.old_nodes = {}, lane.nodes
-        if session.plan.stop_after is not None and session.step >= session.plan.stop_after:
+        if self._parted or (session.plan.stop_after is not None and session.step >= session.plan.stop_after):
             self.stop()
         self._set_window()
         if self.with_ops:
             session.noted.clear()
 
     def stop(self) -> None:
-        self.close("stopped")
+        state.finish("stopped")
         state.stopped = True
         raise SystemExit(0)
 
@@ -214,14 +240,19 @@ class Recorder:
             return
         with state.unwatched():
             waits = lane.memory.hasher.send()
+            ends_in_weights = ends_step and forms and self.session.forms[forms[-1]][0] == "weights"
+            expected = self._against.get(str(self.session.step)) if ends_in_weights else None
 
             def numbers() -> list[int]:
                 for wait in waits:
                     wait()
-                return resolved(digests)
+                found = resolved(digests)
+                if expected is not None and found and found[-1] != expected:
+                    self._parted = True
+                return found
 
             if not lane.ordered:
-                self._tallies.add(self.session, forms, numbers())
+                self._tallies.add(self.session, forms, numbers(), lane.in_task)
                 return
             self._events += len(forms)
             facts = {"with_ops": self.with_ops, "settings": _settings(), **self._description()}
@@ -235,8 +266,8 @@ class Recorder:
         self._described = True
         return {"environment": _environment(self.session.plan.hide_hash_seed)}
 
-    def close(self, end: str) -> None:
-        state.recorder = state.session = None
+    def close(self, end: str) -> tuple[str, dict[str, Any]]:
+        """How the stream ends, and the facts for its last frame."""
         try:
             for lane in (self._main, *self._others.values()):
                 self.flush(lane)
@@ -245,19 +276,8 @@ class Recorder:
             print(f"samebits: the last step is missing from the trace: {error}", file=sys.stderr)
             end = "crashed"
         self._watch_ops(False)
-        rows = self._tallies.rows()
-        self.session.close(end, {"tallies": rows} if rows else None)
-
-
-def _holds_times(tensor: Tensor) -> bool:
-    """Whether each value is the present time, in seconds, milliseconds or nanoseconds, or a reading of the timer."""
-    plain = type(tensor) is Tensor and tensor.layout is torch.strided and tensor.is_cpu and not tensor.is_nested
-    if not plain or tensor.dtype not in (torch.float64, torch.int64) or tensor.dim() > 1 or not tensor.numel():
-        return False
-    least, most, now = tensor.min().item(), tensor.max().item(), time.time()
-    if tensor.is_floating_point() and least >= _STARTED and most <= time.perf_counter():
-        return True
-    return any(now - _DAY < least / unit and most / unit <= now + 1 for unit in (1, 1e3, 1e9))
+        rows = self._tallies.take()
+        return end, {"tallies": rows, "busy": False} if rows else {}
 
 
 def _settings() -> dict[str, Any]:

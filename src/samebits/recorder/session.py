@@ -1,18 +1,22 @@
 """One process's stream: its tables, its notes and its file. It needs no torch, so notes can come before the import."""
 
+import json
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from samebits.mode.settings import current_rank
 from samebits.recorder import places, source, state
 from samebits.recorder.places import Place
 from samebits.recorder.plan import Plan
+from samebits.results.evidence import Evidence
 from samebits.trace import frames
+from samebits.trace.redacting import Arguments
 
 if TYPE_CHECKING:
     from queue import Queue
@@ -23,21 +27,30 @@ ValueRow = tuple[str, str, str, Place | None, str]
 FormRow = tuple[str, str, str, str, Place | None, tuple[ValueRow, ...], tuple[ValueRow, ...]]
 
 _MOST_FRAMES_WAITING = 8
+EVIDENCE = ".evidence"
 
 
 class Session:
     def __init__(self, plan: Plan, depth: int = 0, helper: bool = False, name: str | None = None) -> None:
         self.plan, self.depth, self.helper = plan, depth, helper
-        self.step = self.rank = 0
+        self.step = self.rank = self.events = 0
         self.started = time.time()
         self.noted: dict[Hashable, int] = {}
         self.forms: list[FormRow] = []
+        self.arguments = Arguments(sys.orig_argv[1:])
+        self.evidence = Evidence()
+        self.evidence.names.add(str(os.getpid()))
+        self.reads_clock = False
+        # The files that the run wrote, each with the line that last did, and the folders that it made or saved in.
+        self.written: dict[str, Place] = {}
+        self.folders: dict[str, None] = {}
+        self.forked: set[int] = set()
         self.closed = False
         self.lock = threading.RLock()
         self._path = os.path.join(plan.path, name or f"{os.getpid()}-{os.urandom(4).hex()}{frames.SUFFIX}")
         self._file: int | None = None
         self._failed = False
-        self._numbers: dict[str, dict[Hashable, int]] = {"sites": {}, "values": {}, "forms": {}}
+        self._numbers: dict[str, dict[Hashable, int]] = {"sites": {}, "values": {}, "forms": {}, "sources": {}}
         self._unwritten: dict[str, list[Any]] = {}
         self._said: dict[str, Any] = {}
         self._waiting: Queue[Callable[[], bytes]] | None = None
@@ -58,11 +71,18 @@ class Session:
         def describe() -> list[Any]:
             with state.unwatched():
                 line = source.branch(place)
-                above = None if line in (None, place.line) else self.site(places.at(place.file, line or 0))
-                text = source.text(place.file, place.line).strip()
-                return [place.file, place.line, text, place.via, *source.context(place), above]
+                self.source(place.file)
+                above = None if line is None else self._number("sites", (place.file, line), lambda: branch(line))
+                return [*_shown(place), above]
+
+        def branch(line: int) -> list[Any]:
+            return [*_shown(places.at(place.file, line)), None]
 
         return self._number("sites", place, describe)
+
+    def source(self, file: str) -> None:
+        if (file not in self._numbers["sources"]) and places.is_users(file):
+            self._number("sources", file, lambda: [file, source.marks(file)])
 
     def form(self, row: FormRow) -> int:
         def value(value: ValueRow) -> int:
@@ -74,18 +94,22 @@ class Session:
 
         return self._number("forms", row, describe)
 
-    def note(self, kind: str, place: Place, when: float, subject: str, value: str) -> None:
+    def note(self, kind: str, place: Place, subject: str, value: str) -> None:
         with self.lock:
-            row = [kind, self.site(place), None if self.helper else self.step, when, subject, value]
+            row = [kind, self.site(place), None if self.helper else self.step, time.time(), subject, value, self.events]
             self._unwritten.setdefault("notes", []).append(row)
             # A worker may be ended at any moment.
             if self.helper:
                 self.write({})
 
     def begin(self) -> None:
-        """Show that this process has tallies to come, so that they are missed if it is killed."""
         if not self._said:
             self.write({})
+
+    def set_busy(self) -> None:
+        """Show that this process has tallies to come, so that they are missed if it is killed."""
+        if not self._said.get("busy"):
+            self.write({"busy": True})
 
     def write(
         self,
@@ -100,9 +124,9 @@ class Session:
                 return
             self.rank = max(self.rank, current_rank())
             process = {"rank": self.rank, "depth": self.depth, "helper": self.helper, "started": self.started}
-            facts = {"step": self.step, "process": process | {"command": sys.orig_argv}, **facts, **self._unwritten}
+            facts = {"step": self.step, "process": process, "time": time.time(), **facts, **self._unwritten}
             self._unwritten = {}
-            for name in ("process", "settings", "with_ops"):
+            for name in ("process", "settings", "with_ops", "busy"):
                 if name in facts and self._said.get(name) == facts[name]:
                     del facts[name]
                 elif name in facts:
@@ -157,6 +181,9 @@ class Session:
         with self.lock:
             if self._said or self._unwritten or facts:
                 self.write({**(facts or {}), "end": end})
+            if self.plan.files == "evidence":
+                with state.unwatched(), suppress(OSError):
+                    Path(self._path).with_suffix(EVIDENCE).write_text(json.dumps(self.evidence.dump()))
             self.closed = True
             if self._waiting is not None:
                 self._waiting.put(bytes)
@@ -165,3 +192,7 @@ class Session:
             if self._file is not None:
                 os.close(self._file)
                 self._file = None
+
+
+def _shown(place: Place) -> list[Any]:
+    return [place.file, place.line, source.text(place.file, place.line).strip(), place.via, *source.context(place)]

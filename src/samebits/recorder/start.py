@@ -1,6 +1,7 @@
 """Begins and ends recordings: for a whole process under `samebits record`, and for a block of code."""
 
 import atexit
+import linecache
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -12,12 +13,12 @@ from samebits.errors import SamebitsError
 from samebits.mode.launch import handover, imports
 from samebits.mode.launch.children import wrap
 from samebits.mode.settings import current_rank
-from samebits.recorder import places, state
+from samebits.recorder import places, state, written
 from samebits.recorder import plan as plans
 from samebits.recorder.folder import claimed_by_rank, ranks_in_environment
 from samebits.recorder.plan import Plan
 from samebits.recorder.session import Session
-from samebits.recorder.watch import arrays, draws, files, order, rewriting, system_entropy, threads
+from samebits.recorder.watch import arrays, clock, draws, files, native, order, rewriting, system_entropy, threads
 from samebits.trace.frames import SUFFIX
 
 
@@ -31,10 +32,11 @@ def start() -> None:
     state.session = Session(plan, depth, places.is_worker())
     _install()
     if plan.leftovers is not None:
-        files.install()
+        files.watch_leftovers(plan.leftovers)
     if plan.rewrite:
         rewriting.install()
-        system_entropy.install()
+    if plan.clock is not None and not state.session.helper:
+        clock.replay = clock.Replay(plan.clock, depth, plan.shift_clock)
     imports.after_import("multiprocessing.process", lambda module: wrap(module.BaseProcess, "_bootstrap", _work))
     imports.after_import("torch", lambda _: imports.after_own_imports(_begin_with_torch))
     wrap(os, "_exit", _exit)
@@ -43,10 +45,9 @@ def start() -> None:
 
 @cache
 def _install() -> None:
-    draws.install()
-    order.install()
-    arrays.install()
-    threads.install()
+    for watch in (draws, order, arrays, threads, clock, files, native, system_entropy):
+        watch.install()
+    state.finish = finish
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_after_fork)
 
@@ -58,6 +59,15 @@ def _begin_with_torch() -> None:
 
         training.install()
         kernels.install()
+        if state.pinned("kernel", ""):
+            from samebits.mode import stack
+            from samebits.mode.settings import Settings
+
+            stack.enter(Settings(warn_only=True), lasting=True, seed=False)
+        if state.pinned("benchmark", ""):
+            from samebits.runtime.flags import guard_cudnn_benchmark
+
+            guard_cudnn_benchmark(lambda: False)
     if state.session is not None:
         state.recorder = Recorder(state.session)
 
@@ -69,6 +79,7 @@ def _after_fork() -> None:
     # Dropping the parent's recorder would free GPU memory, which a forked child must not touch.
     _inherited.append(recorder)
     draws.after_fork()
+    clock.replay = None
     state.session = Session(session.plan, session.depth + 1, helper=True)
     if recorder is not None:
         state.recorder = type(recorder)(state.session, recorder.entered_mode())
@@ -96,11 +107,21 @@ def _exit(original: Callable[[int], object], status: int) -> None:
 
 
 def finish(end: str) -> None:
-    if state.recorder is not None:
-        state.recorder.close(end)
-    elif state.session is not None:
-        session, state.session = state.session, None
-        session.close(end)
+    session, recorder = state.session, state.recorder
+    if session is None:
+        return
+    rewriting.note_outcomes()
+    state.session = state.recorder = None
+    end, facts = (end, {}) if recorder is None else recorder.close(end)
+    if clock.replay is not None:
+        clock.replay.close()
+    if recorder is not None and handover.RECORD in os.environ and not session.helper:
+        # A file of settings may have no op, and an edit to it still changes the run.
+        for module in list(sys.modules.values()):
+            session.source(str(getattr(module, "__dict__", {}).get("__file__") or "<>"))
+    if session.plan.files == "digest" and end == "finished":
+        written.record(session)
+    session.close(end, facts)
 
 
 @contextmanager
@@ -135,6 +156,7 @@ def recording(plan: Plan) -> Iterator[None]:
 def _recording(plan: Plan, folder: str, rank: int) -> Iterator[None]:
     _install()
     draws.assume_seeded()
+    linecache.checkcache()
     state.session = Session(plan._replace(path=folder), name=f"rank{rank}{SUFFIX}")
     end = "crashed"
     try:

@@ -1,7 +1,6 @@
 """What the hooks share. They stay installed for good, and do nothing while no recording is under way."""
 
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -32,6 +31,9 @@ stopped = False
 # Whether the compiler is tracing the caller. torch's own function takes its place once there is one.
 is_compiling: Callable[[], bool] = bool
 
+# Ends the recording, as "finished", "stopped" or "crashed".
+finish: Callable[[str], object] = str
+
 _MOST_NOTES_PER_PLACE = 64
 
 
@@ -49,11 +51,17 @@ def asker() -> Place | None:
     return None if session is None or thread.muted else places.asker()
 
 
-def pinned(kind: str, place: Place | None) -> bool:
-    """Whether this run's experiment is to make the suspect at that place harmless."""
-    if session is None or place is None or not session.plan.pins:
+def active() -> "Recorder | None":
+    """The recorder, unless this thread is doing something that is no event."""
+    return None if is_compiling() or thread.muted or thread.loading else recorder
+
+
+def pinned(kind: str, where: Place | str | None) -> bool:
+    """Whether this run's experiment is to make a suspect harmless. It is known by its line, or else by a name."""
+    if session is None or where is None or not session.plan.pins:
         return False
-    return (kind, place.file, place.line) in session.plan.pins or (kind, "", 0) in session.plan.pins
+    pin = (kind, where, 0) if isinstance(where, str) else (kind, where.file, where.line)
+    return (pin in session.plan.pins or (kind, "", 0) in session.plan.pins) and pin not in session.plan.spared
 
 
 def wanted(kind: str, place: Place, subject: str, most: int = _MOST_NOTES_PER_PLACE) -> bool:
@@ -65,6 +73,6 @@ def wanted(kind: str, place: Place, subject: str, most: int = _MOST_NOTES_PER_PL
     return count <= most
 
 
-def note(kind: str, place: Place | None, subject: str = "", value: str = "") -> None:
-    if session is not None and place is not None and wanted(kind, place, subject):
-        session.note(kind, place, time.time(), subject, value)
+def note(kind: str, place: Place | None, subject: str = "", value: str = "", most: int = _MOST_NOTES_PER_PLACE) -> None:
+    if session is not None and place is not None and wanted(kind, place, subject, most):
+        session.note(kind, place, subject, value)

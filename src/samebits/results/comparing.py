@@ -119,7 +119,19 @@ def _renamed(a: Mapping[str, Summary], b: Mapping[str, Summary]) -> dict[str, st
             pairs |= _matched(left, right, a, b, place, contents)
             taken = set(pairs.values())
             left, right = [path for path in left if path not in pairs], [path for path in right if path not in taken]
+    old, new = _only_name(left, a, shared), _only_name(right, b, shared)
+    if old is not None and new is not None:
+        moved = {path: "/".join(new if part == old else part for part in path.split("/")) for path in left}
+        pairs |= {path: other for path, other in moved.items() if other in right}
     return pairs
+
+
+def _only_name(paths: list[str], files: Mapping[str, Summary], shared: set[str]) -> str | None:
+    """A name with no digit, such as "brave-otter": the one part that sets apart a log, or a folder of several files."""
+    own = _components(paths) - shared
+    named = [path for path in paths if own & set(path.split("/"))]
+    timed = any(field.marks for path in named for field in files[path].fields)
+    return own.pop() if len(own) == 1 and (timed or len(named) > 1) else None
 
 
 def _components(paths: Iterable[str]) -> set[str]:

@@ -45,6 +45,10 @@ def is_loaders_thread(thread: Any) -> bool:
     return getattr(thread._target, "__name__", "") == "_pin_memory_loop"
 
 
+def has_workers_running(loader: Any) -> bool:
+    return getattr(loader, "_iterator", None) is not None
+
+
 def settle_numpy_tables() -> None:
     """The compiler lists NumPy's functions twice, each on first use. Both lists must date from before our hooks."""
     # They are missing while the compiler's own import brings NumPy's generators in, and then come after our hooks.

@@ -1,67 +1,17 @@
-"""Runs a command to its end, and leaves none of its processes behind, even when interrupted."""
+"""Finds and ends the processes of a run, and takes over the signals that would end this one."""
 
 import os
 import signal
-import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import psutil
-
-from samebits.errors import SettingError
-from samebits.mode.launch import handover
 
 # In the environment of every process of a run, by which orphans are found.
 MARK = "SAMEBITS_SANDBOX_MARK"
 GRACE_SECONDS = 3
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hasattr(signal, "SIGHUP") else []))
-
-
-def run(argv: Sequence[str], environ: Mapping[str, str], log: Path) -> int:
-    """The command's exit status. All that it prints goes to `log`."""
-    began = time.time()
-    with log.open("wb") as output:
-        try:
-            child = subprocess.Popen(
-                argv, env=environ, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
-            )
-        except OSError as error:
-            raise SettingError(f"Can't start {argv[0]!r}: {error.strerror}.") from None
-    try:
-        return child.wait()
-    finally:
-        with handling(signal.SIG_IGN):
-            _end(child, environ[handover.RECORD], began)
-
-
-def _end(child: "subprocess.Popen[bytes]", mark: str, began: float) -> None:
-    for ending in (signal.SIGTERM, signal.SIGKILL):
-        family = _family(child, mark, began)
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(child.pid, ending)
-        for process in family:
-            with suppress(psutil.Error):
-                process.send_signal(ending)
-        deadline = time.monotonic() + GRACE_SECONDS
-        while any(map(_alive, family)) and time.monotonic() < deadline:
-            time.sleep(0.02)
-    child.wait()
-
-
-def _family(child: "subprocess.Popen[bytes]", mark: str, began: float) -> list[psutil.Process]:
-    """torchrun's ranks have sessions of their own, and orphans have no parent to be found by."""
-    family = []
-    with suppress(psutil.Error):
-        if child.returncode is None:
-            family = [parent := psutil.Process(child.pid), *parent.children(recursive=True)]
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            # Start times are counted from a boot time in whole seconds.
-            if process.create_time() > began - 2 and process.environ().get(handover.RECORD) == mark:
-                family.append(process)
-    return family
 
 
 def _alive(process: psutil.Process) -> bool:

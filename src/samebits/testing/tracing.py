@@ -18,7 +18,7 @@ def compare_calls(calls: Sequence[Callable[[], object]]) -> DiffResult:
         recorded = []
         for number, call in enumerate(calls):
             path = Path(folder, str(number))
-            with recording(Plan(str(path), thorough=True)):
+            with recording(Plan(str(path), thorough=True, files=None)):
                 call()
             recorded.append(Trace(path))
             if number and (result := conclude(traces.compare(recorded[0], recorded[-1]))).verdict != "identical":

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from samebits.errors import FormatError
 
 MAGIC = b"samebits-trace\n\0"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SUFFIX = ".stream"
 HEADER = MAGIC + struct.pack("<I", FORMAT_VERSION)
 MAX_FRAME_BYTES = 64 * 2**20
@@ -30,6 +30,7 @@ class Frame(NamedTuple):
     facts: dict[str, Any]
     forms: "array[int]"
     digests: "array[int]"
+    version: int
 
 
 def _little_endian(numbers: "array[int]") -> "array[int]":
@@ -48,7 +49,7 @@ def read(path: Path) -> Iterator[Frame]:
     """The whole frames of a file. One that is cut short ends it, as after a kill; one that is damaged is an error."""
     try:
         with path.open("rb") as file:
-            _check_header(path, file.read(len(HEADER)))
+            version = _version(path, file.read(len(HEADER)))
             while len(prefix := file.read(_PREFIX.size)) == _PREFIX.size:
                 at = file.tell() - _PREFIX.size
                 text, events, digests, checksum = _PREFIX.unpack(prefix)
@@ -68,9 +69,8 @@ def read(path: Path) -> Iterator[Frame]:
                 except ValueError:
                     raise damaged(path, f"the frame at byte {at} isn't JSON") from None
                 split = text + 4 * events
-                yield Frame(
-                    facts, _little_endian(array("I", body[text:split])), _little_endian(array("Q", body[split:]))
-                )
+                numbers = _little_endian(array("I", body[text:split])), _little_endian(array("Q", body[split:]))
+                yield Frame(facts, *numbers, version)
     except OSError as error:
         raise FormatError(f"Can't read {path}: {error.strerror}.") from None
 
@@ -79,7 +79,7 @@ def damaged(path: Path, why: str) -> FormatError:
     return FormatError(f"The trace {path} is damaged: {why}. Copy or record it again.")
 
 
-def _check_header(path: Path, header: bytes) -> None:
+def _version(path: Path, header: bytes) -> int:
     if len(header) < len(HEADER) and MAGIC.startswith(header[: len(MAGIC)]):
         raise FormatError(f"The trace {path} is cut short before its first record. Copy or record it again.")
     if not header.startswith(MAGIC):
@@ -92,3 +92,4 @@ def _check_header(path: Path, header: bytes) -> None:
             f"The trace {path} has format version {version}, and this samebits reads up to {FORMAT_VERSION}. "
             "Upgrade samebits."
         )
+    return version

@@ -1,5 +1,6 @@
 """Opens a trace: a folder with a stream for each process. Events are loaded only as they are asked for."""
 
+import math
 import os
 import shlex
 from collections.abc import Iterator
@@ -7,8 +8,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from samebits.errors import FormatError
-from samebits.trace import frames
-from samebits.trace.model import Event, Form, Note, Site, Value
+from samebits.results.fields import Summary
+from samebits.trace import frames, upgrading
+from samebits.trace.model import Event, Form, Note, Site, Tally, Value, Written
 
 _T = TypeVar("_T")
 _MOST_BRANCHES = 100
@@ -54,14 +56,21 @@ class Stream:
         self.rank = self.depth = self.steps = self.events = 0
         self.helper = False
         self.started = 0.0
-        self.command: list[str] = []
+        self.version = frames.FORMAT_VERSION
         self.environment: dict[str, Any] = {}
         # From each step at which they changed.
         self.settings: list[tuple[int, dict[str, Any]]] = []
         self.with_ops: list[tuple[int, bool]] = []
         self.notes: list[Note] = []
-        # Count and sum of digests of what ran in no fixed order: in other threads, and in helper processes.
-        self.tallies: list[tuple[Form, int, int]] = []
+        self.tallies: list[Tally] = []
+        # Whether ops ran that no tally holds yet, as in a worker that was killed at work.
+        self.busy = False
+        # By path. None if the recording didn't look at files.
+        self.files: dict[str, Written] | None = None
+        # For each of the user's files, a mark for each line, which tells whether it was edited.
+        self.sources: dict[str, list[str]] = {}
+        # When each frame was written, and how many events there had been by then.
+        self._times: list[tuple[int, float]] = []
         # "finished", "stopped" or "crashed". None if the stream was cut short.
         self.end: str | None = None
         self.forms: list[Form] = []
@@ -71,22 +80,26 @@ class Stream:
         for frame in frames.read(path):
             try:
                 self._take(frame)
-            except (TypeError, ValueError, LookupError) as error:
+            except (TypeError, ValueError, LookupError, AttributeError) as error:
                 raise frames.damaged(path, f"frame {self._frames} is malformed ({error})") from None
             self._frames += 1
 
     def _take(self, frame: frames.Frame) -> None:
         facts = _is(dict, frame.facts)
         step = _is(int, facts["step"])
+        self.version = frame.version
+        if self.version == 1:
+            facts = upgrading.from_version_1(facts, self.events)
         if not self.steps <= step <= self.steps + 1:
             raise ValueError(f"step {step} follows step {self.steps}")
         self.steps = step + bool(facts.get("ends_step"))
         self.events += len(frame.forms)
+        if "time" in facts:
+            self._times.append((self.events, _is(float, facts["time"])))
         if "process" in facts:
             process = _is(dict, facts["process"])
             self.rank, self.depth = _is(int, process["rank"]), _is(int, process["depth"])
             self.helper, self.started = _is(bool, process["helper"]), _is(float, process["started"])
-            self.command = [_is(str, word) for word in process["command"]]
         if "environment" in facts:
             self.environment = _free_form(facts, "environment")
         if "settings" in facts:
@@ -104,11 +117,18 @@ class Stream:
             inputs, outputs = (tuple(self._values[at] for at in side) for side in sides)
             names = _is(str, kind), _is(str, name), _is(str, phase), _is(str, module)
             self.forms.append(Form(*names, self._site(site), inputs, outputs))
-        for kind, site, at, time, subject, value in facts.get("notes", ()):
-            when = None if at is None else _is(int, at), _is(float, time)
-            self.notes.append(Note(_is(str, kind), self._site(site), *when, _is(str, subject), _is(str, value)))
-        for form, count, total in facts.get("tallies", ()):
-            self.tallies.append((self.forms[form], _is(int, count), _is(int, total)))
+        for kind, site, at, time, subject, value, after in facts.get("notes", ()):
+            said = _is(float, time), _is(str, subject), _is(str, value), _is(int, after)
+            self.notes.append(Note(_is(str, kind), self._site(site), None if at is None else _is(int, at), *said))
+        for form, count, total, in_task in facts.get("tallies", ()):
+            self.tallies.append(Tally(self.forms[form], _is(int, count), _is(int, total), _is(bool, in_task)))
+        self.busy = _is(bool, facts.get("busy", self.busy))
+        if "files" in facts:
+            self.files = self.files or {}
+            for path, site, summary in facts["files"]:
+                self.files[_short(path)] = Written(Summary.from_json(summary), self._site(site))
+        for file, marks in facts.get("sources", ()):
+            self.sources[_is(str, file)] = _is(str, marks).split(",")
         if "end" in facts:
             self.end = _is(str, facts["end"])
         if sum(self.forms[form].size for form in frame.forms) != len(frame.digests):
@@ -122,15 +142,22 @@ class Stream:
 
     def events_from(self, first: int) -> Iterator[Event]:
         """Steps are counted from `first`."""
-        forms = self.forms
+        forms, total = self.forms, 0
         # A run that is still going may have added frames since.
         for _, frame in zip(range(self._frames), frames.read(self.path), strict=False):
             step, digests, at = frame.facts["step"] - first, frame.digests.tobytes(), 0
-            for index in frame.forms if step >= 0 else ():
+            for number, index in enumerate(frame.forms if step >= 0 else (), total):
                 form = forms[index]
                 end = at + 8 * form.size
-                yield Event(form, step, digests[at:end])
+                yield Event(form, step, digests[at:end], number)
                 at = end
+            total += len(frame.forms)
+
+    def time_by(self, number: int) -> float:
+        """A time at which an event had taken place."""
+        noted = (note.time for note in self.notes if note.after > number)
+        written = (time for events, time in self._times if events > number)
+        return min(next(noted, math.inf), next(written, math.inf))
 
     def has_ops(self, step: int) -> bool:
         return next((on for first, on in reversed(self.with_ops) if first <= step), False)
@@ -150,6 +177,9 @@ class Trace:
         # Those whose events have a fixed order.
         self.ordered = [stream for stream in self.streams if stream.events]
         self.notes = sorted((note for stream in self.streams for note in stream.notes), key=lambda note: note.time)
+        looked = [stream.files for stream in self.streams if stream.files is not None]
+        # Where several processes wrote one file, the first to start is the last to end.
+        self.files = {path: file for files in reversed(looked) for path, file in files.items()} if looked else None
 
     @property
     def environment(self) -> dict[str, Any]:

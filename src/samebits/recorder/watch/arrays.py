@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from samebits.mode.launch.children import wrap
 from samebits.mode.launch.imports import after_import
 from samebits.recorder import places, source, state
 from samebits.recorder.places import Place
+from samebits.recorder.watch.builtin import wrap_builtin
 
 _MOST_BYTES_COPIED = 1 << 20
 # The latest ones, each with its first address, its size, and a copy of what a small one held at first.
@@ -20,11 +20,8 @@ def install() -> None:
 
 
 def _watch(numpy: Any) -> None:
-    originals = {name: getattr(numpy, name) for name in ("empty", "empty_like")}
-    for name in originals:
-        wrap(numpy, name, _empty)
-    # Numba recognises the original functions by identity.
-    after_import("numba.core", lambda _: vars(numpy).update(originals))
+    for name in ("empty", "empty_like"):
+        wrap_builtin(numpy, name, _empty)
 
 
 def _empty(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -3,23 +3,32 @@
 import os
 import sys
 import threading
-import time
+from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from xxhash import xxh3_64_hexdigest
 
 from samebits.mode import streams
-from samebits.mode.launch import entropy
-from samebits.mode.launch.children import wrap
+from samebits.mode.launch import callers, entropy, shared_random
 from samebits.mode.launch.imports import after_import
-from samebits.recorder import flows, places, state
+from samebits.mode.launch.wrapping import wrap
+from samebits.recorder import places, state
 from samebits.recorder.places import Place
+from samebits.recorder.watch import clock
+from samebits.recorder.watch.builtin import wrap_builtin
+from samebits.trace.redacting import disguised
 
 _T = TypeVar("_T")
 _NOT_DRAWS = ("seed", "getstate", "setstate", "get_state", "set_state", "get_bit_generator", "set_bit_generator")
-# The global generators that have been given a seed or a state.
+_GLOBAL = ("random", "numpy", "torch", "torch gpu")
+# Under the launcher, what `random` is to the libraries that it doesn't know.
+_LIBRARIES = "random library"
+# The global generators that have been given a seed, and those that an experiment has given one.
 _seeded: set[str] = set()
+_pinned: set[str] = set()
+_fixed: Counter[tuple[str, int]] = Counter()
 _lock = threading.RLock()
 
 
@@ -28,10 +37,12 @@ def install() -> None:
     after_import("numpy.random", _watch_numpy)
     if streams.process is not None:
         assume_seeded()
+        wrap(shared_random.LibraryFunction, "_function", _librarys_function)
 
 
 def assume_seeded() -> None:
-    _seeded.update(("random", "numpy", "torch"))
+    _seeded.update(_GLOBAL)
+    _pinned.clear()
 
 
 def after_fork() -> None:
@@ -43,45 +54,62 @@ def fingerprint(value: object) -> str:
     return xxh3_64_hexdigest(repr(value.tolist() if hasattr(value, "tolist") else value).encode(errors="replace"))
 
 
-def unseeded(what: str) -> int | None:
+def fixed_seed(place: Place) -> int:
+    """What an experiment gives a line. In a pool, timing decides how often it has asked, so there it gets one seed."""
+    key = place.file, place.line
+    helper = state.session is not None and state.session.helper
+    _fixed[key] += not helper and threading.current_thread() is threading.main_thread()
+    return streams.derive(key, _fixed[key] * (threading.current_thread() is threading.main_thread())) % 2**32
+
+
+def unseeded(what: str, place: Place | None = None) -> int | None:
     """A seed for a generator that was given none, in an experiment."""
-    place = state.asker()
+    asker = state.asker()
     # A copy is made with no seed, and then given its state.
-    if streams.process is not None or places.copying():
+    if asker is None or places.copying() or (streams.process is not None and callers.caller_gets_seeds()):
         return None
-    state.note("unseeded", place, what)
-    return 0 if state.pinned("unseeded", place) else None
+    state.note("unseeded", place or asker, what)
+    return fixed_seed(place or asker) if state.pinned("unseeded", place or asker) else None
 
 
 def seeded(library: str, seed: Any, is_global: bool) -> Any:
     """Note a seed, and return the one to use."""
-    place = state.asker()
+    place, session = state.asker(), state.session
     if is_global:
         _seeded.add(library)
-    if place is None:
-        return seed
-    place = _chooser(place)
-    seed = 0 if state.pinned("seed", place) else seed
     number = isinstance(seed, int) or (hasattr(seed, "__index__") and not getattr(seed, "shape", ()))
     plain = number or isinstance(seed, float | str | bytes | list | tuple) or hasattr(seed, "tolist")
-    if plain:
-        state.note("seed", place, library, str(int(seed))[:40] if number else fingerprint(seed))
-    return seed
+    if place is None or session is None or not plain:
+        return seed
+    text = str(int(seed))[:40] if number else f"#{fingerprint(seed)}"
+    text, subject = disguised(text) if text in session.arguments else text, library.removesuffix(" gpu")
+    if state.thread.loading and places.loader_calls():
+        state.note("derived", place, subject, text)
+        return seed
+    reading = clock.origin_of(int(seed) if number else seed)
+    state.note("volatile" if reading else "seed", reading or place, subject, text)
+    return 0 if state.pinned("seed", reading or place) else seed
 
 
-def _chooser(place: Place) -> Place:
-    """The line that chose a seed from the clock or the like, if one did."""
-    with state.unwatched():
-        for file, line in places.seeding_lines():
-            if origin := flows.seed_origin(file, line):
-                return places.at(file, origin)
-    return place
-
-
-def restored(library: str, original: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
-    state.note("restore", state.asker(), library)
-    # Saving and restoring a state that nobody seeded doesn't make it repeat, so `_seeded` stays as it is.
+def restored(name: str, original: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
+    # Recomputing activations restores a generator too, and loads no checkpoint.
+    if state.recorder is None or state.recorder.backward_place is None:
+        state.note("restore", state.asker(), name)
     return original(*args, **kwargs)
+
+
+def using(name: str, how: str, place: Place | None, describe: Callable[[], str], seed: Callable[[int], object]) -> None:
+    """A generator is about to be drawn from, or to have its state saved. If it is global it may have no seed."""
+    if place is None or name not in (*_GLOBAL, _LIBRARIES) or name in _seeded:
+        return
+    with state.unwatched():
+        # Two runs' states show whether it varies: it may have been restored from a checkpoint.
+        if state.wanted("using", place, name, most=1):
+            state.note("global", place, name, f"{describe()} {how}")
+        if name not in _pinned and state.pinned("unseeded", name):
+            seed(0)
+            _seeded.discard(name)
+            _pinned.add(name)
 
 
 def draw(
@@ -96,18 +124,12 @@ def draw(
     session = state.session
     if place is None or session is None:
         return call()
-    library = name.partition(" ")[0]
-    if name in ("random", "numpy", "torch", "torch gpu") and library not in _seeded:
-        state.note("unseeded", place, f"{library} global")
-        if state.pinned("unseeded", place):
-            with state.unwatched():
-                seed(0)
-            _seeded.add(library)
+    using(name, "drew", place, describe, seed)
     thread = threading.current_thread()
-    who = "loader" if state.thread.loading else "main" if thread is threading.main_thread() else thread.name
+    who = "loader" if state.thread.loading else "main" if thread is threading.main_thread() else disguised(thread.name)
     if state.wanted("draw", place, f"{name} {who}", most=1):
         with state.unwatched():
-            session.note("draw", place, time.time(), name, f"{describe()} {who}")
+            session.note("draw", place, name, f"{describe()} {who}")
     if not any(pin[0] == "shared" for pin in session.plan.pins):
         return call()
     with _lock, state.unwatched():
@@ -142,36 +164,40 @@ def python_draw(name: str, generator: Any, place: Place | None, call: Callable[[
 
 
 def _state_digest(value: Any) -> str:
-    return fingerprint([_state_digest(item) for item in value.values()] if isinstance(value, dict) else value)
+    if isinstance(value, dict) or (isinstance(value, tuple) and isinstance(value[0], str)):
+        return fingerprint([_state_digest(item) for item in (value.values() if isinstance(value, dict) else value)])
+    return fingerprint(value)
 
 
-class _Function:
-    """Stands in for a method of a global generator, such as `random.shuffle`."""
+def _draw_global(library: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if state.session is None or state.is_compiling():
+        return original(*args, **kwargs)
+    return python_draw(library, original.__self__, state.asker(), lambda: original(*args, **kwargs))
 
-    def __init__(self, library: str, module: str, original: Any) -> None:
-        self._library, self.__wrapped__, self.__module__, self.__doc__ = library, original, module, original.__doc__
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        original = self.__wrapped__
-        if state.session is None or state.is_compiling():
-            return original(*args, **kwargs)
-        return python_draw(self._library, original.__self__, state.asker(), lambda: original(*args, **kwargs))
+def _get_state(library: str, seed: Callable[[int], object], original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if state.session is not None and not state.is_compiling():
+        using(library, "saved", state.asker(), lambda: _state_digest(original(*args, **kwargs)), seed)
+    return original(*args, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
 
-    def __reduce__(self) -> str:
-        return str(self.__wrapped__.__name__)
+def _librarys_function(choose: Callable[[Any], Any], function: Any) -> Any:
+    chosen = choose(function)
+    if chosen is not function.__wrapped__:
+        own = chosen.__self__
+        using(_LIBRARIES, "drew", state.asker(), lambda: _state_digest(own.getstate()), own.seed)
+    return chosen
 
 
 def _watch_functions(library: str, module: Any, generator: object) -> None:
-    originals = {}
     for name, function in list(vars(module).items()):
         if getattr(function, "__self__", None) is generator and name not in _NOT_DRAWS and not name.startswith("_"):
-            originals[name] = function
-            setattr(module, name, _Function(library, module.__name__, function))
-    # Numba recognises the original functions by identity.
-    after_import("numba.core", lambda _: vars(module).update(originals))
+            wrap_builtin(module, name, partial(_draw_global, library))
+
+
+def _forget_random() -> None:
+    _seeded.discard("random")
+    _pinned.discard("random")
 
 
 def _watch_random(random: Any) -> None:
@@ -182,10 +208,11 @@ def _watch_random(random: Any) -> None:
 
     entropy.intercept_random(random, choose)
     _watch_functions("random", random, random._inst)
-    wrap(random, "setstate", lambda *args: restored("random", *args))
+    wrap_builtin(random, "getstate", partial(_get_state, "random", random.seed))
+    wrap_builtin(random, "setstate", partial(restored, "random"))
     if streams.process is None and hasattr(os, "register_at_fork"):
         # `random` reseeds itself from the operating system in a forked child.
-        os.register_at_fork(after_in_child=lambda: _seeded.discard("random"))
+        os.register_at_fork(after_in_child=_forget_random)
 
 
 def _watch_numpy(random: Any) -> None:
@@ -201,6 +228,7 @@ def _watch_numpy(random: Any) -> None:
         settle_numpy_tables()
     entropy.intercept_numpy(random, lambda: unseeded("numpy"))
     _watch_functions("numpy", random, random.mtrand._rand)
-    wrap(random, "seed", seeding(is_global=True))
-    wrap(random, "default_rng", seeding(is_global=False))
-    wrap(random, "set_state", lambda *args, **kwargs: restored("numpy", *args, **kwargs))
+    wrap_builtin(random, "seed", seeding(is_global=True))
+    wrap_builtin(random, "default_rng", seeding(is_global=False))
+    wrap_builtin(random, "get_state", partial(_get_state, "numpy", random.seed))
+    wrap_builtin(random, "set_state", partial(restored, "numpy"))

@@ -12,9 +12,9 @@ from samebits.mode.launch.imports import after_import
 from samebits.recorder import places, state
 from samebits.recorder.lanes import flatten
 from samebits.recorder.memory import Reading
-from samebits.recorder.watch.training import active
+from samebits.recorder.state import active
 from samebits.runtime import generators, private, watching
-from samebits.trace.model import LOOSE, UNCOMPARED
+from samebits.trace.model import COMPILED, LOOSE, UNCOMPARED
 
 Function = Callable[..., Any]
 _LAUNCHERS = (
@@ -63,7 +63,8 @@ def _triton(original: Function, kernel: Any, /, *args: Any, **kwargs: Any) -> An
 def _compiled(original: Function, graph: Any, inputs: list[Any]) -> Any:
     # The graph empties its list, to free each input early.
     again = lambda *args: original(graph, list(args))  # noqa: E731
-    return _event("compiled.graph", lambda: original(graph, inputs), again, tuple(inputs), {})
+    state.note("compiled", state.asker(), most=1)
+    return _event(COMPILED, lambda: original(graph, inputs), again, tuple(inputs), {})
 
 
 def _event(name: str, call: Callable[[], Any], again: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -82,7 +83,7 @@ def _event(name: str, call: Callable[[], Any], again: Function, args: tuple[Any,
             recorder.capture.offer(name, context[0], again, args, kwargs)
         result = call()
         # Nothing says which arguments a kernel writes, or whether it writes all of them.
-        compiled = name.startswith("compiled")
+        compiled = name == COMPILED
         for tensor in tensors:
             if (block := lane.memory.block(tensor)) is not None:
                 block.digests = {}

@@ -10,7 +10,6 @@ from samebits.mode.launch.children import wrap
 from samebits.mode.launch.imports import after_import
 from samebits.recorder import state
 from samebits.recorder.places import Place
-from samebits.recorder.watch import files
 from samebits.recorder.watch.draws import fingerprint
 
 
@@ -33,28 +32,23 @@ def _arrange(path: Any, entries: list[Any]) -> list[Any]:
     place = state.asker()
     if place is None:
         return entries
-    if state.session.plan.pins and isinstance(path, str | os.PathLike | None):
-        folder = os.fsdecode(path or ".")
-        entries = [e for e in entries if not files.hidden(os.path.join(folder, os.fsdecode(listing.name_of(e))))]
-    if state.pinned("listing", place):
-        entries = listing.by_name(path, entries)
-    elif state.session.plan.vary == "listing" and streams.process is None:
+    if state.session.plan.vary == "listing" and streams.process is None:
         entries = entries[::-1]
     note_order("listing", place, [os.fsdecode(listing.name_of(entry)) for entry in entries])
-    return entries
+    return listing.by_name(path, entries) if state.pinned("listing", place) else entries
 
 
 def _as_completed(original: Callable[..., Iterator[Any]], fs: Iterable[Any], timeout: Any = None) -> Iterator[Any]:
     place = state.asker()
+    state.note("completion", place, "as_completed")
     if state.pinned("completion", place):
         return (done for future in dict.fromkeys(fs) for done in original([future], timeout))
-    state.note("completion", place, "as_completed")
     return original(fs, timeout)
 
 
 def _imap_unordered(original: Callable[..., Any], pool: Any, /, *args: Any, **kwargs: Any) -> Any:
     place = state.asker()
+    state.note("completion", place, "imap_unordered")
     if state.pinned("completion", place):
         return pool.imap(*args, **kwargs)
-    state.note("completion", place, "imap_unordered")
     return original(pool, *args, **kwargs)

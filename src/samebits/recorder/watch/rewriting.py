@@ -7,16 +7,18 @@ a difference that the script has already shown as written.
 import ast
 import builtins
 import sys
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
+from datetime import date
 from functools import partial
 from importlib.machinery import SourceFileLoader
 from types import CodeType, SimpleNamespace
 from typing import Any
 
 from samebits.mode.launch.children import wrap
-from samebits.recorder import flows, places, source, state
-from samebits.recorder.watch import draws, threads
+from samebits.recorder import places, source, state
+from samebits.recorder.places import Place
+from samebits.recorder.watch import clock, draws, threads
 from samebits.recorder.watch.order import note_order
 
 _NAME = "__samebits__"
@@ -32,12 +34,15 @@ _DRAWS = frozenset(
     laplace gumbel logistic geometric triangular random_sample standard_t standard_gamma standard_exponential bytes
     normalvariate lognormvariate expovariate betavariate gammavariate getrandbits randbytes""".split()  # noqa: SIM905
 )
+_DATES = ("now", "utcnow", "today")
 _COMPILERS = ("jit", "script", "compile", "vectorize", "Kernel", "autotune")
 _MOST_DEPTH = 3
+# How often each test came out each way.
+_outcomes: Counter[tuple[str, int, bool]] = Counter()
 
 
 def install() -> None:
-    setattr(builtins, _NAME, SimpleNamespace(walk=_walk, hashed=_hashed, method=_method, seed=_seed, test=_test))
+    setattr(builtins, _NAME, SimpleNamespace(walk=_walk, method=_method, seed=_seed, test=_test))
     wrap(SourceFileLoader, "get_code", _get_code)
     sys.addaudithook(_run_script)
 
@@ -71,8 +76,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If | ast.While) -> ast.AST:
         self.generic_visit(node)
-        if source.jumps(node) or node.lineno in flows.volatile_tests(self._file):
-            node.test = self._around("test", node.test)
+        node.test = self._around("test", node.test)
         return node
 
     visit_While = visit_If
@@ -98,12 +102,12 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if (name in _WALKERS or breaks_ties) and node not in self._harmless:
             node.args = [a if isinstance(a, ast.Starred) else self._around("walk", a) for a in node.args]
-        if name in (*_DRAWS, "pop", "append", "extend") and isinstance(node.func, ast.Attribute):
+        if name in (*_DRAWS, *_DATES, "pop", "append", "extend") and isinstance(node.func, ast.Attribute):
             node.func = self._around("method", node.func)
         elif name in ("RandomState", "SeedSequence", "PCG64", "MT19937") and node.args:
             node.args[0] = node.args[0] if isinstance(node.args[0], ast.Starred) else self._around("seed", node.args[0])
         elif name == "hash" and isinstance(node.func, ast.Name):
-            return self._around("hashed", node)
+            node.func = self._around("method", node.func)
         return node
 
 
@@ -154,33 +158,39 @@ def _hashes_by_address(item: object) -> bool:
 
 
 def _walk(value: Any, file: str, line: int) -> Any:
-    if type(value) not in (set, frozenset) or state.session is None:
+    if type(value) not in (set, frozenset) or state.session is None or state.is_compiling():
         return value
     place = places.at(file, line)
     by_address = any(_hashes_by_address(item) for item in value)
     kind = "objects" if by_address else "set"
     with state.unwatched():
-        if state.pinned(kind, place):
-            return sorted(value, key=_identity)
         if state.wanted("walk", place, ""):
             note_order(kind, place, [_identity(item) for item in value])
-    return value
+        return sorted(value, key=_identity) if state.pinned(kind, place) else value
 
 
-def _hashed(value: int, file: str, line: int) -> int:
+def _hash(place: Place, value: Any) -> int:
     # A class's own `__hash__` only places it in a table.
     if sys._getframe(1).f_code.co_name == "__hash__":
+        return hash(value)
+    state.note("hash", place, "", str(hash(value)))
+    return int(draws.fingerprint(_identity(value)), 16) >> 1 if state.pinned("hash", place) else hash(value)
+
+
+def _test(value: Any, file: str, line: int) -> Any:
+    if state.is_compiling():
         return value
-    place = places.at(file, line)
-    state.note("hash", place, "", str(value))
-    return 0 if state.pinned("hash", place) else value
-
-
-def _test(value: Any, file: str, line: int) -> bool:
-    outcome, place = bool(value), places.at(file, line)
-    if state.session is not None and state.wanted("branch", place, str(outcome), most=1):
-        state.note("test", place, str(outcome))
+    outcome = bool(value)
+    if not state.thread.loading:
+        _outcomes[file, line, outcome] += 1
+        state.note("test", places.at(file, line), str(outcome), most=1)
     return outcome
+
+
+def note_outcomes() -> None:
+    for (file, line, outcome), count in list(_outcomes.items()):
+        state.note("tests", places.at(file, line), str(outcome), str(count))
+    _outcomes.clear()
 
 
 def _seed(value: Any, file: str, line: int) -> Any:
@@ -196,7 +206,13 @@ def _pop(items: set[Any], file: str, line: int) -> Any:
 
 
 def _method(method: Any, file: str, line: int) -> Any:
+    if state.is_compiling():
+        return method
+    if method is hash:
+        return partial(_hash, places.at(file, line))
     owner = getattr(method, "__self__", None)
+    if isinstance(owner, type) and issubclass(owner, date):
+        return partial(clock.read_date, method)
     if type(owner) is set:
         return partial(_pop, owner, file, line)
     if isinstance(owner, list | deque):

@@ -1,32 +1,58 @@
-"""The operating system's randomness, where the user's own code asks for it."""
+"""The operating system's randomness, where the user's own code asks for it, or Numba for its own generators."""
 
 import hashlib
-import itertools
 import os
-import random
 import sys
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 from samebits.mode.launch.children import wrap
+from samebits.mode.launch.imports import after_import
 from samebits.recorder import places, state
+from samebits.recorder.places import Place
+from samebits.recorder.watch import draws
+from samebits.recorder.watch.builtin import wrap_builtin
 
-_GO_BETWEENS = ("samebits", "random", "secrets", "uuid")
-_numbers = itertools.count()
+# Not the rest of samebits: NumPy asks through it for a generator with no seed, which is a suspect of its own.
+_GO_BETWEENS = ("samebits.recorder.watch.", "samebits.mode.launch.wrapping.", "random.", "secrets.", "uuid.")
+# Numba's compiled code asks `os.urandom` for a whole state of this size at its first draw.
+_NUMBA_STATE_BYTES = 624 * 4
+# The first line that names `random` in each of the user's functions that Numba compiled.
+_jitted: list[Place] = []
 
 
 def install() -> None:
-    wrap(os, "urandom", _urandom)
-    random._urandom = os.urandom  # type: ignore[attr-defined]
+    wrap_builtin(os, "urandom", _urandom)
+    after_import("random", lambda random: setattr(random, "_urandom", os.urandom))
+    after_import("numba.core.dispatcher", lambda module: wrap(module.Dispatcher, "compile", _compile))
 
 
 def _urandom(original: Callable[[int], bytes], size: int) -> bytes:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] in _GO_BETWEENS:
-        frame = frame.f_back
-    if frame is None or not places.is_users(frame.f_code.co_filename) or (place := state.asker()) is None:
+    if state.session is None:
         return original(size)
-    if state.pinned("entropy", place):
-        return hashlib.shake_128(b"%d" % next(_numbers)).digest(size)
+    if size == _NUMBA_STATE_BYTES and "numba" in sys.modules:
+        seed = draws.unseeded("numba", _jitted[-1] if _jitted else None)
+        return original(size) if seed is None else _bytes(seed, size)
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and f"{frame.f_globals.get('__name__')}.".startswith(_GO_BETWEENS):
+        frame = frame.f_back
+    if frame is None or not places.is_users_frame(frame) or (place := state.asker()) is None:
+        return original(size)
     state.note("entropy", place)
-    return original(size)
+    return _bytes(draws.fixed_seed(place), size) if state.pinned("entropy", place) else original(size)
+
+
+def _bytes(seed: int, size: int) -> bytes:
+    return hashlib.shake_128(b"%d" % seed).digest(size)
+
+
+def _compile(original: Callable[..., Any], dispatcher: Any, /, *args: Any, **kwargs: Any) -> Any:
+    import dis
+
+    code = dispatcher.py_func.__code__
+    if state.session is not None and places.is_users(code.co_filename):
+        drawing = (each.positions for each in dis.get_instructions(code) if each.argval == "random")
+        if (where := next(drawing, None)) is not None and where.lineno is not None:
+            _jitted.append(places.at(code.co_filename, where.lineno))
+    return original(dispatcher, *args, **kwargs)

@@ -22,7 +22,7 @@ _lists: dict[int, tuple[object, threading.Thread]] = {}
 def install() -> None:
     after_import("queue", _watch_queue)
     after_import("multiprocessing.queues", lambda module: wrap(module.Queue, "get", _get_from_processes))
-    if state.session is not None and any(pin[0] == "serial" for pin in state.session.plan.pins):
+    if state.session is not None and state.pinned("serial", ""):
         wrap(threading.Thread, "start", _start_alone)
         after_import("multiprocessing.process", lambda module: wrap(module.BaseProcess, "start", _start_alone))
         after_import("concurrent.futures.thread", lambda module: wrap(module.ThreadPoolExecutor, "submit", _submit))

@@ -12,6 +12,7 @@ from samebits.recorder.watch.draws import draw, restored, seeded, unseeded
 from samebits.reference.digest import digest_at
 from samebits.runtime import generators
 from samebits.runtime.watching import address_of
+from samebits.trace.redacting import disguised
 
 _T = TypeVar("_T")
 
@@ -27,10 +28,10 @@ def install() -> None:
     generators.replace_method(
         "manual_seed", lambda self, seed: manual_seed(self, seeded("torch", seed, self is torch.default_generator))
     )
-    generators.replace_method("set_state", lambda self, value: restored("torch", set_state, self, value))
+    generators.replace_method("set_state", lambda self, value: restored(_name_of(self), set_state, self, value))
     # A GPU's generator takes its seed later, when CUDA starts.
     for name in ("manual_seed", "manual_seed_all"):
-        wrap(torch.cuda, name, lambda original, seed: original(seeded("torch", seed, is_global=False)))
+        wrap(torch.cuda, name, lambda original, seed: original(seeded("torch gpu", seed, is_global=True)))
 
 
 def generator_of(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Generator | None:
@@ -55,17 +56,19 @@ def torch_state(generator: torch.Generator) -> int:
     return digest_at(address_of(value), value.nbytes)
 
 
-def torch_draw(generator: torch.Generator, place: Place | None, call: Callable[[], _T]) -> _T:
+def _name_of(generator: torch.Generator) -> str:
     if generator is torch.default_generator:
-        name = "torch"
-    elif any(generator is default for default in torch.cuda.default_generators):
-        name = "torch gpu"
-    else:
-        name = f"torch generator with seed {generator.initial_seed()}"
+        return "torch"
+    return "torch gpu" if any(generator is default for default in torch.cuda.default_generators) else "torch generator"
+
+
+def torch_draw(generator: torch.Generator, place: Place | None, call: Callable[[], _T]) -> _T:
+    name = _name_of(generator)
+    if name == "torch generator":
+        name += f" with seed {disguised(str(generator.initial_seed()))}"
 
     def save() -> Callable[[], object]:
         saved = generator.get_state()
         return lambda: generator.set_state(saved)
 
-    seed = generator.manual_seed if "generator" in name else torch.manual_seed
-    return draw(name, place, call, lambda: f"{torch_state(generator):016x}", seed, save)
+    return draw(name, place, call, lambda: f"{torch_state(generator):016x}", generator.manual_seed, save)
