@@ -21,6 +21,26 @@ with samebits.record(sys.argv[1]):
         net(torch.randn(4, 2, 8)).square().sum().backward()
         optimizer.step()
 """
+# A new shape in each turn, and a log line that the two runs reach in other turns.
+UNEVEN = """
+import sys, torch, samebits
+for run in 0, 1:
+    with samebits.record(f"{sys.argv[1]}/{run}"):
+        for turn in range(int(sys.argv[2])):
+            x = torch.ones(turn + 1).sum()
+            if turn % 2 == run:
+                x.neg()
+        x.item()
+"""
+
+
+def measure(kind, ops, a, b):
+    began = time.perf_counter()
+    child = subprocess.Popen([sys.executable, "-m", "samebits", "diff", a, b], stdout=subprocess.PIPE, text=True)
+    verdict = child.stdout.read().split()[0].rstrip(":")
+    usage = os.wait4(child.pid, 0)[2]
+    seconds, peak = time.perf_counter() - began, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    print(f"{kind},{ops},{seconds:.1f},{peak:.0f},{a.stat().st_size / 1e6:.0f},{verdict}", flush=True)
 
 
 def lengthen(source, target, ops, last_bit):
@@ -42,21 +62,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("millions", nargs="*", type=float, default=[1, 10])
     options = parser.parse_args()
-    print("ops,seconds,peak_mb,trace_mb,verdict")
+    print("kind,ops,seconds,peak_mb,trace_mb,verdict")
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run([sys.executable, "-c", RECORD, folder], check=True)
         a, b = Path(folder, "a.stream"), Path(folder, "b.stream")
         for ops in (int(millions * 1e6) for millions in options.millions):
             for target in (a, b):
                 lengthen(Path(folder, "rank0.stream"), target, ops, target is b)
-            began = time.perf_counter()
-            child = subprocess.Popen(
-                [sys.executable, "-m", "samebits", "diff", a, b], stdout=subprocess.PIPE, text=True
-            )
-            verdict = child.stdout.read().split()[0]
-            usage = os.wait4(child.pid, 0)[2]
-            seconds, peak = time.perf_counter() - began, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
-            print(f"{ops},{seconds:.1f},{peak:.0f},{a.stat().st_size / 1e6:.0f},{verdict}", flush=True)
+            measure("steps", ops, a, b)
+        for turns in (12_000, 120_000):
+            subprocess.run([sys.executable, "-c", UNEVEN, f"{folder}/{turns}", str(turns)], check=True)
+            measure("uneven", turns * 5 // 2, *(Path(folder, f"{turns}/{run}/rank0.stream") for run in (0, 1)))
 
 
 if __name__ == "__main__":

@@ -14,8 +14,11 @@ import torch
 from torch.utils.data import DataLoader
 
 import samebits
+from samebits.compare import sources, traces
+from samebits.compare.clues import Clues
 from samebits.recorder import state
 from samebits.recorder.watch import draws
+from samebits.trace.reading import Trace
 from tests.recordings import Training, line_of
 
 DRAWS = {
@@ -89,6 +92,17 @@ def test_seeding_torch_at_its_first_draw_cures_that_draw_too(diff_of):
 
     assert diff_of(lambda second: run(second, ())).verdict == "different"
     assert diff_of(lambda second: run(second, (("unseeded", "", 0),))).verdict == "identical"
+
+
+def test_each_unseeded_generator_is_one_suspect(tmp_path):
+    for name in "ab":
+        with samebits.record(tmp_path / name):
+            draws._seeded.discard("torch")
+            torch.rand(2)
+            np.random.default_rng().random()  # own
+    found = traces.compare(Trace(tmp_path / "a"), Trace(tmp_path / "b"))
+    pins = {suspect.pin for suspect in sources.of_values(Clues(found, whole=True))}
+    assert pins == {("unseeded", "torch", 0), ("unseeded", __file__, line_of("own"))}
 
 
 def test_a_copy_of_a_generator_is_not_unseeded(diff_of):

@@ -229,6 +229,7 @@ def test_tf32_is_named(diff_of):
 
     try:
         cause = diff_of(run).cause
+        assert diff_of(lambda second: run(True)).verdict == "identical"
     finally:
         torch.set_float32_matmul_precision("highest")
     assert (cause.kind, cause.line, cause.op) == ("tf32", line_of("precision"), "aten.mm.default")

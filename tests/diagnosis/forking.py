@@ -11,8 +11,9 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 # Importing torch depends on none of these.
 _READ_LATER = ("SAMEBITS_", "PYTHONPATH", "PYTEST_", "TMPDIR")
@@ -24,8 +25,24 @@ class Forks(ExitStack):
         super().__init__()
         self._servers = {}
 
-    def run(self, argv, environ, log):
-        """Stands in for `samebits.sandbox.processes.run`."""
+    def sandbox(self, _):
+        """Stands in for `Sandbox`, which can't hold a fork of an older process. It guards the working folder alone."""
+        return nullcontext(SimpleNamespace(unprotected=[], run=self._undone))
+
+    def _undone(self, argv, environ, log, store, on_top_of):
+        before, folders = _files(), set(Path.cwd().rglob("*/"))
+        _lay(before | {Path(path): file and file.read_bytes() for path, file in on_top_of.items()})
+        start = _files()
+        status = self._run(argv, environ, log)
+        end = _files()
+        _lay(dict.fromkeys(end) | before)
+        for folder in sorted(set(Path.cwd().rglob("*/")) - folders, reverse=True):
+            folder.rmdir()
+        changed = {str(path): store / path.relative_to("/") for path in end if end[path] != start.get(path)}
+        _lay({stored: end[Path(path)] for path, stored in changed.items()})
+        return SimpleNamespace(status=status, written=changed | dict.fromkeys(map(str, start.keys() - end.keys())))
+
+    def _run(self, argv, environ, log):
         assert argv[0] == sys.executable
         at_start = {name: value for name, value in environ.items() if not name.startswith(_READ_LATER)}
         key = frozenset(at_start.items())
@@ -45,6 +62,16 @@ class Forks(ExitStack):
         return status
 
 
+def _files():
+    return {path: path.read_bytes() for path in Path.cwd().rglob("*") if path.is_file()}
+
+
+def _lay(files):
+    for path, data in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True) if data is None else path.write_bytes(data)
+
+
 def _serve():
     """Returns only in a fork, with what that is to run."""
     for line in sys.stdin:
@@ -58,8 +85,8 @@ def _serve():
 def _become(argv, environ, folder, log):
     os.setsid()
     os.chdir(folder)
-    with open(os.devnull) as nothing, open(log, "w") as output:
-        for number, file in enumerate((nothing, output, output)):
+    with open(os.devnull) as nothing, open(log, "w") as output, open(Path(log).with_suffix(".err"), "w") as errors:
+        for number, file in enumerate((nothing, output, errors)):
             os.dup2(file.fileno(), number)
     os.environ.update(environ)
     tempfile.tempdir = None

@@ -18,8 +18,9 @@ import psutil
 import pytest
 from click.testing import CliRunner
 
+from samebits import sandbox
 from samebits.cli import main
-from samebits.diagnosis import checking, processes
+from samebits.diagnosis import checking
 from tests.diagnosis.forking import Forks
 from tests.endurance.test_surroundings import ASCII
 from tests.recordings import lines_of
@@ -29,6 +30,23 @@ FAULTS, GPU_FAULTS = SCRIPTS / "faults.py", SCRIPTS / "gpu_faults.py"
 CHECK = [sys.executable, "-m", "samebits", "check"]
 # Its check rewrites the script, and reruns it under the launcher.
 FRESH = "popped_set"
+# For each kind, the fault that is checked again with the advice followed. tests/compare/test_advice.py has the others.
+FOLLOWS_ADVICE = {
+    "unseeded": "unseeded_in_worker",
+    "entropy": "system_random",
+    "seed": "seed_from_the_clock",
+    "clock": "jitter_from_the_clock",
+    "shared_generator": "shared_generator",
+    "hash_seed": "set_of_strings",
+    "object_set": "set_of_objects",
+    "listing": "listing",
+    "completion_order": "completion_order",
+    "uninitialised": "torch_empty",
+    "threads": "threads",
+    "workers": "workers",
+    "control_flow": "branch",
+    "leftover_file": "leftover",
+}
 
 
 @pytest.fixture
@@ -45,7 +63,7 @@ def check(tmp_path, temporary):
         command = [*CHECK, "--json", *map(str, words)]
         done = subprocess.run(command, cwd=tmp_path, env=environ | {"TMPDIR": str(temporary)}, capture_output=True)
         assert done.stdout, done.stderr.decode()
-        return answer(done.stdout, done.returncode)
+        return answer(done.stdout, done.returncode) | {"terminal": done.stderr.decode()}
 
     return check
 
@@ -60,7 +78,7 @@ def forks():
 def forked_check(forks, monkeypatch, tmp_path, temporary):
     def check(*words):
         monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(processes, "run", forks.run)
+        monkeypatch.setattr(sandbox, "Sandbox", forks.sandbox)
         # Runs still get different hash seeds, but every check the same few.
         monkeypatch.setattr(checking, "_new_hash_seed", itertools.count(1).__next__)
         variables = {"PYTHONHASHSEED": None, "TMPDIR": str(temporary)}
@@ -95,11 +113,15 @@ def assert_cause(found, script, mark, kind, confirmed=True):
         ("popped_set", "--runs 2", "hash_seed", True, 0, "identical"),
         ("listing", "--runs 2 --vary listing", "listing", True, 0, "identical"),
         ("threads", "--runs 2 --vary threads", "threads", True, 0, "identical"),
+        ("result_in_numpy", "", "unseeded", True, None, "identical"),
+        ("result_only_printed", "", "unseeded", True, None, "identical"),
         ("leftover", "", "leftover_file", True, 0, None),
-        ("branch", "", "control_flow", False, 0, "different"),
+        ("branch", "", "control_flow", False, ..., "different"),
         ("set_in_a_library", "--runs 2", "hash_seed", True, 0, "identical"),
         # The launcher cures none of these, so they are checked under it, which also saves the rerun.
         ("seed_from_the_clock", "--reproducible", "seed", True, 0, None),
+        ("jitter_from_the_clock", "--reproducible", "clock", True, 0, None),
+        ("result_of_a_time_budget", "--reproducible", "control_flow", True, None, None),
         ("system_random", "--reproducible", "entropy", True, 0, None),
         ("shared_generator", "--reproducible", "shared_generator", True, 0, None),
         ("set_of_objects", "--reproducible", "object_set", True, 0, None),
@@ -108,6 +130,7 @@ def assert_cause(found, script, mark, kind, confirmed=True):
         ("numpy_empty", "--reproducible", "uninitialised", True, 0, None),
         ("torch_empty", "--reproducible", "uninitialised", True, 0, None),
         ("workers", "--reproducible --runs 2 --vary workers", "workers", True, 0, None),
+        ("workers_copy_a_generator", "--reproducible --runs 2 --vary workers", "workers", True, 1, None),
         ("hidden_write", "--reproducible", "kernel", False, 0, None),
         ("changing_data", "--reproducible", "data", False, 0, None),
     ],
@@ -117,7 +140,83 @@ def test_each_cause_is_told_apart(check, forked_check, pytestconfig, fault, opti
     fresh = fault == FRESH or pytestconfig.getoption("--fresh-processes")
     found = (check if fresh else forked_check)(*options.split(), FAULTS, fault)
     assert_cause(found, FAULTS, fault, kind, confirmed)
-    assert (found["cause"]["step"], found["rerun"] and found["rerun"]["verdict"]) == (step, rerun)
+    assert step in (..., found["cause"]["step"]) and (found["rerun"] and found["rerun"]["verdict"]) == rerun
+    assert len(found["causes"]) == (2 if fault == "two_unseeded" else 1), found
+    if fault in FOLLOWS_ADVICE.values():
+        assert FOLLOWS_ADVICE[kind] == fault
+        assert forked_check(*options.split(), "--runs", "2", FAULTS, fault, "fixed")["verdict"] == "identical"
+
+
+def test_three_causes_are_found_in_order_within_12_runs(forked_check, temporary):
+    found = forked_check("--keep", temporary / "kept", FAULTS, "three_causes")
+    named = [(cause["kind"], cause["line"], cause["confirmed"]) for cause in found["causes"]]
+    lines = lines_of("three_causes", FAULTS)
+    assert named == [
+        (kind, line, True) for kind, line in zip(("unseeded", "hash_seed", "unseeded"), lines, strict=True)
+    ]
+    assert found["cause"] == found["causes"][0] and found["rerun"]["verdict"] == "identical"
+    assert len(list(temporary.glob("kept/*/run*"))) <= 12
+
+
+def test_a_difference_that_stays_away_confirms_nothing(forked_check, tmp_path, temporary):
+    """The stand-in for the sandbox doesn't guard the temporary folder, so it can stand for a server."""
+    (tmp_path / "once.py").write_text(f"""
+import os, random, torch
+bystander = random.Random().random()
+first = not os.path.exists({str(temporary / "seen")!r})
+os.makedirs({str(temporary / "seen")!r}, exist_ok=True)
+torch.tensor(float(first)).item()
+""")
+    found = forked_check("once.py")
+    assert found["verdict"] == "different" and [cause["kind"] for cause in found["causes"]] == ["data"]
+    assert not found["cause"]["confirmed"] and found["rerun"]["verdict"] == "inconclusive"
+    assert any("did not come back" in note for note in found["notes"])
+
+
+LOGS = """
+import datetime, json, logging, math, os, time, uuid, torch
+folder = f"runs/{uuid.uuid4().hex}"
+os.makedirs(folder)
+logging.basicConfig(filename=f"{folder}/train.log", format="%(asctime)s %(message)s", level="INFO")
+began, today = time.time(), datetime.datetime.now()
+logging.info("loss %s", torch.ones(3).sum().item())
+figures = {"root": math.sqrt(time.time() - began), "took": (datetime.datetime.now() - today).total_seconds()}
+json.dump(figures, open("speed.json", "w"))
+"""
+
+
+def test_logs_that_differ_by_time_and_name_are_listed(forked_check, tmp_path):
+    (tmp_path / "logs.py").write_text(LOGS)
+    found = forked_check("--runs", "2", "logs.py")
+    notes = " ".join(found["notes"])
+    assert found["verdict"] == "identical" and "train.log" in notes and "replayed: values in speed.json" in notes, found
+
+
+KEEPS = """
+import os, sys, torch
+step = torch.load("last.pt") if os.path.exists("last.pt") else 0
+open("results.csv", "w").write(f"{torch.ones(2).sum().item()}")
+torch.save(step + 1, "last.pt")
+"""
+
+
+def test_files_stay_as_they_were_and_are_kept_on_request(check, tmp_path):
+    (tmp_path / "keeps.py").write_text(KEEPS)
+    (tmp_path / "results.csv").write_text("100 rows")
+    found = check("--runs", "2", "--keep", "kept", "keeps.py")
+    assert (found["cause"]["kind"], found["cause"]["line"], found["cause"]["confirmed"]) == ("leftover_file", 3, True)
+    assert (tmp_path / "results.csv").read_text() == "100 rows" and not (tmp_path / "last.pt").exists()
+    assert {path.read_text() for path in tmp_path.glob("kept/*/run*/files/**/results.csv")} == {"2.0"}
+
+
+def test_the_verdict_comes_at_once_and_outlives_an_interrupt(tmp_path):
+    (tmp_path / "train.py").write_text("import torch\nprint(torch.rand(4).sum())\n")
+    listen = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    with subprocess.Popen([*CHECK, "train.py"], cwd=tmp_path, preexec_fn=listen, stdout=subprocess.PIPE) as command:
+        assert command.stdout.readline().startswith(b"DIFFERENT from step 0")
+        command.send_signal(signal.SIGINT)
+        assert b"Likely: train.py:2 drew from torch's global generator" in command.stdout.read()
+    assert command.returncode == 130
 
 
 def test_an_op_that_varies_is_replayed_and_gets_a_reproducer(check, tmp_path):
@@ -168,7 +267,8 @@ def test_stopping_early_is_said(check, tmp_path):
 def test_a_crash_or_no_op_is_inconclusive(check, tmp_path, code, summary, error):
     (tmp_path / "a script é.py").write_text(code)
     found = check("a script é.py", "--runs", "this is the script's")
-    assert found["verdict"] == "inconclusive" and summary in found["summary"] and error in (found["error"] or "")
+    assert found["verdict"] == "inconclusive" and summary in found["summary"] and error in found["terminal"]
+    assert "no such key" not in json.dumps(found | {"terminal": None})
 
 
 STUBBORN = """

@@ -16,7 +16,7 @@ from samebits.trace import frames
 from tests.recordings import recorded
 
 TESTS = Path(__file__).parents[1]
-TRACE = TESTS / "trace/samples/v1_a/rank0.stream"
+TRACE = TESTS / "trace/samples/v2_a/rank0.stream"
 
 
 def form_of(value):
@@ -75,6 +75,7 @@ def columns(stream):
 def test_trace_fields(tmp_path):
     def unseeded(x, number):
         if number:
+            torch.save(x, tmp_path / "last.pt")
             x = x + np.random.default_rng().random()
         return x
 

@@ -51,11 +51,11 @@ def test_the_page_shows_where_runs_part_and_keeps_names_as_text(tmp_path, show, 
             training = Training()
             training.model.add_module(MARKUP, torch.nn.Tanh())
             for number in range(6):
-                by = torch.tensor(float(second and number == 3))  # <img src=x>
+                by = torch.tensor(float(second and 2 <number> 2 and number == 3))  # fmt: skip
                 training.step(number, lambda x, _, by=by: x + by)
     page = show(written(tmp_path, tmp_path / "False", tmp_path / "True"), width)
     assert page.inner_text("h1").startswith("DIFFERENT from step 3")
-    assert page.inner_text(".named td").endswith("# <img src=x>")
+    assert page.inner_text(".named td").endswith("2 <number> 2 and number == 3))")
     assert page.locator("#changed td").all_inner_texts() == ["LL", MARKUP]
     assert page.get_attribute("#spread .first", "title").startswith("step 3")
     row = page.locator("#spread tr", has_text=f"{MARKUP} forward")
@@ -67,13 +67,13 @@ def test_identical_and_inconclusive_pages(tmp_path, show):
     assert page.inner_text("h1").startswith("IDENTICAL") and not page.locator("#spread .differs").count()
     page.click("summary")
     assert page.locator("details tr", has_text="pytorch_version").is_visible()
-    crashed = DiffResult(verdict="inconclusive", summary="run 1 exited with status 1", error=MARKUP)
+    crashed = DiffResult(verdict="inconclusive", summary=MARKUP)
     (tmp_path / "crash.html").write_text(page_of(crashed, None), encoding="utf-8")
-    assert show(tmp_path / "crash.html").inner_text("#error") == MARKUP
+    assert show(tmp_path / "crash.html").inner_text("h1").endswith(MARKUP)
 
 
 def test_names_cannot_steer_a_terminal():
-    assert "\x1b" not in str(DiffResult(verdict="inconclusive", summary="\x1b[2J", error="\x1b]0;x\x07"))
+    assert "\x1b" not in str(DiffResult(verdict="inconclusive", summary="\x1b[2J", notes=("\x1b]0;x\x07",)))
 
 
 @pytest.mark.parametrize("width", [1100, 380])
@@ -82,11 +82,11 @@ def test_the_audit_page_plots_each_row(tmp_path, show, width):
     model[0].bias.data += 1000
     model[1].weight.data -= model[1].weight.data.mean(1, keepdim=True)
     with samebits.precision("tf32"), samebits.audit_precision() as audit:
-        model(torch.randn(32, 32))  # <img src=x>
+        model(torch.randn(32, 32) * (0 <width> 0))  # fmt: skip
     (tmp_path / "audit.html").write_text(audit.to_html(), encoding="utf-8")
     page = show(tmp_path / "audit.html", width)
     assert page.inner_text("h1").startswith("EMULATED") and MARKUP in page.inner_text("#advice")
-    assert page.locator("#rows code").first.inner_text().endswith("# <img src=x>")
+    assert page.locator("#rows code").first.inner_text().endswith("(0 <width> 0))")
     pinned, usual = (page.locator(kind).bounding_box() for kind in ("circle.pin", "circle.tf32:not(.pin)"))
     frame = page.locator("svg").bounding_box()
     assert frame["y"] < pinned["y"] < usual["y"] < frame["y"] + frame["height"]

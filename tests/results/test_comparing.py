@@ -119,6 +119,14 @@ def test_results_in_names_are_not_run_names(tmp_path, a, b):
     assert alarms(first, second) and alarms(second, first)
 
 
+def test_a_folder_of_several_files_may_be_named_in_words(tmp_path):
+    def run(name, loss):
+        return summaries(tmp_path, files, {f"runs/{name}/loss": loss, f"runs/{name}/log": "done"})
+
+    assert not alarms(run("brave-otter", "0.5"), run("calm-fox", "0.5"))
+    assert alarms(run("brave-otter", "0.5"), run("calm-fox", "0.6"))
+
+
 def test_files_are_paired_across_times_and_noted_names(tmp_path):
     def write(run, name):
         run.evidence.names.add(name)

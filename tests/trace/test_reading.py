@@ -27,6 +27,14 @@ print(found.verdict, found.cause.kind, found.cause.line, found.cause.step, found
     assert done.stdout.strip() == "different unseeded 13 2 19 x = x + np.random.default_rng().random()", done.stderr
 
 
+def test_version_2_opens_whole_and_compares_with_version_1():
+    found = samebits.diff(SAMPLES / "v2_a", SAMPLES / "v2_b")
+    assert (found.cause.kind, found.cause.line, found.cause.step, found.compared.ops) == ("unseeded", 13, 2, 19)
+    assert list(Stream(SAMPLES / "v2_a" / "rank0.stream").files) == ["last.pt"]
+    across = samebits.diff(SAMPLES / "v1_a", SAMPLES / "v2_a")
+    assert (across.cause.kind, across.cause.line, across.cause.step, across.compared.ops) == ("unseeded", 13, 2, 19)
+
+
 def test_every_prefix_reads_up_to_its_last_whole_step(tmp_path):
     path, steps = tmp_path / "cut.stream", []
     for size in range(len(frames.HEADER), len(WHOLE), 7):
@@ -44,7 +52,7 @@ def test_every_prefix_reads_up_to_its_last_whole_step(tmp_path):
         (b"", "cut short before its first record"),
         (WHOLE[:9], "cut short before its first record"),
         (b"\x80\x04 a pickle, or anything else", "is not a samebits trace"),
-        (frames.MAGIC + struct.pack("<I", 2), "format version 2.*Upgrade samebits"),
+        (frames.MAGIC + struct.pack("<I", 3), "format version 3.*Upgrade samebits"),
         (frames.HEADER + struct.pack("<IIII", 2**31, 0, 0, 0), "over the limit of 64 MiB"),
         (frames.HEADER + frames.encode({"step": 5}, [], []), "step 5 follows step 0"),
         (frames.HEADER + frames.encode({"step": 0}, [3], []), "malformed"),
@@ -89,7 +97,7 @@ def test_well_framed_nonsense_is_refused_or_compared(tmp_path, data, nonsense):
         holder = holder[key]
     holder[last] = nonsense
     encoded = (frames.encode(part.facts, list(part.forms), list(part.digests)) for part in parts)
-    (tmp_path / "x.stream").write_bytes(frames.HEADER + b"".join(encoded))
+    (tmp_path / "x.stream").write_bytes(WHOLE[: len(frames.HEADER)] + b"".join(encoded))
     try:
         shown = str(samebits.diff(tmp_path, SAMPLES / "v1_a"))
     except samebits.SamebitsError as error:

@@ -1,5 +1,7 @@
 """python faults.py NAME runs a small training with one fault. A comment marks the line that a check should name.
 
+With `fixed` after the name, it follows the advice that the check gives.
+
 Most train with no optimizer, whose import of the compiler would double the time of each run.
 """
 
@@ -19,6 +21,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import samebits
+
+FIXED = sys.argv[2:] == ["fixed"]
 
 
 def train(batches, model=None):
@@ -49,7 +53,7 @@ class Jittered(torch.utils.data.Dataset):
     def __getitem__(self, index):
         x = np.full(4, index / 24, np.float32)
         if index == 13:
-            x += np.random.default_rng().random(4, np.float32)  # unseeded_in_worker
+            x += np.random.default_rng(0 if FIXED else None).random(4, np.float32)  # unseeded_in_worker
         return x
 
 
@@ -67,14 +71,15 @@ def two_unseeded():
 
 
 def seed_from_the_clock():
-    torch.manual_seed(time.time_ns() % 2**32)  # seed_from_the_clock
+    torch.manual_seed(7 if FIXED else time.time_ns() % 2**32)  # seed_from_the_clock
     train(rows())
 
 
 def shared_generator():
     def augment():
+        own = torch.Generator() if FIXED else None
         for _ in range(noise() % 5000):
-            torch.rand(())  # shared_generator
+            torch.rand((), generator=own)  # shared_generator
 
     thread = threading.Thread(target=augment)
     thread.start()
@@ -84,7 +89,7 @@ def shared_generator():
 
 def set_of_strings():
     labels = {f"class {number}" for number in range(30)}
-    ids = {label: number for number, label in enumerate(labels)}  # set_of_strings
+    ids = {label: number for number, label in enumerate(sorted(labels) if FIXED else labels)}  # set_of_strings
     train([torch.tensor([[ids[f"class {n + k}"] / 30 for k in range(4)]]) for n in range(6)])
 
 
@@ -95,7 +100,7 @@ class Shard:
 
 def set_of_objects():
     spare = [Shard(0) for _ in range(noise() % 999)]
-    shards = {Shard(number) for number in range(40)}
+    shards = (list if FIXED else set)(Shard(number) for number in range(40))
     order = [shard.number for shard in shards]  # set_of_objects
     train([torch.tensor(order).view(10, 4) / 40])
     return spare
@@ -108,7 +113,7 @@ def completion_order():
 
     with futures.ThreadPoolExecutor(16) as pool:
         jobs = [pool.submit(load, number) for number in range(16)]
-        data = np.stack([job.result() for job in futures.as_completed(jobs)])  # completion_order
+        data = np.stack([job.result() for job in (jobs if FIXED else futures.as_completed(jobs))])  # completion_order
     train(torch.from_numpy(data).split(4))
 
 
@@ -136,7 +141,7 @@ def popped_set():
 
 def listing():
     names = [path.name for path in Path(__file__).parents[3].joinpath("src", "samebits").iterdir()]  # listing
-    train([torch.tensor([[len(name) / 9] * 4]) for name in names if name.endswith(".py")])
+    train([torch.tensor([[len(name) / 9] * 4]) for name in (sorted(names) if FIXED else names) if name.endswith(".py")])
 
 
 def soil():
@@ -153,7 +158,7 @@ def numpy_empty():
 
 def torch_empty():
     soil()
-    buffer = torch.empty(2000, 4)  # torch_empty
+    buffer = (torch.zeros if FIXED else torch.empty)(2000, 4)  # torch_empty
     buffer[:25] = 1
     train([buffer])
 
@@ -165,14 +170,10 @@ def hidden_write():
 
 
 def branch():
-    (x,) = rows(1)
-    if os.path.islink("flag"):  # branch
-        os.unlink("flag")
-        x = x.sin()
-    else:
-        os.symlink("nowhere", "flag")
-        x = x.cos().abs()
-    train([x])
+    for number, x in enumerate(rows(24)):
+        if (number if FIXED else noise()) % 2:  # branch
+            x = x.sin()
+        train([x])
 
 
 def changing_data():
@@ -183,7 +184,7 @@ def changing_data():
 
 def system_random():
     order = list(range(24))
-    random.SystemRandom().shuffle(order)  # system_random
+    (random.Random(0) if FIXED else random.SystemRandom()).shuffle(order)  # system_random
     train(torch.tensor(order).view(6, 4) / 24)
 
 
@@ -195,7 +196,7 @@ def set_in_a_library():
 def varying_op():
     @torch.library.custom_op("faults::shaky", mutates_args=())
     def shaky(x: torch.Tensor) -> torch.Tensor:
-        return x + noise() / 2**24
+        return x + (0 if FIXED else noise()) / 2**24
 
     train([shaky(x) for x in rows()])  # varying_op
 
@@ -206,6 +207,8 @@ def leftover():
         model.load_state_dict(torch.load("last.pt"))  # leftover
     train(rows(), model)
     torch.save(model.state_dict(), "last.pt")
+    if FIXED:
+        os.remove("last.pt")
 
 
 def cached():
@@ -215,6 +218,8 @@ def cached():
 
 
 def threads():
+    if FIXED:
+        torch.set_num_threads(1)
     x = torch.randn(200_003)
     train([torch.stack([x[start:].sum() for start in range(12)]).view(3, 4) / 1000])  # threads
 
@@ -227,8 +232,52 @@ class Augmented(torch.utils.data.Dataset):
         return torch.rand(4)  # workers
 
 
+class Noisy(Augmented):
+    rng = np.random.default_rng(5)
+
+    def __getitem__(self, index):
+        return self.rng.random(4, np.float32)  # workers_copy_a_generator
+
+
+def workers_copy_a_generator():
+    train(DataLoader(Noisy(), batch_size=4))
+
+
 def workers():
-    train(DataLoader(Augmented(), batch_size=4))
+    train(DataLoader(samebits.SeededDataset(Augmented(), 0) if FIXED else Augmented(), batch_size=4))
+
+
+def three_causes():
+    scale = random.Random().random()  # three_causes
+    random.Random().random()
+    labels = [len(label) * (at + 1) for at, label in enumerate({"x" * size for size in range(30)})]  # three_causes
+    batches = [x * scale for x in rows(3)] + [torch.tensor(labels[:8]).view(2, 4) / 900] + rows(30)
+    train(batches)
+    train([torch.full((1, 4), np.random.default_rng().random())])  # three_causes
+
+
+def jitter_from_the_clock():
+    jitter = 0.5 if FIXED else time.time_ns() % 999_983 / 1e6  # jitter_from_the_clock
+    train([x + jitter for x in rows()])
+
+
+def result_in_numpy():
+    train(rows())
+    scores = np.random.default_rng().random(3)  # result_in_numpy
+    Path("scores.json").write_text(json.dumps({"scores": scores.tolist(), "at": time.time()}))
+
+
+def result_only_printed():
+    train(rows())
+    print("score", np.random.default_rng().random())  # result_only_printed
+
+
+def result_of_a_time_budget():
+    train(rows())
+    turns, began = 0, time.perf_counter()
+    while time.perf_counter() - began < 0.02:  # result_of_a_time_budget
+        turns += 1
+    Path("turns.json").write_text(json.dumps({"best": turns * 0.37}))
 
 
 def late():
