@@ -5,6 +5,7 @@ A class counts by its name, and not by its methods. The function that a class gi
 class and one member, only one function may be left out, or two modules that differ would get one digest.
 """
 
+import builtins
 import dis
 import functools
 import inspect
@@ -161,7 +162,7 @@ def _assignments(init: types.FunctionType) -> dict[str, Any]:
     def value_of(loaded: Any) -> Any:
         if not isinstance(loaded, list):
             return loaded
-        value = _look_up(init.__globals__.get(loaded[0], init.__builtins__.get(loaded[0])), loaded[1:])
+        value = _look_up(init.__globals__.get(loaded[0], vars(builtins).get(loaded[0])), loaded[1:])
         # Under another name it is a variable, which may hold something else in the next run.
         return value if callable(value) and getattr(value, "__name__", None) == loaded[-1] else None
 
