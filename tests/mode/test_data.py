@@ -1,5 +1,7 @@
 import copy
+import pickle
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -103,3 +105,26 @@ def test_misuse_is_named():
         samebits.SeededDataset(Noise(), 0)[object()]
     with pytest.raises(ValueError, match="epoch must be from 0"):
         samebits.SeededDataset(Noise(), 0).set_epoch(-1)
+
+
+class FirstWord(Noise):
+    def __getitem__(self, index):
+        return int(np.random.get_state()[1][0])
+
+
+def test_the_first_word_of_numpys_state_follows_a_long_seed_and_changes_no_draw():
+    assert len(set(map(samebits.SeededDataset(FirstWord(), 1).__getitem__, range(6)))) == 6
+    words = set()
+    for high in range(1, 5):
+        with samebits.reproducible(high << 32 | 7, deterministic=False):
+            words.add(FirstWord()[0])
+            assert np.random.bytes(8000) == np.random.RandomState([7, high, 0]).bytes(8000)
+    assert len(words) == 4
+
+
+def test_a_dataset_that_the_first_release_pickled():
+    with open(Path(__file__).with_name("samples") / "seeded_datasets_v1.pickle", "rb") as file:
+        unset, at_three, drawn = pickle.load(file)
+    assert (unset.epoch, at_three.epoch) == (0, 3)
+    assert [load(unset), load(at_three)] == drawn and load(at_three, **forked(1)) == drawn[1]
+    assert not set(load(unset)) & set(drawn[0]) and unset.epoch == 1

@@ -70,14 +70,19 @@ class SeededDataset(Dataset[_T]):
             )
         self.dataset = dataset
         self.seed = _given_or_current(seed, "SeededDataset()")
-        kind = type(dataset).__name__
-        with suppress(TypeError, NotImplementedError):
-            kind += f" of {len(self)}"
+        kind = self._kind()
         # Two views of one dataset must differ. Other datasets don't count, since a resumed run may skip making them.
         if seed is None and (earlier := stack.count_dataset((kind, streams.call_site()))):
             self.seed = streams.derive("dataset", self.seed, earlier) & MAX_SEED
         passes.install()
         self._epochs = epochs.Epochs(self.seed, seed is not None, f"{kind}, seed {self.seed}")
+
+    def _kind(self) -> str:
+        kind = type(self.dataset).__name__
+        # While a cycle is unpickled, the dataset may lack its attributes.
+        with suppress(TypeError, NotImplementedError, AttributeError):
+            kind += f" of {len(self)}"
+        return kind
 
     @property
     def epoch(self) -> int:
@@ -107,6 +112,11 @@ class SeededDataset(Dataset[_T]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         passes.install()
         vars(self).update(state)
+        if "_epochs" not in state:
+            # As 0.1.0 pickled it: with only the epoch, which was 0 until `set_epoch` was called.
+            self._epochs = epochs.Epochs(self.seed, True, f"{self._kind()}, seed {self.seed}")
+            if epoch := int(vars(self).pop("_epoch")):
+                self._epochs.choose(epoch)
 
 
 def _plain(index: Any) -> object:

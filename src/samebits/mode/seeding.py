@@ -7,14 +7,14 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from samebits.mode.settings import seed_for_numpy
+from samebits.mode.settings import seed_numpy
 from samebits.runtime import generators
 
 
 def seed_cpu(seed: int) -> None:
     """Below 2**32, the same as `random.seed`, `np.random.seed` and `torch.manual_seed` by hand."""
     random.seed(seed)
-    np.random.seed(seed_for_numpy(seed))
+    seed_numpy(np.random, seed)
     torch.default_generator.manual_seed(seed)
 
 

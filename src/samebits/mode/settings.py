@@ -89,6 +89,14 @@ def seed_for_rank(seed: int, rank: int) -> int:
     return seed & ~0xFFFFFFFF | (seed + rank * 0x9E3779B9) & 0xFFFFFFFF
 
 
-def seed_for_numpy(seed: int) -> int | list[int]:
-    """`np.random.seed` takes 32 bits or a list. With just the two words it would draw the very numbers of `random`."""
-    return seed if seed < 2**32 else [seed & 0xFFFFFFFF, seed >> 32, 0]
+def seed_numpy(random: Any, seed: int) -> None:
+    """Seed the global generator of `numpy.random`, which takes 32 bits or a list."""
+    # With just the two words it would draw the very numbers of Python's `random`.
+    random.seed(seed if seed < 2**32 else [seed & 0xFFFFFFFF, seed >> 32, 0])
+    if seed >= 2**32 and type(generator := random.get_bit_generator()) is random.MT19937:
+        import ctypes
+
+        # A list leaves a constant in the state's first word, which `datasets` and many scripts take as their seed.
+        # Its low 31 bits enter no draw. They are set in place, since assigning `state` is too slow for each sample.
+        words = (ctypes.c_uint32 * 2).from_address(generator.ctypes.state_address)
+        words[0] |= words[1] & 0x7FFFFFFF

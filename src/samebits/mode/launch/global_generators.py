@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from samebits.mode import streams
 from samebits.mode.launch import callers
 from samebits.mode.launch.wrapping import wrap
-from samebits.mode.settings import seed_for_numpy
+from samebits.mode.settings import seed_numpy
 
 # Their frames lie between a call such as `torch.manual_seed` and our hook.
 _WRAPPERS = (
@@ -39,8 +39,6 @@ class _Generator(NamedTuple):
 
 # The seed of this process's global generators. A library that is imported later starts from it too.
 seed = 0
-# In the first process, the seed that must draw what it does through `samebits.set_seed`.
-run_seed: int | None = None
 _loaded: dict[str, _Generator] = {}
 # What `get_state` gave just after we seeded each.
 _as_seeded: dict[str, object] = {}
@@ -76,10 +74,7 @@ def add_numpy(random: Any) -> None:
 
     def set_seed(seed: int) -> None:
         nonlocal untouched
-        random.seed(seed_for_numpy(seed))
-        if seed != run_seed:
-            # A long seed leaves a constant in the state's first word, from which `datasets` and others take a seed.
-            random.mtrand._rand.bytes(4 * 624)
+        seed_numpy(random, seed)
         untouched = words()
 
     add("numpy", set_seed)

@@ -31,7 +31,7 @@ def start() -> None:
     is_first = given.key is None and not label
     if is_first and not lineage.array_task():
         # So that `samebits run --seed 7` draws what `samebits.set_seed(7)` draws.
-        global_generators.seed = global_generators.run_seed = seed_for_rank(run.settings.seed, rank_from_environment())
+        global_generators.seed = seed_for_rank(run.settings.seed, rank_from_environment())
     # Ranks describe themselves. Loader workers and other helpers only add to their parent's report.
     owns_report = is_first or lineage.rank_label() != given.rank
     if given.key is None and run.settings.run_dir is not None:
