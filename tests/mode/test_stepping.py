@@ -1,6 +1,7 @@
 """A decorated generator or coroutine and its caller each draw what they would alone."""
 
 import asyncio
+import contextlib
 import inspect
 
 import pytest
@@ -152,3 +153,42 @@ def test_a_generator_and_its_caller_on_a_gpu():
             for _, theirs, mine in zip(range(3), samebits.reproducible(1)(noise)(), noise(), strict=False)
         ]
     assert found == list(zip(first_three(1), first_three(2), strict=True))
+
+
+@pytest.fixture
+@samebits.reproducible(5)
+def seeded():
+    yield draw()
+
+
+def test_a_fixtures_mode_covers_the_test(seeded):
+    assert samebits.is_enabled() and [seeded, draw()] == alone(5, 2)
+
+
+def test_a_context_managers_mode_covers_its_block():
+    @samebits.reproducible(1)
+    def numbers():
+        yield draw()
+
+    @contextlib.contextmanager
+    @torch.no_grad()
+    @samebits.reproducible(5)
+    def block():
+        # A generator that it merely reads still takes turns.
+        yield draw(), next(kept := numbers()), kept
+
+    @contextlib.asynccontextmanager
+    @samebits.reproducible(5)
+    async def later():
+        yield draw()
+
+    async def main():
+        async with later() as first:
+            await asyncio.sleep(0)
+            return first, draw(), samebits.is_enabled()
+
+    before = everything()
+    with pytest.raises(KeyError), block() as (first, other, _):
+        assert samebits.is_enabled() and [first, draw(), other] == alone(5, 2) + alone(1, 1)
+        raise KeyError
+    assert asyncio.run(main()) == (*alone(5, 2), True) and everything() == before

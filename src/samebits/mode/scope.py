@@ -20,6 +20,7 @@ class reproducible:
 
     The mode belongs to the process, not to a thread. It nests, and one object can be entered any number of times.
     A decorated generator or coroutine has the mode and its random numbers only while it runs, and not between steps.
+    Under `@contextmanager` or `@pytest.fixture`, the mode also covers the code that its `yield` stands for.
 
     Args:
         seed: Seeds Python, NumPy, torch's CPU generator and every GPU. From 0 to 2**64 - 1.

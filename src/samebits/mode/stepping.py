@@ -15,6 +15,11 @@ from samebits.mode.launch.children import wrap
 from samebits.mode.settings import Settings
 from samebits.runtime.flags import uncompiled
 
+# Where a generator is run as a context manager or a fixture, so that its `yield` stands for the code under it.
+_AROUND_OTHER_CODE = ("contextlib", "_pytest.fixtures")
+# Decorators such as `torch.no_grad()` only pass each step on.
+_PASSING_ON = (__name__, "torch.utils._contextlib")
+
 
 class _Local(threading.local):
     # Those whose code is running, the outermost first.
@@ -89,6 +94,32 @@ class _Call:
                 self._ended = True
 
 
+class _Around(_Call):
+    """A call whose mode stays in force between its steps, as that of a `with` block would."""
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        self._come_in()
+        try:
+            yield
+        except Exception as error:
+            alerts.add_remedy(error)
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        if self._stay is not None and not sys.is_finalizing():
+            self._ended = True
+            self._go_out()
+
+
+def _generator_call(settings: Settings) -> _Call:
+    """Of the kind that suits whoever has asked for the first step."""
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_globals.get("__name__") in _PASSING_ON:
+        frame = frame.f_back
+    return (_Around if frame.f_globals.get("__name__") in _AROUND_OTHER_CODE else _Call)(settings)
+
+
 class _Steps(Coroutine[Any, Any, Any]):
     """Passes each step on to a generator or a coroutine, within a call's mode."""
 
@@ -148,7 +179,7 @@ def decorate(function: Callable[..., Any], settings: Settings) -> Callable[..., 
     """None for a function that runs in one step."""
 
     def generate(*args: Any, **kwargs: Any) -> Any:
-        with _Call(settings) as call:
+        with _generator_call(settings) as call:
             return (yield from _Steps(call, function(*args, **kwargs)))
 
     async def wait(*args: Any, **kwargs: Any) -> Any:
@@ -156,7 +187,7 @@ def decorate(function: Callable[..., Any], settings: Settings) -> Callable[..., 
             return await _awaited(call, function(*args, **kwargs))
 
     async def stream(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-        with _Call(settings) as call:
+        with _generator_call(settings) as call:
             inner = function(*args, **kwargs)
             step = _first_step(inner)
             while True:
