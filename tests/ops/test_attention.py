@@ -323,6 +323,8 @@ def test_a_request_for_math_is_left_to_pytorch(monkeypatch):
         (torch.backends.cuda.sdp_kernel(enable_flash=False, enable_mem_efficient=False), None),
         (sdpa_kernel([math, efficient, *CUDNN], set_priority=True), None),
         (sdpa_kernel([efficient, math, *CUDNN], set_priority=True), "fused"),
+        (sdpa_kernel([math, *CUDNN], set_priority=True), None),
+        (sdpa_kernel([*CUDNN, math], set_priority=True), "fused"),
     ):
         with samebits.reproducible(), context:
             assert attention_choice.attend(q, q, q, mask) == expected

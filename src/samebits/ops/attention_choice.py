@@ -73,13 +73,17 @@ def attend(
 
 
 def _math_comes_first() -> bool:
-    """As PyTorch's flag judges it, with no regard to cuDNN, which `sdp_kernel` switches on unless told not to."""
+    """cuDNN counts only in an order that the script chose, since `sdp_kernel` switches it on unless told not to."""
+    order = flags.attention_priority()
+    # PyTorch's own orders all have flash attention before math.
+    chosen = order.index(SDPBackend.MATH.value) < order.index(SDPBackend.FLASH_ATTENTION.value)
     enabled = {
+        SDPBackend.CUDNN_ATTENTION.value: chosen and cuda.cudnn_sdp_enabled(),
         SDPBackend.MATH.value: cuda.math_sdp_enabled(),
         SDPBackend.FLASH_ATTENTION.value: cuda.flash_sdp_enabled(),
         SDPBackend.EFFICIENT_ATTENTION.value: cuda.mem_efficient_sdp_enabled(),
     }
-    return next(filter(enabled.get, flags.attention_priority()), None) == SDPBackend.MATH.value
+    return next(filter(enabled.get, order), None) == SDPBackend.MATH.value
 
 
 @cache
