@@ -131,7 +131,9 @@ def _interface(group, device):
         found["get_future"] = [tensor.tolist() for tensor in found["get_future"].wait()]
         found["result"] = [tensor.tolist() for tensor in found["result"]]
         found["boxed"] = dist.Work.unbox(found["boxed"]).wait()
-        found["_get_sequence_number"] = found["_get_sequence_number"] > 0
+        # torch 2.11 lacks it.
+        if hasattr(dist.Work, "_get_sequence_number"):
+            found["_get_sequence_number"] = found["_get_sequence_number"] > 0
         return found
 
     stock, ours = (
