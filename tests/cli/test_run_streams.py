@@ -154,7 +154,7 @@ def tracker(tmp_path):
     """An installed library that samebits doesn't know."""
     text = """
 import random
-from random import uniform
+from random import random as chance, uniform
 def identities():
     return random.Random().random(), random.randrange(2**60), uniform(0, 1)
 def crop():
@@ -194,6 +194,7 @@ import copy, pickle, random, tracker
 from unittest import mock
 random.seed(3)
 print(*tracker.identities()[1:], random.random(), pickle.loads(pickle.dumps(tracker.uniform))(0, 1))
+print(copy.deepcopy(tracker.chance)(), tracker.chance(), copy.deepcopy(tracker.uniform)(0, 1))
 with mock.patch("random.random", lambda: 7):
     print(tracker.crop())
 print(tracker.crop(), type(random.random), repr(random))
@@ -201,11 +202,13 @@ print(tracker.crop(), type(random.random), repr(random))
     assert code(text, **tracker) == output(PLAIN, "-c", text, **tracker)
 
 
-def test_a_package_that_is_named_or_run_counts_as_the_users(tracker):
+def test_a_package_that_is_named_or_run_counts_as_the_users(tracker, tmp_path):
     text = "import tracker; print(*tracker.identities())"
     assert code(text, "--seed-package", "tracker", **tracker) == output(
         RUN, "--", *PLAIN, "-c", text, "-m", "tracker", **tracker
     )
+    main = script(tmp_path, text)
+    assert distinct(*(output(RUN, main, "-m", "tracker", **tracker) for _ in range(2))), "the script's own option"
     assert "not the import name" in start(RUN, "--seed-package", "scikit-learn", "-m", "this").stderr
 
 

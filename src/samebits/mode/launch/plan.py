@@ -61,7 +61,9 @@ def _own_packages(target: command.Command, named: Sequence[str]) -> tuple[str, .
     for name in named:
         if not name.isidentifier():
             raise SettingError(f"{name!r} is not the import name of a package. Give one such as `monai`.")
-    modules = [word for option, word in itertools.pairwise(target.argv) if option == "-m"]
+    # What follows a script is its own, where -m may as well name a model.
+    words = itertools.takewhile(lambda word: word != target.script, target.argv)
+    modules = [word for option, word in itertools.pairwise(words) if option == "-m"]
     launched = {module.partition(".")[0] for module in modules} - {*libraries.LIBRARIES, "samebits"}
     return tuple(sorted({*named, *filter(str.isidentifier, launched)}))
 

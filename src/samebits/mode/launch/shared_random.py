@@ -12,7 +12,7 @@ import os
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
-from types import FrameType, ModuleType
+from types import BuiltinMethodType, FrameType, ModuleType
 from typing import Any
 
 from samebits.mode import streams
@@ -51,6 +51,12 @@ class LibraryFunction:
 
     def __hash__(self) -> int:
         return hash(self.__wrapped__)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        import copy
+
+        # A copy of a built-in such as `random.random` is that function, and not one with a generator of its own.
+        return self if isinstance(self.__wrapped__, BuiltinMethodType) else copy.deepcopy(self._function(), memo)
 
     def __reduce__(self) -> Any:
         return self._function().__reduce__()
