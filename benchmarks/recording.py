@@ -69,8 +69,8 @@ def step_times(build, folder, rounds):
 
     variants = {
         "plain": nullcontext,
-        "step level": lambda: samebits.record(folder, level="step"),
-        "op level": lambda: samebits.record(folder),
+        "step level": lambda: samebits.record(tempfile.mkdtemp(dir=folder), level="step"),
+        "op level": lambda: samebits.record(tempfile.mkdtemp(dir=folder)),
         "DebugMode": debug_mode,
     }
     times = {name: [] for name in variants}
