@@ -1,9 +1,11 @@
 """What counts towards "identical", and what is set aside."""
 
+import bz2
 import concurrent.futures as futures
 import datetime
 import json
 import multiprocessing
+import os
 import pickle
 import time
 from time import perf_counter
@@ -48,6 +50,11 @@ def test_all_that_is_saved_or_given_counts(diff_of, level, make, give):
     assert diff_of(lambda second: give({"w": torch.ones(2), "more": make(second)}), level).verdict == "different"
 
 
+def in_a_worker(function, *args):
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+        return [pool.apply(function, args) for _ in range(3)]
+
+
 def dump(value, path="out.json"):
     with open(path, "w") as file:
         json.dump(value, file)
@@ -58,6 +65,8 @@ def dump(value, path="out.json"):
     [
         dump,
         lambda value: np.save("out.npy", value),
+        lambda value: bz2.open("out.bz2", "wt").write(str(value)),  # noqa: SIM115
+        lambda value: in_a_worker(np.save, "out.npy", value),
         lambda value: np.savetxt("out.csv", [value]),
         lambda value: pickle.dump(value, open("out.pkl", "wb")),  # noqa: SIM115
     ],
@@ -70,6 +79,40 @@ def test_a_result_that_torch_never_saw_has_a_cause(diff_of, write):
     cause = diff_of(lambda second: run(None)).cause
     assert (cause.kind, cause.line) == ("unseeded", line_of("drawn"))
     assert diff_of(lambda second: run(0)).verdict == "identical"
+
+
+@pytest.mark.parametrize("name", ["results.csv", "train.log"])
+def test_of_a_file_that_runs_add_to_only_their_own_part_counts(diff_of, name):
+    def run(score):
+        with open(name, "a") as file:
+            file.write(
+                "seed,score\n" * (name.endswith(".csv") and not file.tell()) + f"{torch.ones(2).sum()},{score}\n"
+            )
+
+    assert diff_of(lambda second: run(0.5)).verdict == "identical"
+    assert diff_of(lambda second: run(0.5 + second)).verdict == "different"
+
+
+def test_a_cache_that_the_first_run_filled_is_listed(diff_of):
+    def run(second):
+        if not os.path.exists("data.npy"):
+            np.save("data.npy", np.arange(3))
+        torch.from_numpy(np.load("data.npy")).sum()
+
+    found = diff_of(run)
+    assert found.verdict == "identical" and "a download or a cache: data.npy" in str(found)
+    assert diff_of(lambda second: (torch.ones(2), second and dump(1))).verdict == "different"
+
+
+def large_array(second):
+    array = np.empty(300_000)
+    array[:] = 1 + second
+    return torch.from_numpy(array)
+
+
+@pytest.mark.parametrize("make", [large_array, lambda _: torch.tensor([time.time()], dtype=torch.float64) * 2])
+def test_a_mark_sets_nothing_aside(diff_of, make):
+    assert diff_of(lambda second: samebits.mark_step(make(second))).verdict == "different"
 
 
 def test_times_in_files_are_listed(diff_of):
@@ -103,6 +146,7 @@ def reused_name(second):
         reused_name,
         lambda second: torch.tensor([datetime.timedelta(days=0.3 + second).total_seconds()] * 100).log(),
         lambda second: torch.tensor([time.time(), 0.3 + second], dtype=torch.float64),
+        lambda second: torch.tensor([time.time()], dtype=torch.float64) % 1,
         lambda second: torch.ones(2, dtype=torch.float64, requires_grad=True) * time.time() % 1,
     ],
 )

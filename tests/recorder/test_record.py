@@ -173,6 +173,20 @@ def test_code_that_inspects_or_transforms_runs_as_it_does_alone(tmp_path, level)
     assert inside == run()
 
 
+def test_a_recorded_tensor_can_still_be_resized(tmp_path):
+    with samebits.record(tmp_path):
+        assert len(torch.tensor([1.0, 2.0]).resize_(100)) == 100
+
+
+def test_a_run_may_remove_its_working_folder(tmp_path, monkeypatch):
+    (gone := tmp_path / "gone").mkdir()
+    monkeypatch.chdir(gone)
+    with samebits.record(tmp_path / "trace"):
+        gone.rmdir()
+        torch.save({"name": "a"}, tmp_path / "last.pt")
+    assert [os.path.basename(path) for path in Trace(tmp_path / "trace").files] == ["last.pt"]
+
+
 def test_an_activations_unused_noise_is_not_compared(tmp_path):
     with samebits.record(tmp_path):
         nn.functional.rrelu(torch.ones(4))

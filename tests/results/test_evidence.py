@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import pytest
 
 from samebits.results.evidence import Evidence
-from samebits.results.summary import masked, plain_digests
+from samebits.results.summary import masked
 
 
 def float32(value):
@@ -102,4 +102,4 @@ def test_names_are_those_that_were_noted(others):
     evidence.names |= {"4321", "q_zx7kwp", *(os.urandom(16).hex() for _ in range(others))}
     assert masked("/tmp/tmpq_zx7kwp/4321.log", evidence) == "/tmp/tmp<name>/<name>.log"
     assert masked("0.4321 14321 /tmp/tmpabcdefgh", evidence) == "0.4321 14321 /tmp/tmpabcdefgh"
-    assert plain_digests("pid 4321", evidence)[1] and not plain_digests("pid 4322", evidence)[1]
+    assert (masked("pid 4321", evidence), masked("pid 4322", evidence)) == ("pid <name>", "pid 4322")

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from samebits.audit.result import Advice, PrecisionAudit, Row
-from samebits.compare.text import counted, short_path
+from samebits.compare.text import counted
+from samebits.trace.redacting import relative
 
 # TF32's own error is about 3e-4. Far above that, a sum is cancelling. Gradients are noisy anyway.
 _TOLERANCE = {"forward": 2e-3, "backward": 2e-2}
@@ -26,7 +27,7 @@ def reason_to_pin(row: Row) -> str | None:
 
 
 def where(row: Row) -> str:
-    line = f"{short_path(row.file)}:{row.line}" if row.file else "an unknown line"
+    line = f"{relative(row.file)}:{row.line}" if row.file else "an unknown line"
     return f"{line} {row.module}".strip()
 
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from torch import nn
 
 from samebits.audit.measuring import thread
-from samebits.compare.text import short_path
 from samebits.mode import precision_stack
 from samebits.recorder import places
 from samebits.recorder.places import Place
 from samebits.runtime import tf32
 from samebits.runtime.graphs import BACKWARD_CALL, MODULE_CALL
+from samebits.trace.redacting import relative
 
 _OVERRIDE = "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"
 
@@ -78,7 +78,7 @@ def _note_change() -> None:
 def allowed_by(kind: str) -> str:
     if _switched_on[kind]:
         place = _switched_on[kind][-1][1]
-        return f"{short_path(place.file)}:{place.line}" + (f" (through {place.via})" if place.via else "")
+        return f"{relative(place.file)}:{place.line}" + (f" (through {place.via})" if place.via else "")
     if kind != "matmul":
         return "PyTorch's default"
     return f"{_OVERRIDE}=1" if os.environ.get(_OVERRIDE) == "1" else "code that ran before the audit began"

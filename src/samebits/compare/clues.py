@@ -61,6 +61,14 @@ class Clues:
             if x.keys() - y.keys() and y.keys() - x.keys():
                 yield next(x[v] for v in x if v not in y), next(y[v] for v in y if v not in x)
 
+    def is_mixed(self, note: Note) -> bool:
+        """Whether its line also left a note that is the same in both runs."""
+        ours, theirs = (
+            {(each.subject, each.value) for each in notes if (each.kind, each.site) == (note.kind, note.site)}
+            for notes in self.runs
+        )
+        return bool(ours & theirs)
+
     def settings(self, kind: str) -> tuple[Note, Note] | None:
         """The first notes of a kind whose values differ, wherever they were taken."""
         ours, theirs = ([note for note in notes if note.kind == kind] for notes in self.runs)

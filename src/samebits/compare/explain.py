@@ -95,6 +95,8 @@ class _Explanation:
         yield from self.direct_edits
         if value.origin in ("allocated", "pointer") and form.kind == "result":
             yield sources.unwritten(value.site)
+        if value.origin == "timed":
+            yield Suspect(Kind.CLOCK, value.site, "computed with a reading of the clock")
         if form.phase == "optimizer" or form.kind == "weights":
             yield from resume.update(numbers=value.type == "scalars" or not difference.with_ops)
         if difference.with_ops and form.kind != "batch" and (readings := provenance.first_changed(difference)):

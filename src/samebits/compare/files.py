@@ -30,18 +30,26 @@ class FileChanges:
         return self.kinds == {"bytes"} and (self.site is None or self.site.via is not None)
 
 
-def compare(a: Files, b: Files, *, went_on: bool = False, resumed: bool = False) -> FileChanges:
-    """A run that `went_on` from the other's files, or `resumed` from its checkpoint, adds to some and skips others."""
+def compare(a: Files, b: Files, *, went_on: bool = False, resumed: bool = False, in_turn: bool = False) -> FileChanges:
+    """A run that `went_on` from the other's files, or `resumed` from its checkpoint, adds to some and skips others.
+
+    Runs `in_turn` had no sandbox, so one may have found what the other had to download or compute.
+    """
     summaries = [{path: file.summary for path, file in files.items()} for files in (a, b)]
     alarms: list[Mismatch] = []
-    aside, skipped = [], []
-    for found in comparing.compare(*summaries):
+    aside, skipped, cached = [], [], []
+    mismatches = comparing.compare(*summaries)
+    one_sided = all(found.a for found in mismatches) or all(found.b for found in mismatches)
+    for found in mismatches:
         path = found.a or found.b or ""
         file = a[path] if found.a else b[path]
+        library = file.site is None or file.site.via is not None
+        if in_turn and one_sided and not resumed and not (found.a and found.b) and (library or file.read_back):
+            cached.append(path)
+            continue
         if went_on or resumed:
             even = [(x, y) for x, y in found.differing if x and y and x.count == y.count]
             grew = len(even) < len(found.differing)
-            library = file.site is None or file.site.via is not None
             kept = tuple((x, y) for x, y in even if (x.kind == "array" and not library) or not (resumed or grew))
             if found.alarming and not kept:
                 skipped.append(path)
@@ -55,6 +63,7 @@ def compare(a: Files, b: Files, *, went_on: bool = False, resumed: bool = False)
     notes += [f"Not compared, since a resumed run skips them or writes a part: {listed(skipped)}."] * (
         resumed and bool(skipped)
     )
+    notes += [f"Only one run wrote these, as with a download or a cache: {listed(cached)}."] * bool(cached)
     if not alarms:
         return FileChanges(notes=notes)
     paths = [found.a or found.b or "" for found in alarms]

@@ -25,16 +25,18 @@ def seen_to_vary(clues: Clues, library: str = "") -> Iterator[Suspect]:
     for noted, (kind, summary) in _ORDERS.items():
         for a, b in clues.changed(noted):
             # A note's subject stands for the sorted items.
-            yield Suspect(kind, a.site, summary, pin_at(noted, a.site), run=int(b.value != b.subject))
+            yield Suspect(
+                kind, a.site, summary, pin_at(noted, a.site), run=int(b.value != b.subject), mixed=clues.is_mixed(a)
+            )
     yield from volatile_seeds(clues, library)
     derived = any(clues.changed("derived"))
     # The seeds in a worker follow the one that its loader drew.
-    yield from (_seed(a, b) for a, b in _seeds(clues, "seed", library) if a.step is not None or not derived)
+    yield from (_seed(clues, a, b) for a, b in _seeds(clues, "seed", library) if a.step is not None or not derived)
 
 
 def volatile_seeds(clues: Clues, library: str = "") -> Iterator[Suspect]:
     """Those taken from the clock or the process id, which no other suspect can have changed."""
-    return (_seed(a, b) for a, b in _seeds(clues, "volatile", library))
+    return (_seed(clues, a, b) for a, b in _seeds(clues, "volatile", library))
 
 
 def _seeds(clues: Clues, kind: str, library: str) -> Iterator[tuple[Note, Note]]:
@@ -43,12 +45,18 @@ def _seeds(clues: Clues, kind: str, library: str) -> Iterator[tuple[Note, Note]]
             yield a, b
 
 
-def _seed(a: Note, b: Note) -> Suspect:
+def _seed(clues: Clues, a: Note, b: Note) -> Suspect:
     values = (
         "another value in each run" if "#" in a.value + b.value else f"{a.value} in one run and {b.value} in the other"
     )
     kind = Kind.HASH_SEED if a.site and re.search(r"\bhash\(", a.site.text) else Kind.SEED
-    return Suspect(kind, a.site, f"seeded {LIBRARIES.get(a.subject)} with {values}", pin_at("seed", a.site))
+    return Suspect(
+        kind,
+        a.site,
+        f"seeded {LIBRARIES.get(a.subject)} with {values}",
+        pin_at("seed", a.site),
+        mixed=clues.is_mixed(a),
+    )
 
 
 def of_values(clues: Clues, orders_first: bool = False) -> Iterator[Suspect]:

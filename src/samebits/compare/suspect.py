@@ -21,6 +21,8 @@ class Suspect(NamedTuple):
     replay: tuple[Form, int, int] | None = None
     # The run, 0 or 1, in which it does something other than what its pin would make it do.
     run: int = 1
+    # Whether its line also did something that didn't vary, which its pin changes too.
+    mixed: bool = False
 
 
 def pin_at(what: str, site: Site | None) -> Pin | None:

@@ -1,11 +1,11 @@
 """A result as lines for a terminal."""
 
-import os
 import re
 import shlex
 from collections.abc import Iterable
 
 from samebits.compare.result import Cause, DiffResult, Source
+from samebits.trace.redacting import relative
 
 _MOST_SETTINGS = 12
 _MOST_LISTED = 8
@@ -26,16 +26,8 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def short_path(file: str) -> str:
-    """Relative to the working directory, if it lies inside."""
-    try:
-        return file.removeprefix(os.path.join(os.getcwd(), ""))
-    except OSError:
-        return file
-
-
 def located(source: Source) -> str:
-    return f"{short_path(source.file)}:{source.line}"
+    return f"{relative(source.file)}:{source.line}"
 
 
 def headline(result: DiffResult) -> str:

@@ -8,9 +8,10 @@ from samebits.compare.files import FileChanges, Files
 from samebits.compare.pairs import Pair, resumed
 from samebits.compare.result import Compared, Verdict
 from samebits.compare.streams import Difference, Outcome
-from samebits.compare.text import counted, listed, short_path
+from samebits.compare.text import counted, listed
 from samebits.trace.model import COMPILED, Form
 from samebits.trace.reading import Stream, Trace
+from samebits.trace.redacting import relative
 
 _BUCKETS = "DDP has other buckets"
 _ENDINGS = {None: "is cut short", "crashed": "ends in an error"}
@@ -63,6 +64,7 @@ def compare(
     """`written` stands in for the traces' own lists of files. With `went_on`, the second began on the first's files."""
     ours, theirs = _by_process(a), _by_process(b)
     pairs = [(resumed if find_resume else Pair)(ours[key], theirs[key]) for key in ours if key in theirs]
+    in_turn = written is None
     if written is None and a.files is not None and b.files is not None:
         written = a.files, b.files
     with_files |= written is not None and any(written)
@@ -95,7 +97,7 @@ def compare(
     is_resumed = any(any(pair.skipped) for pair in pairs)
     alike = all(pair.a.end == pair.b.end and pair.steps[0] == pair.steps[1] for pair in pairs)
     if found.difference is None and written is not None and alike and a.streams and b.streams:
-        changes = files.compare(*written, went_on=went_on, resumed=is_resumed)
+        changes = files.compare(*written, went_on=went_on, resumed=is_resumed, in_turn=in_turn)
         found.notes += changes.notes
         if changes.path is not None:
             found.differ_in(changes.path, changes, outcomes)
@@ -180,7 +182,7 @@ def _caveats(pairs: list[Pair], outcomes: list[Outcome]) -> list[str]:
     notes = []
     if extra := sum(outcome.extra for outcome in outcomes):
         site = next((outcome.extra_site for outcome in outcomes if outcome.extra_site), None)
-        where = f" (from {short_path(site.file)}:{site.line})" if site else ""
+        where = f" (from {relative(site.file)}:{site.line})" if site else ""
         notes.append(f"{counted(extra, 'op')} ran in one run only{where}, and reached no result.")
     if any(outcome.ops_until is not None for outcome in outcomes):
         some = "Some steps were" if any(outcome.ops for outcome in outcomes) else "Steps were"
@@ -191,7 +193,7 @@ def _caveats(pairs: list[Pair], outcomes: list[Outcome]) -> list[str]:
     if any(stream.end == "stopped" for pair in pairs for stream in pair[:2]):
         notes.append(f"The script was stopped after {counted(max(each.steps for each in outcomes), 'step')}.")
     if sites := [site for outcome in outcomes for site in outcome.times]:
-        lines = dict.fromkeys(f"{short_path(site.file)}:{site.line}" if site else "a library" for site in sites)
+        lines = dict.fromkeys(f"{relative(site.file)}:{site.line}" if site else "a library" for site in sites)
         notes.append(f"Set aside, since they hold readings of the clock or a run's name: values at {listed(lines)}.")
     if any(outcome.loose for outcome in outcomes):
         notes.append("A buffer from `empty` differs. It may hold unwritten bytes, and no computed result differs.")

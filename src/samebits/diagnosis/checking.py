@@ -11,7 +11,7 @@ from samebits.compare import environments
 from samebits.compare.conclusion import conclude
 from samebits.compare.kinds import Kind
 from samebits.compare.result import DiffResult
-from samebits.compare.text import counted, short_path
+from samebits.compare.text import counted
 from samebits.compare.traces import Comparison
 from samebits.diagnosis import outputs
 from samebits.diagnosis.conditions import Conditions
@@ -21,6 +21,7 @@ from samebits.diagnosis.runs import Condition, Run, Runner
 from samebits.diagnosis.trial import DURATIONS, Trial
 from samebits.mode import environment
 from samebits.recorder.plan import Plan
+from samebits.trace.redacting import relative
 
 CONDITIONS = ("threads", "workers", "listing", "hashseed")
 _NEVER_VARIED = ("hardware", "versions")
@@ -267,7 +268,7 @@ def _where(found: Comparison) -> str:
     return (
         f"values in {found.files.path}"
         if found.files.path or not site
-        else f"values at {short_path(site.file)}:{site.line}"
+        else f"values at {relative(site.file)}:{site.line}"
     )
 
 

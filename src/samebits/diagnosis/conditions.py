@@ -8,12 +8,11 @@ from samebits.compare.clues import Clues
 from samebits.compare.explain import suspects_of
 from samebits.compare.kinds import Kind
 from samebits.compare.suspect import Suspect
-from samebits.compare.text import short_path
 from samebits.compare.traces import Comparison
 from samebits.diagnosis.findings import Finding
 from samebits.diagnosis.runs import Run
 from samebits.diagnosis.trial import Trial
-from samebits.trace.redacting import disguised
+from samebits.trace.redacting import disguised, relative
 
 
 class Conditions:
@@ -39,8 +38,10 @@ class Conditions:
             self.notes.append(f"On top of an earlier run's files the script {run.failure}, so no cache was looked for.")
         elif (found := trial.compare(reference, run)).difference is not None:
             self._blame_leftover(found, paths)
+        elif found.doubt is not None:
+            self.notes.append(f"A run on top of an earlier one's files showed nothing, since {found.doubt}.")
         elif read:
-            where = f" at {short_path(site.file)}:{site.line}" if (site := read[0].site) else ""
+            where = f" at {relative(site.file)}:{site.line}" if (site := read[0].site) else ""
             shown = reference.arguments.path(paths[read[0].subject])
             self.notes.append(f"A run on top of an earlier one's files found {shown}{where}, and computed the same.")
 
@@ -90,6 +91,8 @@ class Conditions:
             )
             self.varied.append(what)
             self.changes |= change
+        elif found.doubt is not None:
+            self.notes.append(f"The run with other {what} showed nothing, since {found.doubt}.")
         elif what == "threads" and environments.of_trace(run.trace).get("threads") == count:
             self.notes.append("The script sets its own thread count, so that can't vary.")
         elif what == "workers" and not any(note.kind == "loader" for note in run.trace.notes):

@@ -4,11 +4,10 @@ First all suspects are made harmless at once, until two runs match: that is the 
 left as written. If the difference comes back, with all else as in the baseline, the suspect is a cause.
 """
 
-from collections import Counter
 from collections.abc import Iterable
 from itertools import chain
 
-from samebits.compare import paths, sources
+from samebits.compare import sources
 from samebits.compare.clues import Clues
 from samebits.compare.explain import suspects_of
 from samebits.compare.kinds import Kind
@@ -32,6 +31,7 @@ _USUAL_RUNS, _RESERVED_RUNS = 12, 3
 # These may differ from their pinned selves and yet repeat, so two runs that spare them must differ from each other.
 _UNSEEN = ("completion", "serial", "shared", "native", "uninitialised", "benchmark", "kernel")
 _RACES = ("completion", "serial", "shared", "objects")
+_READ_CLOCK = "read the clock, and the result depends on it"
 _DONE = {
     "unseeded": "that generator seeded",
     "entropy": "those bytes fixed",
@@ -126,8 +126,8 @@ class Experiments:
                 return
             self.baseline, self.left = first, found if found.difference else None
             clues = Clues(found, whole=True)
-            noted = chain(sources.seen_to_vary(clues), sources.of_values(clues))
-            self._add(each for each in noted if each.pin and each.pin[0] in trial.everywhere)
+            seen = chain(sources.seen_to_vary(clues), sources.of_values(clues))
+            self._add(each for each in seen if each.pin and each.pin[0] in trial.everywhere)
             if self.left is None or not self._pin_more(found):
                 return
         self.baseline = None
@@ -159,7 +159,7 @@ class Experiments:
                 more.append(Suspect(Kind.CLOCK, None, "", DURATIONS))
             elif (readings := clues.notes("clock")) and not self.trial.printed:
                 branch = next((each for each in suspects if each.kind == Kind.CONTROL_FLOW), None)
-                reading = Suspect(Kind.CLOCK, readings[0].site, "read the clock, and the result depends on it")
+                reading = Suspect(Kind.CLOCK, readings[0].site, _READ_CLOCK)
                 more.append((branch or reading)._replace(pin=CLOCK))
         # One worker at a time would hide any other race too, so it comes last.
         return self._add(more) or self._add(suspects) or plan != self.trial.plan
@@ -191,9 +191,9 @@ class Experiments:
             others = " and the other suspects ruled out" * (len(self._suspects) > 1)
             evidence = f"Confirmed: with {_DONE[group[0][0]]}{others}, {outcome}. Without that, they differ."
             self.findings.append(Finding(self._suspects[group[0]], found, True, [evidence]))
-        elif branch := _steered(found):
+        elif steered := _steered(found):
             evidence = "Confirmed: with the clock's readings replayed, the runs match. Without that, they differ."
-            self.findings.append(Finding(branch, found, True, [evidence]))
+            self.findings.append(Finding(steered, found, True, [evidence]))
         else:
             self.times = True
 
@@ -202,11 +202,12 @@ class Experiments:
         trial, first, what = self.trial, self.baseline, group[0][0]
         assert first is not None
         purpose = f"without {_DONE[what]}" if len(group) == 1 else f"with {counted(len(group), 'suspect')} as written"
-        runs = 1
-        if len(group) == 1 and what in _UNSEEN:
-            first, runs = trial.run(purpose, 0, group), 2 if what in _RACES else 1
+        suspect = self._suspects[group[0]]
+        which, runs = suspect.run, 1
+        if len(group) == 1 and (what in _UNSEEN or suspect.mixed):
+            first, which, runs = trial.run(purpose, 0, group), 1, 2 if what in _RACES else 1
         for _ in range(0 if first.failure else runs):
-            run = trial.run(purpose, self._suspects[group[0]].run, group, against=first)
+            run = trial.run(purpose, which, group, against=first)
             if not run.failure and self._is_new(found := trial.compare(first, run)):
                 return found
         return None
@@ -266,16 +267,12 @@ class Experiments:
 
 
 def _steered(found: Comparison) -> Suspect | None:
-    """A branch that the clock decided, if it changed a result in place, and didn't only add lines to a log."""
-    counts = [
-        Counter({(note.site, note.subject): note.value for note in trace.notes if note.kind == "tests"})
-        for trace in (found.a, found.b)
-    ]
-    sites = [
-        site for site, outcome in {**counts[0], **counts[1]} if counts[0][site, outcome] != counts[1][site, outcome]
-    ]
-    if not sites or not found.files.in_place or found.files.path == outputs.PRINTED:
+    """Where the clock decided on a result, as opposed to being measured, or only adding lines to a log."""
+    ours, theirs = ({n.site: n.value for n in trace.notes if n.kind == "work"} for trace in (found.a, found.b))
+    sites = [site for site in ours | theirs if ours.get(site) != theirs.get(site)]
+    if found.files.path == outputs.PRINTED:
         return None
-    return next(paths.tested(Clues(found)), Suspect(Kind.CONTROL_FLOW, sites[0], "went another way"))._replace(
-        pin=DURATIONS
-    )
+    if sites and found.files.in_place:
+        return Suspect(Kind.CONTROL_FLOW, sites[0], "did another amount of work, as the clock decided", DURATIONS)
+    readings = Clues(found).notes("clock") if "array" in found.files.kinds else []
+    return Suspect(Kind.CLOCK, readings[0].site, _READ_CLOCK, DURATIONS) if readings else None

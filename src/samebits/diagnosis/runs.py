@@ -5,7 +5,8 @@ import os
 import shutil
 import signal
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -50,6 +51,7 @@ class Run:
     # Where the bytes of each file that it wrote are kept, while this object lives; None for a file that it removed.
     written: dict[str, Path | None]
     arguments: Arguments
+    evidence: Evidence
 
     @property
     def failure(self) -> str | None:
@@ -62,12 +64,6 @@ class Run:
         return {path: stored for path, stored in self.written.items() if stored is not None and not is_cache(path)}
 
     @cached_property
-    def evidence(self) -> Evidence:
-        dumps = (file.read_bytes() for file in self.trace.path.glob(f"*{EVIDENCE}"))
-        # A process may have been killed as it wrote.
-        return Evidence.load(json.loads(dump) for dump in dumps if dump.endswith(b"}}"))
-
-    @cached_property
     def ends_of_steps(self) -> str | None:
         """A file that lets a later run end once it has parted from this one. Several ranks must end together."""
         if len(self.trace.ordered) != 1 or self.trace.ordered[0].helper:
@@ -76,6 +72,15 @@ class Run:
         ends = {s: int.from_bytes(e.digests[-8:], "little") for s, e in last.items() if e.form.kind == "weights"}
         (path := self.trace.path / "steps.json").write_text(json.dumps(ends))
         return str(path)
+
+
+def _take_evidence(folder: Path) -> Iterator[dict[str, Any]]:
+    """It holds the tokens that the run drew, so it must not stay among the traces."""
+    for file in folder.glob(f"*{EVIDENCE}"):
+        # A process may have been killed as it wrote.
+        with suppress(ValueError):
+            yield json.loads(file.read_bytes())
+        file.unlink()
 
 
 def last_output(log: Path) -> str:
@@ -93,7 +98,7 @@ class Runner:
         self.count = 0
         # That of the run under way.
         self.log: Path | None = None
-        self._arguments = Arguments(command.argv[2:])
+        self._arguments = Arguments(command.argv[1:])
 
     def run(self, purpose: str, condition: Condition, plan: Plan) -> Run:
         self.count += 1
@@ -106,10 +111,14 @@ class Runner:
             (listing := folder / "leftovers.json").write_text(json.dumps(list(condition.on_top_of)))
             plan = plan._replace(leftovers=str(listing))
         self.log, store, own = folder / "output.log", folder / "files", Evidence()
-        done = self.sandbox.run(self.command.argv, plan.environ(environ), self.log, store, condition.on_top_of or {})
-        # The run lasts longer than its Python processes.
-        (folder / f"check{EVIDENCE}").write_text(json.dumps(own.dump()))
-        run = Run(condition, Trace(folder), done.status, self.log, done.written, self._arguments)
+        try:
+            done = self.sandbox.run(
+                self.command.argv, plan.environ(environ), self.log, store, condition.on_top_of or {}
+            )
+        finally:
+            # The run lasts longer than its Python processes.
+            evidence = Evidence.load([own.dump(), *_take_evidence(folder)])
+        run = Run(condition, Trace(folder), done.status, self.log, done.written, self._arguments, evidence)
         self.log = None
         if not self.keep:
             weakref.finalize(run, shutil.rmtree, store, ignore_errors=True)

@@ -26,12 +26,6 @@ _SEVERAL_NODES = re.compile(r" --(nnodes|num[-_]machines|num[-_]nodes)[= ](?!1 )
 _NODE = re.compile(r" --(?:node|machine)[-_]rank[= ](\d+) ")
 
 
-def prepare_folder(path: str | os.PathLike[str]) -> str:
-    """Make a folder for a trace that no other process knows of."""
-    with _writing(path):
-        return str(_made(path))
-
-
 @contextmanager
 def claimed_by_rank(path: str | os.PathLike[str], rank: int, ranks: int) -> Iterator[str]:
     """For a block of code. Ranks begin at different times, so each moves only its own stream out of the way."""

@@ -144,7 +144,7 @@ class Lane:
             made = flatten([result], []) if "functional" in schema.name else []
             self.collective(schema.name, context, inputs, written or made)
         else:
-            timed = (CLOCK in origins or rest is not None) and self._may_time(context)
+            timed = (CLOCK in origins or rest is not None) and self._may_time(context) and not schema.scrambles
             timed = timed and _keeps_times_aside(flatten(args, []), origins.keys() <= {CLOCK})
             loose = next((origins[o] or context[0] for o in LOOSE if o in origins), None) if schema.moves else None
             self.emit("op", schema.name, context, inputs, self._outputs(schema, result, written, context, timed, loose))

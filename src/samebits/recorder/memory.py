@@ -1,5 +1,6 @@
 """What is known of each tensor's memory: where its values came from, and their digests."""
 
+import ctypes
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from samebits.recorder.hashing import Digest, Hasher
 from samebits.recorder.places import Place
 from samebits.recorder.session import ValueRow
 from samebits.runtime import inspection
+from samebits.runtime.watching import address_of
 from samebits.trace.model import CLOCK, LOOSE, REST, ROWS, UNCOMPARED
 
 # Smaller CPU tensors are hashed at each use: that costs no more than looking them up.
@@ -87,6 +89,13 @@ def hash_text(text: str) -> int:
 
 def plain(kind: str, text: str) -> Reading:
     return (kind, "", "op", None, ""), hash_text(text)
+
+
+def firm(reading: Reading, times: bool = True) -> Reading:
+    """A value that counts even if it holds unwritten bytes, or `times`."""
+    row, digest = reading
+    origin = "allocated" if row[2] in LOOSE else "timed" if times and row[2] == CLOCK else row[2]
+    return (*row[:2], origin, *row[3:]), digest
 
 
 def marked(reading: Reading, rest: str | None) -> list[Reading]:
@@ -171,8 +180,14 @@ class Memory:
         if not (tensor.is_cpu and tensor.dim() and 1 < len(tensor) <= _MOST_ROWS and self.block(tensor)):
             return []
         with state.unwatched():
-            data: Any = packed(tensor).view(torch.uint8).numpy().reshape(len(tensor), -1)
-        return [((ROWS, "", "op", None, ""), sum(map(xxh3_64_intdigest, data)) % 2**64)]
+            flat = packed(tensor)
+        # By address: a storage that NumPy has seen can never be resized.
+        data, width = (
+            memoryview((ctypes.c_char * flat.nbytes).from_address(address_of(flat))),
+            flat.nbytes // len(tensor),
+        )
+        rows = (data[at : at + width] for at in range(0, flat.nbytes, width or 1))
+        return [((ROWS, "", "op", None, ""), sum(map(xxh3_64_intdigest, rows)) % 2**64)]
 
 
 def overwrite(tensor: Tensor, block: Block) -> bool:

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from samebits.check.contents import Contents
 from samebits.recorder import times
-from samebits.recorder.memory import Memory, Reading, marked, plain
+from samebits.recorder.memory import Memory, Reading, firm, marked, plain
 from samebits.recorder.session import Session
 from samebits.runtime.watching import as_list
 
@@ -19,7 +19,7 @@ def read_given(memory: Memory, contents: Contents) -> list[Reading]:
     strings = {path: tensor for path, tensor in contents.tensors.items() if contents.labels.get(path) == "str"}
     tensors = [item for item in contents.tensors.items() if item[0] not in strings]
     return [
-        *memory.read_contents(dict(tensors[:_MOST_SEPARATE]), contents.opaque),
+        *map(firm, memory.read_contents(dict(tensors[:_MOST_SEPARATE]), contents.opaque)),
         plain("numbers", _folded(memory, [tensor for _, tensor in tensors[_MOST_SEPARATE:]])),
         plain("text", ascii([_spelt(tensor) for tensor in strings.values()])),
         plain("structure", _structure(contents)),

@@ -32,6 +32,8 @@ _MOVES = _names("""
     copy_ _foreach_copy_ clone _to_copy _pin_memory cat stack roll flip repeat constant_pad_nd where masked_fill
     masked_fill_ masked_scatter masked_scatter_ index_put index_put_ _index_put_impl_ index_copy index_copy_ index_fill
     index_fill_ scatter scatter_ put_ slice_scatter select_scatter fill_diagonal_ tril triu tril_ triu_""")
+# These make noise of a time.
+_SCRAMBLES = _names("remainder fmod frac sin cos tan bitwise_and bitwise_xor")
 # The outputs that hold results. The others are workspaces, or are left unwritten in some cases.
 _RESULTS = {
     **dict.fromkeys(
@@ -72,6 +74,7 @@ class Schema:
             self.written -= {1}
             self.unread.add(1)
         self.moves = short in _MOVES
+        self.scrambles = short.rstrip("_") in _SCRAMBLES
         self.results = _RESULTS.get(short)
         tags = getattr(op, "tags", ())
         self.random = torch.Tag.nondeterministic_seeded in tags

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,15 @@ _MOST_FRAMES_WAITING = 8
 EVIDENCE = ".evidence"
 
 
+@dataclass
+class Writing:
+    # The line that last wrote the file, and its size before the run added to it.
+    place: Place
+    start: int
+    appends: bool
+    read_back: bool = False
+
+
 class Session:
     def __init__(self, plan: Plan, depth: int = 0, helper: bool = False, name: str | None = None) -> None:
         self.plan, self.depth, self.helper = plan, depth, helper
@@ -41,8 +51,8 @@ class Session:
         self.evidence = Evidence()
         self.evidence.names.add(str(os.getpid()))
         self.reads_clock = False
-        # The files that the run wrote, each with the line that last did, and the folders that it made or saved in.
-        self.written: dict[str, Place] = {}
+        # The files that the run wrote, and the folders that it made or saved in.
+        self.written: dict[str, Writing] = {}
         self.folders: dict[str, None] = {}
         self.forked: set[int] = set()
         self.closed = False

@@ -110,7 +110,7 @@ def finish(end: str) -> None:
     session, recorder = state.session, state.recorder
     if session is None:
         return
-    rewriting.note_outcomes()
+    rewriting.note_work()
     state.session = state.recorder = None
     end, facts = (end, {}) if recorder is None else recorder.close(end)
     if clock.replay is not None:

@@ -1,6 +1,5 @@
 """Finds the times and the run's names among values, by the evidence of this run alone."""
 
-import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor
 from samebits.recorder.session import Session
 from samebits.results.summary import masked
 from samebits.runtime.watching import as_list
+from samebits.trace.redacting import relative
 
 # The size of a tensor that may hold a few times among other numbers.
 FEW = 16
@@ -50,8 +50,7 @@ def others_in_tensor(session: Session, tensor: Tensor) -> str | None:
 
 def without_names(session: Session, text: str) -> str:
     """Quoted strings, less this run's times and names and the folders that it made or saved in."""
-    inside = os.path.join(os.getcwd(), "")
-    folders = {name for folder in list(session.folders) for name in (folder, folder.removeprefix(inside))}
+    folders = {name for folder in list(session.folders) for name in (folder, relative(folder))}
     if folders:
         choice = "|".join(map(re.escape, sorted(folders, key=len, reverse=True)))
         text = re.sub(rf"""(?<=['"])(\./)?({choice})/?(?=['"/])""", "*", text)

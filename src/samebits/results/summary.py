@@ -11,7 +11,7 @@ from samebits.results.fields import Field, Summary, digest_of
 from samebits.results.masking import Masker
 from samebits.results.text import read_string
 
-__all__ = ["Field", "Summary", "masked", "plain_digests", "summarise", "summarise_text"]
+__all__ = ["Field", "Summary", "masked", "summarise", "summarise_text"]
 
 
 def summarise(stored: Path, evidence: Evidence, written: Collection[str] = (), *, path: str | None = None) -> Summary:
@@ -64,11 +64,6 @@ def summarise_text(text: str, evidence: Evidence, written: Collection[str] = ())
         out = Collector(evidence, written)
         out.column("text", "text").add(text)
     return out.fields()
-
-
-def plain_digests(value: str, evidence: Evidence) -> tuple[int, bool]:
-    """A string's digest, and whether it holds a time or a name of this run."""
-    return digest_of(value), masked(value, evidence) != value
 
 
 def masked(value: str, evidence: Evidence) -> str:

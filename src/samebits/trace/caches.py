@@ -1,20 +1,25 @@
 """The places where Python, PyTorch and the GPU's compilers keep what they build, which holds no results."""
 
-import getpass
 import os
 import tempfile
 from functools import cache
 
 _VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "CUDA_CACHE_PATH")
 _DEFAULTS = ("~/.triton", "~/.nv", "~/.cache/torch_extensions", "~/.cache/torch/kernels", "/proc", "/sys")
+# No compiler writes these. A variable may name a folder that holds results too, such as a cluster's scratch space.
+_RESULTS = (".npy", ".npz", ".pt", ".pth", ".ckpt", ".safetensors", ".csv", ".jsonl", ".parquet", ".h5", ".db")
 
 
 @cache
-def _folders() -> tuple[str, ...]:
-    inductor = os.path.join(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
-    folders = [inductor, *map(os.path.expanduser, _DEFAULTS), *filter(None, map(os.environ.get, _VARIABLES))]
-    return tuple(os.path.join(os.path.realpath(folder), "") for folder in folders)
+def _prefixes(working: str) -> tuple[str, ...]:
+    folders = [*map(os.path.expanduser, _DEFAULTS), *filter(None, map(os.environ.get, _VARIABLES))]
+    prefixes = [os.path.join(os.path.realpath(folder), "") for folder in folders]
+    prefixes.append(os.path.join(os.path.realpath(tempfile.gettempdir()), "torchinductor_"))
+    return tuple(prefix for prefix in prefixes if not os.path.join(working, "").startswith(prefix))
 
 
 def is_cache(path: str) -> bool:
-    return path.startswith(_folders()) or f"{os.sep}__pycache__{os.sep}" in path
+    if f"{os.sep}__pycache__{os.sep}" in path:
+        return True
+    working = os.getcwd() if os.stat(".").st_nlink else ""
+    return path.startswith(_prefixes(working)) and not path.endswith(_RESULTS)

@@ -132,3 +132,5 @@ class Written(NamedTuple):
 
     summary: Summary
     site: Site | None
+    # Whether the run then read it, as it does a download or a cache.
+    read_back: bool = False

@@ -125,8 +125,8 @@ class Stream:
         self.busy = _is(bool, facts.get("busy", self.busy))
         if "files" in facts:
             self.files = self.files or {}
-            for path, site, summary in facts["files"]:
-                self.files[_short(path)] = Written(Summary.from_json(summary), self._site(site))
+            for path, site, summary, read_back in facts["files"]:
+                self.files[_short(path)] = Written(Summary.from_json(summary), self._site(site), _is(bool, read_back))
         for file, marks in facts.get("sources", ()):
             self.sources[_is(str, file)] = _is(str, marks).split(",")
         if "end" in facts:

@@ -15,6 +15,13 @@ _SHORTEST_PART = 4
 _LAYOUT = (tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER)
 
 
+def relative(path: str) -> str:
+    """Relative to the working folder, if it lies inside."""
+    with suppress(OSError):
+        return path.removeprefix(os.path.join(os.getcwd(), ""))
+    return path
+
+
 def disguised(text: str) -> str:
     """Stands for a text that must be compared and not shown."""
     return "#" + xxh3_64_hexdigest(text.encode(errors="backslashreplace"))
@@ -76,10 +83,8 @@ class Arguments:
         return text in self._values
 
     def path(self, path: str) -> str:
-        """Relative to the working folder if it lies inside, and with these values hidden."""
-        with suppress(OSError):
-            path = path.removeprefix(os.path.join(os.getcwd(), ""))
-        return "/".join(HIDDEN if part in self else self._parts.sub(HIDDEN, part) for part in path.split("/"))
+        """As `relative`, with these values hidden."""
+        return "/".join(HIDDEN if part in self else self._parts.sub(HIDDEN, part) for part in relative(path).split("/"))
 
     def paths(self, paths: Iterable[str]) -> dict[str, str]:
         """As `path`, with a number for each of those that would look like an earlier one."""

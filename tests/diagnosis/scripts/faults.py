@@ -280,6 +280,23 @@ def result_of_a_time_budget():
     Path("turns.json").write_text(json.dumps({"best": turns * 0.37}))
 
 
+def result_sized_by_the_clock():
+    began = time.perf_counter()
+    train(rows())
+    count = int((time.perf_counter() - began) * 1e7)
+    mean = np.random.default_rng(0).random(count).mean()  # result_sized_by_the_clock
+    Path("mean.json").write_text(json.dumps({"mean": mean}))
+
+
+def unique(items):
+    return list(set(items))
+
+
+def beside_a_set_that_repeats():
+    unique(f"unused {number}" for number in range(30))
+    train([torch.tensor(unique(range(12))).view(3, 4) * random.Random().random()])  # beside_a_set_that_repeats
+
+
 def late():
     rng = np.random.default_rng()  # late
     train(x + rng.random() * (step == 40) for step, x in enumerate(rows(100)))

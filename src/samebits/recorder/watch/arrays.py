@@ -10,8 +10,8 @@ from samebits.recorder import places, source, state
 from samebits.recorder.places import Place
 from samebits.recorder.watch.builtin import wrap_builtin
 
-_MOST_BYTES_COPIED = 1 << 20
-# The latest ones, each with its first address, its size, and a copy of what a small one held at first.
+_MOST_SAMPLES = 1 << 16
+# The latest ones, each with its first address, its size, and a sample of what it held at first.
 _allocated: deque[tuple[weakref.ref[Any], int, int, Place, Any]] = deque(maxlen=64)
 
 
@@ -53,16 +53,16 @@ def left_empty(place: Place | None, library: str) -> bool:
 
 
 def _bytes(array: Any) -> Any:
-    """A copy, with a row for each element."""
-    if not 0 < array.nbytes <= _MOST_BYTES_COPIED:
+    """A copy of evenly spaced elements, counted from the last, with a row for each."""
+    if not array.nbytes:
         return None
-    return array.__array__().flatten().view("u1").reshape(-1, array.itemsize)
+    return array.__array__().flat[:: -(array.size // _MOST_SAMPLES + 1)].view("u1").reshape(-1, array.itemsize)
 
 
 def allocated_at(address: int) -> Place | None:
     """The line that left the array at this address uninitialised, unless every element has changed since."""
     for reference, start, size, place, before in tuple(_allocated):
         if 0 <= address - start < size and (array := reference()) is not None:
-            comparable = before is not None and before.shape == (array.size, array.itemsize)
+            comparable = before is not None and size == array.nbytes and before.shape[1] == array.itemsize
             return None if comparable and (before != _bytes(array)).any(1).all() else place
     return None

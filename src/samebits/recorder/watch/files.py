@@ -1,6 +1,5 @@
 """The files that a run writes, and those that it reads which an earlier run of the same check wrote."""
 
-import builtins
 import io
 import json
 import os
@@ -15,11 +14,13 @@ from typing import Any
 from samebits.mode.launch.children import wrap
 from samebits.mode.launch.imports import after_import
 from samebits.recorder import places, state
-from samebits.recorder.watch.builtin import wrap_builtin
+from samebits.recorder.session import Writing
+from samebits.recorder.watch.builtin import rebind, wrap_builtin
 from samebits.trace.redacting import disguised
 
 Function = Callable[..., Any]
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+_PATHS = str | bytes | os.PathLike
 _MOST_NAMES = 1024
 _MOST_FOLDERS = 32
 # Calls that open a file in native code: module, class, function, and the place of the path among the arguments.
@@ -38,8 +39,10 @@ _open_files: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def install() -> None:
+    original = io.open
     wrap_builtin(io, "open", _open)
-    builtins.open = io.open
+    # In `builtins` too. Python's import system keeps the original.
+    rebind(io, {"open": original}, lambda names: names.get("__name__") not in ("_io", "_frozen_importlib_external"))
     wrap_builtin(os, "open", _open_descriptor)
     wrap_builtin(os, "mkdir", _make_folder)
     for name in ("rename", "replace"):
@@ -59,28 +62,34 @@ def watch_leftovers(listing: str) -> None:
 
 
 def _real(path: Any) -> str | None:
-    if state.session is None or state.thread.muted or not isinstance(path, str | bytes | os.PathLike):
+    if state.session is None or state.thread.muted or not isinstance(path, _PATHS):
         return None
-    with state.unwatched():
+    with state.unwatched(), suppress(OSError):
         return os.path.realpath(os.fsdecode(path))
+    return None
 
 
-def writing(path: Any) -> None:
+def writing(path: Any, appends: bool = False) -> None:
     session, real = state.session, _real(path)
     if session is not None and real is not None and (place := places.asker()) is not None:
-        session.written[real] = place
+        start = session.written[real].start if real in session.written else appends and os.path.getsize(real)
+        session.written[real] = Writing(place, start * appends, appends)
         state.note("wrote", place, disguised(real), most=1)
 
 
 def reading(path: Any, how: str = "read") -> None:
     if _leftovers and (real := _real(path)) in _leftovers:
         state.note("leftover", places.here(), disguised(real), how)
+    elif how == "read" and (session := state.session) is not None and session.written and isinstance(path, _PATHS):
+        with suppress(OSError, KeyError):
+            session.written[os.path.abspath(os.fsdecode(path))].read_back = True
 
 
 def saving_in(folder: Any) -> None:
     session = state.session
     if session is not None and isinstance(folder, str | os.PathLike) and not state.thread.muted:
-        session.folders[os.path.abspath(folder)] = None
+        with suppress(OSError):
+            session.folders[os.path.abspath(folder)] = None
         if len(session.folders) > _MOST_FOLDERS:
             # The first ones are the run's own, and the latest are those of its checkpoints.
             del session.folders[list(session.folders)[_MOST_FOLDERS // 2]]
@@ -99,7 +108,7 @@ def _open(original: Function, /, file: Any, mode: Any = "r", *args: Any, **kwarg
         if "r" in mode or "+" in mode:
             reading(file)
         if opened.writable():
-            writing(file)
+            writing(file, appends="a" in mode)
             _open_files.add(opened)
     return opened
 

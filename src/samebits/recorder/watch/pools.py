@@ -1,6 +1,7 @@
 """Ops in other threads and in pools' workers, which must reach the trace before their results reach the script."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any
 from samebits.mode.launch import handover
 from samebits.mode.launch.children import wrap
 from samebits.mode.launch.imports import after_import
-from samebits.recorder import state
+from samebits.recorder import state, written
 from samebits.runtime import watching
 
 Function = Callable[..., Any]
@@ -39,6 +40,8 @@ def _sending(original: Function, /, *args: Any, **kwargs: Any) -> Any:
     # A pool kills its workers once it has their results.
     if state.recorder is not None and state.recorder.session.helper:
         state.recorder.hand_over()
+        if state.recorder.session.plan.files == "digest" and not state.thread.loading:
+            written.record(state.recorder.session)
     return original(*args, **kwargs)
 
 
@@ -74,7 +77,7 @@ def _submit_away(submit: Function, executor: Any, /, *args: Any, **kwargs: Any) 
 
 
 def _give_to_pool(give: Function, pool: Any, /, func: Function, *args: Any, **kwargs: Any) -> Any:
-    if all(isinstance(worker, threading.Thread) for worker in pool._pool):
+    if isinstance(pool, sys.modules["multiprocessing.pool"].ThreadPool):
         return give(pool, _as_task(func), *args, **kwargs)
     _require_recorded(pool._pool)
     return give(pool, func, *args, **kwargs)

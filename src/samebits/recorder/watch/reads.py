@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from samebits.mode.launch.children import wrap
 from samebits.recorder import places, state, times
-from samebits.recorder.memory import Reading, hash_text, marked
+from samebits.recorder.memory import Reading, firm, hash_text, marked
 from samebits.runtime import watching
 from samebits.trace.model import CLOCK
 
@@ -65,7 +65,7 @@ def _whole(name: str, original: Function, tensor: Tensor, /, *args: Any, **kwarg
             # What was known of it is out of date.
             outputs = marked(((*row[:2], "op", None, row[4]), digest), others)
     if name != "numpy":
-        outputs = [((*row[:2], "allocated", *row[3:]) if "unwritten" in row[2] else row, d) for row, d in outputs]
+        outputs = [firm(reading, times=False) for reading in outputs]
     elif block is not None and block.origin != CLOCK:
         # NumPy may write all of it.
         block.set("numpy", places.here())

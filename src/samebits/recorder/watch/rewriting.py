@@ -37,12 +37,12 @@ _DRAWS = frozenset(
 _DATES = ("now", "utcnow", "today")
 _COMPILERS = ("jit", "script", "compile", "vectorize", "Kernel", "autotune")
 _MOST_DEPTH = 3
-# How often each test came out each way.
-_outcomes: Counter[tuple[str, int, bool]] = Counter()
+# The work of each line: a loop's turns, or the numbers drawn.
+_work: Counter[tuple[str, int]] = Counter()
 
 
 def install() -> None:
-    setattr(builtins, _NAME, SimpleNamespace(walk=_walk, method=_method, seed=_seed, test=_test))
+    setattr(builtins, _NAME, SimpleNamespace(walk=_walk, method=_method, seed=_seed, test=_test, turn=_turn))
     wrap(SourceFileLoader, "get_code", _get_code)
     sys.addaudithook(_run_script)
 
@@ -76,7 +76,8 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If | ast.While) -> ast.AST:
         self.generic_visit(node)
-        node.test = self._around("test", node.test)
+        loops = isinstance(node, ast.While) or isinstance(node.body[-1], ast.Break | ast.Return)
+        node.test = self._around("turn" if loops else "test", node.test)
         return node
 
     visit_While = visit_If
@@ -158,6 +159,8 @@ def _hashes_by_address(item: object) -> bool:
 
 
 def _walk(value: Any, file: str, line: int) -> Any:
+    if type(value) is range and not (state.is_compiling() or state.thread.loading):
+        _work[file, line] += (value.stop - value.start) // value.step
     if type(value) not in (set, frozenset) or state.session is None or state.is_compiling():
         return value
     place = places.at(file, line)
@@ -182,15 +185,20 @@ def _test(value: Any, file: str, line: int) -> Any:
         return value
     outcome = bool(value)
     if not state.thread.loading:
-        _outcomes[file, line, outcome] += 1
         state.note("test", places.at(file, line), str(outcome), most=1)
     return outcome
 
 
-def note_outcomes() -> None:
-    for (file, line, outcome), count in list(_outcomes.items()):
-        state.note("tests", places.at(file, line), str(outcome), str(count))
-    _outcomes.clear()
+def _turn(value: Any, file: str, line: int) -> Any:
+    if not (state.is_compiling() or state.thread.loading):
+        _work[file, line] += 1
+    return _test(value, file, line)
+
+
+def note_work() -> None:
+    for (file, line), count in list(_work.items()):
+        state.note("work", places.at(file, line), "", str(count))
+    _work.clear()
 
 
 def _seed(value: Any, file: str, line: int) -> Any:
@@ -225,4 +233,11 @@ def _method(method: Any, file: str, line: int) -> Any:
     if not drawn or hasattr(method, "__wrapped__") or ("random", "SystemRandom") in kinds:
         return method
     name, place = f"{min(drawn)[0]} generator at {id(owner):#x}", places.at(file, line)
-    return lambda *args, **kwargs: draws.python_draw(name, owner, place, lambda: method(*args, **kwargs))
+
+    def draw(*args: Any, **kwargs: Any) -> Any:
+        drawn = draws.python_draw(name, owner, place, lambda: method(*args, **kwargs))
+        if not state.thread.loading and type(size := getattr(drawn, "size", 1)) is int:
+            _work[file, line] += size
+        return drawn
+
+    return draw
