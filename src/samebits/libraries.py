@@ -33,6 +33,8 @@ LIBRARIES = {
     "gymnasium": Library(
         ("gymnasium",), f"Call env.reset(seed=...) once, and env.action_space.seed(...) as well, {_OR_RUN}"
     ),
+    # It draws nothing, and the launcher follows its jobs.
+    "hydra": Library(),
     "IPython": Library(
         advice="IPython's kernel draws from Python's global generator as it starts. "
         f"Call random.seed(...) in the first cell, {_OR_RUN}"

@@ -126,6 +126,27 @@ main()
 
 
 @pytest.mark.libraries
+def test_so_does_a_job_in_another_process_and_no_two_jobs_draw_alike(tmp_path, printed):
+    text = """
+import pathlib, random, hydra, numpy as np
+@hydra.main(version_base=None)
+def main(config):
+    for seed in config.seed, 2:
+        random.seed(seed)
+        with open(f"{config.out}-{config.seed}-{config.fold}.txt", "a") as file:
+            print(np.random.default_rng().random(), np.random.rand(), file=file)
+    print("done")
+main()
+"""
+    app, plugin = script(tmp_path, text), ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
+    printed(RUN, app, "-m", *plugin, "+out=sweep", "+seed=1,2", "+fold=1,7")
+    printed(RUN, app, "+out=alone", "+seed=2", "+fold=1")
+    jobs = {path.stem: path.read_text() for path in tmp_path.glob("*.txt")}
+    assert jobs.pop("alone-2-1").splitlines()[0] == jobs["sweep-2-1"].splitlines()[0]
+    assert len(jobs) == 4 and distinct(*jobs.values())
+
+
+@pytest.mark.libraries
 def test_an_unknown_library_can_jit_and_pickle_what_it_took_from_random(tmp_path, printed):
     library = "from random import random\nimport numba\n@numba.njit\ndef noise():\n    return random()"
     script(tmp_path, library, "site-packages/unknown.py")

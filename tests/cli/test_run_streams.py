@@ -57,6 +57,28 @@ print(first == np.random.rand())
     assert code(text) == "True\n"
 
 
+def test_a_seed_for_the_scripts_own_generator_counts_for_the_global_ones_that_are_unused():
+    text = """
+import os, pickle, random, numpy as np
+seed = int(os.environ["SEED"])
+for make in np.random.RandomState, np.random.default_rng, lambda seed: random.Random(seed << 20_000):
+    if not os.fork():
+        make(seed)
+        print(random.random(), np.random.rand(), np.random.RandomState().rand(), flush=True)
+        os._exit(0)
+    assert not os.wait()[1]
+first = np.random.rand()
+np.random.RandomState(seed)
+assert [first, np.random.rand()] == np.random.RandomState(0).rand(2).tolist()
+assert pickle.loads(pickle.dumps(np.random.get_state)) is np.random.get_state
+np.random.mtrand._rand.seed(seed)
+random.seed(0)
+assert np.random.rand() == np.random.RandomState(seed).rand()
+"""
+    first = code(text, SEED="1")
+    assert len(first.split()) == 9 and first == code(text, SEED="1") and distinct(first, code(text, SEED="2"))
+
+
 def test_seeds_for_each_sample_take_bounded_memory_and_replay_nothing():
     text = """
 import random

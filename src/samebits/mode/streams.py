@@ -38,10 +38,12 @@ class Source:
         # The script's seeds in force, in the order in which they were set, by where they were set.
         self.seeds: dict[str, str] = {}
         self.counts: dict[str, int] = {}
+        # In a sweep's job, the key that goes with each first seed. Under "" is the one for any other.
+        self.keys: dict[str, int] = {}
 
     def count(self, what: str) -> int:
         if what not in self.counts and len(self.counts) >= _MOST_COUNTS:
-            self.key, self.counts = derive(self.key, "full"), {}
+            self.key, self.counts, self.keys = derive(self.key, "full"), {}, {}
         count = self.counts[what] = self.counts.get(what, 0) + 1
         return count
 
@@ -59,6 +61,8 @@ class Source:
         """
         while place in self.seeds:
             self.seeds.popitem()
+        if self.keys and not self.seeds:
+            self.key = self.keys.get(seed, self.keys[""])
         self.seeds[place] = seed
 
 
@@ -108,8 +112,12 @@ def follow(library: str, seed: object) -> str:
             calls.append((frame.f_code.co_name, frame.f_lineno))
         frame = frame.f_back
     place = f"{derive(library, calls) % 2**64:x}"
-    current().set_seed(place, f"{derive(library, seed):x}")
+    current().set_seed(place, seed_digest(library, seed))
     return place
+
+
+def seed_digest(library: str, seed: object) -> str:
+    return f"{derive(library, seed):x}"
 
 
 class Block:
@@ -117,7 +125,8 @@ class Block:
 
     def __init__(self, seed: int) -> None:
         self._source = current()
-        self._inside = vars(Source(derive(self._source.key, "block", seed))), set(GLOBAL_GENERATORS)
+        key = self._source.keys.get(seed_digest("samebits", seed), self._source.key)
+        self._inside = vars(Source(derive(key, "block", seed))), set(GLOBAL_GENERATORS)
 
     def resume(self) -> None:
         self._source = current()

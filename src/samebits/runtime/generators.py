@@ -29,6 +29,13 @@ def expire_rnn_dropout(device: torch.device) -> None:
         generator.set_state(generator.get_state())
 
 
+def cpu_words() -> bytes:
+    """The CPU generator's state, read with no op that a recording or a tensor mode could see."""
+    with torch._C.DisableTorchFunction():
+        state = torch.default_generator.get_state()
+        return ctypes.string_at(state.data_ptr(), state.numel())
+
+
 def gpu_states() -> dict[str, Tensor]:
     """The state of each GPU's default generator, by device name. It starts CUDA."""
     count = torch.cuda.device_count() if cuda_usable() and torch.cuda.is_available() else 0
@@ -100,6 +107,8 @@ def replace_fresh_seeds(source: Callable[[], int]) -> None:
 
 def replace_method(name: str, method: Callable[..., Any]) -> None:
     """Replace a method of `torch.Generator`."""
+    # pickle looks a method up by these.
+    method.__module__, method.__name__, method.__qualname__ = "torch", name, f"Generator.{name}"
     # The class is a static C type, closed to setattr, and a subclass would miss the generators that torch makes.
     gc.get_referents(vars(torch.Generator))[0][name] = method
     ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))(torch.Generator)

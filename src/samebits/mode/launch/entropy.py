@@ -1,8 +1,10 @@
 """Gives a seed from the run's streams to each generator that would take one from the operating system."""
 
 import functools
+import operator
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from samebits.errors import SamebitsError
@@ -75,14 +77,29 @@ def _take_over_random(random: Any) -> None:
     wrap(random.Random, "getstate", getstate)
     wrap(random.Random, "setstate", setstate)
     random.getstate, random.setstate = random._inst.getstate, random._inst.setstate
-    global_generators.add("random", lambda seed: random.seed(seed))
+    global_generators.add(
+        "random", lambda seed: random.seed(seed), lambda: sys.modules["_random"].Random.getstate(random._inst)
+    )
     # After the hook by which `random` reseeds itself from the operating system.
     global_generators.after_forks("random")
 
 
 def _take_over_numpy(random: Any) -> None:
+    def index(value: Any) -> int:
+        """`RandomState` is closed to changes, but it passes each seed through `operator.index`."""
+        if not global_generators.is_quiet():
+            # If it is held, this is the global generator, reached some other way than by `np.random.seed`.
+            lock = random.mtrand._rand._bit_generator.lock
+            if lock.acquire(blocking=False):
+                lock.release()
+                global_generators.note_private_seed(value)
+            else:
+                global_generators.note_state("numpy", saved=False)
+        return operator.index(value)
+
     def seed(original: Callable[..., None], /, seed: Any = None) -> None:
-        original(seed)
+        with global_generators.quietly():
+            original(seed)
         if seed is not None:
             global_generators.note_seed("numpy", seed)
 
@@ -91,6 +108,7 @@ def _take_over_numpy(random: Any) -> None:
         return original(seed)
 
     intercept_numpy(random, lambda: fresh("numpy"))
+    random._mt19937.operator = SimpleNamespace(**vars(operator) | {"index": index})
     wrap(random, "seed", seed)
     wrap(random, "default_rng", default_rng)
     global_generators.watch_states("numpy", random, "get_state", "set_state", "get_bit_generator", "set_bit_generator")

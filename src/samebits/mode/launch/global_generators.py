@@ -33,8 +33,9 @@ _MOST_RESEEDS = 1000
 
 class _Generator(NamedTuple):
     seed: Callable[[int], object]
-    # For one that can be seeded behind our back.
     get_state: Callable[[], object] | None
+    # False for one that can be seeded behind our back.
+    watched: bool
 
 
 # The seed of this process's global generators. A library that is imported later starts from it too.
@@ -59,27 +60,24 @@ def quietly() -> Iterator[None]:
         _thread.quiet = before
 
 
-def add(name: str, set_seed: Callable[[int], object], get_state: Callable[[], object] | None = None) -> None:
+def add(
+    name: str, set_seed: Callable[[int], object], get_state: Callable[[], object] | None = None, watched: bool = True
+) -> None:
     """Seed the global generator of a library that has just been imported."""
-    _loaded[name] = _Generator(set_seed, get_state)
+    _loaded[name] = _Generator(set_seed, get_state, watched)
     _seed([name])
 
 
 def add_numpy(random: Any) -> None:
     # Without us it would load at the first draw, and so anew in each child that is forked before that.
-    loaded_by_the_mode, untouched = is_quiet(), b""
+    loaded_by_the_mode = is_quiet()
 
     def words() -> bytes:
         return bytes(random.mtrand._rand.get_state(legacy=False)["state"].get("key", b""))
 
-    def set_seed(seed: int) -> None:
-        nonlocal untouched
-        seed_numpy(random, seed)
-        untouched = words()
-
-    add("numpy", set_seed)
+    add("numpy", lambda seed: seed_numpy(random, seed), words)
     if loaded_by_the_mode:
-        after_forks("numpy", lambda: "numpy" not in streams.claimed and words() == untouched)
+        after_forks("numpy", lambda: "numpy" not in streams.claimed and not _changed(["numpy"]))
 
 
 def after_forks(name: str, condition: Callable[[], bool] = lambda: True) -> None:
@@ -101,10 +99,11 @@ def reseed_all(key: int) -> None:
     _seed(_loaded)
 
 
-def reseed_unclaimed(key: int) -> None:
+def reseed_unclaimed(key: int, unused_only: bool = False) -> None:
     global seed
     seed = key % 2**63
-    _seed(sorted(_loaded.keys() - streams.claimed - changed_unseen().keys()))
+    unclaimed = _loaded.keys() - streams.claimed
+    _seed(sorted(unclaimed - (_changed(unclaimed) if unused_only else changed_unseen()).keys()))
 
 
 def _seed(names: Iterable[str]) -> None:
@@ -118,8 +117,13 @@ def _seed(names: Iterable[str]) -> None:
 
 def changed_unseen() -> dict[str, object]:
     """The states of those generators that the script may have seeded behind our back."""
-    states = {name: each.get_state() for name, each in _loaded.items() if each.get_state is not None}
-    return {name: state for name, state in states.items() if state != _as_seeded[name]}
+    return _changed([name for name, each in _loaded.items() if not each.watched])
+
+
+def _changed(names: Iterable[str]) -> dict[str, object]:
+    with quietly():
+        states = {name: get_state() for name in names if (get_state := _loaded[name].get_state) is not None}
+    return {name: state for name, state in states.items() if state != _as_seeded.get(name)}
 
 
 def note_seed(name: str, value: object) -> None:
@@ -133,11 +137,11 @@ def note_seed(name: str, value: object) -> None:
         follow(name, value)
 
 
-def follow(name: str, value: object) -> None:
+def follow(name: str, value: object, unused_only: bool = False) -> None:
     """Make all that the script leaves unseeded depend on `value` from here on."""
     place, source = streams.follow(name, _plain(value)), streams.current()
     if source.leads and source.count(f"reseed {place}") <= _MOST_RESEEDS:
-        reseed_unclaimed(source.draw("globals"))
+        reseed_unclaimed(source.draw("globals"), unused_only)
 
 
 def note_mode(value: int) -> None:
@@ -151,7 +155,8 @@ def note_mode(value: int) -> None:
 def note_private_seed(value: object) -> None:
     """Another generator has been given a seed. A library's may come from anywhere, so only the user's own count."""
     if (plain := _plain(value)) is not None and (asker := _asker(_WRAPPERS)) and callers.is_users(asker.f_globals):
-        streams.follow("private", plain)
+        # A generator that is made for each sample or step must leave alone those that training draws from.
+        follow("private", plain, unused_only=True)
 
 
 def note_state(name: str, saved: bool) -> None:
@@ -179,6 +184,9 @@ def _plain(value: Any) -> object:
         value = value.tolist()
     if isinstance(value, list | tuple):
         return [_plain(part) for part in value]
+    # Python refuses to write a very long number in decimal.
+    if isinstance(value, int) and value.bit_length() > 1024:
+        return hex(value)
     return value if isinstance(value, int | float | str | bytes | bytearray) else None
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from samebits.mode import streams
-from samebits.mode.launch import global_generators, ray_hooks, shared_random
+from samebits.mode.launch import global_generators, hydra_hooks, ray_hooks, shared_random
 from samebits.mode.launch.imports import after_import
 from samebits.mode.launch.wrapping import wrap
 
@@ -34,7 +34,7 @@ def _gymnasium(seeding: Any) -> None:
     def np_random(original: Function, /, seed: int | None = None) -> Any:
         # `env.reset(seed=...)` is often a script's only seed, and leaves the action space unseeded.
         if type(seed) is int:
-            streams.follow("gymnasium", seed)
+            global_generators.follow("gymnasium", seed, unused_only=True)
         return original(seed)
 
     wrap(seeding, "np_random", np_random)
@@ -48,7 +48,10 @@ def _numba(numba: Any) -> None:
         for number, pointer in enumerate(pointers):
             helpers.rnd_seed(pointer(), streams.derive("numba", value, number).to_bytes(16))
 
-    global_generators.add("numba", seed, lambda: [helpers.rnd_get_state(pointer()) for pointer in pointers])
+    def states() -> object:
+        return [helpers.rnd_get_state(pointer()) for pointer in pointers]
+
+    global_generators.add("numba", seed, states, watched=False)
     global_generators.after_forks("numba")
 
     def type_of(function: Any, _: Any) -> Any:
@@ -131,6 +134,8 @@ def _webdataset(webdataset: Any) -> None:
 
 HOOKS: dict[str, Callable[[Any], None]] = {
     "gymnasium.utils.seeding": _gymnasium,
+    "hydra.core.utils": hydra_hooks.for_jobs,
+    "hydra.plugins.sweeper": hydra_hooks.for_sweepers,
     "numba": _numba,
     "optuna": _optuna,
     "polars": _polars,

@@ -31,7 +31,7 @@ def _enter(run: Run, owns_report: bool) -> None:
         import_module("samebits.distributed.launched").install(run.settings.reductions)
     # The script may have seeded `random` and NumPy by now, and keeps those seeds.
     stack.enter(run.settings, lasting=True, seed=False, owns_report=owns_report)
-    global_generators.add("torch", _seed)
+    global_generators.add("torch", _seed, generators.cpu_words)
     children.before_worker_ends.append(stack.flush)
 
 

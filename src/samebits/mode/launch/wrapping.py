@@ -16,7 +16,7 @@ def wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
 
     # pickle looks a function up by these.
     if isinstance(owner, type(os)):
-        wrapper.__module__ = owner.__name__
+        wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
     setattr(owner, name, wrapper)
     # Some methods of extension types can't be hashed.
     if any(original is function for function in os.supports_fd):
