@@ -107,7 +107,7 @@ def test_each_unseeded_generator_is_one_suspect(tmp_path):
 
 def test_a_copy_of_a_generator_is_not_unseeded(diff_of):
     def run(second):
-        copy.deepcopy([np.random.default_rng(0), random.Random(0)])
+        copy.deepcopy([np.random.default_rng(0), random.Random(0), np.random.RandomState(0)])
         torch.tensor(second)
 
     assert diff_of(run).cause.kind == "data"

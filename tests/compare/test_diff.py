@@ -176,6 +176,7 @@ def test_an_extra_draw_is_named(diff_of):
     [
         (lambda number: torch.manual_seed(number), lambda: torch.rand(())),
         (lambda number: np.random.seed(number), lambda: np.random.rand()),
+        (lambda number: globals().update(OWN=np.random.RandomState(number)), lambda: globals()["OWN"].rand()),
         (lambda number: random.seed(number), lambda: random.random()),
     ],
 )

@@ -55,6 +55,13 @@ def in_a_worker(function, *args):
         return [pool.apply(function, args) for _ in range(3)]
 
 
+def scripted(value):
+    with samebits.recorder.state.unwatched():
+        layer = torch.nn.Linear(1, 3)
+        layer.bias.data = torch.tensor(value)
+        return torch.jit.script(layer)
+
+
 def dump(value, path="out.json"):
     with open(path, "w") as file:
         json.dump(value, file)
@@ -67,6 +74,7 @@ def dump(value, path="out.json"):
         lambda value: np.save("out.npy", value),
         lambda value: bz2.open("out.bz2", "wt").write(str(value)),  # noqa: SIM115
         lambda value: in_a_worker(np.save, "out.npy", value),
+        lambda value: scripted(value).save("out.pt"),
         lambda value: np.savetxt("out.csv", [value]),
         lambda value: pickle.dump(value, open("out.pkl", "wb")),  # noqa: SIM115
     ],

@@ -43,6 +43,9 @@ def compare_files(a: Where, b: Where) -> tuple[DiffResult, traces.Comparison | N
 
 def _of_traces(found: traces.Comparison) -> DiffResult:
     result = conclude(found)
+    if result.verdict == "identical" and any(found.noted("program")):
+        note = "The script ran other programs. Only `samebits check` compares the files that those write."
+        return replace(result, notes=(*result.notes, note))
     may_be_times = all(found.noted("timed")) and not found.files.kinds & {"array", "file"}
     unexplained = found.files.path is not None and result.cause is not None and result.cause.kind == Kind.DATA
     if unexplained and (may_be_times or found.files.unreadable):
@@ -57,6 +60,8 @@ def _open(path: Path) -> Trace | report.Report:
         if stream_files(path):
             return Trace(path)
         if not (path / report.file_name()).exists():
+            for inner in [inner for inner in sorted(path.iterdir()) if inner.is_dir() and stream_files(inner)][-1:]:
+                raise FormatError(f"{path} holds no trace of its own. Give one of those in it, such as {inner}.")
             raise FormatError(
                 f"{path} holds no trace and no report. If `samebits record` wrote it, the script ran no PyTorch op."
             )

@@ -86,7 +86,10 @@ class _Explanation:
         extra = [(run, event.form) for gap in self.difference.gaps for run in (0, 1) for event in gap[run]]
         yield from self._branches([(run, form) for run, form in extra if form.name in SAVES])
         yield from states.moved(self.clues)
-        yield Suspect(Kind.DATA, self.form.site, "wrote other values, and the traces don't show why")
+        # A file that no line of Python wrote may be another program's.
+        site = self.form.site or next((note.site for note in self.clues.notes("program")), None)
+        advice = "Compare the two runs' copies, which `samebits check --keep DIR` keeps, to see which values differ."
+        yield Suspect(Kind.DATA, site, "led to a file with other values, and the traces don't show why", advice=advice)
 
     def _arrived(self, changes: Changes) -> Iterator[Suspect]:
         """The values differed before this event saw them."""

@@ -17,6 +17,7 @@ class FileChanges:
     path: str | None = None
     site: Site | None = None
     lone: bool = False
+    paths: tuple[str, ...] = ()
     # Each file and field that differs.
     keys: frozenset[tuple[str, int]] = frozenset()
     # The kinds of those fields, and whether any changed in place, as opposed to growing or going.
@@ -73,6 +74,7 @@ def compare(a: Files, b: Files, *, went_on: bool = False, resumed: bool = False,
         paths[0],
         (a if alarms[0].a else b)[paths[0]].site,
         paths[0] in lone,
+        tuple(paths),
         frozenset([(path, each.key) for path, pair in fields for each in pair if each] + [(path, 0) for path in lone]),
         frozenset([each.kind for _, pair in fields for each in pair if each] + ["file"] * bool(lone)),
         any(x and y and x.count == y.count and x.kind != "structure" for _, (x, y) in fields),

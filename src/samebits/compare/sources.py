@@ -1,6 +1,7 @@
 """Suspects that make values differ outside torch: seeds, generators, orders and memory."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 
@@ -106,7 +107,9 @@ def unseeded(clues: Clues, library: str = "") -> Iterator[Suspect]:
                 only_saved.append(suspect)
             else:
                 yield suspect
-    yield from (_made(note) for note in clues.notes("unseeded") if note.subject.startswith(library))
+    made = [note for note in clues.notes("unseeded") if note.subject.startswith(library)]
+    left = Counter(note.site for note in made) - Counter(note.site for note in clues.notes("reseeded"))
+    yield from (_made(note) for note in made if note.site in left)
     yield from only_saved
 
 

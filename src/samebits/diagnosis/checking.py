@@ -11,7 +11,7 @@ from samebits.compare import environments
 from samebits.compare.conclusion import conclude
 from samebits.compare.kinds import Kind
 from samebits.compare.result import DiffResult
-from samebits.compare.text import counted
+from samebits.compare.text import counted, listed
 from samebits.compare.traces import Comparison
 from samebits.diagnosis import outputs
 from samebits.diagnosis.conditions import Conditions
@@ -159,6 +159,7 @@ class Check:
             return None
         if not experiments.findings and experiments.times and experiments.left is None and not self._replays_clock:
             self.notes.append(f"Set aside as times, since they match once the clock is replayed: {_where(found)}.")
+            self.notes += [note for note in found.files.notes if not note.startswith("More")]
             self._replays_clock, self._found = True, None
             return self.answer()
         if not experiments.findings and (weak or (self._found is None and experiments.baseline is None)):
@@ -266,7 +267,7 @@ def _where(found: Comparison) -> str:
     assert found.difference is not None
     site = found.difference.form.site
     return (
-        f"values in {found.files.path}"
+        f"values in {listed(found.files.paths)}"
         if found.files.path or not site
         else f"values at {relative(site.file)}:{site.line}"
     )

@@ -33,7 +33,7 @@ class Conditions:
             return
         run = trial.run("on top of an earlier run's files", 0, against=reference, on_top_of=reference.written)
         paths = {disguised(path): path for path in reference.written}
-        read = [note for note in run.trace.notes if note.kind == "leftover"]
+        read = [note for note in run.trace.notes if (note.kind, note.value) == ("leftover", "read")]
         if run.failure:
             self.notes.append(f"On top of an earlier run's files the script {run.failure}, so no cache was looked for.")
         elif (found := trial.compare(reference, run)).difference is not None:
@@ -43,7 +43,7 @@ class Conditions:
         elif read:
             where = f" at {relative(site.file)}:{site.line}" if (site := read[0].site) else ""
             shown = reference.arguments.path(paths[read[0].subject])
-            self.notes.append(f"A run on top of an earlier one's files found {shown}{where}, and computed the same.")
+            self.notes.append(f"A run on top of an earlier one's files read {shown}{where}, and computed the same.")
 
     def _blame_leftover(self, found: Comparison, paths: dict[str, str]) -> None:
         assert found.difference is not None

@@ -160,9 +160,10 @@ def _callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def users_call() -> bool:
-    """Whether the user's own code called the hooked function, however many hooks it has."""
-    return any(_kind_of(frame) == _USER for frame in islice(_callers(), 1))
+def users_call(through: str = "") -> bool:
+    """Whether the user's own code called the hooked function, directly or `through` one module."""
+    callers = (frame for frame in _callers() if frame.f_globals.get("__name__") != through)
+    return any(_kind_of(frame) == _USER for frame in islice(callers, 1))
 
 
 def copying() -> bool:

@@ -127,11 +127,13 @@ def _renamed(a: Mapping[str, Summary], b: Mapping[str, Summary]) -> dict[str, st
 
 
 def _only_name(paths: list[str], files: Mapping[str, Summary], shared: set[str]) -> str | None:
-    """A name with no digit, such as "brave-otter": the one part that sets apart a log, or a folder of several files."""
+    """A name with no digit, such as "brave-otter": the one part that sets apart a log, or a run's folder."""
     own = _components(paths) - shared
     named = [path for path in paths if own & set(path.split("/"))]
     timed = any(field.marks for path in named for field in files[path].fields)
-    return own.pop() if len(own) == 1 and (timed or len(named) > 1) else None
+    inside = [path for path in named if path.rpartition("/")[2] not in own]
+    weights = any(field.kind == "array" for path in inside for field in files[path].fields)
+    return own.pop() if len(own) == 1 and (timed or weights or len(named) > 1) else None
 
 
 def _components(paths: Iterable[str]) -> set[str]:

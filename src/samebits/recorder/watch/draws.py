@@ -1,11 +1,13 @@
 """Random generators: who seeds them, and who draws from them in which thread."""
 
+import operator
 import os
 import sys
 import threading
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from xxhash import xxh3_64_hexdigest
@@ -218,7 +220,11 @@ def _watch_random(random: Any) -> None:
 def _watch_numpy(random: Any) -> None:
     def seeding(is_global: bool) -> Callable[..., Any]:
         def call(original: Callable[..., Any], /, seed: Any = None) -> Any:
-            return original(None if seed is None else seeded("numpy", seed, is_global))
+            if seed is None:
+                return original(None)
+            seed = seeded("numpy", seed, is_global)
+            with state.unwatched():
+                return original(seed)
 
         return call
 
@@ -226,6 +232,13 @@ def _watch_numpy(random: Any) -> None:
         from samebits.runtime.watching import settle_numpy_tables
 
         settle_numpy_tables()
+
+    def legacy_seed(seed: Any) -> int:
+        # `RandomState(seed)` first makes a generator with no seed, and then seeds it through this name.
+        state.note("reseeded", state.asker())
+        return operator.index(seeded("numpy", seed, is_global=False))
+
+    random._mt19937.operator = SimpleNamespace(**vars(operator) | {"index": legacy_seed})
     entropy.intercept_numpy(random, lambda: unseeded("numpy"))
     _watch_functions("numpy", random, random.mtrand._rand)
     wrap_builtin(random, "seed", seeding(is_global=True))

@@ -20,12 +20,13 @@ from samebits.trace.redacting import disguised
 
 Function = Callable[..., Any]
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
-_PATHS = str | bytes | os.PathLike
+_PATHS = (str, bytes, os.PathLike)
 _MOST_NAMES = 1024
 _MOST_FOLDERS = 32
 # Calls that open a file in native code: module, class, function, and the place of the path among the arguments.
 _NATIVE_WRITERS = (
     ("pyarrow.parquet", "ParquetWriter", "__init__", 1),
+    ("pandas", "DataFrame", "to_parquet", 1),
     ("pyarrow.feather", "", "write_feather", 1),
     ("polars", "DataFrame", "write_parquet", 1),
     ("polars", "DataFrame", "write_csv", 1),
@@ -33,6 +34,9 @@ _NATIVE_WRITERS = (
     ("h5py", "File", "__init__", 1),
     ("sqlite3", "", "connect", 0),
     ("safetensors.numpy", "", "save_file", 1),
+    ("torch.jit", "RecursiveScriptModule", "save", 1),
+    ("torch.jit", "", "save", 1),
+    ("torch.export", "", "save", 1),
 )
 _leftovers: frozenset[str] = frozenset()
 _open_files: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -49,6 +53,8 @@ def install() -> None:
         wrap_builtin(os, name, _rename)
     for module, owner, name, at in _NATIVE_WRITERS:
         after_import(module, partial(_watch_writer, owner, name, at))
+    wrap_builtin(os, "system", _run_program)
+    after_import("subprocess", lambda module: wrap(module.Popen, "__init__", _run_program))
     after_import("uuid", lambda module: wrap(module, "uuid4", _uuid))
     after_import("secrets", lambda module: wrap(module, "token_hex", _token))
     after_import("secrets", lambda module: wrap(module, "token_urlsafe", _token))
@@ -150,11 +156,19 @@ def _stat(original: Function, /, path: Any, **options: Any) -> Any:
 def _watch_writer(owner: str, name: str, at: int, module: Any) -> None:
     def write(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         path = args[at] if at < len(args) else None
-        reading(path)
+        # A database is opened for both.
+        if name == "connect" or owner == "File":
+            reading(path)
         writing(path)
         return original(*args, **kwargs)
 
     wrap(getattr(module, owner) if owner else module, name, write)
+
+
+def _run_program(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if state.session is not None and not state.thread.muted and places.users_call(through="subprocess"):
+        state.note("program", state.asker(), most=1)
+    return original(*args, **kwargs)
 
 
 def _named(*names: str) -> None:

@@ -105,7 +105,7 @@ class _Rewriter(ast.NodeTransformer):
             node.args = [a if isinstance(a, ast.Starred) else self._around("walk", a) for a in node.args]
         if name in (*_DRAWS, *_DATES, "pop", "append", "extend") and isinstance(node.func, ast.Attribute):
             node.func = self._around("method", node.func)
-        elif name in ("RandomState", "SeedSequence", "PCG64", "MT19937") and node.args:
+        elif name in ("SeedSequence", "PCG64", "MT19937") and node.args:
             node.args[0] = node.args[0] if isinstance(node.args[0], ast.Starred) else self._around("seed", node.args[0])
         elif name == "hash" and isinstance(node.func, ast.Name):
             node.func = self._around("method", node.func)
