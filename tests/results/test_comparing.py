@@ -121,7 +121,7 @@ def test_results_in_names_are_not_run_names(tmp_path, a, b):
 
 def test_a_folder_of_several_files_may_be_named_in_words(tmp_path):
     def run(name, loss):
-        return summaries(tmp_path, files, {f"runs/{name}/loss": loss, f"runs/{name}/log": "done"})
+        return summaries(tmp_path, files, {f"runs/{name}/loss": loss, f"runs/{name}/log": f"saved in {name}"})
 
     assert not alarms(run("brave-otter", "0.5"), run("calm-fox", "0.5"))
     assert alarms(run("brave-otter", "0.5"), run("calm-fox", "0.6"))

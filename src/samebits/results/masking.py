@@ -1,5 +1,6 @@
 """Finds a run's dates, times and names in text."""
 
+import os
 import re
 from collections.abc import Collection
 from datetime import UTC, datetime
@@ -41,7 +42,11 @@ def path_parts(written: frozenset[str]) -> frozenset[str]:
     for component in {component for path in written for component in path.split("/")}:
         whole, stem, *tokens = forms(component)
         parts |= {whole, stem, *(token for token in tokens if len(token) >= 8)}
-    return frozenset(part for part in parts if re.search(r"\d", part) and re.search(r"[^\d.]", part))
+    # A folder may be named in words alone. Those above the working folder are the same in every run.
+    above = set(os.environ.get("PWD", "").split("/"))
+    folders = {component for path in written for component in path.split("/")[:-1]} - above
+    named = {part for part in parts if re.search(r"\d", part)} | {folder for folder in folders if len(folder) > 3}
+    return frozenset(part for part in named if re.search(r"[^\d.]", part))
 
 
 @lru_cache(maxsize=4)
