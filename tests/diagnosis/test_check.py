@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -281,7 +282,8 @@ if len(sys.argv) == 1:
 elif os.fork():
     sys.exit()
 print("stuck here", flush=True)
-open(f"pid{os.getpid()}", "w").close()
+# The sandbox would hide a file.
+os.nice(1)
 time.sleep(300)
 """
 
@@ -291,9 +293,11 @@ def test_an_interrupt_leaves_no_process_behind(tmp_path, ending):
     (tmp_path / "stubborn.py").write_text(STUBBORN)
     listen = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
     with subprocess.Popen([*CHECK, "stubborn.py"], cwd=tmp_path, preexec_fn=listen, stderr=subprocess.PIPE) as command:
-        while len(list(tmp_path.glob("pid*"))) < 2 and command.poll() is None:
+        started = []
+        while len(started) < 2 and command.poll() is None:
             time.sleep(0.05)
-        started = [psutil.Process(int(path.name[3:])) for path in tmp_path.glob("pid*")]
+            with suppress(psutil.Error):
+                started = [each for each in psutil.Process(command.pid).children(True) if each.nice() > os.nice(0)]
         command.send_signal(ending)
         assert b"stuck here" in command.stderr.read()
     assert command.returncode == 130 and len(started) == 2

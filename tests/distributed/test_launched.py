@@ -93,7 +93,9 @@ def _awaited_by_wait_tensor(group, device):
     launched.install()
     listed, wait_tensor = torch._C._distributed_c10d._get_work_registry_size, torch.ops._c10d_functional.wait_tensor
     rank, ranks = group.rank(), group.size()
-    takeover.cover(group)
+    if ranks == 1:
+        # The launcher would leave it alone.
+        takeover.cover(group)
     with samebits.reproducible(), allow_inflight_collective_as_graph_input_ctx(), counting() as ran:
         for start in (dist.all_reduce, samebits.distributed.all_reduce):
             tensor = torch.ones(1000, device=device)

@@ -57,7 +57,7 @@ def test_record_and_diff(command, out):
     command(0, "record", "-o", out / "ä", NAME)
     command(0, "record", "-o", out / "ö", NAME)
     assert "py:2 made a NumPy generator" in command(1, "diff", "--html", out / "é.html", out / "ä", out / "ö")
-    assert "# 噪声" in (out / "é.html").read_text("utf-8")
+    assert "lärm = np" in (out / "é.html").read_text("utf-8")
 
 
 def test_run_and_precision(command, out):
@@ -96,5 +96,7 @@ def test_the_slow_commands(command, out):
 def test_the_reproducers_command_can_be_pasted():
     path = "/my files/it's/reproduce.py"
     cause = Cause(kind="kernel", file=None, line=None, op=None, step=0, rank=0, summary="", advice="", reproducer=path)
-    (line,) = (x for x in str(DiffResult(verdict="different", summary="", cause=cause)).splitlines() if "Repro" in x)
+    (line,) = (
+        x for x in str(DiffResult(verdict="different", summary="", causes=(cause,))).splitlines() if "Repro" in x
+    )
     assert shlex.split(line) == ["Reproducer:", "python", path]

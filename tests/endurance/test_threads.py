@@ -1,6 +1,7 @@
 """Entering and leaving the mode, again and again, while other threads run ops."""
 
 import gc
+import itertools
 import sys
 import threading
 from collections import Counter
@@ -45,7 +46,9 @@ def test_ten_thousand_stays_beside_other_threads():
             calls[work] += 1
 
     def come_and_go():
-        for stay in range(STAYS):
+        # A fast machine is done before the other threads have had many turns.
+        enough = lambda stay: stay >= STAYS and all(calls[work] > 50 for work in works)  # noqa: E731
+        for stay in itertools.takewhile(lambda stay: not enough(stay), range(20 * STAYS)):
             with samebits.reproducible(stay):
                 assert samebits.is_enabled() and switch.on and torch.are_deterministic_algorithms_enabled()
             if stay in (STAYS // 2, STAYS - 1):

@@ -55,7 +55,9 @@ def test_rng_state():
     sample = torch.load(TESTS / "mode/samples/rng_state_v1.pt", weights_only=True)
     with samebits.reproducible():
         random.gauss(0, 1)
-        assert form_of(samebits.rng_state() | {"gpus": {}}) == form_of(sample)
+        # Other tests' data sets may still be counting passes.
+        state = samebits.rng_state()
+        assert form_of({name: state[name] for name in state if name != "datasets"} | {"gpus": {}}) == form_of(sample)
 
 
 def test_trace_framing():

@@ -33,7 +33,8 @@ def record(name, *words, **variables):
 
 
 def streams(work):
-    return {str(path.relative_to(work / "trace"))[:-7] for path in work.glob("trace/**/*.stream")}
+    """Less the recorder's own, which are named after a process id."""
+    return {str(path.relative_to(work / "trace"))[:-7] for path in work.glob("trace/**/[a-z]*.stream")}
 
 
 @pytest.mark.parametrize(
