@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import os
+import signal
 import traceback
 from pathlib import Path
 from types import SimpleNamespace
@@ -28,6 +29,9 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, PATHS))
 
 # As in those processes.
 gc.set_threshold(200_000)
+
+# A shell starts a background job with Ctrl-C ignored, which they would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # PyTorch Geometric 2.8 needs this name, which torch 2.16 dropped.
 vars(torch.jit).setdefault("script", lambda code: code)

@@ -57,7 +57,7 @@ print(first == np.random.rand())
     assert code(text) == "True\n"
 
 
-def test_a_seed_for_the_scripts_own_generator_counts_for_the_global_ones_that_are_unused():
+def test_a_seed_for_the_scripts_own_generator_counts_for_the_global_ones_that_are_unused(tmp_path):
     text = """
 import os, pickle, random, numpy as np
 seed = int(os.environ["SEED"])
@@ -77,6 +77,8 @@ assert np.random.rand() == np.random.RandomState(seed).rand()
 """
     first = code(text, SEED="1")
     assert len(first.split()) == 9 and first == code(text, SEED="1") and distinct(first, code(text, SEED="2"))
+    recording = [sys.executable, "-m", "samebits", "record", "--reproducible", "-o", tmp_path]
+    assert output(recording, "--", sys.executable, "-c", text, SEED="1") == first
 
 
 def test_seeds_for_each_sample_take_bounded_memory_and_replay_nothing():

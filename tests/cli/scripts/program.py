@@ -9,7 +9,11 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+# Python 3.12 warns of each fork beside a thread.
+warnings.filterwarnings("ignore", "This process .* is multi-threaded")
 
 
 def numpy():

@@ -90,11 +90,11 @@ def _take_over_numpy(random: Any) -> None:
         if not global_generators.is_quiet():
             # If it is held, this is the global generator, reached some other way than by `np.random.seed`.
             lock = random.mtrand._rand._bit_generator.lock
-            if lock.acquire(blocking=False):
-                lock.release()
-                global_generators.note_private_seed(value)
-            else:
+            # From NumPy 2.4 it is reentrant.
+            if lock._is_owned() if hasattr(lock, "_is_owned") else lock.locked():
                 global_generators.note_state("numpy", saved=False)
+            else:
+                global_generators.note_private_seed(value)
         return operator.index(value)
 
     def seed(original: Callable[..., None], /, seed: Any = None) -> None:

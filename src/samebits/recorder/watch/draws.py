@@ -1,6 +1,5 @@
 """Random generators: who seeds them, and who draws from them in which thread."""
 
-import operator
 import os
 import sys
 import threading
@@ -233,10 +232,13 @@ def _watch_numpy(random: Any) -> None:
 
         settle_numpy_tables()
 
+    # The launcher may have put its own there.
+    operator = random._mt19937.operator
+
     def legacy_seed(seed: Any) -> int:
         # `RandomState(seed)` first makes a generator with no seed, and then seeds it through this name.
         state.note("reseeded", state.asker())
-        return operator.index(seeded("numpy", seed, is_global=False))
+        return int(operator.index(seeded("numpy", seed, is_global=False)))
 
     random._mt19937.operator = SimpleNamespace(**vars(operator) | {"index": legacy_seed})
     entropy.intercept_numpy(random, lambda: unseeded("numpy"))
