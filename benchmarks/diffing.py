@@ -46,6 +46,7 @@ def measure(kind, ops, a, b):
 def lengthen(source, target, ops, last_bit):
     """Repeat a real trace's last step until it has that many ops, and maybe flip its very last bit."""
     *steps, end = frames.read(source)
+    steps = [step for step in steps if step.forms]
     last = steps[-1]
     forms, digests = list(last.forms), list(last.digests)
     count = len(steps) + ops // len(forms)

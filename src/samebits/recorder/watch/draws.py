@@ -82,7 +82,8 @@ def seeded(library: str, seed: Any, is_global: bool) -> Any:
     plain = number or isinstance(seed, float | str | bytes | list | tuple) or hasattr(seed, "tolist")
     if place is None or session is None or not plain:
         return seed
-    text = str(int(seed))[:40] if number else f"#{fingerprint(seed)}"
+    short = number and int(seed).bit_length() <= 128
+    text = str(int(seed)) if short else f"#{fingerprint(hex(seed) if number else seed)}"
     text, subject = disguised(text) if text in session.arguments else text, library.removesuffix(" gpu")
     if state.thread.loading and places.loader_calls():
         state.note("derived", place, subject, text)
