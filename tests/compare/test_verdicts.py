@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import pickle
 import time
+from pathlib import Path
 from time import perf_counter
 
 import numpy as np
@@ -121,6 +122,17 @@ def large_array(second):
 @pytest.mark.parametrize("make", [large_array, lambda _: torch.tensor([time.time()], dtype=torch.float64) * 2])
 def test_a_mark_sets_nothing_aside(diff_of, make):
     assert diff_of(lambda second: samebits.mark_step(make(second))).verdict == "different"
+
+
+def test_where_a_link_points_is_a_result(diff_of):
+    def run(folder, best):
+        Path(folder).mkdir(exist_ok=True)
+        torch.save(torch.ones(2), f"{folder}/last.pt")
+        Path("best.pt").unlink(missing_ok=True)
+        Path("best.pt").symlink_to(f"{folder}/epoch{best}.pt")
+
+    assert diff_of(lambda second: run("run", 3 + second)).verdict == "different"
+    assert diff_of(lambda second: run(f"run-{'ab'[second]}", 3)).verdict == "identical"
 
 
 def test_times_in_files_are_listed(diff_of):

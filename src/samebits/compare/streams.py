@@ -8,7 +8,7 @@ from samebits.compare.alignment import Gap
 from samebits.compare.changes import Changes, changes_of
 from samebits.compare.pairs import Pair
 from samebits.compare.suspect import line_of
-from samebits.trace.model import CLOCK, LOOSE, MARKS, REST, ROWS, SAVES, UNCOMPARED, Event, Form, Site
+from samebits.trace.model import CLOCK, LINK, LOOSE, MARKS, REST, ROWS, SAVES, UNCOMPARED, Event, Form, Site
 from samebits.trace.reading import Stream
 
 
@@ -66,7 +66,7 @@ class _Walk:
     def __init__(self, pair: Pair, with_files: bool) -> None:
         self.pair, self.outcome = pair, Outcome()
         # With no files to show what was left in the end, saves must speak for themselves.
-        self.results = MARKS if with_files else (*MARKS, *SAVES)
+        self.results = (*MARKS, LINK) if with_files else (*MARKS, LINK, *SAVES)
         self.step = -1
         self.counts: dict[Form, int] = {}
         self.totals: Counter[Form] = Counter()
@@ -129,7 +129,7 @@ class _Walk:
             if form.kind != "op":
                 self.collectives += form.kind == "collective"
                 self.batches += form.kind == "batch"
-                if form.name in SAVES:
+                if form.name in (*SAVES, LINK):
                     self.lone_results.pop(form.key, None)
             self.open_gap = None
         return self.at_the_end() or self.saved_text

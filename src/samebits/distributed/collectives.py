@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,7 @@ from samebits.distributed import background, stages
 from samebits.distributed.agreement import MismatchError, agree
 from samebits.distributed.background import Worker
 from samebits.distributed.call import ALL_REDUCE, REDUCE, REDUCE_SCATTER, Call, Operation
-from samebits.distributed.layout import Group, is_nccl, member_group
+from samebits.distributed.layout import Group, member_group
 from samebits.distributed.pipeline import Pipeline
 from samebits.distributed.work import Work, unlisted
 from samebits.errors import SamebitsError, UnsupportedError
@@ -191,7 +190,7 @@ def _check(call: Call, group: Group) -> None:
 
 def _by_stages(calls: Sequence[Call], group: Group, async_op: bool) -> None:
     # This mode may write to any tensor, whether or not it was made in it.
-    with torch.inference_mode(), nullcontext() if is_nccl(group, calls[0].output.device) else unlisted():
+    with torch.inference_mode(), unlisted():
         for call in calls:
             stages.exchange(call, group, async_op)
 

@@ -142,7 +142,10 @@ class Work(dist.Work):
 
 @contextmanager
 def unlisted() -> Iterator[None]:
-    """Keep collectives off `wait_tensor`'s list. Gloo's work for a GPU stays on it after a wait, with its tensors."""
+    """Keep collectives off `wait_tensor`'s list.
+
+    Gloo's work for a GPU stays on it after a wait, and NCCL's synchronous calls leave an entry that has no work.
+    """
     allowed = torch._C._distributed_c10d._allow_inflight_collective_as_graph_input()
     if allowed:
         torch._C._distributed_c10d._set_allow_inflight_collective_as_graph_input(False)

@@ -52,6 +52,10 @@ def read_saved(session: Session, memory: Memory, contents: Contents) -> list[Rea
     ]
 
 
+def read_link(session: Session, target: str) -> list[Reading]:
+    return _with_names(session, "text", ascii(target))
+
+
 def _less_times(session: Session, numbers: list[float], exact: list[float | str]) -> str | None:
     others = [None if times.is_time(session, number) else shown for number, shown in zip(numbers, exact, strict=True)]
     return repr(others) if None in others else None

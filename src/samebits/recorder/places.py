@@ -162,7 +162,7 @@ def _callers() -> Iterator[FrameType]:
 
 def users_call(through: str = "") -> bool:
     """Whether the user's own code called the hooked function, directly or `through` one module."""
-    callers = (frame for frame in _callers() if frame.f_globals.get("__name__") != through)
+    callers = (frame for frame in _callers() if str(frame.f_globals.get("__name__")).partition(".")[0] != through)
     return any(_kind_of(frame) == _USER for frame in islice(callers, 1))
 
 

@@ -18,6 +18,7 @@ PLAIN = ("numbers", "text", "structure")
 # Names of the events that record what the script saves, and what it asks to have compared.
 SAVES = ("torch.save", "safetensors.save")
 MARKS = ("samebits.digest", "samebits.mark_step")
+LINK = "os.symlink"
 COMPILED = "compiled.graph"
 ENTRY = "aten.lift_fresh.default"
 

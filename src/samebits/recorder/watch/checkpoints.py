@@ -16,7 +16,8 @@ from samebits.mode.launch.imports import after_import
 from samebits.recorder import nests, places, state
 from samebits.recorder.memory import tensors_in
 from samebits.recorder.watch import files
-from samebits.recorder.watch.builtin import rebind
+from samebits.recorder.watch.builtin import rebind, wrap_builtin
+from samebits.trace.model import LINK
 
 Function = Callable[..., Any]
 # How the contents of a value name the Mersenne Twister's words, as each library hands them out.
@@ -26,6 +27,7 @@ _STATES = {"tuple of 625": "random", "list of 625": "random", "ndarray uint32 (6
 def install() -> None:
     wrap(torch, "save", partial(_save, "torch.save", ("obj", "f")))
     wrap(torch, "load", _load)
+    wrap_builtin(os, "symlink", _link)
     after_import("safetensors.torch", _watch_safetensors)
     for kind, part in ((nn.Module, "model"), (Optimizer, "optimizer"), (LRScheduler, "scheduler")):
         for name in ("state_dict", "load_state_dict"):
@@ -53,6 +55,13 @@ def _save(name: str, parameters: tuple[str, str], original: Function, /, *args: 
         recorder.result(name, readings)
     with state.unwatched():
         return original(*args, **kwargs)
+
+
+def _link(original: Function, /, src: Any, *args: Any, **kwargs: Any) -> None:
+    """A link such as `best.pt` is a result that no file's contents show."""
+    original(src, *args, **kwargs)
+    if (recorder := state.active()) is not None and places.users_call(through="pathlib"):
+        recorder.result(LINK, nests.read_link(recorder.session, os.fsdecode(src)))
 
 
 def _generators_in(contents: Contents) -> Iterator[str]:
