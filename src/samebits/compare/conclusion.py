@@ -13,6 +13,7 @@ from samebits.compare.text import counted
 from samebits.compare.traces import Comparison
 from samebits.trace.model import ENTRY, SAVES, Site
 
+UNEXPLAINED = "The traces don't show why."
 _OUTLINE = {
     "loss": "the loss differs",
     "start": "the first weights differ",
@@ -51,7 +52,7 @@ def conclude(found: Comparison) -> DiffResult:
     if pair is not None and difference.step is not None and not pair.has_ops(difference.step - pair.skipped[0]):
         notes += (f"To see the op, record with `--steps {difference.step}:{difference.step + 1}`.",)
     causes = tuple(cause_of(suspect, found) for suspect in suspects_of(found)[:1])
-    notes += () if causes else ("The traces don't show why.",)
+    notes += () if causes else (UNEXPLAINED,)
     return replace(result, summary=parting.summary, first_difference=parting, causes=causes, notes=notes)
 
 

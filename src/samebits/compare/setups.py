@@ -19,7 +19,7 @@ _SETTINGS = {
         *("cudnn_deterministic", "cudnn_benchmark", "cudnn_attention"),
         *("CUBLAS_WORKSPACE_CONFIG", "CUBLASLT_WORKSPACE_SIZE", "NCCL_ALGO", "NCCL_PROTO"),
     ),
-    False: ("mkldnn", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS"),
+    False: ("mkldnn", "ONEDNN_MAX_CPU_ISA", "MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS"),
 }
 _PRODUCTS = ("mm", "mv", "conv", "linear", "rnn", "attention", "linalg", "compiled.", "triton.")
 

@@ -4,18 +4,19 @@ import os
 import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from samebits.compare import environments
-from samebits.compare.conclusion import conclude
+from samebits.compare.conclusion import UNEXPLAINED, conclude
 from samebits.compare.kinds import Kind
 from samebits.compare.result import DiffResult
 from samebits.compare.text import counted, listed
 from samebits.compare.traces import Comparison
 from samebits.diagnosis import outputs
 from samebits.diagnosis.conditions import Conditions
-from samebits.diagnosis.experiments import MOST_OPS, Experiments, may_be_times
+from samebits.diagnosis.experiments import MOST_OPS, USUAL_RUNS, Experiments, may_be_times
 from samebits.diagnosis.findings import Finding
 from samebits.diagnosis.runs import Condition, Run, Runner
 from samebits.diagnosis.trial import DURATIONS, Trial
@@ -125,8 +126,10 @@ class Check:
     def _try_conditions(self, trial: Trial, reference: Run) -> Conditions:
         trial.printed = False
         conditions = Conditions(trial, reference)
-        for what in ("", *(what for what in self.options.vary if what in ("threads", "workers"))):
-            conditions.try_other(what) if what else conditions.try_leftovers()
+        tests: list[Callable[[], None]] = [conditions.try_leftovers]
+        tests += [partial(conditions.try_other, what) for what in self.options.vary if what in ("threads", "workers")]
+        for test in tests:
+            test()
             for finding in [each for each in conditions.findings if each not in self._findings]:
                 self._findings.append(finding)
                 self._know(finding.comparison)
@@ -196,7 +199,7 @@ class Check:
         trial.conditions = trial.conditions[0], trial.conditions[1]._replace(**changes)
         threads = conditions and "threads" in changes and environments.of_trace(conditions.reference.trace)["threads"]
         command = "samebits run" + (f" --threads {threads}" if threads else "")
-        runs = max(min(runs, 12 - self.runner.count), 2)
+        runs = max(min(runs, USUAL_RUNS - self.runner.count), 2)
         found = _repeat(trial, f"under `{command}`", runs, launcher={"threads": threads} if threads else {})
         if isinstance(found, str):
             return {"command": command, "verdict": "inconclusive", "summary": f"it {found}"}
@@ -223,7 +226,7 @@ class Check:
             if closer.difference is not None and closer.difference.step == found.difference.step:
                 result, found = replace(conclude(closer), summary=result.summary, compared=result.compared), closer
         if findings or rerun:
-            notes = [note for note in result.notes if not note.startswith("The traces don't")]
+            notes = [note for note in result.notes if note != UNEXPLAINED]
             unknown = ["No experiment showed why."] * (not findings)
             result = replace(result, causes=tuple(each.cause() for each in findings), notes=(*notes, *unknown))
         notes = list(dict.fromkeys([*result.notes, *self.notes]))

@@ -27,7 +27,7 @@ _MOST_TESTS = 24
 # The others are tested together at first, since most of them are bystanders.
 _TESTED_ALONE = 4
 # Runs that a check of a few causes keeps to, and those that must follow the experiments.
-_USUAL_RUNS, _RESERVED_RUNS = 12, 3
+USUAL_RUNS, _RESERVED_RUNS = 12, 3
 # These may differ from their pinned selves and yet repeat, so two runs that spare them must differ from each other.
 _UNSEEN = ("completion", "serial", "shared", "native", "uninitialised", "benchmark", "kernel")
 _RACES = ("completion", "serial", "shared", "objects")
@@ -228,7 +228,7 @@ class Experiments:
             return
         racy = any(finding.suspect.pin and finding.suspect.pin[0] in _RACES for finding in by_experiment)
         self.chancy |= racy or any(outputs.compare(run, baseline).difference is None for run in self._written)
-        spare = _USUAL_RUNS - _RESERVED_RUNS - trial.runner.count
+        spare = USUAL_RUNS - _RESERVED_RUNS - trial.runner.count
         for number in range(max(min(spare, 4), 1) if self.chancy else int(self.left is not None)):
             run = trial.run("with the suspects made harmless, once more", number % 2, against=baseline)
             if not run.failure and self._is_new(found := trial.compare(baseline, run)):

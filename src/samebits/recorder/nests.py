@@ -9,7 +9,7 @@ from samebits.recorder.session import Session
 from samebits.runtime.watching import as_list
 
 _NUMBERS = ("float", "float64 float64 ()", "float32 float32 ()")
-_WORDS = ("int", "bool", "str")
+_WORDS = ("bool", "str")
 # A checkpoint may hold a list of a million losses, which one event has no room for.
 _MOST_SEPARATE = 4096
 
