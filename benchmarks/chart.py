@@ -3,7 +3,7 @@
 import math
 from html import escape
 
-from samebits.bench.targets import caveats
+from samebits.tools.bench.targets import caveats
 
 WIDTH, TOP, ROW = 560, 56, 14
 LETTER = 6.5  # the mean width in the widest common sans-serif fonts

@@ -14,7 +14,7 @@ import torch
 from torch.nn import functional
 
 from samebits import ops
-from samebits.bench.timing import Stopwatch
+from samebits.tools.bench.timing import Stopwatch
 
 # Tokens, features and classes. The last vocabulary is odd, so its rows are not aligned.
 SHAPES = ((8192, 4096, 128_256), (16_384, 2048, 32_000), (16_384, 768, 50_257))

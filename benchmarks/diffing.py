@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from samebits.trace import frames
+from samebits.formats.trace import frames
 
 RECORD = """
 import sys, torch, samebits

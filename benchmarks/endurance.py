@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import samebits
-from samebits.trace.reading import Trace
+from samebits.formats.trace.reading import Trace
 
 READINGS = 10
 # A leak of one object in each step passes the first limit in any run, and one of 30 bytes the second in a full one.

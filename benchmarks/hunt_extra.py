@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from samebits.bench.survey.call import Probe, Unavailable, backward, forward
+from samebits.tools.probe.survey.call import Probe, Unavailable, backward, forward
 
 COO, CSR, CSC, BSR = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr
 

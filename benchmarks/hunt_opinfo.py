@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from samebits.bench.survey.call import Probe
+from samebits.tools.probe.survey.call import Probe
 
 # Their results are memory that nothing has written.
 UNINITIALISED = {

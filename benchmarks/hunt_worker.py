@@ -16,14 +16,14 @@ from torch.utils._pytree import tree_leaves
 
 import samebits
 import samebits.catalog
-from samebits.bench.measure import summary
-from samebits.bench.results import is_refusal
-from samebits.bench.survey.call import Unavailable, forward
-from samebits.bench.survey.jobs import CALLS
-from samebits.bench.workload import Inputs
-from samebits.check.tally import Tally
-from samebits.check.trial import CallRaised, Trial
 from samebits.runtime import switch
+from samebits.tools.bench.measure import summary
+from samebits.tools.bench.results import is_refusal
+from samebits.tools.bench.workload import Inputs
+from samebits.tools.probe.survey.call import Unavailable, forward
+from samebits.tools.probe.survey.jobs import CALLS
+from samebits.tools.probe.trial import CallRaised, Trial
+from samebits.values.tally import Tally
 
 CPU_MEMORY = 4 * 2**30
 MOST_LATE = 10  # seconds

@@ -16,9 +16,9 @@ from tempfile import TemporaryDirectory
 
 from arguments import prepare_csv
 
-from samebits.bench.targets import caveats
-from samebits.bench.worker import Worker
 from samebits.errors import SamebitsError
+from samebits.tools.bench.targets import caveats
+from samebits.tools.bench.worker import Worker
 
 LANGUAGE = ("llama", "qwen3_moe", "qwen3_next", "mamba2")
 MODELS = ("deeplabv3", "mask_rcnn", "rt_detr", "unet3d", "ctc_speech", *LANGUAGE)

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from samebits.bench.areas.language.models import language_model
-from samebits.bench.workload import Inputs, needed
+from samebits.tools.bench.areas.language.models import language_model
+from samebits.tools.bench.workload import Inputs, needed
 
 
 def deeplabv3(device, small):

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils._debug_mode import DebugMode
 
 import samebits
-from samebits.recorder.hashing import Hasher
+from samebits.tools.record.hashing import Hasher
 
 
 def tiny_mlp():

@@ -17,8 +17,8 @@ from importlib.util import find_spec
 import torch
 from torch.nn import functional
 
-from samebits.bench.areas.language import recurrent
-from samebits.bench.workload import Inputs
+from samebits.tools.bench.areas.language import recurrent
+from samebits.tools.bench.workload import Inputs
 
 OURS = {"gated_delta_rule": recurrent.delta, "mamba2_scan": recurrent.mamba}
 INPUTS = {"gated_delta_rule": recurrent.delta_inputs, "mamba2_scan": recurrent.mamba_inputs}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from chart import svg
 
-from samebits.bench import targets
+from samebits.tools.bench import targets
 
 Line = dict[str, str]
 

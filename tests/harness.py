@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import samebits
-from samebits.check.contents import contents_of
 from samebits.ops import backend
 from samebits.runtime import switch
+from samebits.values.contents import contents_of
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -23,7 +23,7 @@ def test_importing_changes_nothing_and_loads_no_torch():
         SNAPSHOT
         + """
 before = snapshot(), list(warnings.filters)
-import samebits, samebits.report
+import samebits, samebits.formats.report
 assert (snapshot(), warnings.filters) == before
 assert not {"torch", "numpy"} & set(sys.modules)
 """

@@ -15,14 +15,6 @@ if TYPE_CHECKING:
     from samebits import distributed as distributed
     from samebits import ops as ops
     from samebits import testing as testing
-    from samebits.audit.result import PrecisionAudit as PrecisionAudit
-    from samebits.audit.start import audit_precision as audit_precision
-    from samebits.check.probing import probe as probe
-    from samebits.check.result import ProbeResult as ProbeResult
-    from samebits.compare.diffing import diff as diff
-    from samebits.compare.result import DiffResult as DiffResult
-    from samebits.health.examination import doctor as doctor
-    from samebits.health.result import DoctorResult as DoctorResult
     from samebits.mode.checkpoint import rng_state as rng_state
     from samebits.mode.checkpoint import set_rng_state as set_rng_state
     from samebits.mode.data import SeededDataset as SeededDataset
@@ -33,13 +25,21 @@ if TYPE_CHECKING:
     from samebits.mode.scope import is_enabled as is_enabled
     from samebits.mode.scope import reproducible as reproducible
     from samebits.mode.scope import set_seed as set_seed
-    from samebits.recorder.digesting import digest as digest
-    from samebits.recorder.start import mark_step as mark_step
-    from samebits.recorder.start import record as record
+    from samebits.tools.diff.diffing import diff as diff
+    from samebits.tools.diff.result import DiffResult as DiffResult
+    from samebits.tools.doctor.examination import doctor as doctor
+    from samebits.tools.doctor.result import DoctorResult as DoctorResult
+    from samebits.tools.precision.result import PrecisionAudit as PrecisionAudit
+    from samebits.tools.precision.start import audit_precision as audit_precision
+    from samebits.tools.probe.probing import probe as probe
+    from samebits.tools.probe.result import ProbeResult as ProbeResult
+    from samebits.tools.record.digesting import digest as digest
+    from samebits.tools.record.start import mark_step as mark_step
+    from samebits.tools.record.start import record as record
 
 _HOMES: dict[str, str] = {
-    "probe": "samebits.check.probing",
-    "ProbeResult": "samebits.check.result",
+    "probe": "samebits.tools.probe.probing",
+    "ProbeResult": "samebits.tools.probe.result",
     "rng_state": "samebits.mode.checkpoint",
     "set_rng_state": "samebits.mode.checkpoint",
     "SeededDataset": "samebits.mode.data",
@@ -50,15 +50,15 @@ _HOMES: dict[str, str] = {
     "reproducible": "samebits.mode.scope",
     "set_seed": "samebits.mode.scope",
     "precision": "samebits.mode.precision",
-    "audit_precision": "samebits.audit.start",
-    "PrecisionAudit": "samebits.audit.result",
-    "doctor": "samebits.health.examination",
-    "DoctorResult": "samebits.health.result",
-    "digest": "samebits.recorder.digesting",
-    "record": "samebits.recorder.start",
-    "mark_step": "samebits.recorder.start",
-    "diff": "samebits.compare.diffing",
-    "DiffResult": "samebits.compare.result",
+    "audit_precision": "samebits.tools.precision.start",
+    "PrecisionAudit": "samebits.tools.precision.result",
+    "doctor": "samebits.tools.doctor.examination",
+    "DoctorResult": "samebits.tools.doctor.result",
+    "digest": "samebits.tools.record.digesting",
+    "record": "samebits.tools.record.start",
+    "mark_step": "samebits.tools.record.start",
+    "diff": "samebits.tools.diff.diffing",
+    "DiffResult": "samebits.tools.diff.result",
 }
 
 _MODULES = ("catalog", "distributed", "ops", "testing")

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from samebits import catalog
-from samebits.bench import targets
-from samebits.bench.survey.jobs import CALLS
 from samebits.catalog import lookup
 from samebits.mode.tables import TABLE
+from samebits.tools.bench import targets
+from samebits.tools.probe.survey.jobs import CALLS
 from tests.cases import CASES
 from tests.catalog import regenerate
 

@@ -14,9 +14,9 @@ import torch
 from click.testing import CliRunner
 
 from samebits import catalog
-from samebits.bench.survey import jobs
-from samebits.bench.survey.call import forward
 from samebits.cli import main, surveys
+from samebits.tools.probe.survey import jobs
+from samebits.tools.probe.survey.call import forward
 
 QUICK = ["--device", "cpu", "--runs", "2"]
 

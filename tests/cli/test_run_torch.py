@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from samebits import report
+from samebits.formats import report
 from samebits.mode.launch import like
 
 SCRIPTS = Path(__file__).parent / "scripts"

@@ -16,7 +16,7 @@ _PRELOADED = [
     "torch._dynamo",
     "torch.distributed.fsdp",
     "samebits.distributed",
-    "samebits.recorder.recording",
+    "samebits.tools.record.recording",
     "pytest",
 ]
 DIED = "died"

@@ -14,12 +14,12 @@ from torch.distributed._functional_collectives import allow_inflight_collective_
 from torch.nn.parallel import DistributedDataParallel
 
 import samebits
-from samebits import report
 from samebits.distributed import (
     collectives,
     launched,
     takeover,
 )
+from samebits.formats import report
 from samebits.mode.launch import command, handover, like, plan
 from samebits.reference.exact import exact_sum
 from tests.distributed.pool import Pool

@@ -2,7 +2,7 @@
 
 import pytest
 
-from samebits.trace.reading import Trace
+from samebits.formats.trace.reading import Trace
 
 STEPS = 1000
 

@@ -12,8 +12,8 @@ import sys
 
 import pytest
 
-from samebits import report
-from samebits.compare.result import Cause, DiffResult
+from samebits.formats import report
+from samebits.tools.diff.result import Cause, DiffResult
 
 # Left alone, Python would turn a C locale into UTF-8.
 ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}

@@ -21,15 +21,15 @@ import torch
 from click.testing import CliRunner
 
 import samebits
-from samebits import report, tuning
 from samebits.cli import main
-from samebits.compare.diffing import compare_files
 from samebits.errors import FormatError, SettingError
+from samebits.formats import report, tuning
+from samebits.formats.trace import frames
 from samebits.mode.launch import command, plan
-from samebits.render.page import page_of
 from samebits.runtime import tf32
 from samebits.testing import golden
-from samebits.trace import frames
+from samebits.tools.diff.diffing import compare_files
+from samebits.tools.diff.page import page_of
 
 TESTS = Path(__file__).parents[1]
 REPORT, TABLE = TESTS / "mode/samples/report_v1.json", TESTS / "mode/samples/tuning_v1.json"
@@ -294,7 +294,7 @@ def test_an_rng_state_that_would_fail_later_is_refused(change, message):
 
 
 def test_a_fault_of_our_own_does_not_exit_as_different():
-    with mock.patch("samebits.compare.traces.compare", side_effect=MemoryError):
+    with mock.patch("samebits.tools.diff.traces.compare", side_effect=MemoryError):
         done = CliRunner().invoke(main, ["diff", str(TRACE_A), str(TRACE_B)])
     assert done.exit_code == 2 and "MemoryError" in done.output
     assert CliRunner().invoke(main, ["diff", str(TRACE_A), str(TRACE_B)]).exit_code == 1

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 import samebits
-from samebits import report, tuning
+from samebits.formats import report, tuning
+from samebits.formats.trace import frames
 from samebits.testing import golden
-from samebits.trace import frames
 from tests.recordings import recorded
 
 TESTS = Path(__file__).parents[1]

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import samebits
-from samebits import report
+from samebits.formats import report
 from samebits.ops import attention_backward
 from samebits.ops import attention_tiles as tiling
 from samebits.runtime import cudnn

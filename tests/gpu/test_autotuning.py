@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import samebits
-from samebits import report, tuning
+from samebits.formats import report, tuning
 from samebits.mode import stack
 from samebits.mode.settings import Settings
 

@@ -16,8 +16,8 @@ from torch.utils.data import (
 )
 
 import samebits
-from samebits import report
 from samebits.errors import FormatError, SettingError
+from samebits.formats import report
 from samebits.mode import stack
 from tests.integrations.data import Noisy, OwnGenerator, Reshuffling, Stream, mix, our_warnings
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import samebits
-from samebits import report
+from samebits.formats import report
 from tests.integrations.processes import KILLED_AT, SAVED_AT
 
 ROOT = Path(__file__).parents[2]

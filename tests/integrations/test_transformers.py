@@ -7,8 +7,8 @@ import torch
 from torch.utils.data import WeightedRandomSampler
 
 import samebits
-from samebits import report
 from samebits.errors import FormatError
+from samebits.formats import report
 from samebits.mode import stack
 from tests.integrations.data import Noisy, OwnGenerator, Reshuffling, Stream, our_warnings
 

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 
 import samebits
-from samebits import report
 from samebits.errors import UnsupportedError
+from samebits.formats import report
 from samebits.mode import attention, overrides
 from samebits.runtime import dispatch, flags
 

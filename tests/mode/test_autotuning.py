@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import samebits
-from samebits import report, tuning
 from samebits.errors import FormatError, SamebitsWarning
+from samebits.formats import report, tuning
 from samebits.mode import stack
 from samebits.mode.launch import command, handover, like, plan
 from samebits.mode.settings import Settings

@@ -6,12 +6,12 @@ import sys
 
 import torch
 
-from samebits import report
+from samebits.formats import report
 from samebits.runtime import backends
 
 SCRIPT = """
 import json, sys, warnings, torch, torch._lazy.ts_backend, samebits
-from samebits.health import hardware
+from samebits.tools.doctor import hardware
 
 def outcome(call):
     try:

@@ -9,7 +9,7 @@ import torch
 import torch._inductor.config
 
 import samebits
-from samebits import report
+from samebits.formats import report
 from samebits.runtime import flags, inductor, switch
 from samebits.runtime.flags import Flags
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import samebits
-from samebits import report
+from samebits.formats import report
 
 pytestmark = pytest.mark.gpu
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 import samebits
-from samebits import report
 from samebits.errors import SamebitsWarning, UnsupportedError
+from samebits.formats import report
 from samebits.mode import packages
 from samebits.mode.launch import imports
 

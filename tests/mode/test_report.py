@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import samebits
-from samebits import report
 from samebits.errors import FormatError
+from samebits.formats import report
 from samebits.mode import environment
 from samebits.mode.launch import like
 from samebits.runtime import switch, tf32

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import samebits
-from samebits import report
+from samebits.formats import report
 from samebits.runtime import tf32
 from tests.mode.test_scope import draw, everything
 

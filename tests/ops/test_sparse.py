@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from samebits import ops, report
+from samebits import ops
 from samebits.errors import SamebitsWarning, UnsupportedError
+from samebits.formats import report
 from tests.cases import Draw
 from tests.harness import DEVICES, assert_same_bits, counting, overridden
 

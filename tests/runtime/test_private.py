@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import samebits
-from samebits import report
 from samebits.errors import UnsupportedError
+from samebits.formats import report
 from samebits.mode import patches
 from samebits.mode.launch.imports import after_import
 from samebits.runtime import autotuners, dispatch, flags, inductor, private, recomputation
@@ -189,7 +189,7 @@ def test_the_mode_starts_without_inductors_setting_and_does_not_compile(compilin
 def test_compiled_code_is_not_left_out_of_a_trace(compiling, monkeypatch, tmp_path):
     from torch._inductor.output_code import CompiledFxGraph
 
-    from samebits.recorder.watch import kernels
+    from samebits.tools.record.watch import kernels
 
     compiling.checks.insert(0, kernels._refuse_unseen_graphs)
     with samebits.record(tmp_path):

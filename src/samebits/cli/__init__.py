@@ -21,7 +21,7 @@ from samebits.version import __version__
 def main() -> None:
     """Make PyTorch runs repeat bit for bit, at full speed."""
     if os.name == "posix":
-        from samebits.sandbox.recovery import recover
+        from samebits.tools._sandbox.recovery import recover
 
         recover()
 

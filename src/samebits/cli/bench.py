@@ -8,12 +8,12 @@ from pathlib import Path
 
 import click
 
-from samebits.bench import files, targets, text
-from samebits.bench.results import VARIANTS, Row, Settings, exit_status
-from samebits.bench.runner import Runner
-from samebits.bench.worker import Worker
 from samebits.cli.outputs import TIMINGS
 from samebits.errors import SamebitsError
+from samebits.tools.bench import files, targets, text
+from samebits.tools.bench.results import VARIANTS, Row, Settings, exit_status
+from samebits.tools.bench.runner import Runner
+from samebits.tools.bench.worker import Worker
 
 
 def _variants(_context: click.Context, _option: click.Parameter, value: str) -> tuple[str, ...]:

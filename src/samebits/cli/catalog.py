@@ -4,12 +4,12 @@ import json
 
 import click
 
-from samebits.bench.survey import findings
-from samebits.bench.survey.text import table
 from samebits.catalog import entries, find, text
 from samebits.cli import surveys
 from samebits.cli.conventions import echo, refusing
 from samebits.cli.verdicts import json_option
+from samebits.tools.probe.survey import findings
+from samebits.tools.probe.survey.text import table
 
 
 @click.command(short_help="Say which ops repeat, why the others don't, and what the mode does about them.")

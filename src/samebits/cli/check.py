@@ -15,7 +15,7 @@ from samebits.cli.verdicts import EarlyVerdict, deliver, html_option, json_optio
 from samebits.errors import SettingError
 
 if TYPE_CHECKING:
-    from samebits.diagnosis.checking import Answer, Check
+    from samebits.tools.check.checking import Answer, Check
 
 
 @click.command(cls=ScriptCommand, short_help="Run a script several times, and name the line where the runs part.")
@@ -54,10 +54,10 @@ def check(
       samebits check --vary threads,listing --stop-after 50 train.py
       samebits check --html why.html -- torchrun --nproc-per-node 2 train.py
     """
-    from samebits.diagnosis.checking import CONDITIONS, Check, Options
-    from samebits.diagnosis.runs import Runner
     from samebits.mode.launch import command
-    from samebits.sandbox import Sandbox, processes
+    from samebits.tools._sandbox import Sandbox, processes
+    from samebits.tools.check.checking import CONDITIONS, Check, Options
+    from samebits.tools.check.runs import Runner
 
     conditions = tuple(dict.fromkeys(word.strip() for words in vary for word in words.split(",")))
     for word in conditions:
@@ -98,8 +98,8 @@ def _answer(check: "Check") -> tuple["Answer", bool]:
 
 def _show_output(log: Path | None) -> None:
     """It may hold secrets, so it is no part of the result."""
-    from samebits.compare.text import printable
-    from samebits.diagnosis.runs import last_output
+    from samebits.tools.check.runs import last_output
+    from samebits.tools.diff.text import printable
 
     if log is not None and (output := last_output(log)):
         click.echo(printable("\n    ".join(["The script's output ends:", *output.splitlines()])), err=True)

@@ -18,7 +18,7 @@ def diff(a: str, b: str, as_json: bool, html: Path | None) -> None:
 
     Exits with 0 if they are identical, 1 if they differ, and 2 if it can't tell.
     """
-    from samebits.compare.diffing import compare_files
+    from samebits.tools.diff.diffing import compare_files
 
     with refusing():
         deliver(*compare_files(a, b), as_json, html)

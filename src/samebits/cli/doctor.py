@@ -16,7 +16,7 @@ def doctor(as_json: bool) -> None:
     Exits with 1 if something keeps runs from repeating under the mode, and with 2 if an experiment could not run.
     """
     with refusing():
-        from samebits.health.examination import doctor
+        from samebits.tools.doctor.examination import doctor
 
         found = doctor()
         echo(json.dumps(found.to_dict(), indent=2) if as_json else str(found))

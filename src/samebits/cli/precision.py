@@ -34,8 +34,8 @@ def precision(ctx: click.Context, every: int | None, stop_after: int | None, as_
     Example:
       samebits precision --stop-after 100 --html tf32.html train.py --epochs 3
     """
-    from samebits.audit.command import audit_command
     from samebits.mode.launch import command
+    from samebits.tools.precision.command import audit_command
 
     with refusing():
         audit, status = audit_command(command.resolve(ctx.args), every, stop_after, quiet=as_json)

@@ -2,12 +2,12 @@
 
 import click
 
-from samebits.bench.survey import findings
-from samebits.bench.survey.text import in_full
 from samebits.catalog import find
 from samebits.cli import surveys
 from samebits.cli.conventions import refusing
 from samebits.cli.verdicts import json_option
+from samebits.tools.probe.survey import findings
+from samebits.tools.probe.survey.text import in_full
 
 
 @click.command(short_help="Test whether one op of the catalog repeats on this machine.")

@@ -35,8 +35,8 @@ def record(
     """
     from samebits.mode.launch import command
     from samebits.mode.launch import plan as launch_plan
-    from samebits.recorder import plan
-    from samebits.recorder.folder import claim_for_command
+    from samebits.tools.record import plan
+    from samebits.tools.record.folder import claim_for_command
 
     with refusing():
         target = command.resolve(ctx.args)
@@ -45,7 +45,7 @@ def record(
         wanted = plan.Plan(claim_for_command(output, target.argv), first, last, stop_after=stop_after)
         if stop_after is None:
             command.become(target, wanted.environ(environ))
-        from samebits.sandbox import foreground
+        from samebits.tools._sandbox import foreground
 
         # The trace's folder may hold the user's files too, so only a new one inside it is left unprotected.
         inner = Path(tempfile.mkdtemp(prefix="unfinished-", dir=wanted.path))

@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
-from samebits.bench.survey.findings import Finding, Settings
-from samebits.bench.survey.runner import Survey
-from samebits.bench.worker import Worker
 from samebits.catalog import Entry
 from samebits.cli.conventions import echo
+from samebits.tools.bench.worker import Worker
+from samebits.tools.probe.survey.findings import Finding, Settings
+from samebits.tools.probe.survey.runner import Survey
 
 Render = Callable[[dict[str, Any], Sequence[Finding]], Iterator[str]]
 

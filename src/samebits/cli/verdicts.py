@@ -12,8 +12,8 @@ from samebits.cli import outputs
 from samebits.cli.conventions import echo
 
 if TYPE_CHECKING:
-    from samebits.compare.result import DiffResult
-    from samebits.compare.traces import Comparison
+    from samebits.tools.diff.result import DiffResult
+    from samebits.tools.diff.traces import Comparison
 
 _COLOURS = {"identical": "green", "different": "red", "inconclusive": "yellow"}
 
@@ -44,7 +44,7 @@ class EarlyVerdict:
         self.shown = ""
 
     def tell(self, result: "DiffResult") -> None:
-        from samebits.compare.text import cause_line, headline, printable
+        from samebits.tools.diff.text import cause_line, headline, printable
 
         line = printable(headline(result))
         if self._as_json:
@@ -64,7 +64,7 @@ def deliver(
     shown: str = "",
     status: int | None = None,
 ) -> NoReturn:
-    from samebits.compare.result import EXIT_STATUS
+    from samebits.tools.diff.result import EXIT_STATUS
 
     if as_json:
         echo(json.dumps(result.to_dict(), indent=2))
@@ -73,7 +73,7 @@ def deliver(
     else:
         echo(str(result), _COLOURS[result.verdict])
     if html is not None:
-        from samebits.render.page import page_of
+        from samebits.tools.diff.page import page_of
 
         outputs.write_page(html, page_of(result, comparison))
     raise click.exceptions.Exit(status or EXIT_STATUS[result.verdict])

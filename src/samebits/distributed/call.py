@@ -9,12 +9,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from samebits import reference
-from samebits.check.bits import packed
 from samebits.distributed import native
 from samebits.errors import UnsupportedError
 from samebits.ops import backend
 from samebits.reference.columns import column_sum, settle_nans
 from samebits.reference.exact import FORMATS
+from samebits.values.bits import packed
 
 ALL_REDUCE, REDUCE, REDUCE_SCATTER = "all_reduce", "reduce", "reduce_scatter_tensor"
 # Elements at a time where we have no kernel. The temporaries take dozens of bytes for each.

@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from samebits.check.bits import packed
 from samebits.distributed import background, stages
 from samebits.distributed.agreement import MismatchError, agree
 from samebits.distributed.background import Worker
@@ -18,9 +17,10 @@ from samebits.distributed.layout import Group, member_group
 from samebits.distributed.pipeline import Pipeline
 from samebits.distributed.work import Work, unlisted
 from samebits.errors import SamebitsError, UnsupportedError
-from samebits.recorder import state
 from samebits.runtime import inspection, switch
 from samebits.runtime.flags import uncompiled
+from samebits.tools.record import state
+from samebits.values.bits import packed
 
 _torch_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 

@@ -7,10 +7,10 @@ from samebits.distributed.gathering import all_gather_objects
 from samebits.distributed.layout import Group, member_group, named_ranks
 from samebits.distributed.shards import holdings, local
 from samebits.errors import UnsupportedError
-from samebits.recorder import state
-from samebits.recorder.hashing import Hasher, resolved
-from samebits.recorder.memory import type_of
 from samebits.runtime.flags import uncompiled
+from samebits.tools.record import state
+from samebits.tools.record.hashing import Hasher, resolved
+from samebits.tools.record.memory import type_of
 
 _MOST_SHOWN = 8
 # By name: which part the rank holds, its dtype and shape, and its digest.

@@ -16,7 +16,7 @@ from samebits.distributed import collectives, takeover
 from samebits.distributed.call import REDUCE_SCATTER, Call, Operation
 from samebits.distributed.layout import check_release
 from samebits.errors import SettingError, UnsupportedError
-from samebits.mode.launch.children import wrap
+from samebits.mode.launch.wrapping import wrap
 from samebits.runtime import private
 from samebits.runtime.flags import uncompiled
 from samebits.runtime.graphs import in_backward

@@ -18,7 +18,7 @@ from torch.futures import Future
 
 from samebits.distributed.call import ALL_REDUCE, REDUCE, REDUCE_SCATTER
 from samebits.distributed.layout import Group
-from samebits.recorder import state
+from samebits.tools.record import state
 
 # The numbers of c10d's OpType and WorkResult.
 _OP_TYPES = {ALL_REDUCE: 1, REDUCE: 3, REDUCE_SCATTER: 16}

@@ -12,7 +12,7 @@ import torch
 from samebits.integrations.generators import held_by
 from samebits.mode import passes, samplers, streams
 from samebits.mode.data import drawing_from
-from samebits.recorder import state
+from samebits.tools.record import state
 
 
 class Collate(passes.Seeder):

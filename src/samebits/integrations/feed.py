@@ -16,9 +16,9 @@ from samebits.integrations.generators import held_by
 from samebits.mode import epochs, findings, streams
 from samebits.mode.data import SeededDataset
 from samebits.mode.samplers import ORDERLY, SHUFFLING, WRAPPERS, chain, is_among
-from samebits.recorder import state
-from samebits.recorder.digesting import digest
 from samebits.runtime import loaders
+from samebits.tools.record import state
+from samebits.tools.record.digesting import digest
 
 
 class OneOrder:

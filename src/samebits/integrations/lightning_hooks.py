@@ -16,7 +16,7 @@ from samebits.integrations.feed import Feed
 from samebits.mode import alerts, stack, streams
 from samebits.mode.checkpoint import rng_state, set_rng_state
 from samebits.mode.samplers import is_among
-from samebits.recorder.state import unwatched
+from samebits.tools.record.state import unwatched
 
 KEY = "samebits"
 _FIELDS = {"rng": dict, "keys": list, "drawn": list, "own_loaders": bool, "loaders": list, "place": dict}

@@ -9,7 +9,7 @@ from samebits.errors import SamebitsError, SettingError
 from samebits.mode import stack
 from samebits.mode.reporting import Reporter
 from samebits.mode.settings import Settings
-from samebits.recorder import plan, start, state
+from samebits.tools.record import plan, start, state
 
 Folder = str | os.PathLike[str]
 

@@ -9,12 +9,12 @@ from torch import nn
 
 from samebits.distributed import models
 from samebits.errors import FormatError
+from samebits.formats.report import check_version
 from samebits.integrations.feed import Feed
 from samebits.integrations.generators import held_by
 from samebits.mode import environment, epochs, findings, machine, streams
 from samebits.mode.settings import current_rank
-from samebits.recorder import state
-from samebits.report import check_version
+from samebits.tools.record import state
 from samebits.version import NUMERICS_VERSION
 
 FORMAT = "samebits-training-state"

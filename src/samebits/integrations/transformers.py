@@ -11,7 +11,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from samebits.integrations import run, saving
 from samebits.integrations.feed import Feed
 from samebits.mode import epochs, findings, seeding, stack, streams
-from samebits.recorder.state import unwatched
+from samebits.tools.record.state import unwatched
 
 __all__ = ["ReproducibleCallback"]
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from samebits import report, tuning
 from samebits.errors import FormatError, SettingError
+from samebits.formats import report, tuning
 from samebits.mode import findings, patches
 from samebits.runtime import autotuners, dispatch, switch
 from samebits.runtime.autotuners import Launch

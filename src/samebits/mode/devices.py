@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from samebits.mode import alerts, patches
-from samebits.mode.launch.children import wrap
 from samebits.mode.launch.imports import after_import
+from samebits.mode.launch.wrapping import wrap
 from samebits.mode.tables import TABLE
 from samebits.mode.tables.entry import DENSE
 from samebits.runtime import backends, dispatch, switch

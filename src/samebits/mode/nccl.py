@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from samebits.mode import environment, patches
-from samebits.mode.launch.children import wrap
+from samebits.mode.launch.wrapping import wrap
 from samebits.runtime import switch
 
 _MODULE = "torch.distributed.distributed_c10d"

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from samebits.mode import alerts
-from samebits.mode.launch.children import wrap
 from samebits.mode.launch.imports import after_import
+from samebits.mode.launch.wrapping import wrap
 from samebits.runtime import libraries, switch
 
 Function = Callable[..., Any]

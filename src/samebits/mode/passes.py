@@ -18,8 +18,8 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from samebits.mode import epochs, samplers
 from samebits.mode.epochs import Epochs
-from samebits.mode.launch.children import wrap
 from samebits.mode.launch.imports import after_import
+from samebits.mode.launch.wrapping import wrap
 from samebits.runtime import loaders
 
 _STATE_KEY = "samebits_epochs"

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from samebits.mode import alerts, findings
-from samebits.mode.launch.children import wrap
 from samebits.mode.launch.imports import Action, after_import
+from samebits.mode.launch.wrapping import wrap
 from samebits.runtime import inductor, private, switch
 
 # Warnings about patches that found no place and whose use can't be seen. Each stay in the mode lists them.

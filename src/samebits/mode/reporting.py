@@ -5,12 +5,12 @@ import threading
 from datetime import UTC, datetime
 from pathlib import Path
 
-from samebits import report
 from samebits.errors import FormatError, SettingError
+from samebits.formats import report
+from samebits.formats.report import Report
 from samebits.mode import autotuning, environment, findings, machine, streams
 from samebits.mode.launch import callers, progress
 from samebits.mode.settings import Settings, current_rank
-from samebits.report import Report
 from samebits.runtime import switch
 from samebits.version import NUMERICS_VERSION, __version__
 

@@ -11,7 +11,7 @@ from functools import cache, wraps
 from typing import Any
 
 from samebits.mode import alerts, stack, streams
-from samebits.mode.launch.children import wrap
+from samebits.mode.launch.wrapping import wrap
 from samebits.mode.settings import Settings
 from samebits.runtime.flags import uncompiled
 

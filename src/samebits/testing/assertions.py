@@ -8,18 +8,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from samebits.check.bits import distance, equal_bytes
-from samebits.check.contents import contents_of
-from samebits.check.probing import probe
-from samebits.check.trial import CallRaised, Trial
 from samebits.errors import SamebitsError, SettingError
 from samebits.mode.checkpoint import rng_state, set_rng_state
 from samebits.mode.settings import checked_integer
-from samebits.recorder import state
-from samebits.recorder.memory import tensors_in
-from samebits.recorder.start import mark_step
 from samebits.runtime.inspection import map_tensors
 from samebits.testing.tracing import compare_calls
+from samebits.tools.probe.probing import probe
+from samebits.tools.probe.trial import CallRaised, Trial
+from samebits.tools.record import state
+from samebits.tools.record.memory import tensors_in
+from samebits.tools.record.start import mark_step
+from samebits.values.bits import distance, equal_bytes
+from samebits.values.contents import contents_of
 
 _State = TypeVar("_State")
 _MOST_ROWS_ALONE = 8

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from xxhash import xxh32_hexdigest
 
-from samebits import report
 from samebits.errors import FormatError
+from samebits.formats import report
 from samebits.mode import machine
 from samebits.version import NUMERICS_VERSION
 

@@ -72,9 +72,9 @@ class Fixture:
     def assert_golden(self, value: object, name: str = "value") -> None:
         """Fail unless the value has the digest stored for this test and platform. Skip if none is stored."""
         __tracebackhide__ = True
-        from samebits.recorder import state
-        from samebits.recorder.digesting import digest
         from samebits.testing import golden
+        from samebits.tools.record import state
+        from samebits.tools.record.digesting import digest
 
         found, node = digest(value), self._request.node
         path = golden.file_for(node.path, node.nodeid.partition("::")[2].replace("::", "."))

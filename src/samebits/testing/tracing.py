@@ -4,12 +4,12 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from samebits.compare import traces
-from samebits.compare.conclusion import conclude
-from samebits.compare.result import DiffResult
-from samebits.recorder.plan import Plan
-from samebits.recorder.start import recording
-from samebits.trace.reading import Trace
+from samebits.formats.trace.reading import Trace
+from samebits.tools.diff import traces
+from samebits.tools.diff.conclusion import conclude
+from samebits.tools.diff.result import DiffResult
+from samebits.tools.record.plan import Plan
+from samebits.tools.record.start import recording
 
 
 def compare_calls(calls: Sequence[Callable[[], object]]) -> DiffResult:

@@ -9,7 +9,7 @@ from typing import Any
 from samebits.mode import streams
 from samebits.mode.launch import global_generators, handover, lineage
 from samebits.mode.launch.imports import after_import
-from samebits.mode.launch.wrapping import wrap as wrap
+from samebits.mode.launch.wrapping import wrap
 
 # Called before a worker ends, or may be ended, with no exit handlers.
 before_worker_ends: list[Callable[[], None]] = []

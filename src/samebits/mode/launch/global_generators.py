@@ -19,7 +19,7 @@ from samebits.mode.settings import seed_numpy
 
 # Their frames lie between a call such as `torch.manual_seed` and our hook.
 _WRAPPERS = (
-    "samebits.recorder.",
+    "samebits.tools.record.",
     "samebits.mode.launch.",
     "random.",
     "torch.random.",

@@ -6,9 +6,9 @@ import re
 from collections.abc import Mapping
 
 from samebits.errors import FormatError, SettingError
+from samebits.formats.report import Report, file_name
 from samebits.mode import environment
 from samebits.mode.settings import Settings, checked_integer, rank_from_environment
-from samebits.report import Report, file_name
 
 _COMPARED = (
     "seed",

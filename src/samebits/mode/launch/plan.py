@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from samebits import libraries, report, tuning
+from samebits import libraries
 from samebits.errors import FormatError, SettingError
+from samebits.formats import report, tuning
 from samebits.mode import environment
 from samebits.mode.launch import command, like, progress
 from samebits.mode.launch.handover import Run

@@ -6,8 +6,8 @@ from typing import Any
 
 from samebits.mode import streams
 from samebits.mode.launch import children, global_generators, initializers
-from samebits.mode.launch.children import wrap
 from samebits.mode.launch.imports import after_import
+from samebits.mode.launch.wrapping import wrap
 
 Function = Callable[..., Any]
 

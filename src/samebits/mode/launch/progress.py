@@ -3,10 +3,10 @@
 from contextlib import suppress
 from pathlib import Path
 
-from samebits import report
 from samebits.errors import FormatError
+from samebits.formats import report
+from samebits.formats.report import Report
 from samebits.mode.settings import rank_from_environment
-from samebits.report import Report
 
 _NOT_STARTED = "No Python process has started under the launcher, so nothing has run under the mode."
 

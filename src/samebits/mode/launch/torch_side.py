@@ -12,6 +12,7 @@ from samebits.mode import seeding, stack, streams
 from samebits.mode.launch import callers, children, entropy, global_generators, shared_random
 from samebits.mode.launch.handover import Run
 from samebits.mode.launch.imports import after_import
+from samebits.mode.launch.wrapping import wrap
 from samebits.runtime import generators, tf32
 
 
@@ -81,4 +82,4 @@ def _watch_seeds() -> None:
     for module in (torch.cuda, torch.cuda.random, torch.xpu, torch.xpu.random, torch.mps):
         global_generators.watch_states("gpu", module, "get_rng_state", "set_rng_state")
         for name in {"manual_seed", "manual_seed_all"} & vars(module).keys():
-            children.wrap(module, name, seed_gpus)
+            wrap(module, name, seed_gpus)

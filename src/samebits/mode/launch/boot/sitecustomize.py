@@ -8,10 +8,10 @@ import sys
 
 _BOOT = os.path.dirname(os.path.abspath(__file__))
 _STARTERS = (
-    ("SAMEBITS_SANDBOX_SOCKET", "samebits.sandbox.hooks"),
+    ("SAMEBITS_SANDBOX_SOCKET", "samebits.tools._sandbox.hooks"),
     ("SAMEBITS_RUN", "samebits.mode.launch.start"),
-    ("SAMEBITS_RECORD", "samebits.recorder.start"),
-    ("SAMEBITS_AUDIT", "samebits.audit.start"),
+    ("SAMEBITS_RECORD", "samebits.tools.record.start"),
+    ("SAMEBITS_AUDIT", "samebits.tools.precision.start"),
 )
 
 

@@ -1,0 +1,1 @@
+"""What samebits stores and reads. It needs no torch."""

@@ -1,0 +1,1 @@
+"""A package for each command. Those with an underscore serve several."""

@@ -1,0 +1,51 @@
+"""Results as CSV and JSON."""
+
+import csv
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, fields
+from typing import TextIO
+
+from samebits.tools.bench.results import Machine, Measurement, Row
+
+COLUMNS = [
+    "workload",
+    "area",
+    *(each.name for each in fields(Measurement)),
+    "target",
+    "verdict",
+    "least_bytes",
+    *(each.name for each in fields(Machine)),
+]
+
+
+class CsvWriter:
+    """A line for each variant of each workload, flushed at once so that a killed run keeps its rows."""
+
+    def __init__(self, file: TextIO, machine: Machine) -> None:
+        self.file, self.machine = file, machine
+        self.writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+        self.writer.writeheader()
+        file.flush()
+
+    def write(self, row: Row) -> None:
+        for variant, measurement in row.variants.items():
+            line = asdict(measurement) | asdict(self.machine)
+            line.update(workload=row.workload, area=row.area, least_bytes=row.least_bytes)
+            line.update(mechanisms=" ".join(measurement.mechanisms))
+            if variant == "samebits":
+                line.update(target=row.target, verdict=row.verdict)
+            self.writer.writerow({key: f"{v:.5g}" if isinstance(v, float) else v for key, v in line.items()})
+        self.file.flush()
+
+
+def as_json(machine: Machine, rows: Sequence[Row]) -> str:
+    return json.dumps(
+        {"machine": asdict(machine), "rows": [asdict(row, dict_factory=_valid) for row in rows]}, indent=2
+    )
+
+
+def _valid(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """JSON has no NaN or infinity, so they go as strings."""
+    return {key: str(v) if isinstance(v, float) and not math.isfinite(v) else v for key, v in pairs}

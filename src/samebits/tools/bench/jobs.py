@@ -1,0 +1,86 @@
+"""The steps of a benchmark run that need torch. They run in the worker process."""
+
+import gc
+import platform
+import traceback
+import warnings
+from dataclasses import asdict
+from datetime import UTC, datetime
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from samebits.errors import SamebitsError, SamebitsWarning
+from samebits.runtime.profiling import kernels_of
+from samebits.tools.bench.measure import measure, summary
+from samebits.tools.bench.results import Machine, Row, Settings
+from samebits.tools.bench.targets import Target
+from samebits.tools.bench.timing import Stopwatch
+from samebits.tools.bench.variants import CONTEXTS
+from samebits.tools.bench.workload import Case, Inputs, build
+from samebits.version import NUMERICS_VERSION, __version__
+
+
+def _device(settings: Settings) -> torch.device:
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise SamebitsError("--device cuda was given but PyTorch sees no GPU; try --device cpu --scale 0.01")
+    return torch.device(settings.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def _build(target: Target, settings: Settings) -> Case:
+    gc.collect(1)  # Frees the last workload's inputs, without a walk over all of torch's objects.
+    warnings.filterwarnings("ignore", r"Sparse .* (in beta|implicitly disabled)|.* is in beta")
+    # All variants share one process, and so the cuBLAS workspace that PyTorch comes with.
+    warnings.filterwarnings("ignore", ".*CUBLAS_WORKSPACE_CONFIG", SamebitsWarning)
+    return build(target, Inputs(_device(settings), settings.scale))
+
+
+def describe_machine(settings: Settings) -> Machine:
+    device = _device(settings)
+    return Machine(
+        device=torch.cuda.get_device_name() if device.type == "cuda" else f"CPU ({platform.machine()})",
+        torch=str(torch.__version__),
+        triton=next((found.version for found in metadata.distributions(name="triton")), None),
+        cuda=torch.version.cuda,
+        python=platform.python_version(),
+        samebits=__version__,
+        numerics_version=NUMERICS_VERSION,
+        scale=settings.scale,
+        copy_gb_per_s=Stopwatch(device).copy_bandwidth(),
+        timestamp_utc=datetime.now(UTC).isoformat(timespec="seconds"),
+    )
+
+
+def time_workload(target: Target, settings: Settings, machine: Machine) -> Row:
+    try:
+        watch, case = Stopwatch(_device(settings)), _build(target, settings)
+        variants = measure(case, settings, watch, machine.copy_gb_per_s)
+    except Exception as error:
+        if not isinstance(error, SamebitsError):
+            traceback.print_exception(error, limit=-4)
+        return Row.failure(target, settings, summary(error))
+    row = Row(target.workload, target.area, target.ratio, variants, least_bytes=case.least_bytes)
+    if watch.gpu and settings.scale == 1:
+        row.judge()
+    return row
+
+
+def profile_workload(target: Target, settings: Settings, variants: list[str]) -> dict[str, list[dict[str, Any]]]:
+    """Each variant's kernels, as plain data that a process without torch can load."""
+    case, found = _build(target, settings), {}
+    for variant in variants:
+        with CONTEXTS[variant]():
+            call = case.prepare()
+            call()
+            kernels = kernels_of(call, gpu=_device(settings).type == "cuda", calls=3)
+        found[variant] = [asdict(kernel) for kernel in kernels]
+    return found
+
+
+def device_works(settings: Settings) -> bool:
+    """False after an error, such as an illegal address, that CUDA repeats for the rest of the process."""
+    try:
+        return bool(torch.ones((), device=_device(settings)))
+    except RuntimeError:
+        return False

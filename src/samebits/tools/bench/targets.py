@@ -1,0 +1,47 @@
+"""The list of workloads, with the most that samebits may take on each as a multiple of default PyTorch's time."""
+
+import csv
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+
+
+@dataclass(frozen=True)
+class Target:
+    workload: str
+    area: str
+    ratio: float
+
+
+def load() -> list[Target]:
+    lines = files("samebits.tools.bench").joinpath("targets.csv").read_text(encoding="utf-8").splitlines()
+    return [Target(row["workload"], row["area"], float(row["target"])) for row in csv.DictReader(lines)]
+
+
+def caveats(names: Iterable[str]) -> list[str]:
+    """What must be said beside the figures of these workloads or models."""
+    if not any(model in name for name in names for model in ("qwen3_next", "mamba2")):
+        return []
+    return [
+        "The Qwen3-Next and Mamba-2 baselines are transformers' plain-torch fallbacks, "
+        "unless flash-linear-attention or mamba-ssm is installed."
+    ]
+
+
+def select(names: Sequence[str] = (), areas: Sequence[str] = ()) -> list[Target]:
+    """The workloads in any of `areas` that match any of `names`. A whole name picks one; a part picks all with it."""
+    targets = load()
+    known = list(dict.fromkeys(target.area for target in targets))
+    for area in areas:
+        if area not in known:
+            raise ValueError(f"no area is called {area!r}; choose from {', '.join(known)}")
+    targets = [target for target in targets if not areas or target.area in areas]
+    chosen: set[Target] = set()
+    for name in names:
+        whole = [target for target in targets if name.lower() == target.workload.lower()]
+        matches = whole or [target for target in targets if name.lower() in target.workload.lower()]
+        if not matches:
+            within = f" in {' or '.join(areas)}" if areas else ""
+            raise ValueError(f"no workload{within} has {name!r} in its name; `samebits bench --list` shows them all")
+        chosen.update(matches)
+    return [target for target in targets if not names or target in chosen]

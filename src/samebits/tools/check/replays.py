@@ -1,0 +1,35 @@
+"""Has a suspect op replayed on its saved inputs, inside a run of the script."""
+
+import json
+
+from samebits.tools.check.findings import Finding
+from samebits.tools.check.trial import Trial
+from samebits.tools.diff.suspect import Suspect, line_of
+from samebits.tools.diff.traces import Comparison
+
+
+def replay(trial: Trial, suspect: Suspect, found: Comparison) -> Finding:
+    """Equal inputs are its control."""
+    assert suspect.replay is not None and found.difference is not None
+    form, step, number = suspect.replay
+    runner, plan = trial.runner, trial.plan
+    folder, answer = runner.folder / f"reproducer{runner.count}", runner.folder / f"probe{runner.count}.json"
+    file, line = line_of(form.site) or (None, None)
+    target = {"name": form.name, "step": step, "file": file, "line": line, "number": number}
+    target |= {"rank": found.difference.a.rank, "folder": str(folder), "answer": str(answer)}
+    trial.plan = plan._replace(capture=target, stop_after=step + 1)
+    try:
+        trial.run(f"replaying {form.name} on its saved inputs", 0)
+    finally:
+        trial.plan = plan
+    probed = json.loads(answer.read_text()) if answer.exists() else {}
+    if not probed:
+        return Finding(suspect, found)
+    if probed.get("raised") or probed.get("distinct", 0) < 2:
+        # An error's text may quote the op's arguments.
+        outcome = "it raised an error" if probed.get("raised") else probed.get("summary")
+        return Finding(suspect, found, evidence=[f"Replayed in one process on its saved inputs: {outcome}."])
+    evidence = [f"Confirmed: replayed on its saved inputs, it {probed['summary']}."]
+    if probed["kernels"]:
+        evidence.append(f"GPU kernels: {', '.join(name[:80] for name in probed['kernels'][:4])}")
+    return Finding(suspect, found, True, evidence, probed.get("reproducer"))

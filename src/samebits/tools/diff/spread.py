@@ -1,0 +1,70 @@
+"""How a difference spreads over steps and modules, for the page's picture."""
+
+from typing import NamedTuple
+
+from samebits.formats.trace.model import Form
+from samebits.tools.diff.alignment import Gap
+from samebits.tools.diff.changes import changes_of
+from samebits.tools.diff.traces import Comparison
+
+_STEPS_BEFORE, _STEPS = 10, 28
+_MOST_ROWS = 32
+_OUTLINE = {"start": "first weights", "result": "results", "received": "collectives", "collective": "collectives"}
+# Phase and module path, or a kind of event and "".
+Row = tuple[str, str]
+
+
+class Cell(NamedTuple):
+    equal: int = 0
+    different: int = 0
+    unmatched: int = 0
+
+
+class Spread(NamedTuple):
+    steps: list[int]
+    rows: dict[Row, dict[int, Cell]]
+    first: tuple[Row, int] | None
+
+
+def spread_of(found: Comparison) -> Spread | None:
+    difference = found.difference
+    pair = next((pair for pair in found.pairs if difference is None or pair.a is difference.a), None)
+    if pair is None:
+        return None
+    start = max(((difference and difference.step) or 0) - _STEPS_BEFORE, 0)
+    counts: dict[tuple[Row, int], list[int]] = {}
+    for item in pair.aligned():
+        if isinstance(item, Gap):
+            marked = [(event, 2) for event in item.a + item.b]
+        else:
+            a, b = item
+            marked = [
+                (a, int((a.digests != b.digests or a.form.signature != b.form.signature) and changes_of(a, b).firm))
+            ]
+        if marked[0][0].step + pair.skipped[0] >= start + _STEPS:
+            break
+        for event, state in marked:
+            if event.step + pair.skipped[0] >= start:
+                counts.setdefault((_row(event.form), event.step + pair.skipped[0]), [0, 0, 0])[state] += 1
+    if not counts:
+        return None
+
+    depth = max(row[1].count(".") for row, _ in counts) + 1
+    while depth > 0 and len({_shortened(row, depth) for row, _ in counts}) > _MOST_ROWS:
+        depth -= 1
+    rows: dict[Row, dict[int, Cell]] = {}
+    for (row, step), cell in counts.items():
+        cells = rows.setdefault(_shortened(row, depth), {})
+        cells[step] = Cell(*(x + y for x, y in zip(cells.get(step, Cell()), cell, strict=True)))
+    first = None
+    if difference is not None and difference.step is not None:
+        first = _shortened(_row(difference.form), depth), difference.step
+    return Spread(sorted({step for _, step in counts}), rows, first)
+
+
+def _row(form: Form) -> Row:
+    return (form.phase, form.module) if form.kind == "op" else (_OUTLINE.get(form.kind, form.kind), "")
+
+
+def _shortened(row: Row, depth: int) -> Row:
+    return row[0], ".".join(row[1].split(".")[:depth])

@@ -1,0 +1,64 @@
+"""Hands each product to the running audit, from inside the dispatcher: a dispatch mode would change some results."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samebits.runtime import dispatch, generators, graphs
+from samebits.tools.precision import emulation, origins
+from samebits.tools.precision.auditor import Auditor
+from samebits.tools.precision.calls import COMPOSITES, KERNELS, Op, changed_factors
+from samebits.tools.precision.measuring import thread
+
+_SINGLE = (torch.float32, torch.complex64)
+
+auditor: Auditor | None = None
+
+
+@functools.cache
+def install() -> None:
+    origins.watch_switches()
+    for device in ("CPU", "CUDA") if torch.backends.cuda.is_built() else ("CPU",):
+        for name, op in KERNELS.items():
+            dispatch.override(name, device, functools.partial(_kernel, op))
+        for name, op in COMPOSITES.items():
+            # The second key serves inference mode. It would change what the first falls back to, so it comes later.
+            for key in (f"Autograd{device}", device):
+                dispatch.override(name, key, functools.partial(_kernel, op))
+
+
+def _kernel(op: Op, native: Callable[..., Any]) -> Callable[..., Any]:
+    def kernel(keys: Any, *args: Any, **options: Any) -> Any:
+        running = auditor
+        if running is None or thread.inside:
+            if thread.rounding and op.factors:
+                args = changed_factors(op, args, emulation.rounded)
+            return native(keys, *args, **options)
+        first = args[op.factors[0] if op.factors else 0]
+        # Tracing and vmap pass tensors with no values of their own.
+        if type(first) not in (Tensor, nn.Parameter) or first.is_nested or graphs.under_transform(first):
+            return native(keys, *args, **options)
+        # Autocast reaches a recurrent layer only further in.
+        if op.kind == "rnn" and torch.is_autocast_enabled(first.device.type):
+            return native(keys, *args, **options)
+        if first.dtype not in _SINGLE or not first.numel() or generators.capturing():
+            if first.dtype in (torch.float16, torch.bfloat16):
+                running.half_calls += 1
+            return native(keys, *args, **options)
+
+        def run() -> Any:
+            if not first.is_cuda:
+                return native(keys, *args, **options)
+            with running.lock:
+                return native(keys, *args, **options)
+
+        thread.inside = True
+        try:
+            return running.watch(op, run, args, options)
+        finally:
+            thread.inside = False
+
+    return kernel

@@ -1,0 +1,84 @@
+"""Where a call comes from: its line, its module, and who allowed TF32 for it."""
+
+import functools
+import os
+import sys
+import weakref
+from types import FrameType
+from typing import NamedTuple
+
+from torch import nn
+
+from samebits.formats.trace.redacting import relative
+from samebits.mode import precision_stack
+from samebits.runtime import tf32
+from samebits.runtime.graphs import BACKWARD_CALL, MODULE_CALL
+from samebits.tools.precision.measuring import thread
+from samebits.tools.record import places
+from samebits.tools.record.places import Place
+
+_OVERRIDE = "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"
+
+
+class Origin(NamedTuple):
+    place: Place | None
+    module: str
+    # Whether the innermost module has weights.
+    in_network: bool
+
+
+class Modules:
+    """Reads module paths off the stack. Hooks would switch fast paths off, and so change results."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[weakref.ref[nn.Module], str, bool]] = {}
+
+    def origin(self) -> Origin:
+        running = []
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame.f_code is not BACKWARD_CALL:
+            if frame.f_code is MODULE_CALL:
+                running.append(frame.f_locals["self"])
+            frame = frame.f_back
+        path, weights = "", False
+        for module in reversed(running):
+            if id(module) not in self._known or self._known[id(module)][0]() is not module:
+                for name, inner in module.named_modules(prefix=f"{path}.{type(module).__name__}".lstrip(".")):
+                    self._known[id(inner)] = weakref.ref(inner), name, next(inner.parameters(), None) is not None
+            _, path, weights = self._known[id(module)]
+        return Origin(places.here(), path, weights)
+
+
+# For each kind, the lines that switched TF32 on, each with the number of `precision` blocks around it.
+_switched_on: dict[str, list[tuple[int, Place]]] = {kind: [] for kind in tf32.KINDS}
+_was_on: dict[str, bool] = {}
+
+
+@functools.cache
+def watch_switches() -> None:
+    _was_on.update((kind, tf32.allowed(kind)) for kind in tf32.KINDS)
+    tf32.after_each_change(_note_change)
+
+
+def _note_change() -> None:
+    if thread.inside:
+        return
+    depth = precision_stack.depth()
+    for kind, lines in _switched_on.items():
+        on = tf32.allowed(kind)
+        # A line inside a block that has ended, or one that a later line has overruled, explains nothing.
+        lines[:] = [
+            line for line in lines if line[0] < depth or (line[0] == depth and (on or precision_stack.restoring))
+        ]
+        if on and not _was_on[kind] and not precision_stack.restoring and (place := places.here()) is not None:
+            lines.append((depth, place))
+        _was_on[kind] = on
+
+
+def allowed_by(kind: str) -> str:
+    if _switched_on[kind]:
+        place = _switched_on[kind][-1][1]
+        return f"{relative(place.file)}:{place.line}" + (f" (through {place.via})" if place.via else "")
+    if kind != "matmul":
+        return "PyTorch's default"
+    return f"{_OVERRIDE}=1" if os.environ.get(_OVERRIDE) == "1" else "code that ran before the audit began"

@@ -1,0 +1,244 @@
+"""Turns the ops of one thread into events."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from samebits.formats.trace.model import CLOCK, LOOSE
+from samebits.runtime.graphs import next_node_number
+from samebits.runtime.watching import address_of, running_node_number
+from samebits.tools.record import places, schemas, state, times
+from samebits.tools.record.hashing import Digest
+from samebits.tools.record.memory import Block, Memory, Reading, hash_text, marked, overwrite
+from samebits.tools.record.places import Place
+from samebits.tools.record.schemas import Schema
+from samebits.tools.record.session import FormRow, ValueRow
+from samebits.tools.record.watch import arrays, torch_draws
+
+if TYPE_CHECKING:
+    from samebits.tools.record.recording import Recorder
+
+_EVENTS_PER_FRAME = 4096
+_NUMBERS = (int, float, bool, complex)
+_SCALARS: ValueRow = ("scalars", "", "op", None, "")
+_GENERATOR: ValueRow = ("generator", "", "op", None, "")
+# Place, module path and phase.
+Context = tuple[Place | None, str, str]
+
+
+class Lane:
+    def __init__(self, recorder: "Recorder", ordered: bool) -> None:
+        self.recorder = recorder
+        # Whether the order of this thread's events is fixed. Those of other threads are only tallied.
+        self.ordered = ordered
+        self.in_task = False
+        self.memory = Memory(recorder.window, keep=ordered and not recorder.session.plan.thorough)
+        self.forms: list[int] = []
+        self.digests: list[Digest] = []
+        self._numbers: dict[FormRow, int] = {}
+        # The forward context of each autograd node of this step and of the last.
+        self.nodes: dict[int, Context] = {}
+        self.old_nodes: dict[int, Context] = {}
+
+    def context(self) -> Context:
+        node = running_node_number()
+        modules = state.thread.modules
+        if node is not None:
+            forward = self.nodes.get(node) or self.old_nodes.get(node)
+            if forward is None or modules:
+                return places.here() or self.recorder.backward_place, modules[-1] if modules else "", "backward"
+            return forward[0], forward[1], "backward"
+        context = places.here(), modules[-1] if modules else "", self.recorder.phase if self.ordered else "forward"
+        # An op's node is made before the op gets here. Later ops that need no node see the same number.
+        self.nodes.setdefault(next_node_number() - 1, context)
+        return context
+
+    def emit(self, kind: str, name: str, context: Context, inputs: list[Reading], outputs: list[Reading]) -> None:
+        place, module, phase = context
+        row = kind, name, phase, module, place, tuple([r[0] for r in inputs]), tuple([r[0] for r in outputs])
+        number = self._numbers.get(row)
+        if number is None:
+            number = self._numbers[row] = self.recorder.session.form(row)
+        if self.ordered:
+            self.recorder.session.events += 1
+        elif not self.forms:
+            self.recorder.session.set_busy()
+        self.forms.append(number)
+        self.digests += [reading[1] for reading in inputs + outputs]
+        if len(self.forms) >= _EVENTS_PER_FRAME:
+            self.recorder.flush(self)
+
+    def read(self, tensor: Tensor, into: list[Reading]) -> None:
+        block = self.memory.block(tensor)
+        if block is None:
+            if tensor.is_nested or tensor.layout is not torch.strided:
+                into += self.memory.read_nest(tensor.detach())
+            return
+        if block.sender is not None:
+            self.receive(tensor, block)
+        into.append(self.memory.read(tensor, block))
+
+    def receive(self, tensor: Tensor, block: Block) -> None:
+        """A collective may still be running when it returns, so its result is taken when it is first read."""
+        name, block.sender, block.digests = block.sender or "", None, {}
+        self.emit("received", name, (block.place, "", "collective"), [], [self.memory.read(tensor, block)])
+
+    def collective(self, name: str, context: Context, inputs: list[Reading], written: list[Tensor]) -> None:
+        # Each rank's own share is compared on that rank.
+        origin = CLOCK if inputs and all(row[2] == CLOCK for row, _ in inputs) else "op"
+        for tensor in written:
+            if (block := self.memory.block(tensor)) is not None:
+                block.set(origin, context[0])
+                block.sender = name
+        self.emit("collective", name, (context[0], context[1], "collective"), inputs, [])
+
+    def run(self, schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        role, op = schema.role, schema.op
+        if role == schemas.VIEW:
+            if next_node_number() - 1 not in self.nodes:
+                self.context()
+            return op(*args, **kwargs)
+        if role == schemas.ALLOCATES:
+            return self._allocate(schema, args, kwargs)
+        context = self.context()
+        if role == schemas.ENTERS:
+            return self._enter(schema, op(*args, **kwargs), context)
+
+        inputs: list[Reading] = []
+        scalars: list[Any] = []
+        written: list[Tensor] = []
+        named = [(schema.positions.get(name, -1), value) for name, value in kwargs.items()] if kwargs else ()
+        for at, value in (*enumerate(args), *named):
+            if type(value) in _NUMBERS:
+                scalars.append(value)
+            elif isinstance(value, Tensor | list | tuple):
+                tensors = [value] if isinstance(value, Tensor) else flatten(value, scalars)
+                if at not in schema.unread:
+                    for tensor in tensors:
+                        self.read(tensor, inputs)
+                if at in schema.written:
+                    written += tensors
+            elif type(value) is str and schema.name.startswith("aten."):
+                scalars.append(value)
+        origins = {reading[0][2]: reading[0][3] for reading in inputs}
+        rest = None
+        if scalars and role != schemas.COLLECTIVE:
+            rest = times.others_in(self.recorder.session, scalars) if self._may_time(context) else None
+            inputs += marked((_SCALARS, hash_text(repr(scalars))), rest)
+        if self.recorder.capture is not None and self.ordered:
+            self.recorder.capture.offer(schema.name, context[0], op, args, kwargs)
+        if schema.random and (generator := torch_draws.generator_of(schema, args, kwargs)) is not None:
+
+            def draw() -> Any:
+                # An experiment may have seeded it just now.
+                inputs.append((_GENERATOR, torch_draws.torch_state(generator)))
+                return op(*args, **kwargs)
+
+            result = torch_draws.torch_draw(generator, context[0], draw)
+        else:
+            result = op(*args, **kwargs)
+
+        if role == schemas.COLLECTIVE:
+            made = flatten([result], []) if "functional" in schema.name else []
+            self.collective(schema.name, context, inputs, written or made)
+        else:
+            timed = (CLOCK in origins or rest is not None) and self._may_time(context) and not schema.scrambles
+            timed = timed and _keeps_times_aside(flatten(args, []), origins.keys() <= {CLOCK})
+            loose = next((origins[o] or context[0] for o in LOOSE if o in origins), None) if schema.moves else None
+            self.emit("op", schema.name, context, inputs, self._outputs(schema, result, written, context, timed, loose))
+        return result
+
+    def _may_time(self, context: Context) -> bool:
+        """Times are set aside only outside the model, as where they are logged."""
+        return self.recorder.session.reads_clock and not context[1] and context[2] == "forward"
+
+    def _outputs(
+        self, schema: Schema, result: Any, written: list[Tensor], context: Context, timed: bool, loose: Place | None
+    ) -> list[Reading]:
+        place, memory = context[0], self.memory
+        outputs: list[Reading] = []
+        numbers: list[Any] = []
+        made = [result] if isinstance(result, Tensor) else flatten([result], numbers)
+        if schema.results is not None:
+            self.discard(schema, result)
+            made = flatten(result[: schema.results], []) if isinstance(result, tuple) else made[: schema.results]
+        if written:
+            made = [tensor for tensor in made if not any(tensor is target for target in written)]
+        for at, tensor in enumerate(made + written):
+            block = memory.block(tensor)
+            if block is None:
+                self.read(tensor, outputs)
+                continue
+            if timed and times.could_hold_times(tensor):
+                block.set(CLOCK, block.place if block.origin == CLOCK else place)
+            elif loose is not None:
+                block.set("unwritten", loose)
+            elif at >= len(made) and not overwrite(tensor, block):
+                # This view is a result, though other parts of its storage are still unwritten.
+                row, digest = memory.read(tensor, block)
+                outputs.append(((row[0], row[1], "op", place, ""), digest))
+                continue
+            else:
+                block.set("op", place)
+            block.sender = None
+            outputs.append(memory.read(tensor, block))
+        if numbers and not made:
+            outputs.append((("number", "", CLOCK if timed else "op", place, ""), hash_text(repr(numbers))))
+        return outputs
+
+    def discard(self, schema: Schema, result: Any) -> None:
+        """Mark an op's workspaces, so that they are not compared when a later op reads them."""
+        spare = result[schema.results :] if isinstance(result, tuple) else [result][schema.results :]
+        for tensor in flatten(spare, []):
+            if (block := self.memory.block(tensor)) is not None:
+                block.set("scratch", None)
+
+    def _allocate(self, schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        resized = schema.written and args[0].untyped_storage().nbytes()
+        result = schema.op(*args, **kwargs)
+        block = self.memory.block(result)
+        if block is not None and not (resized and resized >= result.untyped_storage().nbytes()):
+            place = self.context()[0]
+            if state.pinned("uninitialised", place):
+                result.untyped_storage()[resized or 0 :].fill_(0)
+                block.set("allocated", place)
+            else:
+                block.set("unwritten", place)
+        return result
+
+    def _enter(self, schema: Schema, tensor: Tensor, context: Context) -> Tensor:
+        """A tensor made from Python's or NumPy's data."""
+        block = self.memory.block(tensor)
+        if block is None:
+            return tensor
+        allocated = arrays.allocated_at(address_of(tensor))
+        with state.unwatched():
+            rest = times.others_in_tensor(self.recorder.session, tensor) if self._may_time(context) else None
+        if rest is not None:
+            block.set(CLOCK, context[0])
+        elif allocated is not None:
+            block.set("unwritten", allocated)
+        else:
+            block.set("python", context[0])
+        rows = self.memory.rows(tensor) if block.origin == "python" else []
+        self.emit("op", schema.name, context, rows, marked(self.memory.read(tensor, block), rest))
+        return tensor
+
+
+def flatten(values: Sequence[Any], scalars: list[Any]) -> list[Tensor]:
+    tensors = []
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif type(value) in _NUMBERS:
+            scalars.append(value)
+        elif isinstance(value, list | tuple):
+            tensors += flatten(value, scalars)
+    return tensors
+
+
+def _keeps_times_aside(tensors: list[Tensor], all_times: bool) -> bool:
+    """Whether an op on a time makes one more figure for the log, and doesn't feed it into data or a loss."""
+    return not any(x.requires_grad for x in tensors) and (all_times or all(x.numel() <= times.FEW for x in tensors))

@@ -1,0 +1,188 @@
+"""Begins and ends recordings: for a whole process under `samebits record`, and for a block of code."""
+
+import atexit
+import linecache
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from samebits.errors import SamebitsError
+from samebits.formats.trace.frames import SUFFIX
+from samebits.mode.launch import handover, imports
+from samebits.mode.launch.wrapping import wrap
+from samebits.mode.settings import current_rank
+from samebits.tools.record import places, state, written
+from samebits.tools.record import plan as plans
+from samebits.tools.record.folder import claimed_by_rank, ranks_in_environment
+from samebits.tools.record.plan import Plan
+from samebits.tools.record.session import Session
+from samebits.tools.record.watch import arrays, clock, draws, files, native, order, rewriting, system_entropy, threads
+
+
+def start() -> None:
+    """Runs before the user's code in each Python process of a recorded command."""
+    plan = Plan.load(os.environ[handover.RECORD])
+    depth = int(os.environ.get(plans.DEPTH, "0"))
+    os.environ[plans.DEPTH] = str(depth + 1)
+    if plan.hide_hash_seed and not depth:
+        os.environ.pop("PYTHONHASHSEED", None)
+    state.session = Session(plan, depth, places.is_worker())
+    _install()
+    if plan.leftovers is not None:
+        files.watch_leftovers(plan.leftovers)
+    if plan.rewrite:
+        rewriting.install()
+    if plan.clock is not None and not state.session.helper:
+        clock.replay = clock.Replay(plan.clock, depth, plan.shift_clock)
+    imports.after_import("multiprocessing.process", lambda module: wrap(module.BaseProcess, "_bootstrap", _work))
+    imports.after_import("torch", lambda _: imports.after_own_imports(_begin_with_torch))
+    wrap(os, "_exit", _exit)
+    atexit.register(lambda: finish("crashed" if hasattr(sys, "last_value") else "finished"))
+
+
+@cache
+def _install() -> None:
+    for watch in (draws, order, arrays, threads, clock, files, native, system_entropy):
+        watch.install()
+    state.finish = finish
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_after_fork)
+
+
+def _begin_with_torch() -> None:
+    with state.unwatched():
+        from samebits.tools.record.recording import Recorder
+        from samebits.tools.record.watch import kernels, training
+
+        training.install()
+        kernels.install()
+        if state.pinned("kernel", ""):
+            from samebits.mode import stack
+            from samebits.mode.settings import Settings
+
+            stack.enter(Settings(warn_only=True), lasting=True, seed=False)
+        if state.pinned("benchmark", ""):
+            from samebits.runtime.flags import guard_cudnn_benchmark
+
+            guard_cudnn_benchmark(lambda: False)
+    if state.session is not None:
+        state.recorder = Recorder(state.session)
+
+
+def _after_fork() -> None:
+    session, recorder = state.session, state.recorder
+    if session is None:
+        return
+    # Dropping the parent's recorder would free GPU memory, which a forked child must not touch.
+    _inherited.append(recorder)
+    draws.after_fork()
+    clock.replay = None
+    state.session = Session(session.plan, session.depth + 1, helper=True)
+    if recorder is not None:
+        state.recorder = type(recorder)(state.session, recorder.entered_mode())
+
+
+_inherited: list[object] = []
+
+
+def _work(bootstrap: Callable[..., int], *args: Any, **kwargs: Any) -> int:
+    status = 1
+    try:
+        status = bootstrap(*args, **kwargs)
+        return status
+    finally:
+        finish("crashed" if status else "finished")
+
+
+def _exit(original: Callable[[int], object], status: int) -> None:
+    try:
+        # Another thread may be cutting the training short.
+        if state.recorder is None or state.recorder.in_main_thread():
+            finish("crashed" if status else "finished")
+    finally:
+        original(status)
+
+
+def finish(end: str) -> None:
+    session, recorder = state.session, state.recorder
+    if session is None:
+        return
+    rewriting.note_work()
+    state.session = state.recorder = None
+    end, facts = (end, {}) if recorder is None else recorder.close(end)
+    if clock.replay is not None:
+        clock.replay.close()
+    if recorder is not None and handover.RECORD in os.environ and not session.helper:
+        # A file of settings may have no op, and an edit to it still changes the run.
+        for module in list(sys.modules.values()):
+            session.source(str(getattr(module, "__dict__", {}).get("__file__") or "<>"))
+    if session.plan.files == "digest" and end == "finished":
+        written.record(session)
+    session.close(end, facts)
+
+
+@contextmanager
+def record(path: str | os.PathLike[str], *, level: str = "op", steps: str | range | None = None) -> Iterator[None]:
+    """Write a trace of the block, for `samebits.diff`. Every rank of a job may be given the same path.
+
+    Args:
+        path: The trace's folder. An earlier trace there is moved to a folder inside it.
+        level: "op" records every op. "step" records only batches, losses, gradients and weights.
+        steps: Record ops in these steps only, such as `range(10, 12)` or "10:12", and the rest at step level.
+    """
+    first, last = plans.window(level, steps)
+    if state.session is not None and handover.RECORD in os.environ:
+        # The command's own recording covers the block, and the script must still run as written.
+        print(f"samebits: the whole script is being recorded, so {os.fspath(path)} is not written.", file=sys.stderr)
+        yield
+        return
+    with recording(Plan(os.fspath(path), first, last)):
+        yield
+
+
+@contextmanager
+def recording(plan: Plan) -> Iterator[None]:
+    if state.session is not None:
+        raise SamebitsError(f"A recording to {state.session.plan.path} is under way. End it before starting another.")
+    rank = current_rank()
+    with claimed_by_rank(plan.path, rank, _world_size()) as folder, _recording(plan, folder, rank):
+        yield
+
+
+@contextmanager
+def _recording(plan: Plan, folder: str, rank: int) -> Iterator[None]:
+    _install()
+    draws.assume_seeded()
+    linecache.checkcache()
+    state.session = Session(plan._replace(path=folder), name=f"rank{rank}{SUFFIX}")
+    end = "crashed"
+    try:
+        _begin_with_torch()
+        state.session.begin()
+        yield
+        end = "finished"
+    finally:
+        finish(end)
+
+
+def _world_size() -> int:
+    import torch.distributed as group
+
+    if group.is_available() and group.is_initialized():
+        return int(group.get_world_size())
+    return ranks_in_environment()
+
+
+def mark_step(*values: object) -> None:
+    """End a step of the recording. From the first call on, optimizers no longer do. Outside one, it does nothing.
+
+    Args:
+        values: Tensors, modules or nests of them to digest as the step's results.
+    """
+    if state.recorder is not None or state.stopped:
+        from samebits.tools.record.watch import training
+
+        training.mark(values)

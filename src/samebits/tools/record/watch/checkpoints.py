@@ -1,0 +1,95 @@
+"""What a script saves and loads."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import Optimizer
+
+from samebits.formats.trace.model import LINK
+from samebits.mode.launch.imports import after_import
+from samebits.mode.launch.wrapping import wrap
+from samebits.tools.record import nests, places, state
+from samebits.tools.record.memory import tensors_in
+from samebits.tools.record.watch import files
+from samebits.tools.record.watch.builtin import rebind, wrap_builtin
+from samebits.values.contents import Contents
+
+Function = Callable[..., Any]
+# How the contents of a value name the Mersenne Twister's words, as each library hands them out.
+_STATES = {"tuple of 625": "random", "list of 625": "random", "ndarray uint32 (624,)": "numpy", "list of 624": "numpy"}
+
+
+def install() -> None:
+    wrap(torch, "save", partial(_save, "torch.save", ("obj", "f")))
+    wrap(torch, "load", _load)
+    wrap_builtin(os, "symlink", _link)
+    after_import("safetensors.torch", _watch_safetensors)
+    for kind, part in ((nn.Module, "model"), (Optimizer, "optimizer"), (LRScheduler, "scheduler")):
+        for name in ("state_dict", "load_state_dict"):
+            wrap(kind, name, partial(_noted, name, part))
+
+
+def _watch_safetensors(module: Any) -> None:
+    originals = {name: getattr(module, name) for name in ("save_file", "load_file")}
+    wrap(module, "save_file", partial(_save, "safetensors.save", ("tensors", "filename")))
+    wrap(module, "load_file", _load)
+    rebind(module, originals)
+
+
+def _save(name: str, parameters: tuple[str, str], original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    value, path = map((dict(zip(parameters, args, strict=False)) | kwargs).get, parameters)
+    if isinstance(path, str | os.PathLike):
+        files.writing(path)
+        files.saving_in(os.path.dirname(path))
+    if (recorder := state.active()) is not None:
+        memory = recorder.lane().memory
+        with state.unwatched():
+            contents = memory.contents(value)
+            readings, generators = nests.read_saved(recorder.session, memory, contents), set(_generators_in(contents))
+        state.note("save", state.asker(), "", ",".join(sorted(generators)))
+        recorder.result(name, readings)
+    with state.unwatched():
+        return original(*args, **kwargs)
+
+
+def _link(original: Function, /, src: Any, *args: Any, **kwargs: Any) -> None:
+    """A link such as `best.pt` is a result that no file's contents show."""
+    original(src, *args, **kwargs)
+    if (recorder := state.active()) is not None and places.users_call(through="pathlib"):
+        recorder.result(LINK, nests.read_link(recorder.session, os.fsdecode(src)))
+
+
+def _generators_in(contents: Contents) -> Iterator[str]:
+    """The generators whose state a checkpoint holds."""
+    yield from (_STATES[label] for label in contents.labels.values() if label in _STATES)
+    now = torch.default_generator.get_state()
+    for tensor in contents.tensors.values():
+        if (tensor.dtype, tensor.shape, tensor.device) == (now.dtype, now.shape, now.device):
+            # A state begins with its seed.
+            yield "torch" if torch.equal(tensor[:8], now[:8]) else "torch generator"
+
+
+def _load(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    recorder = state.active()
+    if recorder is not None:
+        files.reading(args[0] if args else None)
+        state.note("load", state.asker())
+    loaded = original(*args, **kwargs)
+    if recorder is not None and recorder.with_ops:
+        memory, place = recorder.lane().memory, places.here()
+        for tensor in tensors_in(loaded):
+            if (block := memory.block(tensor)) is not None and block.origin == "outside":
+                block.set("loaded", place)
+    return loaded
+
+
+def _noted(kind: str, part: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    # torch's own calls are those of a module on its children.
+    if state.active() is not None and not places.called_by_plumbing(2):
+        state.note(kind, state.asker(), part)
+    return original(*args, **kwargs)

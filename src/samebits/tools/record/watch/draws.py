@@ -1,0 +1,250 @@
+"""Random generators: who seeds them, and who draws from them in which thread."""
+
+import os
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+from xxhash import xxh3_64_hexdigest
+
+from samebits.formats.trace.redacting import disguised
+from samebits.mode import streams
+from samebits.mode.launch import callers, entropy, shared_random
+from samebits.mode.launch.imports import after_import
+from samebits.mode.launch.wrapping import wrap
+from samebits.tools.record import places, state
+from samebits.tools.record.places import Place
+from samebits.tools.record.watch import clock
+from samebits.tools.record.watch.builtin import wrap_builtin
+
+_T = TypeVar("_T")
+_NOT_DRAWS = ("seed", "getstate", "setstate", "get_state", "set_state", "get_bit_generator", "set_bit_generator")
+_GLOBAL = ("random", "numpy", "torch", "torch gpu")
+# Under the launcher, what `random` is to the libraries that it doesn't know.
+_LIBRARIES = "random library"
+# The global generators that have been given a seed, and those that an experiment has given one.
+_seeded: set[str] = set()
+_pinned: set[str] = set()
+_fixed: Counter[tuple[str, int]] = Counter()
+_lock = threading.RLock()
+
+
+def install() -> None:
+    after_import("random", _watch_random)
+    after_import("numpy.random", _watch_numpy)
+    if streams.process is not None:
+        assume_seeded()
+        wrap(shared_random.LibraryFunction, "_function", _librarys_function)
+
+
+def assume_seeded() -> None:
+    _seeded.update(_GLOBAL)
+    _pinned.clear()
+
+
+def after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+def fingerprint(value: object) -> str:
+    return xxh3_64_hexdigest(repr(value.tolist() if hasattr(value, "tolist") else value).encode(errors="replace"))
+
+
+def fixed_seed(place: Place) -> int:
+    """What an experiment gives a line. In a pool, timing decides how often it has asked, so there it gets one seed."""
+    key = place.file, place.line
+    helper = state.session is not None and state.session.helper
+    _fixed[key] += not helper and threading.current_thread() is threading.main_thread()
+    return streams.derive(key, _fixed[key] * (threading.current_thread() is threading.main_thread())) % 2**32
+
+
+def unseeded(what: str, place: Place | None = None) -> int | None:
+    """A seed for a generator that was given none, in an experiment."""
+    asker = state.asker()
+    # A copy is made with no seed, and then given its state.
+    if asker is None or places.copying() or (streams.process is not None and callers.caller_gets_seeds()):
+        return None
+    state.note("unseeded", place or asker, what)
+    return fixed_seed(place or asker) if state.pinned("unseeded", place or asker) else None
+
+
+def seeded(library: str, seed: Any, is_global: bool) -> Any:
+    """Note a seed, and return the one to use."""
+    place, session = state.asker(), state.session
+    if is_global:
+        _seeded.add(library)
+    number = isinstance(seed, int) or (hasattr(seed, "__index__") and not getattr(seed, "shape", ()))
+    plain = number or isinstance(seed, float | str | bytes | list | tuple) or hasattr(seed, "tolist")
+    if place is None or session is None or not plain:
+        return seed
+    short = number and int(seed).bit_length() <= 128
+    text = str(int(seed)) if short else f"#{fingerprint(hex(seed) if number else seed)}"
+    text, subject = disguised(text) if text in session.arguments else text, library.removesuffix(" gpu")
+    if state.thread.loading and places.loader_calls():
+        state.note("derived", place, subject, text)
+        return seed
+    reading = clock.origin_of(int(seed) if number else seed)
+    state.note("volatile" if reading else "seed", reading or place, subject, text)
+    return 0 if state.pinned("seed", reading or place) else seed
+
+
+def restored(name: str, original: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
+    # Recomputing activations restores a generator too, and loads no checkpoint.
+    if state.recorder is None or state.recorder.backward_place is None:
+        state.note("restore", state.asker(), name)
+    return original(*args, **kwargs)
+
+
+def using(name: str, how: str, place: Place | None, describe: Callable[[], str], seed: Callable[[int], object]) -> None:
+    """A generator is about to be drawn from, or to have its state saved. If it is global it may have no seed."""
+    if place is None or name not in (*_GLOBAL, _LIBRARIES) or name in _seeded:
+        return
+    with state.unwatched():
+        # Two runs' states show whether it varies: it may have been restored from a checkpoint.
+        if state.wanted("using", place, name, most=1):
+            state.note("global", place, name, f"{describe()} {how}")
+        if name not in _pinned and state.pinned("unseeded", name):
+            seed(0)
+            _seeded.discard(name)
+            _pinned.add(name)
+
+
+def draw(
+    name: str,
+    place: Place | None,
+    call: Callable[[], _T],
+    describe: Callable[[], str],
+    seed: Callable[[int], object],
+    save: Callable[[], Callable[[], object]],
+) -> _T:
+    """Make one draw. `describe` gives the generator's state, and `save` a function that brings it back."""
+    session = state.session
+    if place is None or session is None:
+        return call()
+    using(name, "drew", place, describe, seed)
+    thread = threading.current_thread()
+    who = "loader" if state.thread.loading else "main" if thread is threading.main_thread() else disguised(thread.name)
+    if state.wanted("draw", place, f"{name} {who}", most=1):
+        with state.unwatched():
+            session.note("draw", place, name, f"{describe()} {who}")
+    if not any(pin[0] == "shared" for pin in session.plan.pins):
+        return call()
+    with _lock, state.unwatched():
+        if who == "main" or not state.pinned("shared", place):
+            return call()
+        restore = save()
+        seed(0)
+        try:
+            return call()
+        finally:
+            restore()
+
+
+def python_draw(name: str, generator: Any, place: Place | None, call: Callable[[], _T]) -> _T:
+    """A draw from a `random.Random`, a `RandomState` or a NumPy `Generator`."""
+    if hasattr(generator, "getstate"):
+        get, put, seed = generator.getstate, generator.setstate, generator.seed
+    elif hasattr(generator, "get_state"):
+        get, put, seed = lambda: generator.get_state(legacy=False), generator.set_state, generator.seed
+    else:
+        bits = generator.bit_generator
+        get, put = lambda: bits.state, lambda value: setattr(bits, "state", value)
+
+        def seed(value: int) -> None:
+            put(type(bits)(value).state)
+
+    def save() -> Callable[[], object]:
+        saved = get()
+        return lambda: put(saved)
+
+    return draw(name, place, call, lambda: _state_digest(get()), seed, save)
+
+
+def _state_digest(value: Any) -> str:
+    if isinstance(value, dict) or (isinstance(value, tuple) and isinstance(value[0], str)):
+        return fingerprint([_state_digest(item) for item in (value.values() if isinstance(value, dict) else value)])
+    return fingerprint(value)
+
+
+def _draw_global(library: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if state.session is None or state.is_compiling():
+        return original(*args, **kwargs)
+    return python_draw(library, original.__self__, state.asker(), lambda: original(*args, **kwargs))
+
+
+def _get_state(library: str, seed: Callable[[int], object], original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if state.session is not None and not state.is_compiling():
+        using(library, "saved", state.asker(), lambda: _state_digest(original(*args, **kwargs)), seed)
+    return original(*args, **kwargs)
+
+
+def _librarys_function(choose: Callable[[Any], Any], function: Any) -> Any:
+    chosen = choose(function)
+    if chosen is not function.__wrapped__:
+        own = chosen.__self__
+        using(_LIBRARIES, "drew", state.asker(), lambda: _state_digest(own.getstate()), own.seed)
+    return chosen
+
+
+def _watch_functions(library: str, module: Any, generator: object) -> None:
+    for name, function in list(vars(module).items()):
+        if getattr(function, "__self__", None) is generator and name not in _NOT_DRAWS and not name.startswith("_"):
+            wrap_builtin(module, name, partial(_draw_global, library))
+
+
+def _forget_random() -> None:
+    _seeded.discard("random")
+    _pinned.discard("random")
+
+
+def _watch_random(random: Any) -> None:
+    def choose(generator: Any, seed: Any) -> Any:
+        if seed is not None:
+            return seeded("random", seed, generator is random._inst)
+        return unseeded("random")
+
+    entropy.intercept_random(random, choose)
+    _watch_functions("random", random, random._inst)
+    wrap_builtin(random, "getstate", partial(_get_state, "random", random.seed))
+    wrap_builtin(random, "setstate", partial(restored, "random"))
+    if streams.process is None and hasattr(os, "register_at_fork"):
+        # `random` reseeds itself from the operating system in a forked child.
+        os.register_at_fork(after_in_child=_forget_random)
+
+
+def _watch_numpy(random: Any) -> None:
+    def seeding(is_global: bool) -> Callable[..., Any]:
+        def call(original: Callable[..., Any], /, seed: Any = None) -> Any:
+            if seed is None:
+                return original(None)
+            seed = seeded("numpy", seed, is_global)
+            with state.unwatched():
+                return original(seed)
+
+        return call
+
+    if "torch._dynamo" in sys.modules:
+        from samebits.runtime.watching import settle_numpy_tables
+
+        settle_numpy_tables()
+
+    # The launcher may have put its own there.
+    operator = random._mt19937.operator
+
+    def legacy_seed(seed: Any) -> int:
+        # `RandomState(seed)` first makes a generator with no seed, and then seeds it through this name.
+        state.note("reseeded", state.asker())
+        return int(operator.index(seeded("numpy", seed, is_global=False)))
+
+    random._mt19937.operator = SimpleNamespace(**vars(operator) | {"index": legacy_seed})
+    entropy.intercept_numpy(random, lambda: unseeded("numpy"))
+    _watch_functions("numpy", random, random.mtrand._rand)
+    wrap_builtin(random, "seed", seeding(is_global=True))
+    wrap_builtin(random, "default_rng", seeding(is_global=False))
+    wrap_builtin(random, "get_state", partial(_get_state, "numpy", random.seed))
+    wrap_builtin(random, "set_state", partial(restored, "numpy"))

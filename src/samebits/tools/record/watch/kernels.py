@@ -1,0 +1,105 @@
+"""Kernels that the dispatcher doesn't show: Triton's, Inductor's, and those that are handed a tensor's address."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from samebits.formats.trace.model import COMPILED, LOOSE, UNCOMPARED
+from samebits.mode import patches
+from samebits.mode.launch.imports import after_import
+from samebits.mode.launch.wrapping import wrap
+from samebits.runtime import generators, private, watching
+from samebits.tools.record import places, state
+from samebits.tools.record.lanes import flatten
+from samebits.tools.record.memory import Reading
+from samebits.tools.record.state import active
+
+Function = Callable[..., Any]
+_LAUNCHERS = (
+    ("triton.runtime.jit", "JITFunction"),
+    ("triton.runtime.interpreter", "InterpretedFunction"),
+    # As one event, since the number of its trial launches depends on timing.
+    ("triton.runtime.autotuner", "Autotuner"),
+)
+
+
+@functools.cache
+def install() -> None:
+    for module, name in _LAUNCHERS:
+        after_import(module, functools.partial(_wrap_method, name, "run", _triton))
+    module, name, method = watching.RUN_COMPILED
+    patches.patch(module, f"{name}.{method}", functools.partial(_wrap_method, name, method, _compiled))
+    patches.before_compiling(_refuse_unseen_graphs)
+    if state.session is not None and state.session.plan.thorough:
+        wrap(Tensor, "data_ptr", _data_ptr)
+
+
+def _refuse_unseen_graphs() -> None:
+    module, name, method = watching.RUN_COMPILED
+    if state.recorder is not None:
+        private.require("Recording compiled code", {module: f"{name}.{method}"})
+
+
+def _wrap_method(owner: str, name: str, replacement: Function, module: Any) -> None:
+    wrap(getattr(module, owner), name, replacement)
+
+
+def _triton(original: Function, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("warmup"):
+        return original(kernel, *args, **kwargs)
+
+    def launch(*args: Any, **kwargs: Any) -> None:
+        original(kernel, *args, **kwargs)
+
+    function = kernel
+    while hasattr(function, "fn"):
+        function = function.fn
+    name = f"triton.{getattr(function, '__name__', 'kernel')}"
+    return _event(name, lambda: original(kernel, *args, **kwargs), launch, args, kwargs)
+
+
+def _compiled(original: Function, graph: Any, inputs: list[Any]) -> Any:
+    # The graph empties its list, to free each input early.
+    again = lambda *args: original(graph, list(args))  # noqa: E731
+    state.note("compiled", state.asker(), most=1)
+    return _event(COMPILED, lambda: original(graph, inputs), again, tuple(inputs), {})
+
+
+def _event(name: str, call: Callable[[], Any], again: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    recorder = active()
+    if recorder is None or not recorder.with_ops or not recorder.mode.watching() or generators.capturing():
+        return call()
+    lane = recorder.lane()
+    context = lane.context()
+    tensors = flatten([*args, *kwargs.values()], [])
+    inputs: list[Reading] = []
+    outputs: list[Reading] = []
+    with state.unwatched():
+        for tensor in tensors:
+            lane.read(tensor, inputs)
+        if recorder.capture is not None and lane.ordered:
+            recorder.capture.offer(name, context[0], again, args, kwargs)
+        result = call()
+        # Nothing says which arguments a kernel writes, or whether it writes all of them.
+        compiled = name == COMPILED
+        for tensor in tensors:
+            if (block := lane.memory.block(tensor)) is not None:
+                block.digests = {}
+        for tensor in flatten([result], []) if compiled else tensors:
+            block = lane.memory.block(tensor)
+            if block is not None and compiled and block.origin not in UNCOMPARED:
+                block.set("op", context[0])
+            lane.read(tensor, outputs)
+    lane.emit("op", name, context, inputs, outputs)
+    return result
+
+
+def _data_ptr(original: Function, tensor: Tensor) -> Any:
+    recorder = active()
+    if recorder is not None and recorder.with_ops and places.called_by_user(2):
+        block = recorder.lane().memory.block(tensor)
+        if block is not None:
+            block.set("unwritten pointer" if block.origin in LOOSE else "pointer", places.here())
+    return original(tensor)

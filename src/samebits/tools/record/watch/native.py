@@ -1,0 +1,59 @@
+"""Calls of libraries that hand data over from native code in an order that changes from run to run."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from samebits.mode.launch.imports import after_import
+from samebits.mode.launch.wrapping import wrap
+from samebits.tools.record import places, state
+
+Function = Callable[..., Any]
+# Methods of polars, and the `maintain_order` that fixes the order. Those with None have their result sorted.
+_POLARS: dict[str, dict[str, object]] = {
+    "DataFrame": {"group_by": True, "unique": True, "join": "left_right"},
+    "LazyFrame": {"group_by": True, "unique": True, "join": "left_right"},
+    "Series": {"unique": True, "value_counts": None, "mode": None},
+    "Expr": {"unique": True, "value_counts": None, "mode": None},
+}
+
+
+def install() -> None:
+    after_import("polars", _watch_polars)
+    after_import("tokenizers", lambda module: wrap(module.Tokenizer, "get_vocab", _vocabulary))
+
+
+def _watch_polars(polars: Any) -> None:
+    for kind, methods in _POLARS.items():
+        for name, keep in methods.items():
+            wrap(getattr(polars, kind), name, partial(_polars, name, keep))
+
+
+def _polars(name: str, keep: object, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    place = state.asker()
+    if place is None or kwargs.get("maintain_order") not in (None, False, "none"):
+        return original(*args, **kwargs)
+    state.note("native", place, "polars", name)
+    pinned = state.pinned("native", place)
+    # Its methods call one another.
+    with state.unwatched():
+        if pinned and keep is not None:
+            kwargs["maintain_order"] = keep
+        result = original(*args, **kwargs)
+        if pinned and keep is None:
+            return result.sort(result.columns) if hasattr(result, "columns") else result.sort()
+    return result
+
+
+def _vocabulary(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    vocabulary = original(*args, **kwargs)
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code.co_name in ("get_vocab", "vocab") and places.is_librarys_frame(frame):
+        frame = frame.f_back
+    # A library that asks for its own ends looks words up, and doesn't walk through them.
+    if frame is None or not places.is_users_frame(frame) or (place := state.asker()) is None:
+        return vocabulary
+    state.note("native", place, "tokenizers", "get_vocab")
+    return dict(sorted(vocabulary.items(), key=lambda item: item[1])) if state.pinned("native", place) else vocabulary

@@ -1,0 +1,54 @@
+"""Orders that the program doesn't choose: of a directory's entries, and of tasks as they finish."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from samebits.mode import streams
+from samebits.mode.launch import listing
+from samebits.mode.launch.imports import after_import
+from samebits.mode.launch.wrapping import wrap
+from samebits.tools.record import state
+from samebits.tools.record.places import Place
+from samebits.tools.record.watch.draws import fingerprint
+
+
+def install() -> None:
+    listing.install(_arrange)
+    after_import("concurrent.futures", lambda module: wrap(module, "as_completed", _as_completed))
+    after_import("multiprocessing.pool", lambda module: wrap(module.Pool, "imap_unordered", _imap_unordered))
+
+
+def note_order(kind: str, place: Place | None, items: list[Any]) -> None:
+    """The subject stands for the items, and the value for their order."""
+    if len(items) > 1:
+        state.note(kind, place, fingerprint(sorted(items)), fingerprint(items))
+
+
+def _arrange(path: Any, entries: list[Any]) -> list[Any]:
+    # Removing a folder lists it, in an order that can't matter.
+    if state.session is None or streams.call_site()[0].partition(".")[0] in ("shutil", "tempfile", "importlib"):
+        return entries
+    place = state.asker()
+    if place is None:
+        return entries
+    if state.session.plan.vary == "listing" and streams.process is None:
+        entries = entries[::-1]
+    note_order("listing", place, [os.fsdecode(listing.name_of(entry)) for entry in entries])
+    return listing.by_name(path, entries) if state.pinned("listing", place) else entries
+
+
+def _as_completed(original: Callable[..., Iterator[Any]], fs: Iterable[Any], timeout: Any = None) -> Iterator[Any]:
+    place = state.asker()
+    state.note("completion", place, "as_completed")
+    if state.pinned("completion", place):
+        return (done for future in dict.fromkeys(fs) for done in original([future], timeout))
+    return original(fs, timeout)
+
+
+def _imap_unordered(original: Callable[..., Any], pool: Any, /, *args: Any, **kwargs: Any) -> Any:
+    place = state.asker()
+    state.note("completion", place, "imap_unordered")
+    if state.pinned("completion", place):
+        return pool.imap(*args, **kwargs)
+    return original(pool, *args, **kwargs)

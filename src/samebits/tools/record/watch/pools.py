@@ -1,0 +1,100 @@
+"""Ops in other threads and in pools' workers, which must reach the trace before their results reach the script."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from samebits.mode.launch import handover
+from samebits.mode.launch.imports import after_import
+from samebits.mode.launch.wrapping import wrap
+from samebits.runtime import watching
+from samebits.tools.record import state, written
+
+Function = Callable[..., Any]
+
+
+def install() -> None:
+    wrap(threading.Thread, "start", _start_thread)
+    after_import("concurrent.futures.thread", lambda module: wrap(module.ThreadPoolExecutor, "submit", _submit_here))
+    after_import("concurrent.futures.process", lambda module: wrap(module.ProcessPoolExecutor, "submit", _submit_away))
+    after_import("multiprocessing.process", lambda module: wrap(module.BaseProcess, "start", _start_process))
+    after_import("multiprocessing.queues", lambda module: wrap(module.Queue, "put", _sending))
+    after_import("multiprocessing.connection", _watch_connections)
+    after_import("multiprocessing.pool", _watch_pool)
+
+
+def _watch_connections(module: Any) -> None:
+    for name in ("send", "send_bytes"):
+        wrap(module.Connection, name, _sending)
+
+
+def _watch_pool(module: Any) -> None:
+    for name in ("apply_async", "_map_async", "imap", "imap_unordered"):
+        wrap(module.Pool, name, _give_to_pool)
+
+
+def _sending(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    # A pool kills its workers once it has their results.
+    if state.recorder is not None and state.recorder.session.helper:
+        state.recorder.hand_over()
+        if state.recorder.session.plan.files == "digest" and not state.thread.loading:
+            written.record(state.recorder.session)
+    return original(*args, **kwargs)
+
+
+def _start_thread(start: Function, thread: threading.Thread, /, *args: Any, **kwargs: Any) -> None:
+    recorder = state.recorder
+    if recorder is not None and recorder.with_ops and not state.thread.muted and thread.ident is None:
+        run, loading = thread.run, state.thread.loading or watching.is_loaders_thread(thread)
+
+        def watched() -> None:
+            del thread.run
+            state.thread.loading = int(loading)
+            recorder.run_thread(run)
+
+        thread.run = watched  # type: ignore[method-assign]
+    start(thread, *args, **kwargs)
+
+
+def _as_task(function: Function) -> Function:
+    recorder = state.recorder
+    if recorder is None or state.thread.muted or state.thread.loading:
+        return function
+    return partial(recorder.run_task, function)
+
+
+def _submit_here(submit: Function, executor: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return submit(executor, _as_task(function), *args, **kwargs)
+
+
+def _submit_away(submit: Function, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    future = submit(executor, *args, **kwargs)
+    _require_recorded((executor._processes or {}).values())
+    return future
+
+
+def _give_to_pool(give: Function, pool: Any, /, func: Function, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(pool, sys.modules["multiprocessing.pool"].ThreadPool):
+        return give(pool, _as_task(func), *args, **kwargs)
+    _require_recorded(pool._pool)
+    return give(pool, func, *args, **kwargs)
+
+
+def _start_process(start: Function, process: Any) -> None:
+    start(process)
+    if state.session is not None:
+        if process._popen.method == "fork":
+            state.session.forked.add(process.pid)
+        _require_recorded([process])
+
+
+def _require_recorded(processes: Iterable[Any]) -> None:
+    """A block's recording reaches only the processes that are forked inside it."""
+    session = state.session
+    if session is None or handover.RECORD in os.environ or state.thread.loading:
+        return
+    if any(process.pid not in session.forked for process in list(processes)):
+        state.note("unrecorded", state.asker(), most=1)

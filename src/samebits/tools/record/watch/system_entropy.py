@@ -1,0 +1,58 @@
+"""The operating system's randomness, where the user's own code asks for it, or Numba for its own generators."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from samebits.mode.launch.imports import after_import
+from samebits.mode.launch.wrapping import wrap
+from samebits.tools.record import places, state
+from samebits.tools.record.places import Place
+from samebits.tools.record.watch import draws
+from samebits.tools.record.watch.builtin import wrap_builtin
+
+# Not the rest of samebits: NumPy asks through it for a generator with no seed, which is a suspect of its own.
+_GO_BETWEENS = ("samebits.tools.record.watch.", "samebits.mode.launch.wrapping.", "random.", "secrets.", "uuid.")
+# Numba's compiled code asks `os.urandom` for a whole state of this size at its first draw.
+_NUMBA_STATE_BYTES = 624 * 4
+# The first line that names `random` in each of the user's functions that Numba compiled.
+_jitted: list[Place] = []
+
+
+def install() -> None:
+    wrap_builtin(os, "urandom", _urandom)
+    after_import("random", lambda random: setattr(random, "_urandom", os.urandom))
+    after_import("numba.core.dispatcher", lambda module: wrap(module.Dispatcher, "compile", _compile))
+
+
+def _urandom(original: Callable[[int], bytes], size: int) -> bytes:
+    if state.session is None:
+        return original(size)
+    if size == _NUMBA_STATE_BYTES and "numba" in sys.modules:
+        seed = draws.unseeded("numba", _jitted[-1] if _jitted else None)
+        return original(size) if seed is None else _bytes(seed, size)
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and f"{frame.f_globals.get('__name__')}.".startswith(_GO_BETWEENS):
+        frame = frame.f_back
+    if frame is None or not places.is_users_frame(frame) or (place := state.asker()) is None:
+        return original(size)
+    state.note("entropy", place)
+    return _bytes(draws.fixed_seed(place), size) if state.pinned("entropy", place) else original(size)
+
+
+def _bytes(seed: int, size: int) -> bytes:
+    return hashlib.shake_128(b"%d" % seed).digest(size)
+
+
+def _compile(original: Callable[..., Any], dispatcher: Any, /, *args: Any, **kwargs: Any) -> Any:
+    import dis
+
+    code = dispatcher.py_func.__code__
+    if state.session is not None and places.is_users(code.co_filename):
+        drawing = (each.positions for each in dis.get_instructions(code) if each.argval == "random")
+        if (where := next(drawing, None)) is not None and where.lineno is not None:
+            _jitted.append(places.at(code.co_filename, where.lineno))
+    return original(dispatcher, *args, **kwargs)

@@ -1,0 +1,78 @@
+"""Results that several threads or processes hand to one queue or list, in the order they finish."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from samebits.mode.launch.imports import after_import
+from samebits.mode.launch.wrapping import wrap
+from samebits.tools.record import places, state
+from samebits.tools.record.places import Place
+
+Function = Callable[..., Any]
+# A thread may be waiting for one that starts later.
+_PATIENCE_SECONDS = 1
+_MOST_LISTS = 1024
+_feeders: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
+# By id. Each list is held, so that no other gets its id.
+_lists: dict[int, tuple[object, threading.Thread]] = {}
+
+
+def install() -> None:
+    after_import("queue", _watch_queue)
+    after_import("multiprocessing.queues", lambda module: wrap(module.Queue, "get", _get_from_processes))
+    if state.session is not None and state.pinned("serial", ""):
+        wrap(threading.Thread, "start", _start_alone)
+        after_import("multiprocessing.process", lambda module: wrap(module.BaseProcess, "start", _start_alone))
+        after_import("concurrent.futures.thread", lambda module: wrap(module.ThreadPoolExecutor, "submit", _submit))
+
+
+def _watch_queue(module: Any) -> None:
+    wrap(module.Queue, "put", _put)
+    wrap(module.Queue, "get", _get)
+
+
+def _put(original: Function, queue: object, /, *args: Any, **kwargs: Any) -> Any:
+    thread = threading.current_thread()
+    if state.session is not None and thread is not threading.main_thread() and places.users_call():
+        _feeders.setdefault(queue, set()).add(thread.name)
+    return original(queue, *args, **kwargs)
+
+
+def _get(original: Function, queue: object, /, *args: Any, **kwargs: Any) -> Any:
+    item = original(queue, *args, **kwargs)
+    if state.session is not None and len(_feeders.get(queue, ())) > 1:
+        state.note("gathered", state.asker(), "a queue that several threads feed")
+    return item
+
+
+def _get_from_processes(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if state.session is not None and not state.session.helper and places.users_call():
+        state.note("gathered", state.asker(), "a queue that other processes feed")
+    return original(*args, **kwargs)
+
+
+def appending(owner: object, place: Place) -> None:
+    thread = threading.current_thread()
+    if thread is threading.main_thread():
+        return
+    if _lists.setdefault(id(owner), (owner, thread))[1] is not thread:
+        state.note("gathered", place, "a list that several threads add to")
+    if len(_lists) > _MOST_LISTS:
+        _lists.clear()
+
+
+def _start_alone(original: Function, worker: Any) -> None:
+    original(worker)
+    if places.users_call():
+        worker.join(_PATIENCE_SECONDS)
+
+
+def _submit(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    from concurrent.futures import wait
+
+    future = original(*args, **kwargs)
+    if state.asker() is not None:
+        wait([future], _PATIENCE_SECONDS)
+    return future

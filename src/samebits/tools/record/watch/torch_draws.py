@@ -1,0 +1,74 @@
+"""torch's generators, watched as `draws` watches Python's and NumPy's."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from samebits.formats.trace.redacting import disguised
+from samebits.mode.launch.wrapping import wrap
+from samebits.reference.digest import digest_at
+from samebits.runtime import generators
+from samebits.runtime.watching import address_of
+from samebits.tools.record.places import Place
+from samebits.tools.record.schemas import Schema
+from samebits.tools.record.watch.draws import draw, restored, seeded, unseeded
+
+_T = TypeVar("_T")
+
+
+def install() -> None:
+    manual_seed, fresh_seed, set_state = torch.Generator.manual_seed, torch.Generator.seed, torch.Generator.set_state
+
+    def seed(self: torch.Generator) -> int:
+        chosen = unseeded("torch")
+        return fresh_seed(self) if chosen is None else manual_seed(self, chosen).initial_seed()
+
+    generators.replace_method("seed", seed)
+    generators.replace_method(
+        "manual_seed", lambda self, seed: manual_seed(self, seeded("torch", seed, self is torch.default_generator))
+    )
+    generators.replace_method("set_state", lambda self, value: restored(_name_of(self), set_state, self, value))
+    # A GPU's generator takes its seed later, when CUDA starts.
+    for name in ("manual_seed", "manual_seed_all"):
+        wrap(torch.cuda, name, lambda original, seed: original(seeded("torch gpu", seed, is_global=True)))
+
+
+def generator_of(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Generator | None:
+    """The generator that a random op will draw from, if it will."""
+    if schema.dropout is not None and not (args[schema.dropout] if schema.dropout < len(args) else 0):
+        return None
+    given = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)), None)
+    if given is not None:
+        return given
+    device = kwargs.get("device") or next((value.device for value in args if isinstance(value, torch.Tensor)), None)
+    if device is None or device.type == "cpu":
+        return torch.default_generator
+    if device.type != "cuda":
+        return None
+    torch.cuda.init()
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return torch.cuda.default_generators[index]
+
+
+def torch_state(generator: torch.Generator) -> int:
+    value = generator.get_state()
+    return digest_at(address_of(value), value.nbytes)
+
+
+def _name_of(generator: torch.Generator) -> str:
+    if generator is torch.default_generator:
+        return "torch"
+    return "torch gpu" if any(generator is default for default in torch.cuda.default_generators) else "torch generator"
+
+
+def torch_draw(generator: torch.Generator, place: Place | None, call: Callable[[], _T]) -> _T:
+    name = _name_of(generator)
+    if name == "torch generator":
+        name += f" with seed {disguised(str(generator.initial_seed()))}"
+
+    def save() -> Callable[[], object]:
+        saved = generator.get_state()
+        return lambda: generator.set_state(saved)
+
+    return draw(name, place, call, lambda: f"{torch_state(generator):016x}", generator.manual_seed, save)

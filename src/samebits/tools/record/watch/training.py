@@ -1,0 +1,149 @@
+"""The outline of a training loop: losses, optimizer steps, settings and process groups."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from samebits.mode.launch.wrapping import wrap
+from samebits.runtime import graphs, watching
+from samebits.runtime.flags import uncompiled
+from samebits.tools.record import places, state
+from samebits.tools.record.state import active
+from samebits.tools.record.watch import checkpoints, loaders, pools, reads, torch_draws
+
+if TYPE_CHECKING:
+    from samebits.tools.record.recording import Recorder
+
+Function = Callable[..., Any]
+_OBJECT_COLLECTIVES = (
+    *("all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list"),
+    *("send_object_list", "recv_object_list"),
+)
+
+
+@cache
+def install() -> None:
+    state.is_compiling = torch.compiler.is_compiling
+    for watch in (torch_draws, loaders, checkpoints, reads, pools):
+        watch.install()
+    register_optimizer_step_pre_hook(uncompiled(_before_step))
+    register_optimizer_step_post_hook(uncompiled(_after_step))
+    wrap(*watching.RUN_BACKWARD, _backward)
+    for owner, name in watching.SETTERS:
+        wrap(owner, name, functools.partial(_setting, name))
+    if torch.distributed.is_available():
+        wrap(torch.nn.parallel.DistributedDataParallel, "__init__", _make_ddp)
+        for module in (torch.distributed, torch.distributed.distributed_c10d):
+            wrap(module, "init_process_group", _join_group)
+            # Pickles hold names and times.
+            for name in _OBJECT_COLLECTIVES:
+                wrap(module, name, _unwatched)
+
+
+def _unwatched(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    with state.unwatched():
+        return original(*args, **kwargs)
+
+
+def _weights(recorder: "Recorder", optimizer: Optimizer) -> Iterator[tuple[str, Tensor]]:
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    for number, weight in enumerate(weights):
+        yield recorder.weight_names.get(id(weight), f"parameter {number}"), weight
+
+
+def _record_gradients(recorder: "Recorder", optimizer: Optimizer) -> None:
+    gradients = ((label, weight.grad) for label, weight in _weights(recorder, optimizer) if weight.grad is not None)
+    recorder.tensors("gradients", type(optimizer).__name__, gradients, places.here())
+
+
+def _has_closure(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """A closure, as Lightning passes, computes the gradients within the step. Until then they are the last step's."""
+    return any(map(callable, (*args[1:2], kwargs.get("closure"))))
+
+
+def _before_step(optimizer: Optimizer, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    _end_if_stopped()
+    if (recorder := active()) is None or watching.optimizer_depth() > 1:
+        return
+    if recorder.in_main_thread():
+        recorder.phase = "optimizer"
+    if not recorder.session.step:
+        recorder.tensors("start", type(optimizer).__name__, _weights(recorder, optimizer), places.here())
+    if not _has_closure(args, kwargs):
+        _record_gradients(recorder, optimizer)
+
+
+def _after_step(optimizer: Optimizer, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    if (recorder := active()) is None or watching.optimizer_depth() > 1:
+        return
+    if _has_closure(args, kwargs):
+        _record_gradients(recorder, optimizer)
+    recorder.phase = "forward"
+    recorder.tensors("weights", type(optimizer).__name__, _weights(recorder, optimizer), places.here())
+    if not recorder.marked:
+        recorder.end_step()
+
+
+@uncompiled
+def mark(values: Sequence[object]) -> None:
+    _end_if_stopped()
+    if (recorder := active()) is None:
+        return
+    if values:
+        recorder.given("samebits.mark_step", values)
+    # Before the first mark, an optimizer has ended this same step.
+    counted = not recorder.marked and recorder.session.step > 0
+    recorder.marked = True
+    if not counted:
+        recorder.end_step()
+
+
+def _end_if_stopped() -> None:
+    """For a script that caught the SystemExit."""
+    if state.stopped:
+        sys.stdout.flush()
+        os._exit(0)
+
+
+def _backward(original: Function, /, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    if (recorder := active()) is None or graphs.in_backward():
+        return original(outputs, *args, **kwargs)
+    place = places.here()
+    recorder.tensors("loss", "backward", (("loss", x) for x in outputs if isinstance(x, Tensor)), place)
+    main = recorder.in_main_thread()
+    if main:
+        recorder.backward_place = place or places.at("<unknown>", 0)
+    try:
+        result = original(outputs, *args, **kwargs)
+    finally:
+        if main:
+            recorder.backward_place = None
+    returned = ((f"gradient {at}", x) for at, x in enumerate(result or ()) if isinstance(x, Tensor))
+    recorder.tensors("gradients", "autograd.grad", returned, place)
+    return result
+
+
+def _setting(name: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if active() is not None:
+        state.note("setting", state.asker(), "threads" if "threads" in name else "tf32", repr(args))
+    return original(*args, **kwargs)
+
+
+def _join_group(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    result = _unwatched(original, *args, **kwargs)
+    if state.recorder is not None:
+        state.recorder.become_rank()
+        state.note("world", state.asker(), "", str(torch.distributed.get_world_size()))
+    return result
+
+
+def _make_ddp(original: Function, model: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(model, *args, **kwargs)
+    state.note("buckets", state.asker(), "", f"{model.bucket_bytes_cap / 2**20:.3g}")

@@ -1,0 +1,1 @@
+"""Takes any value apart, copies it, and compares it by its bytes."""

@@ -1,0 +1,122 @@
+"""Starts a check's runs as forks of a process that has imported torch, which takes ten times as long as a run.
+
+A hash seed or a thread count can only be set at the start, so there is one such process for each environment. Unlike
+in a fresh process, the hooks come after torch's import, and all runs of one environment have the same addresses.
+"""
+
+import atexit
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, nullcontext, suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+# Importing torch depends on none of these.
+_READ_LATER = ("SAMEBITS_", "PYTHONPATH", "PYTEST_", "TMPDIR")
+_SOURCE = str(Path(__file__).parents[3] / "src")
+
+
+class Forks(ExitStack):
+    def __init__(self):
+        super().__init__()
+        self._servers = {}
+
+    def sandbox(self, _):
+        """Stands in for `Sandbox`, which can't hold a fork of an older process. It guards the working folder alone."""
+        return nullcontext(SimpleNamespace(unprotected=[], run=self._undone))
+
+    def _undone(self, argv, environ, log, store, on_top_of):
+        before, folders = _files(), set(Path.cwd().rglob("*/"))
+        _lay(before | {Path(path): file and file.read_bytes() for path, file in on_top_of.items()})
+        start = _files()
+        status = self._run(argv, environ, log)
+        end = _files()
+        _lay(dict.fromkeys(end) | before)
+        for folder in sorted(set(Path.cwd().rglob("*/")) - folders, reverse=True):
+            folder.rmdir()
+        changed = {str(path): store / path.relative_to("/") for path in end if end[path] != start.get(path)}
+        _lay({stored: end[Path(path)] for path, stored in changed.items()})
+        return SimpleNamespace(status=status, written=changed | dict.fromkeys(map(str, start.keys() - end.keys())))
+
+    def _run(self, argv, environ, log):
+        assert argv[0] == sys.executable
+        at_start = {name: value for name, value in environ.items() if not name.startswith(_READ_LATER)}
+        key = frozenset(at_start.items())
+        if key not in self._servers:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            self._servers[key] = self.enter_context(subprocess.Popen([argv[0], __file__], env=at_start, **pipes))
+        # One that is interrupted is not used again, since its answer would pass for the next run's.
+        server = self._servers.pop(key)
+        print(json.dumps([argv[1:], environ, os.getcwd(), str(log)]), file=server.stdin, flush=True)
+        child = int(server.stdout.readline())
+        try:
+            status = int(server.stdout.readline())
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(child, signal.SIGKILL)
+        self._servers[key] = server
+        return status
+
+
+def _files():
+    return {path: path.read_bytes() for path in Path.cwd().rglob("*") if path.is_file()}
+
+
+def _lay(files):
+    for path, data in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True) if data is None else path.write_bytes(data)
+
+
+def _serve():
+    """Returns only in a fork, with what that is to run."""
+    for line in sys.stdin:
+        if not (child := os.fork()):
+            return json.loads(line)
+        print(child, flush=True)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+    os._exit(0)
+
+
+def _become(argv, environ, folder, log):
+    os.setsid()
+    os.chdir(folder)
+    with open(os.devnull) as nothing, open(log, "w") as output, open(Path(log).with_suffix(".err"), "w") as errors:
+        for number, file in enumerate((nothing, output, errors)):
+            os.dup2(file.fileno(), number)
+    os.environ.update(environ)
+    tempfile.tempdir = None
+    sys.argv = argv
+    sys.path[:1] = [os.path.dirname(argv[0]), *environ["PYTHONPATH"].split(os.pathsep)]
+    sys.modules.pop("sitecustomize", None)
+    __import__("sitecustomize")
+    sys.modules["__main__"] = main = type(sys)("__main__")
+    main.__file__ = argv[0]
+    # As Python does. The recorder waits for it to rewrite the script.
+    sys.audit("cpython.run_file", argv[0])
+    with open(argv[0], "rb") as script:
+        code = compile(script.read(), argv[0], "exec")
+    exec(code, vars(main))
+
+
+if __name__ == "__main__":
+    import gc
+
+    sys.path[0] = _SOURCE
+    import samebits.ops  # noqa: F401
+
+    # Or each fork's first collection copies all that was imported.
+    gc.freeze()
+    request, statuses, leave = _serve(), [], os._exit
+    # So does tearing the modules down. The run's own exit handlers come before this one.
+    atexit.register(lambda: statuses == [0] and (sys.stdout.flush(), leave(0)))
+    try:
+        _become(*request)
+        statuses.append(0)
+    except SystemExit as end:
+        statuses.append(end.code)
+        raise
