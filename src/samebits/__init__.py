@@ -15,13 +15,13 @@ if TYPE_CHECKING:
     from samebits import distributed as distributed
     from samebits import ops as ops
     from samebits import testing as testing
-    from samebits.mode.checkpoint import rng_state as rng_state
-    from samebits.mode.checkpoint import set_rng_state as set_rng_state
     from samebits.mode.data import SeededDataset as SeededDataset
     from samebits.mode.data import make_generator as make_generator
     from samebits.mode.data import rank_seed as rank_seed
     from samebits.mode.data import seed_worker as seed_worker
-    from samebits.mode.precision import precision as precision
+    from samebits.mode.precision.scope import precision as precision
+    from samebits.mode.rng.checkpoint import rng_state as rng_state
+    from samebits.mode.rng.checkpoint import set_rng_state as set_rng_state
     from samebits.mode.scope import is_enabled as is_enabled
     from samebits.mode.scope import reproducible as reproducible
     from samebits.mode.scope import set_seed as set_seed
@@ -40,8 +40,8 @@ if TYPE_CHECKING:
 _HOMES: dict[str, str] = {
     "probe": "samebits.tools.probe.probing",
     "ProbeResult": "samebits.tools.probe.result",
-    "rng_state": "samebits.mode.checkpoint",
-    "set_rng_state": "samebits.mode.checkpoint",
+    "rng_state": "samebits.mode.rng.checkpoint",
+    "set_rng_state": "samebits.mode.rng.checkpoint",
     "SeededDataset": "samebits.mode.data",
     "make_generator": "samebits.mode.data",
     "rank_seed": "samebits.mode.data",
@@ -49,7 +49,7 @@ _HOMES: dict[str, str] = {
     "is_enabled": "samebits.mode.scope",
     "reproducible": "samebits.mode.scope",
     "set_seed": "samebits.mode.scope",
-    "precision": "samebits.mode.precision",
+    "precision": "samebits.mode.precision.scope",
     "audit_precision": "samebits.tools.precision.start",
     "PrecisionAudit": "samebits.tools.precision.result",
     "doctor": "samebits.tools.doctor.examination",

@@ -20,7 +20,7 @@ from samebits.distributed import (
     takeover,
 )
 from samebits.formats import report
-from samebits.mode.launch import command, handover, like, plan
+from samebits.launcher import command, handover, like, plan
 from samebits.reference.exact import exact_sum
 from tests.distributed.pool import Pool
 from tests.distributed.scripts.plain_ddp import network

@@ -25,7 +25,7 @@ from samebits.cli import main
 from samebits.errors import FormatError, SettingError
 from samebits.formats import report, tuning
 from samebits.formats.trace import frames
-from samebits.mode.launch import command, plan
+from samebits.launcher import command, plan
 from samebits.runtime import tf32
 from samebits.testing import golden
 from samebits.tools.diff.diffing import compare_files

@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import samebits
-from samebits.mode import precision_stack
+from samebits.mode.precision import stack as precision_stack
 from samebits.runtime import tf32
 
 pytestmark = pytest.mark.usefixtures("restored_precision")

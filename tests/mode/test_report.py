@@ -13,8 +13,8 @@ import torch
 import samebits
 from samebits.errors import FormatError
 from samebits.formats import report
+from samebits.launcher import like
 from samebits.mode import environment
-from samebits.mode.launch import like
 from samebits.runtime import switch, tf32
 
 SAMPLE = Path(__file__).parent / "samples" / "report_v1.json"

@@ -13,10 +13,10 @@ import pytest
 import torch
 
 import samebits
+from samebits._patching.imports import after_import
 from samebits.errors import UnsupportedError
 from samebits.formats import report
-from samebits.mode import patches
-from samebits.mode.launch.imports import after_import
+from samebits.mode.compat import patches
 from samebits.runtime import autotuners, dispatch, flags, inductor, private, recomputation
 
 TABLES = (private.ALWAYS, private.RECORDING, private.LOADERS, private.SCRIPTS, private.RANKS, private.DDP, private.FSDP)

@@ -54,7 +54,7 @@ def check(
       samebits check --vary threads,listing --stop-after 50 train.py
       samebits check --html why.html -- torchrun --nproc-per-node 2 train.py
     """
-    from samebits.mode.launch import command
+    from samebits.launcher import command
     from samebits.tools._sandbox import Sandbox, processes
     from samebits.tools.check.checking import CONDITIONS, Check, Options
     from samebits.tools.check.runs import Runner

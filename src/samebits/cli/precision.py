@@ -34,7 +34,7 @@ def precision(ctx: click.Context, every: int | None, stop_after: int | None, as_
     Example:
       samebits precision --stop-after 100 --html tf32.html train.py --epochs 3
     """
-    from samebits.mode.launch import command
+    from samebits.launcher import command
     from samebits.tools.precision.command import audit_command
 
     with refusing():

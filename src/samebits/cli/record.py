@@ -33,8 +33,8 @@ def record(
       samebits record -o a train.py --epochs 3
       samebits record -o a --level step -- torchrun --nproc-per-node 8 train.py
     """
-    from samebits.mode.launch import command
-    from samebits.mode.launch import plan as launch_plan
+    from samebits.launcher import command
+    from samebits.launcher import plan as launch_plan
     from samebits.tools.record import plan
     from samebits.tools.record.folder import claim_for_command
 

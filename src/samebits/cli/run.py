@@ -48,7 +48,7 @@ def run(
       samebits run sweep.sh
       samebits run -- torchrun --nproc-per-node 8 train.py
     """
-    from samebits.mode.launch import command, plan
+    from samebits.launcher import command, plan
 
     if save_tuning is not None:
         if options["tuning"] is not None:

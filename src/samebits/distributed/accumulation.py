@@ -18,8 +18,9 @@ from samebits.distributed.call import flat_reals
 from samebits.distributed.layout import Group, group_if_any, part, rank_and_size
 from samebits.distributed.models import is_data_parallel
 from samebits.errors import SettingError, UnsupportedError
-from samebits.mode import findings, seeding, streams
+from samebits.mode import findings
 from samebits.mode.data import _given_or_current
+from samebits.mode.rng import seeding, streams
 from samebits.mode.settings import MAX_SEED, checked_integer
 from samebits.reference.columns import settle_nans
 from samebits.runtime import generators, inspection, switch

@@ -5,7 +5,7 @@ import torch.distributed as dist
 
 from samebits.distributed.layout import Group, backend_name, named_ranks
 from samebits.errors import SamebitsError
-from samebits.mode.streams import derive
+from samebits.mode.rng.streams import derive
 
 WIDTH = 256
 _REMEDY = "Every rank must make the same calls in the same order, with one shape and dtype."

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
+from samebits._patching.wrapping import wrap
 from samebits.distributed import collectives, takeover
 from samebits.distributed.call import REDUCE_SCATTER, Call, Operation
 from samebits.distributed.layout import check_release
 from samebits.errors import SettingError, UnsupportedError
-from samebits.mode.launch.wrapping import wrap
 from samebits.runtime import private
 from samebits.runtime.flags import uncompiled
 from samebits.runtime.graphs import in_backward

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samebits.mode import streams
+from samebits.mode.rng import streams
 from samebits.reference import columns
 from samebits.reference.exact import FORMATS
 

@@ -16,7 +16,7 @@ from samebits.distributed import agreement, pieces
 from samebits.distributed.agreement import WIDTH, MismatchError
 from samebits.distributed.call import REDUCE_SCATTER, Call
 from samebits.distributed.layout import Group, part
-from samebits.mode.streams import derive
+from samebits.mode.rng.streams import derive
 
 # Bytes in a piece.
 PIECE = 8 << 20

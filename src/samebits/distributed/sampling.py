@@ -8,8 +8,8 @@ from torch.utils.data import Sampler
 from samebits.distributed.accumulation import MOST_MICRO_BATCHES
 from samebits.distributed.layout import Group, group_if_any, part, rank_and_size
 from samebits.errors import SettingError
-from samebits.mode import streams
 from samebits.mode.data import _given_or_current
+from samebits.mode.rng import streams
 from samebits.mode.settings import MAX_SEED, checked_integer
 
 _MOST = 2**63 - 1

@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from samebits._patching.wrapping import wrap
 from samebits.distributed import background, collectives
 from samebits.distributed.call import ALL_REDUCE, REDUCE, REDUCE_SCATTER, Call, Operation
 from samebits.distributed.layout import Group, backend_name, check_release, group_named, is_nccl
 from samebits.mode import environment, findings
-from samebits.mode.launch.wrapping import wrap
 from samebits.reference.exact import FORMATS
 from samebits.runtime import switch
 from samebits.runtime.dispatch import override, untraced

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from samebits.integrations.generators import held_by
-from samebits.mode import passes, samplers, streams
 from samebits.mode.data import drawing_from
+from samebits.mode.rng import passes, samplers, streams
 from samebits.tools.record import state
 
 

@@ -13,9 +13,10 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from samebits.integrations.batches import Collate
 from samebits.integrations.generators import held_by
-from samebits.mode import epochs, findings, streams
+from samebits.mode import findings
 from samebits.mode.data import SeededDataset
-from samebits.mode.samplers import ORDERLY, SHUFFLING, WRAPPERS, chain, is_among
+from samebits.mode.rng import epochs, streams
+from samebits.mode.rng.samplers import ORDERLY, SHUFFLING, WRAPPERS, chain, is_among
 from samebits.runtime import loaders
 from samebits.tools.record import state
 from samebits.tools.record.digesting import digest

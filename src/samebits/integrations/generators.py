@@ -5,7 +5,7 @@ import random
 import numpy as np
 import torch
 
-from samebits.mode import contents
+from samebits.mode.rng import contents
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 

@@ -13,9 +13,10 @@ from samebits.errors import FormatError, SettingError
 from samebits.integrations import lightning_loop as loop
 from samebits.integrations import run, saving
 from samebits.integrations.feed import Feed
-from samebits.mode import alerts, stack, streams
-from samebits.mode.checkpoint import rng_state, set_rng_state
-from samebits.mode.samplers import is_among
+from samebits.mode import alerts, stack
+from samebits.mode.rng import streams
+from samebits.mode.rng.checkpoint import rng_state, set_rng_state
+from samebits.mode.rng.samplers import is_among
 from samebits.tools.record.state import unwatched
 
 KEY = "samebits"

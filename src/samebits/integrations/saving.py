@@ -12,7 +12,8 @@ from samebits.errors import FormatError
 from samebits.formats.report import check_version
 from samebits.integrations.feed import Feed
 from samebits.integrations.generators import held_by
-from samebits.mode import environment, epochs, findings, machine, streams
+from samebits.mode import environment, findings, machine
+from samebits.mode.rng import epochs, streams
 from samebits.mode.settings import current_rank
 from samebits.tools.record import state
 from samebits.version import NUMERICS_VERSION

@@ -10,7 +10,8 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from samebits.integrations import run, saving
 from samebits.integrations.feed import Feed
-from samebits.mode import epochs, findings, seeding, stack, streams
+from samebits.mode import findings, stack
+from samebits.mode.rng import epochs, seeding, streams
 from samebits.tools.record.state import unwatched
 
 __all__ = ["ReproducibleCallback"]

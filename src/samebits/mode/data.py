@@ -9,7 +9,8 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from samebits.errors import SettingError
-from samebits.mode import epochs, passes, seeding, stack, streams
+from samebits.mode import stack
+from samebits.mode.rng import epochs, passes, seeding, streams
 from samebits.mode.settings import MAX_SEED, checked_integer, checked_seed, current_rank, seed_for_rank
 
 _T = TypeVar("_T", covariant=True)

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from samebits.mode import alerts, patches
-from samebits.mode.launch.imports import after_import
-from samebits.mode.launch.wrapping import wrap
+from samebits._patching.imports import after_import
+from samebits._patching.wrapping import wrap
+from samebits.mode import alerts
+from samebits.mode.compat import patches
 from samebits.mode.tables import TABLE
 from samebits.mode.tables.entry import DENSE
 from samebits.runtime import backends, dispatch, switch

@@ -2,7 +2,8 @@
 
 import functools
 
-from samebits.mode import findings, patches
+from samebits.mode import findings
+from samebits.mode.compat import patches
 from samebits.runtime import flags, holding
 
 

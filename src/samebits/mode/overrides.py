@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samebits._patching.imports import after_import
 from samebits.errors import UnsupportedError
-from samebits.mode import findings, huggingface, reroutes, vision
-from samebits.mode.launch.imports import after_import
+from samebits.mode import findings
+from samebits.mode.compat import huggingface, reroutes, vision
 from samebits.mode.tables import TABLE
 from samebits.mode.tables.entry import DENSE, Override
 from samebits.ops import backend

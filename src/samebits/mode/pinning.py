@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from samebits.mode import precision_stack
+from samebits.mode.precision import stack as precision_stack
 from samebits.runtime import graphs
 from samebits.runtime.flags import uncompiled
 

@@ -8,8 +8,10 @@ from pathlib import Path
 from samebits.errors import FormatError, SettingError
 from samebits.formats import report
 from samebits.formats.report import Report
-from samebits.mode import autotuning, environment, findings, machine, streams
-from samebits.mode.launch import callers, progress
+from samebits.launcher import callers, progress
+from samebits.mode import environment, findings, machine
+from samebits.mode.compat import autotuning
+from samebits.mode.rng import streams
 from samebits.mode.settings import Settings, current_rank
 from samebits.runtime import switch
 from samebits.version import NUMERICS_VERSION, __version__

@@ -10,27 +10,12 @@ from dataclasses import dataclass, field
 
 import torch
 
-from samebits.mode import (
-    alerts,
-    attention,
-    autotuning,
-    backward_thread,
-    devices,
-    environment,
-    findings,
-    holding,
-    nccl,
-    nvml,
-    overrides,
-    packages,
-    patches,
-    precision_stack,
-    rnn,
-    seeding,
-    streams,
-)
-from samebits.mode.launch import global_generators
+from samebits.launcher import global_generators
+from samebits.mode import alerts, attention, backward_thread, devices, environment, findings, holding, nvml, overrides
+from samebits.mode.compat import autotuning, nccl, packages, patches
+from samebits.mode.precision import stack as precision_stack
 from samebits.mode.reporting import Reporter
+from samebits.mode.rng import rnn, seeding, streams
 from samebits.mode.settings import Settings
 from samebits.runtime import cublas, generators, switch, tf32
 from samebits.runtime.flags import INDUCTOR_VARIABLE, Flags

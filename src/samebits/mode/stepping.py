@@ -10,8 +10,9 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, wraps
 from typing import Any
 
-from samebits.mode import alerts, stack, streams
-from samebits.mode.launch.wrapping import wrap
+from samebits._patching.wrapping import wrap
+from samebits.mode import alerts, stack
+from samebits.mode.rng import streams
 from samebits.mode.settings import Settings
 from samebits.runtime.flags import uncompiled
 

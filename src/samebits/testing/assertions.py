@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from samebits.errors import SamebitsError, SettingError
-from samebits.mode.checkpoint import rng_state, set_rng_state
+from samebits.mode.rng.checkpoint import rng_state, set_rng_state
 from samebits.mode.settings import checked_integer
 from samebits.runtime.inspection import map_tensors
 from samebits.testing.tracing import compare_calls

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from samebits.mode.launch import imports
-from samebits.mode.launch.wrapping import wrap
+from samebits._patching import imports
+from samebits._patching.wrapping import wrap
 from samebits.tools._sandbox.changes import WRITING, Action, Change
 
 # The path of the supervisor's socket.

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from samebits.errors import SamebitsError, SettingError
-from samebits.mode.launch import handover
+from samebits.launcher import handover
 from samebits.tools._sandbox import files, journal, processes, recovery
 from samebits.tools._sandbox.bytecode import Bytecode
 from samebits.tools._sandbox.request import Answer, Request

@@ -16,9 +16,9 @@ from samebits.formats.results.evidence import Evidence
 from samebits.formats.trace.caches import is_cache
 from samebits.formats.trace.reading import Trace
 from samebits.formats.trace.redacting import Arguments
+from samebits.launcher import plan as launch_plan
+from samebits.launcher.command import Command
 from samebits.mode import environment
-from samebits.mode.launch import plan as launch_plan
-from samebits.mode.launch.command import Command
 from samebits.tools._sandbox import Sandbox
 from samebits.tools.record.plan import Plan
 from samebits.tools.record.session import EVIDENCE

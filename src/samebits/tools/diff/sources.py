@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 
-from samebits import libraries
 from samebits.formats.trace.model import Note, Site
 from samebits.formats.trace.redacting import disguised
+from samebits.launcher import libraries
 from samebits.tools.diff.clues import LIBRARIES, Clues, generator_of
 from samebits.tools.diff.kinds import Kind
 from samebits.tools.diff.suspect import Suspect, pin_at

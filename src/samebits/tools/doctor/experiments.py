@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from samebits.errors import SamebitsError
-from samebits.mode.precision import precision
+from samebits.mode.precision.scope import precision
 from samebits.mode.scope import reproducible
 from samebits.runtime import switch
 from samebits.runtime.flags import Flags

@@ -9,8 +9,8 @@ import tempfile
 from pathlib import Path
 
 from samebits.errors import SettingError
-from samebits.mode.launch import handover
-from samebits.mode.launch.command import Command
+from samebits.launcher import handover
+from samebits.launcher.command import Command
 from samebits.tools.precision.advice import conclude
 from samebits.tools.precision.result import PrecisionAudit, Row
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from samebits.mode.precision import precision
+from samebits.mode.precision.scope import precision
 from samebits.runtime import graphs, libraries
 from samebits.tools.precision import emulation
 from samebits.tools.precision.calls import Call

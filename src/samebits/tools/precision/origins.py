@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import nn
 
 from samebits.formats.trace.redacting import relative
-from samebits.mode import precision_stack
+from samebits.mode.precision import stack as precision_stack
 from samebits.runtime import tf32
 from samebits.runtime.graphs import BACKWARD_CALL, MODULE_CALL
 from samebits.tools.precision.measuring import thread

@@ -11,8 +11,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from samebits._patching import imports
 from samebits.errors import SamebitsError
-from samebits.mode.launch import handover, imports
+from samebits.launcher import handover
 from samebits.mode.settings import checked_integer
 from samebits.tools.diff.text import counted
 from samebits.tools.precision.advice import conclude

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from samebits.errors import SamebitsError
-from samebits.mode.checkpoint import rng_state, set_rng_state
+from samebits.mode.rng.checkpoint import rng_state, set_rng_state
 from samebits.runtime import inspection
 from samebits.runtime.profiling import kernels_of
 from samebits.values.contents import Contents, contents_of

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from samebits.errors import SettingError
-from samebits.mode.launch import handover
+from samebits.launcher import handover
 
 LEVELS = ("op", "step")
 # How many recorded Python processes lie above this one.

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samebits.mode import environment, machine, streams
+from samebits.mode import environment, machine
+from samebits.mode.rng import streams
 from samebits.runtime import generators, graphs, inspection, tf32, watching
 from samebits.runtime.dispatch import untraced
 from samebits.runtime.flags import Flags

@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+from samebits._patching import imports
+from samebits._patching.wrapping import wrap
 from samebits.errors import SamebitsError
 from samebits.formats.trace.frames import SUFFIX
-from samebits.mode.launch import handover, imports
-from samebits.mode.launch.wrapping import wrap
+from samebits.launcher import handover
 from samebits.mode.settings import current_rank
 from samebits.tools.record import places, state, written
 from samebits.tools.record import plan as plans

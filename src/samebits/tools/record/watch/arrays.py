@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from samebits.mode.launch.imports import after_import
+from samebits._patching.imports import after_import
 from samebits.tools.record import places, source, state
 from samebits.tools.record.places import Place
 from samebits.tools.record.watch.builtin import wrap_builtin

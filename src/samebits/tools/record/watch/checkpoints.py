@@ -10,9 +10,9 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import Optimizer
 
+from samebits._patching.imports import after_import
+from samebits._patching.wrapping import wrap
 from samebits.formats.trace.model import LINK
-from samebits.mode.launch.imports import after_import
-from samebits.mode.launch.wrapping import wrap
 from samebits.tools.record import nests, places, state
 from samebits.tools.record.memory import tensors_in
 from samebits.tools.record.watch import files

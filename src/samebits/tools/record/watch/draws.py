@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 from xxhash import xxh3_64_hexdigest
 
+from samebits._patching.imports import after_import
+from samebits._patching.wrapping import wrap
 from samebits.formats.trace.redacting import disguised
-from samebits.mode import streams
-from samebits.mode.launch import callers, entropy, shared_random
-from samebits.mode.launch.imports import after_import
-from samebits.mode.launch.wrapping import wrap
+from samebits.launcher import callers, entropy, shared_random
+from samebits.mode.rng import streams
 from samebits.tools.record import places, state
 from samebits.tools.record.places import Place
 from samebits.tools.record.watch import clock

@@ -11,9 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from samebits._patching.imports import after_import
+from samebits._patching.wrapping import wrap
 from samebits.formats.trace.redacting import disguised
-from samebits.mode.launch.imports import after_import
-from samebits.mode.launch.wrapping import wrap
 from samebits.tools.record import places, state
 from samebits.tools.record.session import Writing
 from samebits.tools.record.watch.builtin import rebind, wrap_builtin

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from samebits._patching.imports import after_import
+from samebits._patching.wrapping import wrap
 from samebits.formats.trace.model import COMPILED, LOOSE, UNCOMPARED
-from samebits.mode import patches
-from samebits.mode.launch.imports import after_import
-from samebits.mode.launch.wrapping import wrap
+from samebits.mode.compat import patches
 from samebits.runtime import generators, private, watching
 from samebits.tools.record import places, state
 from samebits.tools.record.lanes import flatten

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from samebits.mode.launch.wrapping import wrap
+from samebits._patching.wrapping import wrap
 from samebits.runtime import watching
 from samebits.tools.record import state
 from samebits.tools.record.watch import torch_draws

@@ -6,8 +6,8 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from samebits.mode.launch.imports import after_import
-from samebits.mode.launch.wrapping import wrap
+from samebits._patching.imports import after_import
+from samebits._patching.wrapping import wrap
 from samebits.tools.record import places, state
 
 Function = Callable[..., Any]

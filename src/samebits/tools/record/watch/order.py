@@ -4,10 +4,10 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from samebits.mode import streams
-from samebits.mode.launch import listing
-from samebits.mode.launch.imports import after_import
-from samebits.mode.launch.wrapping import wrap
+from samebits._patching.imports import after_import
+from samebits._patching.wrapping import wrap
+from samebits.launcher import listing
+from samebits.mode.rng import streams
 from samebits.tools.record import state
 from samebits.tools.record.places import Place
 from samebits.tools.record.watch.draws import fingerprint

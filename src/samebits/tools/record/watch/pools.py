@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from samebits.mode.launch import handover
-from samebits.mode.launch.imports import after_import
-from samebits.mode.launch.wrapping import wrap
+from samebits._patching.imports import after_import
+from samebits._patching.wrapping import wrap
+from samebits.launcher import handover
 from samebits.runtime import watching
 from samebits.tools.record import state, written
 

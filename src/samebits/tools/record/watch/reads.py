@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from samebits._patching.wrapping import wrap
 from samebits.formats.trace.model import CLOCK
-from samebits.mode.launch.wrapping import wrap
 from samebits.runtime import watching
 from samebits.tools.record import places, state, times
 from samebits.tools.record.memory import Reading, firm, hash_text, marked

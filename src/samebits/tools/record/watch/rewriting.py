@@ -15,7 +15,7 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType, SimpleNamespace
 from typing import Any
 
-from samebits.mode.launch.wrapping import wrap
+from samebits._patching.wrapping import wrap
 from samebits.tools.record import places, source, state
 from samebits.tools.record.places import Place
 from samebits.tools.record.watch import clock, draws, threads

@@ -7,15 +7,15 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from samebits.mode.launch.imports import after_import
-from samebits.mode.launch.wrapping import wrap
+from samebits._patching.imports import after_import
+from samebits._patching.wrapping import wrap
 from samebits.tools.record import places, state
 from samebits.tools.record.places import Place
 from samebits.tools.record.watch import draws
 from samebits.tools.record.watch.builtin import wrap_builtin
 
 # Not the rest of samebits: NumPy asks through it for a generator with no seed, which is a suspect of its own.
-_GO_BETWEENS = ("samebits.tools.record.watch.", "samebits.mode.launch.wrapping.", "random.", "secrets.", "uuid.")
+_GO_BETWEENS = ("samebits.tools.record.watch.", "samebits._patching.wrapping.", "random.", "secrets.", "uuid.")
 # Numba's compiled code asks `os.urandom` for a whole state of this size at its first draw.
 _NUMBA_STATE_BYTES = 624 * 4
 # The first line that names `random` in each of the user's functions that Numba compiled.

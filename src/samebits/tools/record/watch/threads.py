@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from samebits.mode.launch.imports import after_import
-from samebits.mode.launch.wrapping import wrap
+from samebits._patching.imports import after_import
+from samebits._patching.wrapping import wrap
 from samebits.tools.record import places, state
 from samebits.tools.record.places import Place
 

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from samebits._patching.wrapping import wrap
 from samebits.formats.trace.redacting import disguised
-from samebits.mode.launch.wrapping import wrap
 from samebits.reference.digest import digest_at
 from samebits.runtime import generators
 from samebits.runtime.watching import address_of

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from samebits.mode.launch.wrapping import wrap
+from samebits._patching.wrapping import wrap
 from samebits.runtime import graphs, watching
 from samebits.runtime.flags import uncompiled
 from samebits.tools.record import places, state

@@ -1,0 +1,86 @@
+"""What the launcher does in a process once it has imported torch."""
+
+import os
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from samebits._patching.imports import after_import
+from samebits._patching.wrapping import wrap
+from samebits.launcher import callers, children, entropy, global_generators, shared_random
+from samebits.launcher.handover import Run
+from samebits.mode import stack
+from samebits.mode.rng import seeding, streams
+from samebits.runtime import generators, tf32
+
+
+def enter(run: Run, owns_report: bool) -> None:
+    with global_generators.quietly():
+        _enter(run, owns_report)
+
+
+def _enter(run: Run, owns_report: bool) -> None:
+    if run.tf32 is not None:
+        tf32.apply(run.tf32)
+    generators.replace_fresh_seeds(lambda: (entropy.fresh("torch") or int.from_bytes(os.urandom(8))) % 2**63)
+    _watch_seeds()
+    after_import("torch._dynamo", _hide_from_compiler)
+    if torch.distributed.is_available():
+        # By name, as `sitecustomize` starts the recorder: that layer is above this one.
+        import_module("samebits.distributed.launched").install(run.settings.reductions)
+    # The script may have seeded `random` and NumPy by now, and keeps those seeds.
+    stack.enter(run.settings, lasting=True, seed=False, owns_report=owns_report)
+    global_generators.add("torch", _seed, generators.cpu_words)
+    children.before_worker_ends.append(stack.flush)
+
+
+def _seed(seed: int) -> None:
+    if "gpu" in streams.claimed or generators.capturing():
+        torch.default_generator.manual_seed(seed)
+    else:
+        torch.manual_seed(seed)
+    seeding.use_whole_seed(torch.default_generator)
+
+
+def _hide_from_compiler(dynamo: Any) -> None:
+    """It would compile each of our hooks that a compiled function reaches."""
+    for module in (callers, entropy, global_generators, shared_random, streams, sys.modules[__name__]):
+        dynamo.trace_rules.add(module)
+
+
+def _watch_seeds() -> None:
+    def watched(name: str, note: Callable[..., None]) -> None:
+        original = getattr(torch.Generator, name)
+
+        def method(self: torch.Generator, /, *args: Any) -> Any:
+            result = original(self, *args)
+            note(self is torch.default_generator, *args)
+            return result
+
+        generators.replace_method(name, method)
+
+    def seeded(is_global: bool, seed: object) -> None:
+        if is_global:
+            global_generators.note_seed("torch", seed)
+        else:
+            global_generators.note_private_seed(seed)
+
+    def saved_or_set(is_global: bool, state: object = None) -> None:
+        if is_global:
+            global_generators.note_state("torch", saved=state is None)
+
+    def seed_gpus(original: Callable[[int], None], /, seed: int) -> None:
+        original(seed)
+        global_generators.note_seed("gpu", seed)
+
+    watched("manual_seed", seeded)
+    watched("get_state", saved_or_set)
+    watched("set_state", saved_or_set)
+    # A GPU's generator may take its seed much later, when the device starts.
+    for module in (torch.cuda, torch.cuda.random, torch.xpu, torch.xpu.random, torch.mps):
+        global_generators.watch_states("gpu", module, "get_rng_state", "set_rng_state")
+        for name in {"manual_seed", "manual_seed_all"} & vars(module).keys():
+            wrap(module, name, seed_gpus)

@@ -1,0 +1,1 @@
+"""What the mode needs of other packages: torchvision, transformers, Inductor, Triton and NCCL."""

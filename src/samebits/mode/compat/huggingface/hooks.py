@@ -1,0 +1,171 @@
+"""Puts our stand-ins where transformers looks a function up at each call, so models that exist already get them too.
+
+Like the ATen overrides, hooks stay for the life of the process and pass every call on while the switch is off.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from samebits._patching.imports import after_import
+from samebits.mode import findings
+from samebits.mode.compat.huggingface import stand_ins
+from samebits.ops import backend
+from samebits.runtime import libraries, switch, transforms
+
+Function = Callable[..., Any]
+# Of a call's keyword arguments.
+Condition = Callable[[dict[str, Any]], bool]
+
+# Functions that transformers sets apart for kernel packages to replace.
+_REPLACEABLE: dict[str, dict[str, Function]] = {
+    "qwen3_next": {
+        "causal_conv1d_fn": stand_ins.convolution,
+        "torch_chunk_gated_delta_rule": stand_ins.delta_rule,
+    },
+    "mamba2": {
+        "causal_conv1d_fn": stand_ins.convolution,
+        "mamba2_chunk_scan": stand_ins.scan,
+        "mamba2_split_conv1d_scan_combined": stand_ins.whole_mixer,
+    },
+}
+
+
+# What the functions that we stand in for call in their turn. A user who has replaced one of these wants it to run.
+_HELPERS = ("fixed_cross_entropy", "grouped_mm_experts_forward", "_grouped_linear", "_grouped_mm", "l2norm")
+_CROSS_ENTROPY_TAKES = ["source", "target", "num_items_in_batch", "ignore_index", "kwargs"]
+# Before this release, whether packed sequences are kept apart depends on the packages that are installed.
+_PACKING_SINCE = (5, 20)
+
+
+@functools.cache
+def install() -> None:
+    """Once for the life of the process, now or as each part of transformers is imported."""
+    after_import("transformers.modeling_utils", _hook_loss)
+    after_import("transformers.integrations.moe", _hook_experts)
+    for model, functions in _REPLACEABLE.items():
+        after_import(f"transformers.models.{model}.modeling_{model}", functools.partial(_hook_functions, functions))
+
+
+def _hook_loss(module: Any) -> None:
+    """Not through `LOSS_MAPPING`: `Trainer` counts the tokens of a batch by which function it finds there."""
+    model: Any = getattr(module, "PreTrainedModel", None)
+    losses = sys.modules.get("transformers.loss.loss_utils")
+    chosen, stock = getattr(model, "loss_function", None), getattr(losses, "ForCausalLMLoss", None)
+    if not (isinstance(chosen, property) and chosen.fget and stock and _is_stock(stock)):
+        return
+    choose, losses_intact, torch_intact = chosen.fget, _intact(losses), _intact(F, ("cross_entropy",))
+    inner = getattr(losses, "fixed_cross_entropy", stock)
+    # It gets the keywords that are left over, so a new one would not show in the loss's own parameters.
+    known = not _is_stock(inner) or list(inspect.signature(inner).parameters) == _CROSS_ENTROPY_TAKES
+    hook = _hooked(stock, stand_ins.causal_loss, lambda _: losses_intact() and torch_intact(), known=known)
+
+    def loss_function(self: Any) -> Any:
+        found = choose(self)
+        return hook if switch.on and found is stock else found
+
+    model.loss_function = chosen.getter(loss_function)
+
+
+def _hook_experts(module: Any) -> None:
+    """Only the default implementation: any other is the user's choice, and repeats through the ATen overrides."""
+    interface: Any = getattr(module, "ALL_EXPERTS_FUNCTIONS", {})
+    default = "auto" if "auto" in interface else "grouped_mm"
+    # The decorator's flags list every way in which experts can differ from the plain kind, in this release.
+    options = getattr(getattr(module, "use_experts_implementation", None), "__kwdefaults__", None) or {}
+    flags = {name: False for name, value in options.items() if isinstance(value, bool)}
+    if "has_gate" in flags and hasattr(interface, "register") and _is_stock(interface.get(default)):
+        ours, intact = stand_ins.experts_with(flags | {"has_gate": True, "is_concatenated": True}), _intact(module)
+        interface.register(default, _hooked(interface[default], ours, lambda _: intact()))
+
+
+def _hook_functions(functions: dict[str, Function], module: Any) -> None:
+    applies = _computes_as_we_do(module)
+    for name, ours in functions.items():
+        theirs: Any = getattr(module, name, None)
+        if isinstance(theirs, torch.nn.Module):
+            # The `kernels` package makes a module of each, and finds it by this name when a model is unpickled.
+            vars(theirs)["forward"] = _hooked(theirs.forward, ours, applies, name)
+        elif _is_stock(theirs):
+            setattr(module, name, _hooked(theirs, ours, applies))
+
+
+def _computes_as_we_do(module: Any) -> Condition:
+    """Whether a call with these keywords has one meaning, whichever kernel packages are installed."""
+    release = libraries.numbers(getattr(sys.modules.get("transformers"), "__version__", "")) or ()
+    packs, intact = release >= _PACKING_SINCE, _intact(module)
+    # mamba-ssm's fused layer takes the norm of each group. In some releases the unfused one takes that of all.
+    norms = [kind for name, kind in vars(module).items() if name.endswith("RMSNormGated")]
+    by_group = all("group_size" in inspect.signature(kind).parameters for kind in norms)
+
+    def applies(keywords: dict[str, Any]) -> bool:
+        packed = keywords.get("seq_idx") is not None or keywords.get("cu_seqlens") is not None
+        return (packs or not packed) and (by_group or keywords.get("ngroups", 1) == 1) and intact()
+
+    return applies
+
+
+def _is_stock(function: object, package: str = "transformers") -> bool:
+    """By its globals, since `functools.wraps` gives a user's wrapper the `__module__` of what it wraps."""
+    return inspect.isfunction(function) and str(function.__globals__.get("__name__")).startswith(f"{package}.")
+
+
+def _intact(module: Any, names: tuple[str, ...] = _HELPERS) -> Callable[[], bool]:
+    """Says whether those of these functions that the module has are still its own."""
+    found = [(name, getattr(module, name)) for name in names if hasattr(module, name)]
+    stock = all(_is_stock(function, module.__name__.partition(".")[0]) for _, function in found)
+    return lambda: stock and all(getattr(module, name) is function for name, function in found)
+
+
+def _hooked(
+    theirs: Function, ours: Function, applies: Condition, name: str | None = None, known: bool = True
+) -> Function:
+    known = known and _takes_what_it_takes(ours, theirs)
+    complaint = (
+        f"samebits doesn't know the arguments of {name or theirs.__name__} in this release of transformers, which "
+        "therefore runs its own code. That may be slower. Update samebits."
+    )
+
+    @functools.wraps(theirs)
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        if switch.on and _are_ours(*args, *kwargs.values()) and applies(kwargs):
+            if known:
+                result = ours(*args, **kwargs)
+                if result is not NotImplemented:
+                    return result
+            elif not torch.compiler.is_compiling():
+                findings.warn_once(complaint)
+        return theirs(*args, **kwargs)
+
+    return hook
+
+
+def _takes_what_it_takes(ours: Function, theirs: Function) -> bool:
+    """With the same names, order and defaults. A parameter that we have never seen may change the mathematics."""
+    mine, its = (
+        [
+            (each.name, each.default)
+            for each in inspect.signature(f).parameters.values()
+            if each.kind != each.VAR_KEYWORD
+        ]
+        for f in (ours, theirs)
+    )
+    if ours is stand_ins.whole_mixer:
+        return its[:1] == mine[:1]  # It computes nothing.
+    return mine[: len(its)] == its and all(default is not inspect.Parameter.empty for _, default in mine[len(its) :])
+
+
+def _are_ours(*arguments: object) -> bool:
+    tensors = [each for each in arguments if isinstance(each, Tensor)]
+    if not tensors or not (tensors[0].is_cuda or switch.all_on_cpu):
+        return False
+    # Without our kernels, the model's own code is quicker than our references, and repeats too.
+    if not torch.compiler.is_compiling() and backend.lacks_kernels(tensors[0]):
+        return False
+    return stand_ins.are_plain(*tensors) and not transforms.transformed()

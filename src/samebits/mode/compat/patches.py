@@ -1,0 +1,84 @@
+"""Patches to modules that are imported later, if ever, and what happens when a release has no place for one.
+
+The import then goes ahead, since the process may never use that module under the mode. Using it is never silent.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from samebits._patching.imports import Action, after_import
+from samebits._patching.wrapping import wrap
+from samebits.mode import alerts, findings
+from samebits.runtime import inductor, private, switch
+
+# Warnings about patches that found no place and whose use can't be seen. Each stay in the mode lists them.
+gaps: list[str] = []
+_compiler_needs: dict[str, str] = {}
+_compiler_checks: list[Callable[[], None]] = []
+
+
+def patch(module: str, names: str, action: Action) -> None:
+    """Call `action(module)` once it is imported, if it has these names."""
+    after_import(module, lambda found: None if private.missing({module: names}) else action(found))
+
+
+def patch_or_warn(package: str, needs: private.Names, action: Action, consequence: str) -> None:
+    """Call `action` with the first module of `needs`, which `package` imports."""
+
+    def place(_: Any) -> None:
+        if gone := private.missing(needs):
+            _note_gap(gone, consequence)
+        else:
+            action(sys.modules[next(iter(needs))])
+
+    after_import(package, place)
+
+
+def patch_compiler(module: str, names: str, action: Action) -> None:
+    """As `patch`, for one without which compiled code may vary. Compiling under the mode is then refused."""
+    patch(module, names, action)
+    need_to_compile({module: names})
+
+
+def need_to_compile(names: private.Names) -> None:
+    if not _compiler_needs:
+        before_compiling(_refuse_unpatched)
+    _compiler_needs.update(names)
+
+
+def before_compiling(check: Callable[[], None]) -> None:
+    _compiler_checks.append(check)
+    _watch_compiler()
+
+
+@functools.cache
+def _watch_compiler() -> None:
+    module, name = inductor.ENTRY
+    consequence = "code from torch.compile may not repeat"
+    if inductor.has_entry():
+        patch_or_warn(module, {module: name}, lambda found: wrap(found, name, _compile), consequence)
+    else:
+        _note_gap([module], consequence)
+
+
+def _compile(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    for check in _compiler_checks:
+        check()
+    return inductor.compile_as_now(original, *args, **kwargs) if switch.on else original(*args, **kwargs)
+
+
+def _refuse_unpatched() -> None:
+    if switch.on and (gone := private.missing(_compiler_needs)):
+        remedy = f"samebits needs {', '.join(gone)}, which this release lacks. {private.REMEDY} Or don't compile."
+        alerts.refuse(f"torch.compile in torch {torch.__version__}", remedy)
+
+
+def _note_gap(gone: list[str], consequence: str) -> None:
+    lacking = f"{', '.join(gone)} with torch {torch.__version__}"
+    gaps.append(f"samebits can't find {lacking}, so {consequence}. {private.REMEDY}")
+    if switch.on:
+        findings.warn_once(gaps[-1])

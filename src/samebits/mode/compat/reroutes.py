@@ -1,0 +1,51 @@
+"""Steers the calls that would never reach an ATen kernel: compiled code, and the detours of `torch.nn.functional`.
+
+Under PyTorch's flag, for GPU tensors, that module swaps resizing, replicate padding and 3-D max pooling for slow
+decompositions, which may change the forward's bits. It fetches those through its own `importlib`, which it uses for
+nothing else, so a stand-in there reaches every caller, however the function was imported.
+"""
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+
+from samebits._patching.imports import after_import
+from samebits.mode.compat import patches
+from samebits.runtime import flags, inductor, recomputation, refusals, switch
+from samebits.runtime.decompositions import MODULE, NativeOps
+
+# Compiled, the first two call our overrides, and unpooling becomes an index_put.
+_REFUSED_WHEN_TRACED = (
+    "median CUDA with indices output",
+    "_histc_cuda with floating point input",
+    "max_unpooling2d_forward_out",
+    "max_unpooling3d_forward_out",
+)
+
+
+class _Importer:
+    def import_module(self, name: str, package: str | None = None) -> Any:
+        return NativeOps() if name == MODULE and switch.on else importlib.import_module(name, package)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(importlib, name)
+
+
+@functools.cache
+def install() -> None:
+    """Once for the life of the process. It does nothing until `switch.on` is set."""
+    (patches.patch_compiler if inductor.splits_scans() else patches.patch)(*inductor.SCANS, inductor.avoid_split_scans)
+    patches.patch_compiler(*inductor.CACHES, inductor.separate_caches)
+    patches.patch_compiler(*inductor.FLEX, inductor.refuse_atomic_gradients)
+    patches.patch_compiler(*inductor.GUARDS, inductor.guard_on_the_mode)
+    inductor.forget_compiled_code()
+    patches.need_to_compile(flags.INDUCTOR_NAMES)
+    after_import(flags.INDUCTOR, flags.hand_to_inductor)
+    unpinned = "an activation checkpoint may give wrong gradients if the mode begins or ends before its backward pass"
+    patches.patch_or_warn("torch.utils.checkpoint", recomputation.NAMES, recomputation.pin, unpinned)
+    refusals.waive(_REFUSED_WHEN_TRACED)
+    namespace = vars(torch.nn.functional)
+    if namespace.get("importlib") is importlib:
+        namespace["importlib"] = _Importer()

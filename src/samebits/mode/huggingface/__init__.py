@@ -1,5 +1,0 @@
-"""Gives transformers' language models our kernels while the switch is on."""
-
-from samebits.mode.huggingface.hooks import install
-
-__all__ = ["install"]

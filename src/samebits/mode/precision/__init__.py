@@ -1,0 +1,1 @@
+"""`samebits.precision`: which products may round to TF32."""

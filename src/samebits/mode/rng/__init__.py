@@ -1,0 +1,1 @@
+"""Seeds, streams and the state of generators."""
