@@ -24,7 +24,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 compile: $(READY)
-	$(BIN)/python -m pytest -q -n auto --every-launch tests/kernels/test_compiled_code.py
+	$(BIN)/python -m pytest -q -n auto --every-launch tests/ops/test_compiled_code.py
 
 gpu: $(READY)
 	PYTHON=$(BIN)/python benchmarks/gpu.sh

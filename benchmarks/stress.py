@@ -22,7 +22,7 @@ if not torch.cuda.device_count():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from samebits.kernels.launch import Kernel
+from samebits.ops._core.kernels.launch import Kernel
 from samebits.tools.probe.busy import busy_streams
 from tests.cases import CASES, Draw
 from tests.harness import digest, kernels_on_cpu, overridden

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import samebits
-from samebits.ops import backend
+from samebits.ops._core import backend
 from samebits.runtime import switch
 from samebits.values.contents import contents_of
 
@@ -32,7 +32,7 @@ def overridden(**options):
 
 
 def kernels_on_cpu():
-    from samebits import kernels
+    from samebits.ops._core import kernels
     from tests.interpreter import hurry
 
     hurry()

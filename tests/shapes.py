@@ -3,18 +3,18 @@
 Each takes a `Draw` and a `Sizes`, and returns one tensor.
 """
 
-import pkgutil
 import random
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
 import samebits
 from samebits import ops
-from samebits.ops import backend
+from samebits.ops._core import backend
 from tests.cases.base import BF16, F16
 from tests.cases.coverage import by_planes
 from tests.cases.sampling import between, boxes
@@ -288,10 +288,11 @@ NOT_ON_A_CPU = {"digest._hash_chunks", "grouped._clear_unwritten"}
 @cache
 def kernel_names():
     """By `Kernel`, as module.function."""
-    from samebits import kernels
-    from samebits.kernels.launch import Kernel
+    from samebits.ops._core import kernels
+    from samebits.ops._core.kernels.launch import Kernel
 
     unreached = () if find_spec("torchvision") else ("roi", "roi_gather", "deform")
-    names = [module.name for module in pkgutil.iter_modules(kernels.__path__) if module.name not in unreached]
-    found = [x for name in names for x in vars(import_module(f"samebits.kernels.{name}")).values()]
+    paths = sorted(Path(kernels.__file__).parents[2].glob("*/kernels/[a-z]*.py"))
+    names = [f"samebits.ops.{path.parts[-3]}.kernels.{path.stem}" for path in paths if path.stem not in unreached]
+    found = [x for name in names for x in vars(import_module(name)).values()]
     return {x: f"{x.jit.fn.__module__.rpartition('.')[2]}.{x.jit.fn.__name__}" for x in found if isinstance(x, Kernel)}

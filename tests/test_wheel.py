@@ -31,6 +31,6 @@ def test_the_wheel_is_whole(tmp_path, monkeypatch):
 
     shown = python("-m", "samebits", "run", "--", sys.executable, "-c", "import samebits; print(samebits.__file__)")
     assert shown.stdout.startswith(str(site)), shown.stderr
-    traces = (ROOT / "tests/trace/samples" / name for name in ("v1_a", "v1_b"))
+    traces = (ROOT / "tests/formats/trace/samples" / name for name in ("v1_a", "v1_b"))
     assert python("-m", "samebits", "diff", "--html", "page.html", *traces).returncode == 1
     assert "default_rng" in (tmp_path / "page.html").read_text("utf-8")

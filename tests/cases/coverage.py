@@ -88,7 +88,7 @@ def _(draw):
 
 def by_planes():
     """Lets a few planes stand for many, since the interpreter takes long over each. No bit depends on this."""
-    return mock.patch("samebits.kernels.maxima._FEWEST_PLANES", 1) if find_spec("triton") else nullcontext()
+    return mock.patch("samebits.ops.pooling.kernels.maxima._FEWEST_PLANES", 1) if find_spec("triton") else nullcontext()
 
 
 @case("unpool by planes", "max_unpool/last_write", sample=True)

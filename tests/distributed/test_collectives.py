@@ -27,7 +27,7 @@ from samebits.distributed import (
     stages,
 )
 from samebits.distributed.call import Operation
-from samebits.reference.exact import exact_sum
+from samebits.ops._core.reference.exact import exact_sum
 from tests.distributed.pool import DIED, Pool
 from tests.distributed.values import FLOATS, hard_columns, same_bytes
 from tests.harness import counting

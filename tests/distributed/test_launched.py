@@ -21,7 +21,7 @@ from samebits.distributed import (
 )
 from samebits.formats import report
 from samebits.launcher import command, handover, like, plan
-from samebits.reference.exact import exact_sum
+from samebits.ops._core.reference.exact import exact_sum
 from tests.distributed.pool import Pool
 from tests.distributed.scripts.plain_ddp import network
 from tests.distributed.test_models import exact_mean, one_backward

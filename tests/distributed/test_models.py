@@ -27,7 +27,7 @@ from samebits.distributed import (
     register,
     takeover,
 )
-from samebits.reference.exact import exact_sum
+from samebits.ops._core.reference.exact import exact_sum
 from tests.distributed.pool import Pool
 from tests.distributed.scripts.plain_ddp import batch, network, train
 from tests.distributed.values import same_bytes

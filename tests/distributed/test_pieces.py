@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from samebits.distributed import all_reduce, collectives, pieces, pipeline, reduce, reduce_scatter_tensor, stages
 from samebits.distributed.call import REDUCE_SCATTER, Call, Operation
-from samebits.reference.exact import exact_sum
+from samebits.ops._core.reference.exact import exact_sum
 from tests.distributed.pool import Pool
 from tests.distributed.test_collectives import each_path, taking, values
 from tests.distributed.values import same_bytes

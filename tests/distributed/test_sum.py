@@ -7,10 +7,10 @@ from unittest import mock
 import pytest
 import torch
 
-from samebits import reference
 from samebits.distributed import native
-from samebits.reference import columns
-from samebits.reference.exact import MOST_TERMS, exact_sum
+from samebits.ops._core import reference
+from samebits.ops._core.reference import columns
+from samebits.ops._core.reference.exact import MOST_TERMS, exact_sum
 from tests.distributed.values import FLOATS, hard_columns, rational_sum, same_bytes
 
 each_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -111,7 +111,7 @@ def test_order_changes_a_plain_sum_and_not_ours(dtype):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the infinities that we feed it
 @each_float
 def test_the_kernel_interpreted(dtype):
-    kernels = pytest.importorskip("samebits.kernels", exc_type=ImportError)
+    kernels = pytest.importorskip("samebits.ops._core.kernels", exc_type=ImportError)
     hard = hard_columns(dtype, 3, each=10)
     # Float64 takes 70 digits for its whole range, so that it gets one launch of this kind.
     for divisor in (3,) if dtype == torch.float64 else (1, 3):
@@ -127,7 +127,7 @@ def test_the_kernel_interpreted(dtype):
 @each_float
 @pytest.mark.parametrize("terms", [1, 2, 3, 8, 64, 1024])
 def test_the_kernel_on_a_gpu(dtype, terms):
-    from samebits import kernels
+    from samebits.ops._core import kernels
 
     # Each kind of column fills blocks of its own.
     rows = hard_columns(dtype, terms, each=2048 if terms <= 64 else 32)
@@ -140,7 +140,7 @@ def test_the_kernel_on_a_gpu(dtype, terms):
 
 @pytest.mark.gpu
 def test_the_kernel_repeats_in_any_order_of_rows():
-    from samebits import kernels
+    from samebits.ops._core import kernels
 
     rows = torch.randn(8, 1_000_003, generator=torch.Generator().manual_seed(0))
     expected, rows, stock = summed(reference, rows), rows.cuda(), set()

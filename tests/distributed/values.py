@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import torch
 
-from samebits.reference.exact import FORMATS
+from samebits.ops._core.reference.exact import FORMATS
 
 FLOATS = list(FORMATS)
 

@@ -34,7 +34,7 @@ from samebits.tools.diff.page import page_of
 TESTS = Path(__file__).parents[1]
 REPORT, TABLE = TESTS / "mode/samples/report_v1.json", TESTS / "mode/samples/tuning_v1.json"
 GOLDEN = TESTS / "testing/samples/golden_v1.json"
-TRACE_A, TRACE_B = (TESTS / f"trace/samples/v2_{name}/rank0.stream" for name in "ab")
+TRACE_A, TRACE_B = (TESTS / f"formats/trace/samples/v2_{name}/rank0.stream" for name in "ab")
 SCALE = int(os.environ.get("FUZZ_SCALE", "1"))
 
 

@@ -16,7 +16,7 @@ from samebits.testing import golden
 from tests.recordings import recorded
 
 TESTS = Path(__file__).parents[1]
-TRACE = TESTS / "trace/samples/v2_a/rank0.stream"
+TRACE = TESTS / "formats/trace/samples/v2_a/rank0.stream"
 
 
 def form_of(value):

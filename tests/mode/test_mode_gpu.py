@@ -101,7 +101,7 @@ def test_pytorchs_own_warn_only_does_let_attention_vary():
 
 
 def test_an_alert_from_autograds_thread_is_raised_or_listed(tmp_path, monkeypatch):
-    monkeypatch.setattr("samebits.ops.pooling.is_gradient", lambda *_: False)  # so that we decline the op
+    monkeypatch.setattr("samebits.ops.pooling.ops.is_gradient", lambda *_: False)  # so that we decline the op
 
     def backward():
         x = torch.randn(1, 1, 9, 9, device="cuda", requires_grad=True)

@@ -22,7 +22,7 @@ from samebits.mode import findings
 from samebits.mode.data import _given_or_current
 from samebits.mode.rng import seeding, streams
 from samebits.mode.settings import MAX_SEED, checked_integer
-from samebits.reference.columns import settle_nans
+from samebits.ops._core.reference.columns import settle_nans
 from samebits.runtime import generators, inspection, switch
 from samebits.runtime.flags import uncompiled
 

@@ -8,12 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from samebits import reference
 from samebits.distributed import native
 from samebits.errors import UnsupportedError
-from samebits.ops import backend
-from samebits.reference.columns import column_sum, settle_nans
-from samebits.reference.exact import FORMATS
+from samebits.ops._core import backend, reference
+from samebits.ops._core.reference.columns import column_sum, settle_nans
+from samebits.ops._core.reference.exact import FORMATS
 from samebits.values.bits import packed
 
 ALL_REDUCE, REDUCE, REDUCE_SCATTER = "all_reduce", "reduce", "reduce_scatter_tensor"

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from samebits.mode.rng import streams
-from samebits.reference import columns
-from samebits.reference.exact import FORMATS
+from samebits.ops._core.reference import columns
+from samebits.ops._core.reference.exact import FORMATS
 
 # A sum of fewer elements is not worth a build.
 WORTH_BUILDING = 1 << 16

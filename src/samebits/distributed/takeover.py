@@ -18,7 +18,7 @@ from samebits.distributed import background, collectives
 from samebits.distributed.call import ALL_REDUCE, REDUCE, REDUCE_SCATTER, Call, Operation
 from samebits.distributed.layout import Group, backend_name, check_release, group_named, is_nccl
 from samebits.mode import environment, findings
-from samebits.reference.exact import FORMATS
+from samebits.ops._core.reference.exact import FORMATS
 from samebits.runtime import switch
 from samebits.runtime.dispatch import override, untraced
 from samebits.runtime.inspection import tensors_among

@@ -11,9 +11,9 @@ from samebits.distributed.collectives import start_all_reduce
 from samebits.distributed.layout import Group, member_group
 from samebits.distributed.shards import ShardedModule, own_part
 from samebits.errors import UnsupportedError
-from samebits.ops.embeddings import embedding_shard
-from samebits.ops.logits import checked_objective, differentiate, measure, reduced, refuse_second_derivative
-from samebits.reference.cross_entropy import Objective, losses
+from samebits.ops.indexing.embeddings import embedding_shard
+from samebits.ops.losses.logits import checked_objective, differentiate, measure, reduced, refuse_second_derivative
+from samebits.ops.losses.reference.cross_entropy import Objective, losses
 from samebits.runtime.flags import uncompiled
 
 

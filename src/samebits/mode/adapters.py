@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits import reference
-from samebits.ops import backend, lowering, scans, sparse_product
-from samebits.ops.lowering import Scatter
-from samebits.ops.results import fits, resized, writable
-from samebits.ops.sparse_product import can_add, can_multiply
+from samebits.ops._core import backend, reference
+from samebits.ops._core.results import fits, resized, writable
+from samebits.ops.indexing import lowering
+from samebits.ops.indexing.lowering import Scatter
+from samebits.ops.sparse import product as sparse_product
+from samebits.ops.sparse.product import can_add, can_multiply
+from samebits.ops.statistics import scans
 from samebits.runtime.dispatch import shares_storage
 from samebits.runtime.replay import Served, replayed
 

@@ -8,7 +8,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from samebits.ops import attention, attention_choice
+from samebits.ops.attention import choice as attention_choice
+from samebits.ops.attention import ops as attention
 from samebits.runtime import dispatch, flags, switch
 
 Kernel = Callable[..., Any]

@@ -15,8 +15,8 @@ from samebits.mode import findings
 from samebits.mode.compat import huggingface, reroutes, vision
 from samebits.mode.tables import TABLE
 from samebits.mode.tables.entry import DENSE, Override
-from samebits.ops import backend
-from samebits.ops.sparse_product import one_is_sparse
+from samebits.ops._core import backend
+from samebits.ops.sparse.product import one_is_sparse
 from samebits.runtime import dispatch, switch
 from samebits.runtime.replay import replayed
 

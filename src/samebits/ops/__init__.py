@@ -1,9 +1,7 @@
 """Repeatable ops by name, with PyTorch's signatures and autograd. They need no mode."""
 
-from samebits.ops.causal_conv import causal_conv1d
-from samebits.ops.embeddings import embedding, embedding_shard
-from samebits.ops.grouped import grouped_mm
-from samebits.ops.indexing import (
+from samebits.ops.indexing.embeddings import embedding, embedding_shard
+from samebits.ops.indexing.ops import (
     gather,
     index_add,
     index_add_,
@@ -23,13 +21,15 @@ from samebits.ops.indexing import (
     scatter_reduce,
     scatter_reduce_,
 )
-from samebits.ops.logits import fused_cross_entropy
-from samebits.ops.planning import IndexPlan
-from samebits.ops.projection import linear_cross_entropy
-from samebits.ops.recurrent import gated_delta_rule, mamba2_scan
-from samebits.ops.routing import router_topk, routing_map
-from samebits.ops.sparse import addmm, addmv, mm, mv, to_dense
-from samebits.ops.tokens import TokenPlan, permute_tokens, unpermute_tokens
+from samebits.ops.indexing.planning import IndexPlan
+from samebits.ops.losses.logits import fused_cross_entropy
+from samebits.ops.losses.projection import linear_cross_entropy
+from samebits.ops.moe.grouped import grouped_mm
+from samebits.ops.moe.routing import router_topk, routing_map
+from samebits.ops.moe.tokens import TokenPlan, permute_tokens, unpermute_tokens
+from samebits.ops.sequence.causal_conv import causal_conv1d
+from samebits.ops.sequence.recurrent import gated_delta_rule, mamba2_scan
+from samebits.ops.sparse.ops import addmm, addmv, mm, mv, to_dense
 
 __all__ = [
     "IndexPlan",

@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from samebits.ops import backend, grouped
-from samebits.reference import grouped as reference
+from samebits.ops._core import backend
+from samebits.ops.moe import grouped
+from samebits.ops.moe.reference import grouped as reference
 from samebits.runtime import cudnn
 from samebits.tools.doctor import hardware
 
@@ -53,7 +54,7 @@ def test_the_doctor_names_missing_packages(machine, monkeypatch):
 
 def test_each_thing_that_triton_needs_is_looked_for(machine, monkeypatch, tmp_path):
     pytest.importorskip("triton")
-    from samebits.kernels import toolchain
+    from samebits.ops._core.kernels import toolchain
 
     machine((9, 0))
     driver = SimpleNamespace(active=SimpleNamespace(get_current_target=lambda: 1 / 0))

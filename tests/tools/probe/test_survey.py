@@ -10,7 +10,7 @@ import torch
 
 from samebits import ProbeResult, catalog
 from samebits.errors import SamebitsError
-from samebits.ops import backend
+from samebits.ops._core import backend
 from samebits.tools.probe.survey import jobs
 from samebits.tools.probe.survey.call import forward
 from samebits.tools.probe.survey.findings import Finding, Settings, exit_status, judge

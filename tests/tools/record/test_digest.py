@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import samebits
-from samebits.reference.digest import CHUNK, MASK, digest_at
+from samebits.ops.digest.reference.digest import CHUNK, MASK, digest_at
 from samebits.tools.record.hashing import Hasher, Page, resolved
 from tests.harness import DEVICES
 
@@ -31,7 +31,7 @@ def test_the_hash_is_the_documented_sum_of_xxh3(size):
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_kernel_matches_the_reference(device):
-    from samebits.kernels import digest
+    from samebits.ops.digest.kernels import digest
 
     if device == "cpu" and torch.cuda.is_available():
         pytest.skip("the interpreter is off where there is a GPU")

@@ -1,7 +1,7 @@
 """The fused ops behind `scaled_dot_product_attention`."""
 
 from samebits.mode.tables.entry import Override
-from samebits.ops import attention
+from samebits.ops.attention import ops as attention
 
 ENTRIES = tuple(
     Override("attention", f"_scaled_dot_product_{name}", adapter, on_cpu="never", replay=False, only_if=only_if)

@@ -6,7 +6,11 @@ from typing import Any
 
 from samebits.mode.adapters import cumprod_, cumprod_out, with_outputs
 from samebits.mode.tables.entry import Override, always
-from samebits.ops import losses, pooling, resizing, scans, statistics
+from samebits.ops.losses import ops as losses
+from samebits.ops.pooling import ops as pooling
+from samebits.ops.pooling import resizing
+from samebits.ops.statistics import ops as statistics
+from samebits.ops.statistics import scans
 from samebits.runtime.replay import Served
 
 

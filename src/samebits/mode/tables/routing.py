@@ -2,7 +2,7 @@
 
 from samebits.mode.adapters import with_outputs
 from samebits.mode.tables.entry import Override, always
-from samebits.ops.routing import is_short, topk
+from samebits.ops.moe.routing import is_short, topk
 
 ENTRIES = tuple(
     Override("topk", schema, adapter, replay=False, only_if=only_if, native_repeats=always)

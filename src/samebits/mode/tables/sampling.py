@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from samebits.mode.tables.entry import Override
-from samebits.ops import deform, grid_sample, roi
+from samebits.ops.sampling import deform, grid_sample, roi
 
 
 def _torchvision(op: str, adapter: Callable[..., Any]) -> Override:

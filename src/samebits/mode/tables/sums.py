@@ -8,7 +8,7 @@ import torch
 from samebits.mode import adapters
 from samebits.mode.adapters import Lower
 from samebits.mode.tables.entry import COMPRESSED, COO, Override, always
-from samebits.ops import embeddings, lowering
+from samebits.ops.indexing import embeddings, lowering
 
 
 def _forms(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from samebits.mode import devices
-from samebits.ops import backend
+from samebits.ops._core import backend
 from samebits.runtime import cudnn
 from samebits.tools.doctor.result import Finding
 

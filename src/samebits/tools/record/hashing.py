@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits import reference
-from samebits.ops.backend import backend_for
-from samebits.reference.digest import MASK, digest_at
+from samebits.ops._core import reference
+from samebits.ops._core.backend import backend_for
+from samebits.ops.digest.reference.digest import MASK, digest_at
 from samebits.runtime.dispatch import current_stream
 from samebits.runtime.watching import address_of, as_list
 from samebits.values.bits import packed
@@ -20,7 +20,7 @@ _SLOTS = 8192
 
 @cache
 def _kernel() -> Any:
-    return import_module("samebits.kernels.digest")
+    return import_module("samebits.ops.digest.kernels.digest")
 
 
 @cache

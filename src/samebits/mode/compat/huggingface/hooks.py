@@ -16,7 +16,7 @@ from torch import Tensor
 from samebits._patching.imports import after_import
 from samebits.mode import findings
 from samebits.mode.compat.huggingface import stand_ins
-from samebits.ops import backend
+from samebits.ops._core import backend
 from samebits.runtime import libraries, switch, transforms
 
 Function = Callable[..., Any]

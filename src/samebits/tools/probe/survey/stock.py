@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from samebits.ops.attention import suits_cudnn
+from samebits.ops.attention.ops import suits_cudnn
 from samebits.tools.bench.workload import Inputs
 from samebits.tools.probe.survey.call import Builder, Probe, Unavailable, backward, forward
 

@@ -7,7 +7,7 @@ import torch
 
 from samebits._patching.wrapping import wrap
 from samebits.formats.trace.redacting import disguised
-from samebits.reference.digest import digest_at
+from samebits.ops.digest.reference.digest import digest_at
 from samebits.runtime import generators
 from samebits.runtime.watching import address_of
 from samebits.tools.record.places import Place

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from samebits import ops
-from samebits.reference.recurrent import Operands, Options, chunked
+from samebits.ops.sequence.reference.recurrent import Operands, Options, chunked
 from samebits.runtime import switch
 from samebits.tools.bench.workload import Builder, Case, Inputs, bytes_of
 

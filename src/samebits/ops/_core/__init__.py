@@ -1,0 +1,1 @@
+"""What all families share: choosing and launching kernels, and ordered and exact sums."""

@@ -1,0 +1,1 @@
+"""The 64-bit digest of a tensor's bytes."""

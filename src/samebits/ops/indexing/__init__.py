@@ -1,0 +1,1 @@
+"""Scatters, gathers and embeddings."""

@@ -1,0 +1,1 @@
+"""Cross-entropy, spatial NLL and CTC."""

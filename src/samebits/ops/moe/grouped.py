@@ -1,0 +1,92 @@
+"""A matrix product for each expert's rows."""
+
+from functools import cache
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from samebits.ops._core import backend
+from samebits.ops._core.arguments import REALS, autocast, expect
+from samebits.ops.indexing.lowering import INDEX_TYPES
+from samebits.ops.moe.reference import grouped as reference
+from samebits.runtime import eager, switch
+
+# PyTorch sets its groups up in one thread block.
+_MOST_NATIVE_GROUPS = 1023
+
+
+@cache
+def _has_native_kernel(device: torch.device) -> bool:
+    """On other cards, and for other dtypes, PyTorch reads the offsets on the host and loops."""
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+def _multiply(name: str, a: Tensor, b: Tensor, offsets: Tensor, *shape: int) -> Tensor:
+    """`reference.product` or `reference.outer`. Only dtypes, shapes and the card's generation choose the path."""
+    if not (a.numel() and b.numel() and offsets.numel()):
+        return a.new_zeros(shape)
+    code = (
+        reference if a.dtype == torch.float64 or backend.before_ampere(a.device) else backend.family("moe.grouped", a)
+    )
+    fits = offsets.size(0) <= _MOST_NATIVE_GROUPS and all(size % 8 == 0 for size in (*a.shape[1:], *b.shape[1:]))
+    native = code is not reference and a.dtype == torch.bfloat16 and fits and _has_native_kernel(a.device)
+    switch.count("grouped_mm", "native" if native else "tiles")
+    return cast(Tensor, getattr(code, f"native_{name}" if native else name)(a, b, offsets.contiguous()))
+
+
+@torch.library.custom_op("samebits::grouped_mm", mutates_args=())
+def _product_op(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+    return _multiply("product", x, weight, offsets, x.size(0), weight.size(2))
+
+
+@_product_op.register_fake
+def _(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+    return x.new_empty(x.size(0), weight.size(2))
+
+
+@torch.library.custom_op("samebits::grouped_outer", mutates_args=())
+def _outer_op(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    return _multiply("outer", a, b, offsets, offsets.size(0), a.size(1), b.size(1))
+
+
+@_outer_op.register_fake
+def _(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    return a.new_empty(offsets.size(0), a.size(1), b.size(1))
+
+
+def _remember(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    x, weight, offsets = ctx.saved_tensors
+    to_x = _product(grad, weight.mT, offsets) if ctx.needs_input_grad[0] else None
+    if not ctx.needs_input_grad[1]:
+        return to_x, None, None
+    # In the weight's own layout, or autograd would copy it.
+    return to_x, _outer(grad, x, offsets).mT if weight.stride(1) == 1 else _outer(x, grad, offsets), None
+
+
+def _outer_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    a, b, offsets = ctx.saved_tensors
+    return _product(b, grad.mT, offsets), _product(a, grad, offsets), None
+
+
+_product = eager.shortcut(_product_op, _product_backward, _remember)
+_outer = eager.shortcut(_outer_op, _outer_backward, _remember)
+
+
+def grouped_mm(input: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+    """`input[offsets[g - 1]:offsets[g]] @ weight[g]` for each group g of [rows, inner] and [groups, inner, columns].
+
+    Rows after the last offset give zeros and get zero gradients, as does the weight of an empty group. Each element is
+    added up by one thread block, in order. Pass `weight.mT` for weights stored as `nn.Linear` stores them.
+    """
+    expect("input", input, REALS, rows=None, inner=None)
+    expect("weight", weight, REALS, input, groups=None, inner=input.size(1), columns=None)
+    expect("offsets", offsets, INDEX_TYPES, input, groups=weight.size(0))
+    input, weight = autocast(input), autocast(weight)
+    if input.dtype != weight.dtype:
+        raise TypeError(f"input is {input.dtype} and weight is {weight.dtype}; convert one to the other's dtype")
+    return cast(Tensor, _product(input, weight, offsets))

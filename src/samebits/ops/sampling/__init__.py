@@ -1,0 +1,1 @@
+"""Ops that sample an image at computed places."""

@@ -1,0 +1,1 @@
+"""Causal convolution and linear recurrences."""

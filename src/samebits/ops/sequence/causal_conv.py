@@ -1,0 +1,100 @@
+"""The short causal convolution in front of Mamba's and gated delta nets' recurrences."""
+
+from typing import Any, Literal, cast
+
+import torch
+from torch import Tensor
+
+from samebits.ops._core import backend
+from samebits.ops._core.arguments import REALS, autocast, expect
+from samebits.ops.indexing.lowering import INDEX_TYPES
+from samebits.ops.sequence.reference.causal_conv import backward as plain_backward
+from samebits.ops.sequence.reference.causal_conv import empty
+from samebits.runtime import eager, switch
+
+# The kernels keep every tap in registers.
+_MOST_TAPS = 8
+
+
+def _code(x: Tensor, channels_last: bool) -> Any:
+    switch.count("causal_conv1d", "channels_last" if channels_last else "time_last")
+    return backend.family("sequence.causal_conv", x)
+
+
+@torch.library.custom_op("samebits::causal_conv1d", mutates_args=())
+def _convolve_op(
+    x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None, silu: bool, channels_last: bool
+) -> Tensor:
+    if not x.numel():
+        return empty(x, channels_last)
+    return cast(Tensor, _code(x, channels_last).forward(x, weight, bias, cu_seqlens, silu, channels_last))
+
+
+@_convolve_op.register_fake
+def _(
+    x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None, silu: bool, channels_last: bool
+) -> Tensor:
+    return empty(x, channels_last)
+
+
+def _zero_gradients(
+    grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None,
+    silu: bool, channels_last: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    to_bias = (x if bias is None else bias).new_zeros(x.size(1))
+    return empty(x, channels_last).zero_(), weight.new_zeros(weight.shape), to_bias
+
+
+@torch.library.custom_op("samebits::causal_conv1d_backward", mutates_args=())
+def _gradients_op(
+    grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None,
+    silu: bool, channels_last: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    backward = _code(x, channels_last).backward if x.numel() else _zero_gradients
+    return backward(grad, x, weight, bias, cu_seqlens, silu, channels_last)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.options = inputs[4:]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight, bias, cu_seqlens = ctx.saved_tensors
+    # For a second derivative, autograd follows the plain-torch form.
+    gradients = plain_backward if torch.is_grad_enabled() and x.numel() else _gradients
+    to_x, to_weight, to_bias = gradients(grad, x, weight, bias, cu_seqlens, *ctx.options)
+    return to_x, to_weight, None if bias is None else to_bias, None, None, None
+
+
+_gradients_op.register_fake(_zero_gradients)
+_gradients = eager.shortcut(_gradients_op)
+_convolve = eager.shortcut(_convolve_op, _backward, _remember)
+
+
+def causal_conv1d(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None,
+    *, activation: Literal["silu"] | None = None, cu_seqlens: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """Convolve each channel of [batch, channels, time] with its row of [channels, width], which ends at the present.
+
+    The result has the input's layout: time last, or channels last as in a transposed [batch, time, channels].
+    `cu_seqlens` cuts a batch of one into sequences, each of which gets the output and input gradient that it would get
+    alone. Sums are in float32 or wider and round once; those for the weight and bias have an order fixed by the shape
+    and the layout.
+    """
+    expect("input", input, REALS, batch=None if cu_seqlens is None else 1, channels=None, time=None)
+    channels = input.size(1)
+    expect("weight", weight, REALS, input, channels=channels, width=None)
+    if not 1 <= weight.size(1) <= _MOST_TAPS:
+        raise ValueError(f"the width must be from 1 to {_MOST_TAPS}, not {weight.size(1)}; use F.conv1d for others")
+    if bias is not None:
+        expect("bias", bias, REALS, input, channels=channels)
+    if activation not in (None, "silu"):
+        raise ValueError(f"activation must be 'silu' or None, not {activation!r}; apply any other to the result")
+    if cu_seqlens is not None:
+        expect("cu_seqlens", cu_seqlens, INDEX_TYPES, input, bounds=None)
+        if not cu_seqlens.size(0):
+            raise ValueError("cu_seqlens is empty; it holds 0 and then the end of each sequence")
+    channels_last = bool(input.stride(1) == 1 and channels > 1)
+    return cast(Tensor, _convolve(autocast(input), weight, bias, cu_seqlens, activation == "silu", channels_last))

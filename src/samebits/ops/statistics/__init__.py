@@ -1,0 +1,1 @@
+"""Counts, histograms, medians and scans."""

@@ -1,0 +1,176 @@
+"""Compiles the cases' launches for one GPU, and prints what their code holds as JSON.
+
+    python -m tests.ops.compile_ahead TARGET EXTENT
+
+EXTENT is `launches` for all of them, `kernels` for one of each kernel, or `particular` for one of each kernel that the
+compiler treats differently on each NVIDIA GPU: those with matrix products or atomics.
+
+Runs in a process of its own, because the interpreter cannot be switched off again.
+"""
+
+import ast
+import inspect
+import json
+import re
+import sys
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.compiler.code_generator import CodeGenerator
+from triton.runtime.jit import mangle_type
+
+from samebits import ops
+from samebits.ops._core.kernels import column_sum
+from samebits.ops._core.kernels.launch import DotKernel, Kernel, options_for
+from samebits.ops.digest.kernels import digest
+from samebits.ops.moe.kernels import grouped
+from samebits.ops.sequence.kernels import recurrent
+from samebits.runtime import switch
+from tests.cases import CASES
+from tests.harness import kernels_on_cpu, overridden
+
+INEXACT = ("fused multiply-add", "flush to zero", "approximate division")
+# Kernels whose bits we promise on one device only.
+ON_ONE_DEVICE = {"_shares", "_causal_forward", "_causal_backward", "_loss_rows", "_loss_gradient"}
+# With the KiB of shared memory that a block may have. sm_80's code also runs on sm_86 and sm_89, which have less.
+TARGETS = {
+    "sm_75": (GPUTarget("cuda", 75, 32), 64),
+    "sm_80": (GPUTarget("cuda", 80, 32), 99),
+    "sm_90": (GPUTarget("cuda", 90, 32), 227),
+    "sm_100": (GPUTarget("cuda", 100, 32), 227),
+    "sm_120": (GPUTarget("cuda", 120, 32), 99),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 64),
+}
+
+
+def compile_launch(jit, args, tensors, variables, warps, target):
+    signature, constants, aligned = {}, {}, {}
+    for at, (name, value) in enumerate(zip(jit.arg_names, args, strict=True)):
+        if at >= variables or value is None:
+            signature[name], constants[name] = "constexpr", value
+        elif at >= tensors:
+            signature[name] = "i64"
+        else:
+            signature[name], aligned[at,] = mangle_type(value), [["tt.divisibility", 16]]
+    source = ASTSource(jit, signature, constants, aligned)
+    gpu, _ = TARGETS[target]
+    return triton.compile(source, target=gpu, options=options_for(warps, gpu.backend == "hip"))
+
+
+def hazards(compiled, target):
+    # AMD's exact division is made of fused and approximate instructions, so only its atomics tell us anything.
+    ttir, ptx, amd = (compiled.asm.get(stage, "") for stage in ("ttir", "ptx", "amdgcn"))
+    gpu, shared = TARGETS[target]
+    found = {
+        "float atomic": re.search(r"atomic_rmw[^\n]*(fadd|f16|f32|f64)", ttir)
+        or re.search(r"\b(atom|red)\.\S*f(16|32|64)", ptx)
+        or re.search(r"(atomic|\bds)_(pk_)?(add|min|max)\w*_b?f(16|32|64)", amd),
+        "compare-and-swap": "atomic_cas" in ttir or re.search(r"\batom\.\S*cas", ptx),
+        "fused multiply-add": re.search(r"\bfma\.", ptx),
+        "flush to zero": ".ftz" in ptx,
+        "approximate division": re.search(r"div\.(full|approx)", ptx),
+        "tcgen05": "tcgen05" in ptx,
+        "too many threads": compiled.metadata.num_warps * gpu.warp_size > 1024,
+        "too much shared memory": compiled.metadata.shared > shared * 1024,
+    }
+    return [name for name, match in found.items() if match]
+
+
+def note_uncarried(found):
+    """Triton visits a loop's body once to see what changes, and so misses `a = b` where both began as one value."""
+    find_carries = CodeGenerator._find_carries
+
+    def checked(self, node, liveins, *args, **options):
+        carries = find_carries(self, node, liveins, *args, **options)
+        for copy in (each for each in ast.walk(node) if isinstance(each, ast.Assign)):
+            targets, values = (getattr(side, "elts", [side]) for side in (copy.targets[0], copy.value))
+            for target, value in zip(targets, values, strict=False):
+                name = getattr(target, "id", None)
+                if name in liveins and name not in carries[0] and getattr(value, "id", None) in carries[0]:
+                    found.append(f"{name} is not carried round its loop")
+        return carries
+
+    CodeGenerator._find_carries = checked
+
+
+# PyTorch's CPU forward writes through indices that it gets from index_add, so that one must really run.
+@mock.patch("torch.embedding_bag", mock.patch.object(switch, "all_on_cpu", False)(torch.embedding_bag))
+def launches(cases, key_widths):
+    seen = []
+    with mock.patch.object(Kernel, "__call__", lambda *launch: seen.append(launch)), kernels_on_cpu(), overridden():
+        # Only half types reach the tensor cores, and only wide keys fill shared memory.
+        for width in key_widths:
+            x = torch.zeros(1, 64, 1, width, dtype=torch.bfloat16, requires_grad=True)
+            ops.gated_delta_rule(x, x, x, x[..., 0].float(), x[..., 0].float())[0].sum().backward()
+        for case in cases:
+            # Nothing runs, so keys must not be left as whatever memory held.
+            with mock.patch("torch.Tensor.new_empty", lambda self, *size, **kind: self.new_zeros(*size, **kind)):
+                case()
+        digest.adder(torch.zeros(1, dtype=torch.int64), digest.key_table(torch.device("cpu")))(16, 1, 0)
+        for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+            column_sum(torch.zeros(8, dtype=dtype), torch.zeros(3, 8, dtype=dtype), 3)
+        rows = torch.zeros(8, 8, dtype=torch.bfloat16)
+        grouped.native_product(rows, rows[None], torch.tensor([8]))
+    return seen
+
+
+def is_particular(kernel):
+    return isinstance(kernel, DotKernel) or "tl.atomic_" in inspect.getsource(inspect.getmodule(kernel.jit.fn))
+
+
+def is_wanted(kernel, target, extent):
+    if target == "sm_75" and isinstance(kernel, DotKernel):
+        return False  # never launched there
+    return extent != "particular" or is_particular(kernel)
+
+
+def chosen_launches(target, extent):
+    # Where the tensor cores or the shared memory call for care.
+    widths = [] if target not in ("sm_100", "gfx942") else [128, 256] if extent == "launches" else [128]
+    with mock.patch.object(recurrent, "ROCM", TARGETS[target][0].backend == "hip"):
+        seen = launches([case for case in CASES if case.sample or extent == "launches"], widths)
+    seen = [launch for launch in seen if is_wanted(launch[0], target, extent)]
+    return seen if extent == "launches" else {launch[0]: launch for launch in reversed(seen)}.values()
+
+
+@triton.jit
+def _control(out, src):
+    newer = triton.language.load(src)
+    older = newer
+    for _ in range(3):
+        older = newer
+        newer += 1
+    triton.language.atomic_add(out, older)
+
+
+if __name__ == "__main__":
+    (target, extent), report = sys.argv[1:], {}
+    note_uncarried(uncarried := [])
+    for kernel, _, warps, *args in chosen_launches(target, extent):
+        with kernel.compiling():
+            compiled = compile_launch(kernel.jit, args, kernel.tensors, kernel.variables, warps, target)
+        # CUDA's logarithm is made of inexact instructions, and we promise its bits on one device only.
+        logs = compiled.name in ON_ONE_DEVICE or any(isinstance(arg, str) and arg == "log_sum" for arg in args)
+        allowed = INEXACT if logs else ()
+        if kernel.jit.module.startswith(
+            "samebits.ops.sequence.kernels.recurrent"
+        ):  # as are exponentials and matrix products
+            allowed = INEXACT
+            report.setdefault(compiled.name, []).extend(set(re.findall(r"\.tf32", compiled.asm.get("ptx", ""))))
+        if "tt.dot" in compiled.asm["ttir"] and not isinstance(kernel, DotKernel):
+            report.setdefault(compiled.name, []).append("a product outside DotKernel")
+        report.setdefault(compiled.name, []).extend(
+            found for found in hazards(compiled, target) if found not in allowed
+        )
+    floats = torch.zeros(1)
+    report["_uncarried"] = sorted(set(uncarried))
+    uncarried.clear()
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.always_compile = True
+        report["_control"] = (
+            hazards(compile_launch(_control, [floats, floats], 2, 2, 1, target), target) + uncarried[:1]
+        )
+    print(json.dumps(report))

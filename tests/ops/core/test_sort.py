@@ -1,0 +1,33 @@
+import os
+
+import pytest
+import torch
+
+from tests.harness import DEVICES
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("largest", [1, 1023, 1024, 70_000, 2**20 - 1])
+def test_sorts_as_torch_does(largest, device, monkeypatch):
+    from samebits.ops._core import reference
+    from samebits.ops._core.kernels import sort
+    from tests.interpreter import hurry
+
+    counts = [4097, 1024 * 513, 3_000_001]
+    if device == "cpu":
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            pytest.skip("the GPU runs this kernel instead")
+        counts = [65]
+        hurry()
+        monkeypatch.setattr(sort, "TILE", 16)
+        monkeypatch.setattr(sort, "FEWEST_KEYS", 1)
+    monkeypatch.delattr(reference, "sort_keys")
+    torch.manual_seed(0)
+    for count in counts:
+        keys = torch.randint(largest + 1, (count,), dtype=torch.int32, device=device)
+        keys[::3], keys[count // 3 : count // 3 * 2] = 0, largest
+        ordered, order = sort.sort_keys(keys, largest)
+        expected = keys.sort(stable=True)
+        assert torch.equal(ordered, expected.values) and torch.equal(order.long(), expected.indices)

@@ -1,0 +1,207 @@
+"""Tier 4: full-size calls with colliding indices repeat on a busy GPU, where stock PyTorch's do not."""
+
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import samebits
+from samebits import ops
+from samebits.runtime import replay
+from tests.harness import assert_same_bits, counting
+from tests.ops.gpu_checks import assert_a_graph_replays, assert_no_host_sync, assert_repeats_where_pytorch_varies
+
+pytestmark = pytest.mark.gpu
+
+
+def randn(*shape):
+    return torch.randn(*shape, device="cuda")
+
+
+def skewed(terms, size):
+    return (size ** torch.rand(terms, device="cuda")).long() - 1
+
+
+def matrix(layout, side=1 << 14, count=1 << 21):
+    where = torch.stack([skewed(count, side), skewed(count, side).flip(0)])
+    return torch.sparse_coo_tensor(where, randn(count), (side, side)).coalesce().to_sparse(layout=layout)
+
+
+def adding(terms, size, width):
+    return lambda src, i: src.new_zeros(size, width).index_add_(0, i, src), randn(terms, width), skewed(terms, size)
+
+
+def gradient(fn):
+    def call(x, i, upstream):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(fn(x, i), x, upstream)[0]
+
+    return call
+
+
+def reducing(how):
+    def call(src, i):
+        return src.new_ones(999, 32).scatter_reduce_(0, i[:, None].expand(-1, 32), src, how)
+
+    return call, 1 + randn(200_000, 32) / 1000, skewed(200_000, 999)
+
+
+CALLS = {
+    "index_add/segment": lambda: adding(300_001, 5003, 64),
+    "index_add/fixed_point": lambda: adding(1_000_003, 5003, 3),
+    "index_add/small": lambda: adding(10_001, 2003, 16),
+    "scatter_reduce/segment mean": lambda: reducing("mean"),
+    "scatter_reduce/segment prod": lambda: reducing("prod"),
+    "scatter/last_write": lambda: (
+        lambda src, i: src.new_zeros(5003).scatter_(0, i, src), randn(1 << 21), skewed(1 << 21, 5003)
+    ),
+    "put/fixed_point": lambda: (
+        lambda src, i: src.new_zeros(5003).put_(i, src, True), randn(1 << 20), skewed(1 << 20, 5003)
+    ),
+    "index_add/segment of index_select": lambda: (
+        gradient(lambda x, i: x.index_select(0, i)), randn(999, 32), skewed(1 << 18, 999), randn(1 << 18, 32)
+    ),
+    "scatter_add/fixed_point of gather": lambda: (
+        gradient(lambda x, i: x.gather(1, i)), randn(64, 99), skewed(1 << 20, 99).view(64, -1), randn(64, 1 << 14)
+    ),
+    "index_add/fixed_point of to_dense": lambda: (
+        lambda values, i: torch.sparse_coo_tensor(i, values, (99, 99)).to_dense(),
+        randn(1 << 20), skewed(1 << 21, 99).view(2, -1),
+    ),
+    "sparse_mm/segment csr vector": lambda: (torch.mv, matrix(torch.sparse_csr), randn(1 << 14)),
+    "sparse_mm/segment csc matrix": lambda: (torch.mm, matrix(torch.sparse_csc), randn(1 << 14, 64)),
+    "sparse_mm/segment coo matrix": lambda: (torch.mm, matrix(torch.sparse_coo), randn(1 << 14, 64)),
+}  # fmt: skip
+each_call = pytest.mark.parametrize("name", CALLS)
+
+
+def build(name):
+    torch.manual_seed(0)
+    return CALLS[name]()
+
+
+@each_call
+def test_one_output_where_pytorch_has_many(name):
+    assert_repeats_where_pytorch_varies(name.split()[0], *build(name))
+
+
+@each_call
+def test_as_accurate_as_pytorch(name):
+    fn, *args = build(name)
+    with samebits.reproducible():
+        ours = fn(*args)
+    if "last_write" in name:
+        src, index = args
+        last = index.new_full(ours.shape, -1).scatter_reduce_(0, index, torch.arange(len(src), device="cuda"), "amax")
+        assert torch.equal(ours, torch.where(last < 0, 0, src[last]))
+        return
+    exact = fn(*(x.double() if x.is_floating_point() else x for x in args))
+    assert (ours - exact).norm() <= max(2 * (fn(*args) - exact).norm(), 4 * 2**-23 * exact.norm())
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if "to_dense" not in name])
+def test_no_host_sync_and_graph_capture(name):
+    call = build(name)
+    assert_no_host_sync(*call)
+    assert_a_graph_replays(*call)
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if "to_dense" not in name])
+def test_a_replayed_call_reads_its_own_arguments(name):
+    from samebits.ops._core.kernels.launch import Kernel
+
+    fn, *args = build(name)
+    negated = [x if x.layout != torch.strided else -x if x.is_floating_point() else x.flip(0) for x in args]
+    with samebits.reproducible():
+        with mock.patch.object(replay, "current_device", lambda: -1):
+            expected = fn(*negated)
+        fn(*args), fn(*args)
+        with mock.patch.object(Kernel, "__call__", autospec=True, side_effect=Kernel.__call__) as launch:
+            assert_same_bits(fn(*negated), expected)
+    assert launch.call_count == ("index_select" in name)  # picking rows is not replayed
+
+
+@pytest.mark.parametrize("width", [64, 256])
+def test_scratch_for_wide_rows_is_under_a_quarter_of_the_input(width):
+    src, index, out = randn(500_000, width), skewed(500_000, 20_000), randn(20_000, width)
+    with samebits.reproducible():
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        out.index_add_(0, index, src)
+    assert 0 < torch.cuda.max_memory_allocated() - before < src.nbytes / 4
+
+
+def test_more_than_two_billion_elements():
+    if torch.cuda.mem_get_info()[0] < 20 << 30:
+        pytest.skip("needs 20 GiB of free GPU memory")
+    rows, width, many = (1 << 21) + 9, 1 << 10, (1 << 31) + 5
+    x = torch.zeros(rows, width, dtype=torch.bfloat16, device="cuda")
+    ends = torch.tensor([rows - 1, 0, rows - 1], device="cuda")
+    with samebits.reproducible(), counting() as ran:
+        x.index_add_(0, ends, x.new_ones(3, width))
+        x.view(-1).put_(ends * width + 1, x.new_tensor([5, 6, 7]))
+        x.view(-1).index_add_(0, ends * width + 2, x.new_tensor([1, 2, 3]))
+        assert x[ends[:2], :4].tolist() == [[2, 7, 6, 2], [1, 6, 3, 1]]
+        sums = x.new_zeros(2, width).index_add_(0, torch.arange(rows, device="cuda") // (rows - 1), x)
+        assert torch.equal(sums, x[[0, -1]])
+        flat, first = x.view(-1)[:many].zero_(), ends[1].expand(many)
+        flat[-2:] = x.new_tensor([3, 4])
+        assert x.new_zeros(1).index_add_(0, first, flat).item() == 7
+        assert x.new_zeros(1).index_copy_(0, first, flat).item() == 4
+    assert ran["index_add/segment"] == 3 and ran["index_add/fixed_point"] == ran["index_copy/last_write"] == 1
+
+
+OUT_OF_RANGE = {
+    "small": "torch.zeros(9, 2).index_add_(0, torch.tensor([9]), torch.ones(1, 2))",
+    "sorted": "torch.zeros(9, 32).index_add_(0, torch.full((999,), -1), torch.ones(999, 32))",
+    "bins": "torch.zeros(9).index_add_(0, torch.full((99999,), 2**32), torch.ones(99999))",
+    "two indices": "torch.zeros(4, 5).index_put_((torch.tensor([0, 0]), torch.tensor([1, 5])), torch.ones(2))",
+    "column": "torch.sparse_csr_tensor([0, 1], [7], [1.0], (1, 3), device='cuda') @ torch.ones(3)",
+}
+
+
+@pytest.mark.parametrize("name", OUT_OF_RANGE)
+def test_an_index_out_of_range_is_an_error(name):
+    setup = "import torch, samebits; samebits.set_seed(0); torch.set_default_device('cuda')"
+    script = f"{setup}; {OUT_OF_RANGE[name]}; torch.cuda.synchronize()"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=os.environ)
+    assert done.returncode != 0 and "samebits: index out of bounds" in done.stdout + done.stderr, done.stderr
+
+
+@pytest.mark.parametrize("kind", ["GCN", "GraphSAGE", "GAT", "PNA"])
+def test_unmodified_graph_networks_train_to_the_same_weights(kind):
+    gnn = pytest.importorskip("torch_geometric.nn")
+    torch.manual_seed(0)
+    x, labels, edges = randn(5000, 32), skewed(5000, 7), torch.stack([skewed(90_000, 5000), skewed(90_000, 5000)])
+    options = (
+        {"aggregators": ["mean", "max", "std"], "scalers": ["identity"], "deg": torch.ones(4)} if kind == "PNA" else {}
+    )
+
+    def train():
+        torch.manual_seed(0)
+        net = getattr(gnn, kind)(32, 32, 2, 7, **options).cuda()
+        optimizer, losses = torch.optim.SGD(net.parameters(), 0.01), []
+        for _ in range(5):
+            optimizer.zero_grad()
+            losses.append(F.cross_entropy(net(x, edges), labels))
+            losses[-1].backward()
+            optimizer.step()
+        return torch.cat([torch.stack(losses), *(p.flatten() for p in net.parameters())]).detach()
+
+    stock = [train() for _ in range(3)]
+    assert not all(torch.equal(run, stock[0]) for run in stock)
+    with samebits.reproducible(), counting() as ran:
+        ours = train()
+        assert_same_bits(train(), ours)
+    assert ran["scatter_add/segment"] and ran["index_add/segment"]
+    torch.testing.assert_close(ours, stock[0], rtol=1e-3, atol=1e-4)
+
+
+def test_complex_products_use_the_reference():
+    src, index = torch.polar(1 + randn(999) / 99, randn(999)), skewed(999, 9)
+    ours = ops.scatter_reduce(src.new_ones(9), 0, index, src, "prod")
+    torch.testing.assert_close(ours.cpu(), src.new_ones(9).cpu().scatter_reduce(0, index.cpu(), src.cpu(), "prod"))
