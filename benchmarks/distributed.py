@@ -24,7 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from samebits import distributed
 from samebits.distributed import native
-from samebits.runtime import switch
+from samebits.runtime import usage
 
 FIELDS = ("workload", "ranks", "stock_ms", "samebits_ms", "ratio", "ratio_q1", "ratio_q3", "target", "machine", "torch")
 
@@ -83,10 +83,10 @@ def on_cpu(rank, ranks, store, options):
     model, batch = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False), torch.randn(4, 64, 384)
     stock, ours = (DistributedDataParallel(copy.deepcopy(model)) for _ in range(2))
     distributed.register(ours)
-    before = switch.ran["all_reduce"]
+    before = usage.ran["all_reduce"]
     steps = stepper(stock, batch), stepper(ours, batch)
     compare("DDP step", ranks, *steps, slowest_rank, 3.5 * options.longer, 1.1, machine)
-    assert switch.ran["all_reduce"] > before
+    assert usage.ran["all_reduce"] > before
     steps = stepper(stock, batch, 2), accumulating(model, batch, 2 * ranks)
     compare("step of 2 micro-batches a rank", ranks, *steps, slowest_rank, 1.5 * options.longer, "", machine)
     dist.destroy_process_group()

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 import samebits
 import samebits.catalog
-from samebits.runtime import switch
+from samebits.runtime import usage
 from samebits.tools.bench.measure import summary
 from samebits.tools.bench.results import is_refusal
 from samebits.tools.bench.workload import Inputs
@@ -102,11 +102,11 @@ class Prober:
             raise Poisoned(summary(error)) from None
 
     def probe_op(self, task, record, seconds):
-        end, before = time.monotonic() + seconds, switch.ran.copy()
+        end, before = time.monotonic() + seconds, usage.ran.copy()
         try:
             for call, large in task.calls(record):
                 self.probe_call(call, large, record)
-                record.our_kernels = " ".join(sorted(name for name in switch.ran - before if "/" not in name))
+                record.our_kernels = " ".join(sorted(name for name in usage.ran - before if "/" not in name))
                 self.pipe.send(("progress", record))
                 # The first calls may spend the whole share on compiling kernels.
                 late = time.monotonic() - end

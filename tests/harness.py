@@ -10,7 +10,7 @@ import torch
 
 import samebits
 from samebits.ops._core import backend
-from samebits.runtime import switch
+from samebits.runtime import level, usage
 from samebits.values.contents import contents_of
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -19,15 +19,15 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 @contextmanager
 def counting():
     """Yields a Counter that holds, on exit, the kernels that ran."""
-    before, ran = switch.ran.copy(), Counter()
+    before, ran = usage.ran.copy(), Counter()
     yield ran
-    ran.update(switch.ran - before)
+    ran.update(usage.ran - before)
 
 
 @contextmanager
 def overridden(**options):
     """The mode, with CPU calls sent through the whole table too."""
-    with mock.patch.object(switch, "all_on_cpu", True), samebits.reproducible(**options), counting() as ran:
+    with mock.patch.object(level, "all_on_cpu", True), samebits.reproducible(**options), counting() as ran:
         yield ran
 
 

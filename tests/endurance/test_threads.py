@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 
 import samebits
-from samebits.runtime import switch
+from samebits.runtime import level
 from tests.harness import counting
 from tests.mode.test_scope import everything
 
@@ -33,7 +33,7 @@ def differentiating():
 
 def entering():
     with samebits.reproducible(1):
-        assert samebits.is_enabled() and switch.on and torch.are_deterministic_algorithms_enabled()
+        assert samebits.is_enabled() and level.current and torch.are_deterministic_algorithms_enabled()
         adding()
 
 
@@ -50,13 +50,13 @@ def test_ten_thousand_stays_beside_other_threads():
         enough = lambda stay: stay >= STAYS and all(calls[work] > 50 for work in works)  # noqa: E731
         for stay in itertools.takewhile(lambda stay: not enough(stay), range(20 * STAYS)):
             with samebits.reproducible(stay):
-                assert samebits.is_enabled() and switch.on and torch.are_deterministic_algorithms_enabled()
+                assert samebits.is_enabled() and level.current and torch.are_deterministic_algorithms_enabled()
             if stay in (STAYS // 2, STAYS - 1):
                 gc.collect()
                 blocks.append(sys.getallocatedblocks())
 
     before, works = everything(), (adding, differentiating, entering)
-    with mock.patch.object(switch, "all_on_cpu", True), counting() as ran, ThreadPoolExecutor(len(works) + 1) as pool:
+    with mock.patch.object(level, "all_on_cpu", True), counting() as ran, ThreadPoolExecutor(len(works) + 1) as pool:
         others = [pool.submit(repeat, work) for work in works]
         try:
             pool.submit(come_and_go).result()

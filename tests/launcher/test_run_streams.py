@@ -84,7 +84,7 @@ assert np.random.rand() == np.random.RandomState(seed).rand()
 def test_seeds_for_each_sample_take_bounded_memory_and_replay_nothing():
     text = """
 import random
-from samebits.mode import streams
+from samebits.mode.rng import streams
 drawn = set()
 for sample in range(9000):
     random.Random(sample % 4500)

@@ -10,7 +10,7 @@ import torch._inductor.config
 
 import samebits
 from samebits.formats import report
-from samebits.runtime import flags, inductor, switch
+from samebits.runtime import flags, inductor, level
 from samebits.runtime.flags import Flags
 
 cudnn = torch.backends.cudnn
@@ -135,7 +135,7 @@ def test_compiled_code_never_crosses_the_modes_border():
 
 
 def test_a_backward_graph_is_compiled_under_the_mode_that_its_forward_had():
-    def compile_fx(graph, inputs, inner_compile=lambda: (switch.on, Flags.current())):
+    def compile_fx(graph, inputs, inner_compile=lambda: (level.current, Flags.current())):
         return inner_compile
 
     with samebits.reproducible():

@@ -15,7 +15,7 @@ import torch._inductor.config
 
 import samebits
 from samebits.mode import stack
-from samebits.runtime import flags, switch
+from samebits.runtime import flags, level
 from samebits.runtime.flags import Flags
 
 
@@ -27,7 +27,7 @@ def everything():
     numpy = np.random.get_state()
     generators = random.getstate(), numpy[1].tolist(), numpy[2:], torch.get_rng_state().tolist()
     hooks = sys.excepthook, threading.excepthook, traceback.TracebackException.__init__, list(warnings.filters)
-    return generators, Flags.current(), switch.on, torch.get_num_threads(), dict(os.environ), hooks
+    return generators, Flags.current(), level.current, torch.get_num_threads(), dict(os.environ), hooks
 
 
 def test_one_seed_gives_one_stream():
@@ -46,7 +46,7 @@ def test_one_seed_gives_one_stream():
 def test_flags_inside():
     threads = torch.get_num_threads() + 1
     with samebits.reproducible(threads=threads):
-        assert samebits.is_enabled() and switch.on
+        assert samebits.is_enabled() and level.current
         assert torch.are_deterministic_algorithms_enabled() and torch._inductor.config.deterministic
         with ThreadPoolExecutor() as other_thread:
             assert other_thread.submit(Flags.current).result() == Flags.current()
@@ -85,8 +85,8 @@ def test_deterministic_false_only_seeds_and_suspends_an_outer_block():
         first = draw()
     with samebits.reproducible():
         with samebits.reproducible(5, False):
-            assert (Flags.current(), switch.on, samebits.is_enabled(), draw()) == (flags, False, False, first)
-        assert samebits.is_enabled() and switch.on
+            assert (Flags.current(), level.current, samebits.is_enabled(), draw()) == (flags, False, False, first)
+        assert samebits.is_enabled() and level.current
 
 
 def test_the_decorator_is_reentrant():

@@ -28,7 +28,7 @@ from samebits.ops._core.kernels.launch import DotKernel, Kernel, options_for
 from samebits.ops.digest.kernels import digest
 from samebits.ops.moe.kernels import grouped
 from samebits.ops.sequence.kernels import recurrent
-from samebits.runtime import switch
+from samebits.runtime import level
 from tests.cases import CASES
 from tests.harness import kernels_on_cpu, overridden
 
@@ -97,7 +97,7 @@ def note_uncarried(found):
 
 
 # PyTorch's CPU forward writes through indices that it gets from index_add, so that one must really run.
-@mock.patch("torch.embedding_bag", mock.patch.object(switch, "all_on_cpu", False)(torch.embedding_bag))
+@mock.patch("torch.embedding_bag", mock.patch.object(level, "all_on_cpu", False)(torch.embedding_bag))
 def launches(cases, key_widths):
     seen = []
     with mock.patch.object(Kernel, "__call__", lambda *launch: seen.append(launch)), kernels_on_cpu(), overridden():

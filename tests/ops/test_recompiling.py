@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
-from samebits.runtime import switch
+from samebits.runtime import level
 from tests.cases import Draw
 from tests.harness import kernels_on_cpu, overridden
 from tests.shapes import CALLS, NOT_ON_A_CPU, Sizes, kernel_names
@@ -45,7 +45,7 @@ def variants():
         mock.patch.object(Kernel, "__call__", note),
         # What a kernel leaves unwritten may be used as an index.
         mock.patch("torch.Tensor.new_empty", lambda self, *size, **kind: self.new_zeros(*size, **kind)),
-        mock.patch("torch.embedding_bag", mock.patch.object(switch, "all_on_cpu", False)(torch.embedding_bag)),
+        mock.patch("torch.embedding_bag", mock.patch.object(level, "all_on_cpu", False)(torch.embedding_bag)),
         kernels_on_cpu(),
         overridden(),
     ):

@@ -45,13 +45,13 @@ SCRIPT = """
 import os, sys
 sys.modules.update(dict.fromkeys(os.environ.get("ABSENT", "").split()))
 import torch, samebits
-from samebits import report
-from samebits.runtime import switch
+from samebits.formats import report
+from samebits.runtime import usage
 with samebits.reproducible(run_dir=sys.argv[1]):
     table, image = torch.nn.Embedding(100, 64).cuda(), torch.randn(1, 2, 9, 9, device="cuda", requires_grad=True)
     table(torch.randint(100, (512,), device="cuda")).sum().backward()
     torch.nn.functional.adaptive_avg_pool2d(image, 4).sum().backward()
-print(table.weight.grad.sum().item(), round(image.grad.sum().item()), *(op for op in switch.ran if "/" not in op))
+print(table.weight.grad.sum().item(), round(image.grad.sum().item()), *(op for op in usage.ran if "/" not in op))
 print(*report.read(sys.argv[1])["warnings"])
 found = samebits.doctor()
 print(found.verdict, *(finding.fix for finding in found.findings if finding.name == "triton"))

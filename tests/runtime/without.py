@@ -50,14 +50,14 @@ def listed_warnings(then=lambda: None):
 
 
 def colliding_sum():
-    from samebits.runtime import switch
+    from samebits.runtime import level, usage
 
-    switch.all_on_cpu = True
+    level.all_on_cpu = True
     with samebits.reproducible():
         state = samebits.rng_state()
         total = torch.zeros(2).index_add(0, torch.tensor([1, 1, 0]), torch.tensor([1.0, 2.0, 4.0]))
         samebits.set_rng_state(state)
-    return f"{total.tolist()} {switch.ran['index_add']} {listed_warnings()!r}"
+    return f"{total.tolist()} {usage.ran['index_add']} {listed_warnings()!r}"
 
 
 def outcome(change, use):

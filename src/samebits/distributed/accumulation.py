@@ -23,7 +23,7 @@ from samebits.mode.data import _given_or_current
 from samebits.mode.rng import seeding, streams
 from samebits.mode.settings import MAX_SEED, checked_integer
 from samebits.ops._core.reference.columns import settle_nans
-from samebits.runtime import generators, inspection, switch
+from samebits.runtime import generators, inspection, usage
 from samebits.runtime.flags import uncompiled
 
 _T = TypeVar("_T")
@@ -136,7 +136,7 @@ class GradientAccumulator:
             *gradients, mean = self._means(forest.sums, [*weights, loss])
         for weight, gradient in zip(weights, gradients, strict=True):
             weight.grad = gradient
-        switch.count("accumulate", "tree")
+        usage.count("accumulate", "tree")
         assert mean is not None
         return mean
 

@@ -17,7 +17,7 @@ from samebits.distributed.layout import Group, member_group
 from samebits.distributed.pipeline import Pipeline
 from samebits.distributed.work import Work, unlisted
 from samebits.errors import SamebitsError, UnsupportedError
-from samebits.runtime import inspection, switch
+from samebits.runtime import inspection, usage
 from samebits.runtime.flags import uncompiled
 from samebits.tools.record import state
 from samebits.values.bits import packed
@@ -127,7 +127,7 @@ def start(calls: Sequence[Call], group: Group, async_op: bool) -> Work:
     by_pipeline = uses_pipeline(group, device)
     for call in calls:
         _check(call, group)
-        switch.count(call.name, "pipeline" if by_pipeline else "stages")
+        usage.count(call.name, "pipeline" if by_pipeline else "stages")
         if state.recorder is not None:
             written = [call.output] if call.root in (None, group.rank()) else []
             source = call.input if isinstance(call.input, Tensor) else torch.cat(list(map(packed, call.input)))

@@ -19,7 +19,7 @@ from samebits.distributed.call import ALL_REDUCE, REDUCE, REDUCE_SCATTER, Call, 
 from samebits.distributed.layout import Group, backend_name, check_release, group_named, is_nccl
 from samebits.mode import environment, findings
 from samebits.ops._core.reference.exact import FORMATS
-from samebits.runtime import switch
+from samebits.runtime import level
 from samebits.runtime.dispatch import override, untraced
 from samebits.runtime.inspection import tensors_among
 
@@ -48,7 +48,7 @@ def cover_all() -> None:
 
 def is_wanted(group: Group) -> bool:
     """Whether the launcher serves this group now. A lone rank has nothing to add up."""
-    return _everywhere and switch.on and group.size() > 1
+    return _everywhere and bool(level.current) and group.size() > 1
 
 
 def can_serve(group: Group, tensor: Tensor) -> bool:
@@ -64,7 +64,7 @@ def _has_backend(group: Group, device: torch.device) -> bool:
 
 def pass_on(name: str, reason: str, group: Group, device: torch.device) -> None:
     """Say that PyTorch will do these sums, and refuse if they may not even repeat."""
-    if switch.on and group.size() > 2 and _has_backend(group, device) and is_nccl(group, device):
+    if level.current and group.size() > 2 and _has_backend(group, device) and is_nccl(group, device):
         environment.require_ordered_nccl(f"{name}, which samebits leaves to NCCL because of {reason}")
     findings.warn_once(
         f"samebits left {name} to PyTorch because of {reason}, so its bits can change with the topology. "

@@ -10,7 +10,7 @@ from typing import Any
 
 from samebits.ops.attention import choice as attention_choice
 from samebits.ops.attention import ops as attention
-from samebits.runtime import dispatch, flags, switch
+from samebits.runtime import dispatch, flags, level
 
 Kernel = Callable[..., Any]
 
@@ -32,7 +32,7 @@ def choosing(original: Kernel) -> Kernel:
     otherwise = strict(original)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        out = attention_choice.attend(*args, **kwargs) if switch.on and args[0].dtype in attention.HALVES else None
+        out = attention_choice.attend(*args, **kwargs) if level.current and args[0].dtype in attention.HALVES else None
         return otherwise(keys, *args, **kwargs) if out is None else out
 
     return kernel
@@ -40,7 +40,7 @@ def choosing(original: Kernel) -> Kernel:
 
 def strict(original: Kernel) -> Kernel:
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        if not (switch.on and flags.warn_only()):
+        if not (level.current and flags.warn_only()):
             return original(*args, **kwargs)
         with flags.strictly():
             return original(*args, **kwargs)
@@ -50,7 +50,7 @@ def strict(original: Kernel) -> Kernel:
 
 def refused(original: Kernel) -> Kernel:
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        if switch.on:
+        if level.current:
             raise attention.refusal()
         return original(*args, **kwargs)
 

@@ -16,7 +16,7 @@ from samebits.mode import alerts
 from samebits.mode.compat import patches
 from samebits.mode.tables import TABLE
 from samebits.mode.tables.entry import DENSE
-from samebits.runtime import backends, dispatch, switch
+from samebits.runtime import backends, dispatch, level
 
 REMEDY = (
     "samebits vouches only for the CPU and for CUDA and ROCm GPUs. Use one of those, or pass warn_only=True to "
@@ -36,7 +36,7 @@ _guarded: set[tuple[str, str]] = set()
 
 
 def install() -> None:
-    """At each entry, since a backend may have been loaded since the last. It does nothing until `switch.on` is set."""
+    """At each entry, since a backend may have been loaded since the last. It does nothing until the mode is entered."""
     _watch_for_plugins()
     if backends.has_plugin():
         _watch_python_kernels()
@@ -77,7 +77,7 @@ def _guard_new_kernels(*_: object) -> None:
 def _refusing(key: str, original: dispatch.Kernel) -> dispatch.Kernel:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         # Fetching a tensor from the device is harmless.
-        if switch.on and str(kwargs.get("device")) != "cpu":
+        if level.current and str(kwargs.get("device")) != "cpu":
             alerts.refuse(f"The {backends.device_type(key)} device", REMEDY)
         return original(*args, **kwargs)
 

@@ -9,7 +9,7 @@ from samebits.runtime import flags, holding
 
 @functools.cache
 def install() -> None:
-    """Once for the life of the process. It does nothing until `switch.on` is set."""
+    """Once for the life of the process. It does nothing until the mode is entered."""
     holding.hold_flags(_complain)
     patches.patch(flags.INDUCTOR, "deterministic", holding.hold_inductor)
 

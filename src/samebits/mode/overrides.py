@@ -17,7 +17,7 @@ from samebits.mode.tables import TABLE
 from samebits.mode.tables.entry import DENSE, Override
 from samebits.ops._core import backend
 from samebits.ops.sparse.product import one_is_sparse
-from samebits.runtime import dispatch, switch
+from samebits.runtime import dispatch, level, usage
 from samebits.runtime.replay import replayed
 
 
@@ -31,13 +31,13 @@ _installed: set[tuple[str, str]] = set()
 
 
 def install() -> None:
-    """Register the table, once for the life of the process. It does nothing until `switch.on` is set."""
+    """Register the table, once for the life of the process. It does nothing until the mode is entered."""
     with _lock:
         reroutes.install()
         vision.install()
         huggingface.install()
         for entry in TABLE:
-            on_cpu = entry.on_cpu == "always" or (entry.on_cpu == "in tests" and switch.all_on_cpu)
+            on_cpu = entry.on_cpu == "always" or (entry.on_cpu == "in tests" and level.all_on_cpu)
             for device, wanted in (("CUDA", torch.backends.cuda.is_built()), ("CPU", on_cpu)):
                 key, always = entry.layout + device, device == "CUDA" or entry.on_cpu == "always"
                 if wanted and (entry.schema, key) not in _installed:
@@ -60,7 +60,7 @@ def _kernel(entry: Override, device: str, always: bool, native: Callable[..., An
     only_if, native_repeats = entry.only_if, entry.native_repeats
 
     def kernel(keys: Any, *args: Any, **options: Any) -> Any:
-        if not (switch.on and (always or switch.all_on_cpu)) or _thread.inside:
+        if not (level.current and (always or level.all_on_cpu)) or _thread.inside:
             return native(keys, *args, **options)
         if only_if is not None and not only_if(*args, **options):
             return native(keys, *args, **options)
@@ -73,7 +73,7 @@ def _kernel(entry: Override, device: str, always: bool, native: Callable[..., An
         finally:
             _thread.inside = False
         if served is not None:
-            switch.count(entry.op, served[1])
+            usage.count(entry.op, served[1])
             return served[0]
         # PyTorch raises for bad arguments. Under its flag a dense op then repeats or raises; a sparse one may not.
         result = native(keys, *args, **options)

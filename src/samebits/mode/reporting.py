@@ -13,7 +13,7 @@ from samebits.mode import environment, findings, machine
 from samebits.mode.compat import autotuning
 from samebits.mode.rng import streams
 from samebits.mode.settings import Settings, current_rank
-from samebits.runtime import switch
+from samebits.runtime import usage
 from samebits.version import NUMERICS_VERSION, __version__
 
 
@@ -68,7 +68,7 @@ class Reporter:
         self._path = Path(settings.run_dir).absolute() / report.file_name(current_rank())
         self._lock = threading.RLock()
         self._pid = os.getpid()
-        self._ran_before = dict(switch.ran)
+        self._ran_before = dict(usage.ran)
         self._chooser = autotuning.current
         self._found: dict[str, set[str]] = {field: set() for field in report.FINDINGS}
         self._own = describe(settings) if owner or progress.awaits_mode(self._path) else None
@@ -89,7 +89,7 @@ class Reporter:
             self.flush()
 
     def _kernels(self) -> set[str]:
-        return {name for name, calls in dict(switch.ran).items() if calls > self._ran_before.get(name, 0)}
+        return {name for name, calls in dict(usage.ran).items() if calls > self._ran_before.get(name, 0)}
 
     def _note(self, field: str, entry: str) -> None:
         if entry not in self._found[field]:

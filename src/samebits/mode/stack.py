@@ -17,8 +17,9 @@ from samebits.mode.precision import stack as precision_stack
 from samebits.mode.reporting import Reporter
 from samebits.mode.rng import rnn, seeding, streams
 from samebits.mode.settings import Settings
-from samebits.runtime import cublas, generators, switch, tf32
+from samebits.runtime import cublas, generators, level, tf32
 from samebits.runtime.flags import INDUCTOR_VARIABLE, Flags
+from samebits.runtime.level import Level
 
 _VARIABLES = (INDUCTOR_VARIABLE, *(rule.name for rule in environment.RULES))
 _OTHER_WORKSPACE = (
@@ -32,14 +33,14 @@ class _Before:
 
     def __init__(self) -> None:
         self.flags = Flags.current()
-        self.switch = switch.on
+        self.level = level.current
         self.chooser = autotuning.current
         self.threads = torch.get_num_threads()
         self.variables = {name: os.environ.get(name) for name in _VARIABLES}
         self.generators: list[Callable[[], None]] = [seeding.save_cpu(), generators.save_gpu_generators()]
 
     def restore(self) -> None:
-        switch.on = self.switch
+        level.current = self.level
         autotuning.current = self.chooser
         self.flags.apply()
         if torch.get_num_threads() != self.threads:
@@ -49,7 +50,7 @@ class _Before:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-        if switch.on:
+        if level.current:
             _spare_matmuls()
         for restore in self.generators:
             restore()
@@ -189,7 +190,7 @@ def _apply(settings: Settings) -> None:
             _spare_matmuls()
         if _watch is None:
             _watch = alerts.watch(_on_varying_op)
-        switch.on = True
+        level.current = Level.RUNS
         Flags(
             deterministic=True,
             warn_only=settings.warn_only,
@@ -201,7 +202,7 @@ def _apply(settings: Settings) -> None:
             gemm_tuning=False,
         ).apply()
     elif len(_stays) > 1 and _stays[-2].settings.deterministic:
-        switch.on = _stays[0].before.switch
+        level.current = _stays[0].before.level
         _stays[0].before.flags.apply()
         findings.note("warnings", "The mode was suspended by deterministic=False, so the run may not repeat.")
 

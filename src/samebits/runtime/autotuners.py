@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from samebits.runtime import switch
+from samebits.runtime import level
 
 TRITON = {
     "triton.runtime.autotuner": """
@@ -116,7 +116,7 @@ def forget_timings(wrapper: Any) -> None:
 
     @functools.wraps(define)
     def guarded(*args: Any, **options: Any) -> Any:
-        if not switch.on:
+        if not level.current:
             return define(*args, **options)
         off = ("autotune_local_cache", "autotune_remote_cache", "coordinate_descent_tuning")
         with wrapper.config.patch(dict.fromkeys(off, False)):
@@ -133,7 +133,7 @@ def choose_when_compiled(choose: Callable[[str, list[Any]], Any], heuristics: An
     tune = heuristics.CachingAutotuner.autotune_to_one_config
 
     def guarded(self: Any, *args: Any, **options: Any) -> None:
-        if not (switch.on and self.heuristic_type == heuristics.HeuristicType.USER_AUTOTUNE):
+        if not (level.current and self.heuristic_type == heuristics.HeuristicType.USER_AUTOTUNE):
             tune(self, *args, **options)
             return
         config = choose(self.fn.__name__, [launcher.config for launcher in self.launchers])

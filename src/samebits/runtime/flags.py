@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.utils.deterministic
 
-from samebits.runtime import private, switch
+from samebits.runtime import level, private
 
 INDUCTOR = "torch._inductor.config"
 INDUCTOR_VARIABLE = "TORCHINDUCTOR_DETERMINISTIC"
@@ -96,7 +96,7 @@ def _set_for_every_thread(config: Any, deterministic: bool) -> None:
 
 def hand_to_inductor(config: Any) -> None:
     """Takes `INDUCTOR` as it is imported, in case that release no longer reads the variable."""
-    if switch.on and not _inductor_deterministic() and os.getenv(INDUCTOR_VARIABLE) == "1":
+    if level.current and not _inductor_deterministic() and os.getenv(INDUCTOR_VARIABLE) == "1":
         _set_for_every_thread(config, True)
 
 

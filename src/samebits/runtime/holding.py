@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from samebits.runtime import flags, switch
+from samebits.runtime import flags, level
 
 # Gets a request that was ignored, and what it would have done.
 Complaint = Callable[[str, str], None]
@@ -48,7 +48,7 @@ def _hold(name: str, instead: Callable[..., None]) -> Callable[..., None]:
     def setter(*args: Any, **kwargs: Any) -> None:
         # PyTorch refuses anything but bools, before it changes a flag.
         valid = bool(args) and all(isinstance(value, bool) for value in (*args, *kwargs.values()))
-        (instead if switch.on and valid else original)(*args, **kwargs)
+        (instead if level.current and valid else original)(*args, **kwargs)
 
     setattr(torch._C, name, setter)
     return setter
@@ -58,7 +58,7 @@ def hold_inductor(config: Any) -> None:
     """Takes `flags.INDUCTOR`, which assignments, `config.patch` and `torch.compile`'s options all write to."""
 
     def deterministic(self: Any) -> Any:
-        return switch.on or self.__getattr__("deterministic")
+        return bool(level.current) or self.__getattr__("deterministic")
 
     # Each such module has a class of its own.
     type(config).deterministic = property(deterministic)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from samebits.runtime import cudnn, libraries, private, recomputation, refusals, switch
+from samebits.runtime import cudnn, level, libraries, private, recomputation, refusals
 
 # (module, function) that every graph for Inductor goes through.
 ENTRY = ("torch._inductor.compile_fx", "compile_fx")
@@ -45,7 +45,7 @@ def avoid_split_scans(ir: Any) -> None:
 
     def guarded(cls: Any, *args: Any, **options: Any) -> Any:
         dtypes = options["dtypes"] if "dtypes" in options else args[1]
-        if not (switch.on and any(dtype.is_floating_point for dtype in dtypes)):
+        if not (level.current and any(dtype.is_floating_point for dtype in dtypes)):
             return create(cls, *args, **options)
 
         class Unsplit(cls):  # type: ignore[misc]
@@ -69,7 +69,7 @@ def refuse_atomic_gradients(flex: Any) -> None:
     lower = flex.zeros_and_scatter_lowering
 
     def guarded(*args: Any, **options: Any) -> Any:
-        if switch.on:
+        if level.current:
             refusals.refuse("flex_attention's gradient for a tensor that score_mod captures")
         return lower(*args, **options)
 
@@ -82,23 +82,23 @@ def separate_caches(codecache: Any) -> None:
 
     def described(self: Any, *args: Any, **options: Any) -> None:
         describe(self, *args, **options)
-        if switch.on:
+        if level.current:
             # Which op attention with dropout was traced to depends on that package.
-            self.samebits = ("repeatable", cudnn.frontend_release())
+            self.samebits = (level.current.name, cudnn.frontend_release())
 
     codecache.FxGraphHashDetails.__init__ = described
 
 
 def guard_on_the_mode(guards: Any) -> None:
-    """Takes `GUARDS`. A compiled function then keeps one version for the mode and one for outside it."""
+    """Takes `GUARDS`. A compiled function then keeps a version for each level, and one for outside the mode."""
     add_guard = guards.GuardBuilder.DETERMINISTIC_ALGORITHMS
 
     @functools.wraps(add_guard)
     def add_both(self: Any, guard: Any) -> None:
         add_guard(self, guard)
-        was_on = switch.on
+        then = level.current
         self.guard_manager.root.add_lambda_guard(
-            lambda _: switch.on == was_on, [f"samebits.is_enabled() == {was_on}"], None
+            lambda _: level.current is then, [f"samebits' level is {then.name}"], None
         )
 
     guards.GuardBuilder.DETERMINISTIC_ALGORITHMS = add_both

@@ -1,4 +1,4 @@
-"""Recomputes an activation checkpoint as it first ran, even if the mode has begun or ended since.
+"""Recomputes an activation checkpoint as it first ran, even if the level has changed since.
 
 The second run must save the same tensors as the first, and the mode changes which kernels run and what they save.
 """
@@ -8,21 +8,22 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from samebits.runtime import switch
+from samebits.runtime import level
 from samebits.runtime.flags import Flags
+from samebits.runtime.level import Level
 
 NAMES = {"torch.utils.checkpoint": "_CheckpointFrame.recompute_fn"}
 
-_State = tuple[bool, Flags]
+_State = tuple[Level, Flags]
 _lock = threading.RLock()
 
 
 def _state() -> _State:
-    return switch.on, Flags.current()
+    return level.current, Flags.current()
 
 
 def _enter(state: _State) -> None:
-    switch.on = state[0]
+    level.current = state[0]
     state[1].apply()
 
 
@@ -43,7 +44,7 @@ def pinned(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         bound = functools.partial(function, *args, **kwargs)
-        return bound() if state[0] == switch.on else _run_in(state, bound)
+        return bound() if state[0] == level.current else _run_in(state, bound)
 
     return call
 
@@ -51,13 +52,13 @@ def pinned(function: Callable[..., Any]) -> Callable[..., Any]:
 def pin(checkpoint: Any) -> None:
     """Takes `torch.utils.checkpoint`. A reentrant checkpoint needs nothing: it keeps no tensor from its first run."""
     # For checkpoints that were made before the mode ever began.
-    earlier = False, Flags.current()
+    earlier = Level.OFF, Flags.current()
 
     def remember(frame: Any, function: Callable[..., Any]) -> None:
         vars(frame).update(recompute_fn=function, samebits_state=_state())
 
     def recall(frame: Any) -> Any:
         function, state = vars(frame)["recompute_fn"], vars(frame).get("samebits_state", earlier)
-        return function if state[0] == switch.on else functools.partial(_run_in, state, function)
+        return function if state[0] == level.current else functools.partial(_run_in, state, function)
 
     checkpoint._CheckpointFrame.recompute_fn = property(recall, remember)

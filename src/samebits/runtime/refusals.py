@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import _prims_common
 
-from samebits.runtime import switch
+from samebits.runtime import level
 
 # Raises, or warns under `warn_only`, in the words of PyTorch's kernels.
 refuse = _prims_common.alert_not_deterministic
@@ -12,7 +12,7 @@ _waived: set[str] = set()
 
 
 def _refuse_unless_served(caller: str) -> None:
-    if not (switch.on and caller in _waived):
+    if not (level.current and caller in _waived):
         refuse(caller)
 
 

@@ -13,7 +13,7 @@ import torch
 
 import samebits
 from samebits.mode.compat.huggingface import hooks, stand_ins
-from samebits.runtime import libraries, switch
+from samebits.runtime import level, libraries
 from samebits.tools.bench.areas.language.models import language_model
 from tests.harness import DEVICES, counting, overridden
 
@@ -34,7 +34,7 @@ each_device = pytest.mark.parametrize("device", DEVICES)
 @pytest.fixture(autouse=True)
 def cpu_as_gpu(monkeypatch):
     """Outside the mode too, so that only the switch keeps our kernels away."""
-    monkeypatch.setattr(switch, "all_on_cpu", True)
+    monkeypatch.setattr(level, "all_on_cpu", True)
     with samebits.precision("ieee"):  # TF32's error would send some tokens to other experts.
         yield
 
@@ -124,10 +124,10 @@ def test_a_checkpoint_is_recomputed_across_the_edge_of_the_mode(kind, reentrant,
         inside = forward(model).loss
     outside = forward(model).loss
     assert_near(gradients(model, inside), expected)
-    assert not (switch.on or torch.are_deterministic_algorithms_enabled())
+    assert not (level.current or torch.are_deterministic_algorithms_enabled())
     with overridden():
         assert_near(gradients(model, outside), expected)
-        assert switch.on and torch.are_deterministic_algorithms_enabled()
+        assert level.current and torch.are_deterministic_algorithms_enabled()
 
 
 @pytest.mark.parametrize("kind", ["qwen3_next", "mamba2"])
@@ -173,7 +173,7 @@ def test_the_users_own_choices_stand():
 
 
 def test_experts_of_another_kind_and_cpu_models_run_their_own_code(monkeypatch):
-    monkeypatch.setattr(switch, "all_on_cpu", False)
+    monkeypatch.setattr(level, "all_on_cpu", False)
     model = built("qwen3_moe")
     with samebits.reproducible(), counting() as ran:
         forward(model)
@@ -338,9 +338,9 @@ def test_dynamo_leaves_our_ops_out_of_exports_and_function_transforms():
 IMPORT_ORDER = """
 import sys, torch, samebits
 from samebits.tools.bench.areas.language.models import language_model
-from samebits.runtime import switch
+from samebits.runtime import level, usage
 
-switch.all_on_cpu = True
+level.all_on_cpu = True
 build = lambda kind: language_model(kind, torch.device("cpu"), True, torch.float32)
 models = [build("qwen3_next")]
 call = lambda: models[0](torch.ones(1, 4).long(), use_cache=False).logits.sum()
@@ -350,7 +350,7 @@ with samebits.reproducible():
     assert not any("modeling_mamba2" in name for name in sys.modules)
     for model in [*models, build("mamba2")]:
         model(torch.ones(1, 4).long(), labels=torch.ones(1, 4).long())
-print(*switch.ran)
+print(*usage.ran)
 """
 
 

@@ -11,6 +11,7 @@ from torch.nn.functional import interpolate
 
 import samebits
 from samebits.runtime.dispatch import DispatchMode
+from samebits.runtime.level import Level
 
 CALLS = {
     "upsample_bilinear2d": lambda x: interpolate(x[0], scale_factor=2, mode="bilinear"),
@@ -101,7 +102,7 @@ def test_code_compiled_under_the_flag_alone_is_not_reused():
             graph = torch.fx.symbolic_trace(lambda x: x.cumsum(0))
             return compiled_fx_graph_hash(graph, [], {}, [])[0]
 
-    with samebits.reproducible(), mock.patch("samebits.runtime.switch.on", False):
+    with samebits.reproducible(), mock.patch("samebits.runtime.level.current", Level.OFF):
         flagged = key(nullcontext())
     assert key(samebits.reproducible()) == key(samebits.reproducible()) != flagged
 

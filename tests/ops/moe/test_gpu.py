@@ -10,7 +10,7 @@ import torch
 
 import samebits
 from samebits import ops
-from samebits.runtime import switch
+from samebits.runtime import level
 from tests.cases.causal_conv import convolve
 from tests.cases.moe import gradients, multiply, permute, unpermute
 from tests.harness import assert_same_bits, counting
@@ -58,7 +58,7 @@ def test_topk_and_map(width, dtype):
 
 def there_and_back(x, weights, experts, upstream):
     def call(x, weights):
-        if not switch.on:
+        if not level.current:
             return unpermute(permute(x, experts, EXPERTS), experts, EXPERTS, weights)
         plan = ops.TokenPlan(experts, EXPERTS)
         return ops.unpermute_tokens(ops.permute_tokens(x, plan), plan, weights)

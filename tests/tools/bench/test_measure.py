@@ -5,7 +5,7 @@ import torch
 
 import samebits
 from samebits.errors import UnsupportedError
-from samebits.runtime import switch
+from samebits.runtime import level, usage
 from samebits.runtime.flags import Flags
 from samebits.tools.bench import measure as measuring
 from samebits.tools.bench.measure import measure, runs_for
@@ -16,7 +16,7 @@ from samebits.tools.bench.workload import Case
 
 def variant_in_force():
     flags = Flags.current()
-    if switch.on:
+    if level.current:
         return "samebits"
     return ("flag" if flags.fill_memory else "flag_nofill") if flags.deterministic else "default"
 
@@ -43,7 +43,7 @@ def test_variants_take_turns_and_flags_are_put_back():
     assert turns[:4] == list(VARIANTS)
     assert all(turns.count(variant) > measuring.ROUNDS / 2 for variant in VARIANTS)
     assert Flags.current() == before
-    assert not switch.on
+    assert not level.current
 
 
 def test_ratio_and_share_of_bandwidth():
@@ -72,12 +72,12 @@ def test_distinct_outputs_and_gap_are_per_variant():
 
 
 def test_mechanisms_are_those_of_one_call(monkeypatch):
-    monkeypatch.setattr(switch, "ran", switch.ran.copy())
-    switch.ran["earlier/segment"] += 1
+    monkeypatch.setattr(usage, "ran", usage.ran.copy())
+    usage.ran["earlier/segment"] += 1
 
     def call():
-        if switch.on:
-            switch.ran.update(["index_add", "index_add/segment", "put"])
+        if level.current:
+            usage.ran.update(["index_add", "index_add/segment", "put"])
         return torch.ones(1)
 
     results = run(Case(call))
@@ -93,7 +93,7 @@ def test_refusals_and_failures_stay_in_their_variant():
             torch.zeros(2).put_(torch.tensor([0, 0]), torch.ones(2))
         if variant_in_force() == "flag_nofill" and next(calls) > 4:
             raise ValueError("broke while timed")
-        if switch.on:
+        if level.current:
             raise UnsupportedError("no path")
         return torch.ones(1)
 

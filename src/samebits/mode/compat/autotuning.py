@@ -9,7 +9,7 @@ from samebits.errors import FormatError, SettingError
 from samebits.formats import report, tuning
 from samebits.mode import findings
 from samebits.mode.compat import patches
-from samebits.runtime import autotuners, dispatch, switch
+from samebits.runtime import autotuners, dispatch, level
 from samebits.runtime.autotuners import Launch
 
 
@@ -113,7 +113,7 @@ current = Chooser()
 
 @functools.cache
 def install() -> None:
-    """Once for the life of the process. It does nothing until `switch.on` is set."""
+    """Once for the life of the process. It does nothing until the mode is entered."""
     timed = "kernels under triton.autotune are chosen by timing and may not repeat"
     patches.patch_or_warn("triton.runtime", autotuners.TRITON, _take_over, timed)
     patches.patch_compiler(*autotuners.INDUCTOR_CODE, autotuners.forget_timings)
@@ -126,7 +126,7 @@ def _take_over(module: Any) -> None:
 
     @functools.wraps(original)
     def run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not switch.on or len(tuner.configs) < 2:
+        if not level.current or len(tuner.configs) < 2:
             return original(tuner, *args, **kwargs)
         return current.run(Launch(tuner, args, kwargs))
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from samebits._patching.wrapping import wrap
 from samebits.mode import environment
 from samebits.mode.compat import patches
-from samebits.runtime import switch
+from samebits.runtime import level
 
 _MODULE = "torch.distributed.distributed_c10d"
 _NEEDS = {_MODULE: "_new_process_group_helper BackendConfig"}
@@ -25,7 +25,7 @@ def install() -> None:
 
 def _make(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """`init_process_group` and `new_group` both end here, before they have made anything."""
-    if switch.on:
+    if level.current:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         # With no backend named, PyTorch takes NCCL if there is a GPU.
         if environment.nccl_adds_up(str(dist.BackendConfig(given["backend"])), given["group_size"]):

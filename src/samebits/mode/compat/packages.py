@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from samebits._patching.imports import after_import
 from samebits._patching.wrapping import wrap
 from samebits.mode import alerts
-from samebits.runtime import libraries, switch
+from samebits.runtime import level, libraries
 
 Function = Callable[..., Any]
 
@@ -41,7 +41,7 @@ HAZARDS = (
 
 @functools.cache
 def install() -> None:
-    """Once for the life of the process. It does nothing until `switch.on` is set."""
+    """Once for the life of the process. It does nothing until the mode is entered."""
     for hazard in HAZARDS:
         after_import(hazard.module, functools.partial(guard, hazard))
 
@@ -53,7 +53,7 @@ def guard(hazard: Hazard, module: Any) -> None:
 
 
 def _call(hazard: Hazard, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    if not switch.on:
+    if not level.current:
         return original(*args, **kwargs)
     version = str(getattr(sys.modules.get(hazard.package), "__version__", "of an unknown version"))
     release, at = libraries.numbers(version), hazard.argument

@@ -13,7 +13,7 @@ import torch
 from samebits._patching.imports import Action, after_import
 from samebits._patching.wrapping import wrap
 from samebits.mode import alerts, findings
-from samebits.runtime import inductor, private, switch
+from samebits.runtime import inductor, level, private
 
 # Warnings about patches that found no place and whose use can't be seen. Each stay in the mode lists them.
 gaps: list[str] = []
@@ -68,11 +68,11 @@ def _watch_compiler() -> None:
 def _compile(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     for check in _compiler_checks:
         check()
-    return inductor.compile_as_now(original, *args, **kwargs) if switch.on else original(*args, **kwargs)
+    return inductor.compile_as_now(original, *args, **kwargs) if level.current else original(*args, **kwargs)
 
 
 def _refuse_unpatched() -> None:
-    if switch.on and (gone := private.missing(_compiler_needs)):
+    if level.current and (gone := private.missing(_compiler_needs)):
         remedy = f"samebits needs {', '.join(gone)}, which this release lacks. {private.REMEDY} Or don't compile."
         alerts.refuse(f"torch.compile in torch {torch.__version__}", remedy)
 
@@ -80,5 +80,5 @@ def _refuse_unpatched() -> None:
 def _note_gap(gone: list[str], consequence: str) -> None:
     lacking = f"{', '.join(gone)} with torch {torch.__version__}"
     gaps.append(f"samebits can't find {lacking}, so {consequence}. {private.REMEDY}")
-    if switch.on:
+    if level.current:
         findings.warn_once(gaps[-1])

@@ -13,7 +13,7 @@ import torch
 
 from samebits._patching.imports import after_import
 from samebits.mode.compat import patches
-from samebits.runtime import flags, inductor, recomputation, refusals, switch
+from samebits.runtime import flags, inductor, level, recomputation, refusals
 from samebits.runtime.decompositions import MODULE, NativeOps
 
 # Compiled, the first two call our overrides, and unpooling becomes an index_put.
@@ -27,7 +27,7 @@ _REFUSED_WHEN_TRACED = (
 
 class _Importer:
     def import_module(self, name: str, package: str | None = None) -> Any:
-        return NativeOps() if name == MODULE and switch.on else importlib.import_module(name, package)
+        return NativeOps() if name == MODULE and level.current else importlib.import_module(name, package)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(importlib, name)
@@ -35,7 +35,7 @@ class _Importer:
 
 @functools.cache
 def install() -> None:
-    """Once for the life of the process. It does nothing until `switch.on` is set."""
+    """Once for the life of the process. It does nothing until the mode is entered."""
     (patches.patch_compiler if inductor.splits_scans() else patches.patch)(*inductor.SCANS, inductor.avoid_split_scans)
     patches.patch_compiler(*inductor.CACHES, inductor.separate_caches)
     patches.patch_compiler(*inductor.FLEX, inductor.refuse_atomic_gradients)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from samebits._patching.imports import after_import
-from samebits.runtime import refusals, switch
+from samebits.runtime import level, refusals
 
 _REFUSALS = (
     "roi_align_backward_kernel",
@@ -42,6 +42,6 @@ def _keep_native_roi_align(module: Any) -> None:
     supported = module.is_compile_supported
 
     def is_compile_supported(device_type: str) -> Any:
-        return False if switch.on and device_type == "cuda" else supported(device_type)
+        return False if level.current and device_type == "cuda" else supported(device_type)
 
     module.is_compile_supported = is_compile_supported

@@ -8,12 +8,12 @@ other masks than the first. Under the mode every call seeds it.
 import functools
 from typing import Any
 
-from samebits.runtime import dispatch, generators, switch
+from samebits.runtime import dispatch, generators, level
 
 
 @functools.cache
 def install() -> None:
-    """Once for the life of the process. It does nothing until `switch.on` is set."""
+    """Once for the life of the process. It does nothing until the mode is entered."""
     for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
         # Where `dropout` and `train` stand among the arguments of a padded call, and of a packed one.
         for form, at in (("input", 5), ("data", 6)):
@@ -24,7 +24,7 @@ def install() -> None:
 
 def reseeding(at: int, original: dispatch.Kernel) -> dispatch.Kernel:
     def kernel(keys: Any, *args: Any) -> Any:
-        if switch.on and args[at] and args[at + 1]:
+        if level.current and args[at] and args[at + 1]:
             generators.expire_rnn_dropout(args[0].device)
         return original(keys, *args)
 

@@ -9,7 +9,7 @@ from torch.types import Number
 from samebits.ops._core.paths import Rule, scatter_into
 from samebits.ops._core.reference.order import Old, Reduce, Segments
 from samebits.ops.indexing.lowering import Scatter
-from samebits.runtime import eager, switch
+from samebits.runtime import eager, usage
 from samebits.runtime.replay import Served, replayed
 
 # The offsets and order of a plan.
@@ -35,7 +35,7 @@ def _scatter_op(
     rule = Rule(cast(Reduce, reduce), cast(Old, old), wrap, alpha)
     served = (_into_copy_on_gpu if base.is_cuda else _into_copy)(base, index, src, offsets, order, rule)
     assert served is not None
-    switch.count(name, served[1])
+    usage.count(name, served[1])
     result: Tensor = served[0]
     return result
 

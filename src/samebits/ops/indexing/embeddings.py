@@ -11,7 +11,7 @@ from samebits.ops._core.grouping import group, keys_of
 from samebits.ops._core.reference.order import Reduce, accumulator
 from samebits.ops.indexing.lowering import FLOATS, INDEX_TYPES
 from samebits.ops.indexing.ops import index_select
-from samebits.runtime import eager, switch
+from samebits.runtime import eager, usage
 
 BAG_SUM, BAG_MEAN, BAG_MAX = range(3)
 
@@ -76,7 +76,7 @@ def embedding_bag_backward(
 
 @torch.library.custom_op("samebits::embedding_backward", mutates_args=())
 def _gradient_op(grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool) -> Tensor:
-    switch.count("embedding_backward", "segment")
+    usage.count("embedding_backward", "segment")
     return _table_gradient(grad, indices, rows, padding, by_frequency)
 
 
@@ -133,7 +133,7 @@ def embedding(
 @torch.library.custom_op("samebits::embedding_shard_backward", mutates_args=())
 def _shard_gradient_op(grad: Tensor, places: Tensor, rows: int) -> Tensor:
     """The place `rows` sorts last and joins no segment, so the gradient of another shard's token is never read."""
-    switch.count("embedding_backward", "shard")
+    usage.count("embedding_backward", "shard")
     out = grad.new_empty(1, rows, grad.size(1))
     if not grad.numel():
         return out[0].zero_()

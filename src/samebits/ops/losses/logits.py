@@ -12,7 +12,7 @@ from samebits.ops._core.arguments import whole_number
 from samebits.ops._core.reference.order import accumulator
 from samebits.ops.indexing.lowering import FLOATS, INDEX_TYPES
 from samebits.ops.losses.reference.cross_entropy import Objective, gradient
-from samebits.runtime import eager, switch, transforms
+from samebits.runtime import eager, transforms, usage
 
 
 def checked_objective(
@@ -75,7 +75,7 @@ def _measure_op(
     logits: Tensor, target: Tensor, ignored: int, smoothing: float, z_loss: float, size: int, start: int
 ) -> tuple[Tensor, Tensor]:
     """Each row's loss and statistics. The numbers are an `Objective`."""
-    switch.count("fused_cross_entropy", "rows")
+    usage.count("fused_cross_entropy", "rows")
     objective = Objective(ignored, smoothing, z_loss, size, start)
     found = backend.family("losses.cross_entropy", logits).forward(as_rows(logits), target.contiguous(), objective)
     return cast(tuple[Tensor, Tensor], found)
@@ -129,7 +129,7 @@ class _Overwriting(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, target: Tensor, objective: Objective, reduction: str) -> Tensor:
-        switch.count("fused_cross_entropy", "overwrite")
+        usage.count("fused_cross_entropy", "overwrite")
         early, wide = can_start_early(logits.dtype, reduction), accumulator(logits.dtype)
         weights = row_weights(target, objective.ignored, reduction, wide)
         kernels = backend.family("losses.cross_entropy", logits)

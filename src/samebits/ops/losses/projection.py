@@ -19,7 +19,7 @@ from samebits.ops.losses.logits import (
     row_weights,
 )
 from samebits.ops.losses.reference.cross_entropy import Objective
-from samebits.runtime import switch
+from samebits.runtime import usage
 
 # These decide the bits. Below the first, launches take longer than the work. Past the second, products gain no speed.
 FEWEST_LOGITS, AMPLE_TOKENS = 1 << 22, 2048
@@ -57,7 +57,7 @@ def _chunks(
     low_memory: bool, ignored: int, smoothing: float, z_loss: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """Each token's loss, and the gradients of their sum under `weights`. It computes in the input's dtype."""
-    switch.count("linear_cross_entropy", "chunks")
+    usage.count("linear_cross_entropy", "chunks")
     (tokens, width), size, kernels = x.shape, weight.size(0), backend.family("losses.cross_entropy", x)
     losses, grad_x, grad_weight, grad_bias = _outputs(x, weight, needs, low_memory)
     length = _chunk_length(tokens, width, size, needs[1] and grad_weight.dtype != weight.dtype)

@@ -10,7 +10,7 @@ from samebits.ops._core import backend
 from samebits.ops._core.arguments import REALS, autocast, expect
 from samebits.ops.indexing.lowering import INDEX_TYPES
 from samebits.ops.moe.reference import grouped as reference
-from samebits.runtime import eager, switch
+from samebits.runtime import eager, usage
 
 # PyTorch sets its groups up in one thread block.
 _MOST_NATIVE_GROUPS = 1023
@@ -31,7 +31,7 @@ def _multiply(name: str, a: Tensor, b: Tensor, offsets: Tensor, *shape: int) -> 
     )
     fits = offsets.size(0) <= _MOST_NATIVE_GROUPS and all(size % 8 == 0 for size in (*a.shape[1:], *b.shape[1:]))
     native = code is not reference and a.dtype == torch.bfloat16 and fits and _has_native_kernel(a.device)
-    switch.count("grouped_mm", "native" if native else "tiles")
+    usage.count("grouped_mm", "native" if native else "tiles")
     return cast(Tensor, getattr(code, f"native_{name}" if native else name)(a, b, offsets.contiguous()))
 
 

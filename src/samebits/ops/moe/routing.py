@@ -10,7 +10,7 @@ from samebits.ops._core import backend
 from samebits.ops._core.arguments import REALS, expect
 from samebits.ops.indexing.lowering import INDEX_TYPES
 from samebits.ops.moe.reference import routing as reference
-from samebits.runtime import eager, switch
+from samebits.runtime import eager, usage
 from samebits.runtime.replay import Served
 
 # The kernel holds a row in registers and goes over it k times. Beyond these, PyTorch's selection is the quicker.
@@ -34,7 +34,7 @@ def topk(input: Tensor, k: int, *_: Any) -> Served:
 @torch.library.custom_op("samebits::router_topk", mutates_args=())
 def _top_op(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     short = is_short(scores, k)
-    switch.count("topk", "passes" if short else "sort")
+    usage.count("topk", "passes" if short else "sort")
     return cast(tuple[Tensor, Tensor], (backend.family("moe.routing", scores) if short else reference).top(scores, k))
 
 
@@ -45,7 +45,7 @@ def _(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("samebits::routing_map", mutates_args=())
 def _lay_out_op(weights: Tensor, experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    switch.count("routing_map", "dense")
+    usage.count("routing_map", "dense")
     return cast(tuple[Tensor, Tensor], backend.family("moe.routing", weights).lay_out(weights, experts, count))
 
 

@@ -10,7 +10,7 @@ from samebits.ops._core.arguments import REALS, expect
 from samebits.ops._core.grouping import group, keys_of
 from samebits.ops.indexing.lowering import INDEX_TYPES
 from samebits.ops.moe.routing import check_count
-from samebits.runtime import eager, switch
+from samebits.runtime import eager, usage
 
 
 @torch.library.custom_op("samebits::token_plan", mutates_args=())
@@ -52,7 +52,7 @@ class TokenPlan:
 
 @torch.library.custom_op("samebits::permute_tokens", mutates_args=())
 def _permute_op(tokens: Tensor, places: Tensor) -> Tensor:
-    switch.count("permute_tokens", "spread")
+    usage.count("permute_tokens", "spread")
     return cast(Tensor, backend.family("moe.tokens", tokens).spread(tokens, places, None, None)[0])
 
 
@@ -63,7 +63,7 @@ def _(tokens: Tensor, places: Tensor) -> Tensor:
 
 @torch.library.custom_op("samebits::unpermute_tokens", mutates_args=())
 def _unpermute_op(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
-    switch.count("unpermute_tokens", "collect")
+    usage.count("unpermute_tokens", "collect")
     return cast(Tensor, backend.family("moe.tokens", rows).collect(rows, places, weights))
 
 
@@ -75,7 +75,7 @@ def _(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
 @torch.library.custom_op("samebits::unpermute_tokens_backward", mutates_args=())
 def _weighted_gradients_op(grad: Tensor, places: Tensor, weights: Tensor, rows: Tensor | None) -> tuple[Tensor, Tensor]:
     """Those of the rows and, given the rows, of the weights."""
-    switch.count("unpermute_tokens", "spread")
+    usage.count("unpermute_tokens", "spread")
     to_rows, to_weights = backend.family("moe.tokens", grad).spread(grad, places, weights, rows)
     return to_rows, weights.new_empty(0) if to_weights is None else to_weights
 

@@ -10,14 +10,14 @@ from samebits.ops._core.arguments import REALS, autocast, expect
 from samebits.ops.indexing.lowering import INDEX_TYPES
 from samebits.ops.sequence.reference.causal_conv import backward as plain_backward
 from samebits.ops.sequence.reference.causal_conv import empty
-from samebits.runtime import eager, switch
+from samebits.runtime import eager, usage
 
 # The kernels keep every tap in registers.
 _MOST_TAPS = 8
 
 
 def _code(x: Tensor, channels_last: bool) -> Any:
-    switch.count("causal_conv1d", "channels_last" if channels_last else "time_last")
+    usage.count("causal_conv1d", "channels_last" if channels_last else "time_last")
     return backend.family("sequence.causal_conv", x)
 
 

@@ -11,7 +11,7 @@ from samebits.ops._core.arguments import REALS, autocast, flag
 from samebits.ops._core.reference.order import accumulator
 from samebits.ops.sequence.reference import recurrent as reference
 from samebits.ops.sequence.reference.recurrent import Operands, Options, state_shape
-from samebits.runtime import eager, switch
+from samebits.runtime import eager, usage
 
 # Head sizes are padded to a multiple of this, so that every row starts on 16 bytes.
 _ALIGNMENT = 8
@@ -142,7 +142,7 @@ def _forward_op(
     """The output, the final state, and what is kept for backward."""
     x = Operands(q, k, v, gate, beta, A, D, bias, initial)
     results: list[Tensor] = _family(x).forward(x, cu_seqlens, Options(scale, normalize, softplus, low, high))
-    switch.count(_name(x), "chunked")
+    usage.count(_name(x), "chunked")
     return results
 
 
@@ -162,7 +162,7 @@ def _backward_op(
 ) -> list[Tensor]:  # fmt: skip
     x, options = Operands(q, k, v, gate, beta, A, D, bias, initial), Options(scale, normalize, softplus, low, high)
     grads: list[Tensor] = _family(x).backward(x, cu_seqlens, options, kept, d_out, d_final)
-    switch.count(_name(x), "backward")
+    usage.count(_name(x), "backward")
     return grads
 
 

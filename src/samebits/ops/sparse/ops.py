@@ -13,7 +13,7 @@ from samebits.ops._core.results import deliver
 from samebits.ops.indexing.ops import index_put, index_select
 from samebits.ops.sparse import product as sparse_product
 from samebits.ops.sparse.product import can_add, can_multiply
-from samebits.runtime import switch
+from samebits.runtime import usage
 from samebits.runtime.inspection import BY_ROW, stored_arrays
 
 _MOST_PRODUCTS = 1 << 24  # held at once while a sparse operand's gradient is taken
@@ -24,7 +24,7 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, matrix: Tensor, dense: Tensor, transposed: bool, dtype: torch.dtype) -> Tensor:
         ctx.save_for_backward(matrix, dense)
         ctx.transposed = transposed
-        switch.count("sparse_mm", "segment")
+        usage.count("sparse_mm", "segment")
         return sparse_product.sparse_times_dense(matrix, transposed, dense, dtype)
 
     @staticmethod

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import torch
 
-from samebits.runtime import switch
+from samebits.runtime import usage
 from samebits.tools.bench.results import Measurement, Settings, is_refusal
 from samebits.tools.bench.timing import Stopwatch
 from samebits.tools.bench.variants import CONTEXTS
@@ -70,9 +70,9 @@ class _Contender:
             self.call = self.case.prepare()
             self.tally.add(contents_of(self.call()))
             self.call()  # samebits takes note of a call's launches when it meets the call again.
-            before = switch.ran.copy()
+            before = usage.ran.copy()
             output, ms, result.peak_mib, result.scratch_mib = self.watch.time_and_memory(self.call)
-            ran = sorted(switch.ran - before)
+            ran = sorted(usage.ran - before)
             self.tally.add(contents_of(output))
             result.mechanisms = [name for name in ran if not any(other.startswith(f"{name}/") for other in ran)]
             # That call followed a garbage collection, which slows a short one severalfold.

@@ -17,7 +17,7 @@ from samebits._patching.imports import after_import
 from samebits.mode import findings
 from samebits.mode.compat.huggingface import stand_ins
 from samebits.ops._core import backend
-from samebits.runtime import libraries, switch, transforms
+from samebits.runtime import level, libraries, transforms
 
 Function = Callable[..., Any]
 # Of a call's keyword arguments.
@@ -68,7 +68,7 @@ def _hook_loss(module: Any) -> None:
 
     def loss_function(self: Any) -> Any:
         found = choose(self)
-        return hook if switch.on and found is stock else found
+        return hook if level.current and found is stock else found
 
     model.loss_function = chosen.getter(loss_function)
 
@@ -134,7 +134,7 @@ def _hooked(
 
     @functools.wraps(theirs)
     def hook(*args: Any, **kwargs: Any) -> Any:
-        if switch.on and _are_ours(*args, *kwargs.values()) and applies(kwargs):
+        if level.current and _are_ours(*args, *kwargs.values()) and applies(kwargs):
             if known:
                 result = ours(*args, **kwargs)
                 if result is not NotImplemented:
@@ -163,7 +163,7 @@ def _takes_what_it_takes(ours: Function, theirs: Function) -> bool:
 
 def _are_ours(*arguments: object) -> bool:
     tensors = [each for each in arguments if isinstance(each, Tensor)]
-    if not tensors or not (tensors[0].is_cuda or switch.all_on_cpu):
+    if not tensors or not (tensors[0].is_cuda or level.all_on_cpu):
         return False
     # Without our kernels, the model's own code is quicker than our references, and repeats too.
     if not torch.compiler.is_compiling() and backend.lacks_kernels(tensors[0]):

@@ -7,7 +7,7 @@ import torch
 
 from samebits.catalog import Entry
 from samebits.errors import SamebitsError
-from samebits.runtime import switch
+from samebits.runtime import usage
 from samebits.tools.bench.measure import summary
 from samebits.tools.bench.variants import CONTEXTS
 from samebits.tools.bench.workload import Inputs
@@ -52,9 +52,9 @@ def examine(entry: Entry, settings: Settings) -> Finding:
         try:
             with CONTEXTS["samebits"]():
                 call = CALLS[entry.name](draw)
-                before = switch.ran.copy()
+                before = usage.ran.copy()
                 mode = repeat(call)
-                ran = switch.ran - before
+                ran = usage.ran - before
             with CONTEXTS["default"]():
                 default = repeat(call)
         except Unavailable as lack:

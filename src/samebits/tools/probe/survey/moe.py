@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from samebits import ops
-from samebits.runtime import switch
+from samebits.runtime import level
 from samebits.tools.bench.workload import Inputs
 from samebits.tools.probe.survey.call import Builder, Probe, backward, forward
 
@@ -21,32 +21,32 @@ def _picks(draw: Inputs) -> tuple[Tensor, Tensor]:
 
 
 def _routing_map(weights: Tensor, experts: Tensor) -> Tensor:
-    if switch.on:
+    if level.current:
         return ops.routing_map(weights, experts, _EXPERTS)[0]
     return weights.new_zeros(len(weights), _EXPERTS).scatter(1, experts, weights)
 
 
 def _permute(x: Tensor, experts: Tensor) -> Tensor:
-    if switch.on:
+    if level.current:
         return ops.permute_tokens(x, ops.TokenPlan(experts, _EXPERTS))
     return x.index_select(0, experts.flatten().argsort(stable=True) // _K)
 
 
 def _unpermute(rows: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
-    if switch.on:
+    if level.current:
         return ops.unpermute_tokens(rows, ops.TokenPlan(experts, _EXPERTS), weights)
     order = experts.flatten().argsort(stable=True)
     return rows.new_zeros(len(experts), _WIDTH).index_add(0, order // _K, rows * weights.flatten()[order, None])
 
 
 def _multiply(weight: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
-    if switch.on:
+    if level.current:
         return ops.grouped_mm(x, weight, offsets)
     return torch.cat([rows @ each for rows, each in zip(x.tensor_split(offsets[:-1].tolist()), weight, strict=True)])
 
 
 def _convolve(weight: Tensor, x: Tensor) -> Tensor:
-    if switch.on:
+    if level.current:
         return ops.causal_conv1d(x, weight, activation="silu")
     return functional.silu(functional.conv1d(x, weight[:, None], padding=3, groups=_WIDTH)[..., :-3])
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from samebits import ops
-from samebits.runtime import switch
+from samebits.runtime import level
 from samebits.tools.bench.areas.coverage import _both_ways
 from samebits.tools.bench.workload import Builder, Case, Inputs, bytes_of
 
@@ -31,7 +31,7 @@ def _by_name(draw: Inputs, channels_last: bool, packed: bool = False) -> Case:
     bounds = torch.arange(_BATCH + 1, device=x.device) * x.size(2)
 
     def convolve(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        if not switch.on:
+        if not level.current:
             return _stock(x, weight, bias)
         if not packed:
             return ops.causal_conv1d(x, weight, bias, activation="silu")

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from samebits import ops
-from samebits.runtime import switch
+from samebits.runtime import level
 from samebits.tools.bench.areas.coverage import _both_ways
 from samebits.tools.bench.workload import Builder, Case, Inputs, bytes_of
 
@@ -28,7 +28,7 @@ def _routing_map(draw: Inputs) -> Case:
     weights, experts = _picks(draw, 65536, 256)
 
     def call() -> tuple[Tensor, Tensor]:
-        if switch.on:
+        if level.current:
             return ops.routing_map(weights, experts, 256)
         probabilities = weights.new_zeros(len(weights), 256)
         taken = torch.zeros_like(probabilities, dtype=torch.bool)
@@ -42,7 +42,7 @@ def _permute(draw: Inputs) -> Case:
     experts = _picks(draw, _TOKENS, _EXPERTS)[1]
 
     def permute(x: Tensor) -> Tensor:
-        if switch.on:
+        if level.current:
             return ops.permute_tokens(x, ops.TokenPlan(experts, _EXPERTS))
         return x.index_select(0, experts.flatten().argsort(stable=True) // _K)
 
@@ -55,7 +55,7 @@ def _unpermute(draw: Inputs, backward: bool) -> Case:
     rows, tokens = draw.normal(len(order), _WIDTH, dtype=torch.bfloat16), order // _K
 
     def unpermute(rows: Tensor, weights: Tensor) -> Tensor:
-        if switch.on:
+        if level.current:
             return ops.unpermute_tokens(rows, plan, weights)
         return rows.new_zeros(len(weights), _WIDTH).index_add_(0, tokens, rows * weights.flatten()[order, None])
 
@@ -69,7 +69,7 @@ def _grouped_mm(draw: Inputs) -> Case:
     offsets = ops.TokenPlan(experts, _EXPERTS).offsets
 
     def multiply(x: Tensor, weight: Tensor) -> Tensor:
-        if switch.on:
+        if level.current:
             return ops.grouped_mm(x, weight.mT, offsets)
         return functional.grouped_mm(x, weight.mT, offs=offsets)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from samebits import ops
 from samebits.ops.sequence.reference.recurrent import Operands, Options, chunked
-from samebits.runtime import switch
+from samebits.runtime import level
 from samebits.tools.bench.workload import Builder, Case, Inputs, bytes_of
 
 _TIME = 4096
@@ -48,7 +48,7 @@ def _either(ours: Callable[..., Tensor], plain: Callable[..., Tensor], inputs: l
     upstream, leaves = torch.randn_like(like), [x.requires_grad_() for x in inputs]
 
     def call() -> tuple[Tensor, ...]:
-        return torch.autograd.grad((ours if switch.on else plain)(*leaves), leaves, upstream)
+        return torch.autograd.grad((ours if level.current else plain)(*leaves), leaves, upstream)
 
     return Case(call, 2 * bytes_of(*inputs, upstream))
 

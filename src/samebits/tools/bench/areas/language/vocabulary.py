@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from samebits import ops
-from samebits.runtime import switch
+from samebits.runtime import level
 from samebits.tools.bench.workload import Builder, Case, Inputs, bytes_of, with_backward
 
 
@@ -16,7 +16,7 @@ def cross_entropy(draw: Inputs, by_name: bool) -> Case:
     logits, target = draw.normal(tokens, classes, dtype=torch.bfloat16), draw.index(tokens, classes)
 
     def loss(x: Tensor) -> Tensor:
-        return (ops.fused_cross_entropy if by_name and switch.on else functional.cross_entropy)(x, target)
+        return (ops.fused_cross_entropy if by_name and level.current else functional.cross_entropy)(x, target)
 
     logits.requires_grad_()
     return Case(lambda: torch.autograd.grad(loss(logits), [logits]), bytes_of(logits, target, logits))
@@ -28,7 +28,7 @@ def projected(draw: Inputs) -> Case:
     weight = (draw.normal(classes, width, dtype=torch.bfloat16) / width**0.5).requires_grad_()
 
     def loss() -> Tensor:
-        if switch.on:
+        if level.current:
             return ops.linear_cross_entropy(x, weight, target)
         return functional.cross_entropy(functional.linear(x, weight).float(), target)
 
@@ -42,7 +42,7 @@ def shard(draw: Inputs, by_name: bool) -> Case:
     upstream = draw.normal(count, width, dtype=torch.bfloat16)
 
     def lookup(weight: Tensor) -> Tensor:
-        if by_name and switch.on:
+        if by_name and level.current:
             return ops.embedding_shard(tokens, weight, rows)
         foreign = (tokens < rows) | (tokens >= 2 * rows)
         return functional.embedding((tokens - rows).masked_fill_(foreign, 0), weight).masked_fill_(foreign[:, None], 0)

@@ -1,0 +1,21 @@
+"""The level in force, which decides whether a call reaches our kernels.
+
+Plain globals: thread-locals and context variables are unset on autograd's threads.
+"""
+
+from enum import IntEnum
+
+
+class Level(IntEnum):
+    """What the bits don't depend on. Each level includes those below it, and only OFF is false."""
+
+    OFF = 0
+    RUNS = 1
+    BATCHES = 2
+    HARDWARE = 3
+
+
+current = Level.OFF
+
+# PyTorch's CPU kernels mostly repeat and beat our references, so only tests send CPU calls to every override.
+all_on_cpu = False
