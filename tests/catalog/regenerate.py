@@ -10,7 +10,7 @@ from samebits.catalog import model, text
 ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "benchmarks" / "results" / "ops.csv"
 COSTS = ROOT / "src" / "samebits" / "catalog" / "costs.csv"
-PAGE = ROOT / "docs" / "catalog.md"
+PAGE = ROOT / "docs/reference/catalog.md"
 MARK = "<!-- The rest is written by `python -m tests.catalog.regenerate`. -->\n"
 
 

@@ -51,7 +51,7 @@ def precision():
     yield {}
 
 
-def recording():
+def comparison():
     yield {"train": train}
 
 
@@ -65,7 +65,7 @@ def recurrent():
     )
 
 
-def reproducible():
+def repeat():
     yield {"train": train}
     yield {"dataset": dataset(), "epochs": 1}
     yield {"model": nn.Linear(4, 4)}

@@ -15,7 +15,15 @@ MODULES = ("samebits", "samebits.ops", "samebits.distributed", "samebits.testing
 # Users get these, and don't make them.
 RETURNED = re.compile(r".*(Result|Audit|Error|Warning)|Cost|Entry")
 START, END = "<!-- Generated: python -m tests.docs.regenerate -->\n", "<!-- End -->\n"
-PAGE_OF = {"run": "launcher", "diff": "check", "record": "recording"}
+PAGE_OF = {
+    "run": "launcher",
+    "diff": "../guides/differences",
+    "check": "../guides/differences",
+    "record": "comparison",
+    "bench": "commands",
+    "doctor": "json",
+    "precision": "../guides/precision",
+}
 
 
 def summary(text):
@@ -62,9 +70,9 @@ def around(page, content):
 
 
 GENERATED = {
-    "docs/reference.md": lambda page: around(page, reference()),
-    "docs/benchmarks.md": lambda page: around(page, results("--all")),
-    "docs/benchmarks.svg": lambda page: results("--svg"),
+    "docs/reference/api.md": lambda page: around(page, reference()),
+    "docs/reference/benchmarks.md": lambda page: around(page, results("--all")),
+    "docs/reference/benchmarks.svg": lambda page: results("--svg"),
 }
 
 if __name__ == "__main__":

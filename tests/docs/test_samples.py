@@ -18,8 +18,8 @@ from tests.distributed.pool import Pool
 from tests.docs import given
 from tests.docs.pages import PAGES, ROOT, blocks
 
-# tests/check/test_probe.py runs the sample of docs/probe.md, and checks what it prints.
-APART = {"docs/distributed.md", "docs/testing.md", "docs/probe.md"}
+# tests/check/test_probe.py runs the sample of docs/reference/probe.md, and checks what it prints.
+APART = {"docs/reference/distributed.md", "docs/guides/testing.md", "docs/reference/probe.md"}
 
 
 def run(page, samples):
@@ -42,7 +42,7 @@ def test_samples_run(page, tmp_path, monkeypatch, restored_precision):
 
 
 def across_ranks(group):
-    names = run("docs/distributed.md", blocks("docs/distributed.md", "python"))
+    names = run("docs/reference/distributed.md", blocks("docs/reference/distributed.md", "python"))
     return samebits.digest([names["model"], names["loss"]]), list(names["rollouts"].items())
 
 
@@ -54,8 +54,8 @@ def test_samples_run_across_ranks():
 
 
 def test_the_samples_for_tests_pass(tmp_path):
-    assertions, tests = blocks("docs/testing.md", "python")
-    run("docs/testing.md", [assertions])
+    assertions, tests = blocks("docs/guides/testing.md", "python")
+    run("docs/guides/testing.md", [assertions])
     (tmp_path / "test_it.py").write_text(f"import pytest\nfrom tests.docs.given import train\n{tests}")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "samebits.testing.plugin", "--samebits-update", tmp_path]
     alone = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
@@ -80,11 +80,11 @@ def shown(page):
 def test_check_prints_what_the_manual_shows():
     command, output = shown("README.md")
     assert output_of(command) == output
-    assert shown("docs/check.md") == (command, output)
+    assert shown("docs/guides/differences.md") == (command, output)
 
 
 def test_one_flipped_bit_grows():
-    command, output = shown("docs/floating-point.md")
+    command, output = shown("docs/internals/concepts.md")
     real, printed = ([line.split() for line in text.splitlines()[2:]] for text in (output_of(command), output))
     # The figures depend on the CPU's instruction set.
     assert [row[:3] for row in real] == [row[:3] for row in printed]

@@ -83,5 +83,5 @@ def test_trace_fields(tmp_path):
 
     (stream,) = recorded(tmp_path, unseeded, count=2).glob("*.stream")
     assert columns(TRACE) <= columns(stream)
-    documented = set(re.findall(r"`(\w+)`", (TESTS.parent / "docs/formats.md").read_text("utf-8")))
+    documented = set(re.findall(r"`(\w+)`", (TESTS.parent / "docs/reference/formats.md").read_text("utf-8")))
     assert {name for name, *_ in columns(stream)} <= documented

@@ -82,7 +82,7 @@ def test_the_stored_sample_pins_the_format():
     sample = report.read(SAMPLE)
     assert set(sample) == set(report.FIELDS) and sample["format_version"] == report.FORMAT_VERSION
     assert set(sample["tf32"]) == set(tf32.settings())
-    documented = (Path(__file__).parents[2] / "docs" / "formats.md").read_text()
+    documented = (Path(__file__).parents[2] / "docs/reference/formats.md").read_text()
     assert [name for name in sample if f"`{name}`" not in documented] == []
 
 

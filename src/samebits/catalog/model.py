@@ -1,9 +1,9 @@
-"""What the catalog says of one op. docs/catalog.md describes its JSON."""
+"""What the catalog says of one op. docs/reference/catalog.md describes its JSON."""
 
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-# In the order, and so with the numbers, of docs/ops.md.
+# In the order, and so with the numbers, of docs/reference/ops.md.
 PROMISES = ("run_to_run", "defined_order", "across_devices", "accuracy", "across_releases")
 
 

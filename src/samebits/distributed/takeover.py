@@ -68,7 +68,7 @@ def pass_on(name: str, reason: str, group: Group, device: torch.device) -> None:
         environment.require_ordered_nccl(f"{name}, which samebits leaves to NCCL because of {reason}")
     findings.warn_once(
         f"samebits left {name} to PyTorch because of {reason}, so its bits can change with the topology. "
-        "docs/distributed.md lists the calls that are covered."
+        "docs/reference/distributed.md lists the calls that are covered."
     )
 
 

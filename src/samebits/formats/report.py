@@ -1,4 +1,4 @@
-"""Reading and writing `reproducibility_report.json`. It needs no torch. docs/formats.md describes the fields."""
+"""Reading and writing `reproducibility_report.json`. It needs no torch. docs/reference/formats.md has the fields."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Reading and writing a table of tuned Triton configs. It needs no torch. docs/formats.md describes the fields."""
+"""Reading and writing a table of tuned Triton configs. It needs no torch. docs/reference/formats.md has the fields."""
 
 import hashlib
 import json

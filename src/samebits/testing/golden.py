@@ -1,4 +1,4 @@
-"""A test's golden digests, one for each platform. docs/formats.md describes the file."""
+"""A test's golden digests, one for each platform. docs/reference/formats.md describes the file."""
 
 import platform
 import re

@@ -208,7 +208,7 @@ def test_windows_editors_change_nothing(encoding, tmp_path):
 
 
 def test_the_format_is_documented():
-    sample, page = json.loads(SAMPLE.read_text()), (Path(__file__).parents[3] / "docs" / "formats.md").read_text()
+    sample, page = json.loads(SAMPLE.read_text()), (Path(__file__).parents[3] / "docs/reference/formats.md").read_text()
     assert [name for name in (*sample, *sample["choices"][0]) if f"`{name}`" not in page] == []
 
 

@@ -237,7 +237,7 @@ def test_busy_needs_a_gpu(monkeypatch):
 
 
 def test_the_manuals_example_shows_a_real_race_on_cpu_and_its_cure(capsys):
-    manual = (Path(__file__).parents[3] / "docs" / "probe.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/reference/probe.md").read_text()
     threads = torch.get_num_threads()
     try:
         exec(manual.split("```python")[1].split("```")[0], {})

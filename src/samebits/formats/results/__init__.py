@@ -1,1 +1,1 @@
-"""Compares the files that two runs wrote, by value. It needs no torch. docs/results.md has the rules."""
+"""Compares the files that two runs wrote, by value. It needs no torch. docs/reference/comparison.md has the rules."""

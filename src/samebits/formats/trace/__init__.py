@@ -1,1 +1,1 @@
-"""The stored form of a recorded run. It needs no torch. docs/formats.md describes it."""
+"""The stored form of a recorded run. It needs no torch. docs/reference/formats.md describes it."""

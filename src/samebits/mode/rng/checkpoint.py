@@ -1,4 +1,4 @@
-"""Generator state for checkpoints. docs/formats.md describes it."""
+"""Generator state for checkpoints. docs/reference/formats.md describes it."""
 
 import random
 import reprlib

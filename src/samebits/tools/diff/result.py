@@ -1,4 +1,4 @@
-"""What `diff` and `check` found. docs/check.md describes its JSON."""
+"""What `diff` and `check` found. docs/reference/json.md describes its JSON."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal

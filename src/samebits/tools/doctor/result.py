@@ -1,4 +1,4 @@
-"""What the doctor found. docs/doctor.md describes its JSON."""
+"""What the doctor found. docs/reference/json.md describes its JSON."""
 
 from dataclasses import asdict, dataclass
 from typing import Any, Literal

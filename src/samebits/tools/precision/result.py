@@ -1,4 +1,4 @@
-"""What an audit found. It needs no torch. docs/precision.md describes its JSON."""
+"""What an audit found. It needs no torch. docs/reference/json.md describes its JSON."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
