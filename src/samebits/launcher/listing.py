@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from samebits._patching import Patcher
+
 
 class _Entries:
     """What `os.scandir` returns: an iterator that is also a context manager."""
@@ -28,21 +30,6 @@ class _Entries:
         self._entries = iter(())
 
 
-class _Builtin:
-    """Like the built-in function that it replaces, it doesn't become a method when a class holds it."""
-
-    def __init__(self, original: Callable[..., Any], function: Callable[[Any], Any]) -> None:
-        self._function = function
-        self.__wrapped__, self.__doc__, self.__module__ = original, original.__doc__, "os"
-        self.__name__ = self.__qualname__ = original.__name__
-
-    def __call__(self, path: Any = None) -> Any:
-        return self._function(path)
-
-    def __reduce__(self) -> str:
-        return self.__name__
-
-
 def name_of(entry: Any) -> Any:
     return getattr(entry, "name", entry)
 
@@ -51,25 +38,21 @@ def by_name(path: Any, entries: list[Any]) -> list[Any]:
     return sorted(entries, key=name_of)
 
 
-def install(arrange: Callable[[Any, list[Any]], list[Any]] = by_name) -> None:
+def install(patch: Patcher, arrange: Callable[[Any, list[Any]], list[Any]] = by_name) -> None:
     """From now on each listing, of names or of entries, passes through `arrange(path, listing)`."""
-    _listdir, _scandir = os.listdir, os.scandir
 
-    def arranged_scandir(path: Any) -> _Entries:
-        with _scandir(path) as entries:
+    def listdir(original: Callable[[Any], list[Any]], /, path: Any = None) -> list[Any]:
+        return arrange(path, original(path))
+
+    def scandir(original: Callable[[Any], Any], /, path: Any = None) -> _Entries:
+        with original(path) as entries:
             return _Entries(arrange(path, list(entries)))
 
-    listdir = _Builtin(_listdir, lambda path: arrange(path, _listdir(path)))
-    scandir = _Builtin(_scandir, arranged_scandir)
-    replacements: list[tuple[Callable[..., Any], _Builtin]] = [(_listdir, listdir), (_scandir, scandir)]
-    for original, replacement in replacements:
-        # shutil and os.fwalk ask this set whether they may pass a file descriptor.
-        if original in os.supports_fd:
-            os.supports_fd.add(replacement)
-        # Besides os itself, a module that a .pth file loaded may have taken its own reference.
-        for name, module in list(sys.modules.items()):
-            if name != "posix" and getattr(module, "__dict__", {}).get(original.__name__) is original:
-                setattr(module, original.__name__, replacement)
+    before = os.scandir
+    patch.wrap_builtin(os, "listdir", listdir)
+    patch.wrap_builtin(os, "scandir", scandir)
+    # A module that a .pth file loaded may have taken its own reference.
+    patch.rebind(os, ["listdir", "scandir"], lambda names: names.get("__name__") not in ("posix", "nt"))
     globber = getattr(sys.modules.get("glob"), "_StringGlobber", None)
-    if globber is not None and globber.scandir is _scandir:
-        globber.scandir = staticmethod(scandir)
+    if globber is not None and globber.scandir is before:
+        patch.set(globber, "scandir", staticmethod(os.scandir))

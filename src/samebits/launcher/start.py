@@ -4,7 +4,7 @@ import atexit
 import os
 import sys
 
-from samebits._patching import imports
+from samebits._patching import Patcher, imports
 from samebits.launcher import (
     callers,
     children,
@@ -45,7 +45,7 @@ def start() -> None:
 
         torch_side.enter(run, owns_report and pid == os.getpid())
 
-    listing.install()
+    listing.install(Patcher("launcher", "list directories in sorted order"))
     children.install()
     pools.install()
     entropy.install()

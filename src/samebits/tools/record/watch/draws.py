@@ -6,11 +6,11 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from xxhash import xxh3_64_hexdigest
 
+from samebits._patching import Patcher
 from samebits._patching.imports import after_import
 from samebits._patching.wrapping import wrap
 from samebits.formats.trace.redacting import disguised
@@ -31,6 +31,7 @@ _seeded: set[str] = set()
 _pinned: set[str] = set()
 _fixed: Counter[tuple[str, int]] = Counter()
 _lock = threading.RLock()
+_patch = Patcher("recorder", "note who seeds each generator and who draws from it")
 
 
 def install() -> None:
@@ -208,7 +209,7 @@ def _watch_random(random: Any) -> None:
             return seeded("random", seed, generator is random._inst)
         return unseeded("random")
 
-    entropy.intercept_random(random, choose)
+    entropy.intercept_random(_patch, random, choose)
     _watch_functions("random", random, random._inst)
     wrap_builtin(random, "getstate", partial(_get_state, "random", random.seed))
     wrap_builtin(random, "setstate", partial(restored, "random"))
@@ -233,16 +234,13 @@ def _watch_numpy(random: Any) -> None:
 
         settle_numpy_tables()
 
-    # The launcher may have put its own there.
-    operator = random._mt19937.operator
-
-    def legacy_seed(seed: Any) -> int:
+    def legacy_seed(index: Callable[[Any], int], seed: Any) -> int:
         # `RandomState(seed)` first makes a generator with no seed, and then seeds it through this name.
         state.note("reseeded", state.asker())
-        return int(operator.index(seeded("numpy", seed, is_global=False)))
+        return int(index(seeded("numpy", seed, is_global=False)))
 
-    random._mt19937.operator = SimpleNamespace(**vars(operator) | {"index": legacy_seed})
-    entropy.intercept_numpy(random, lambda: unseeded("numpy"))
+    entropy.intercept_legacy_seeds(_patch, random, legacy_seed)
+    entropy.intercept_numpy(_patch, random, lambda: unseeded("numpy"))
     _watch_functions("numpy", random, random.mtrand._rand)
     wrap_builtin(random, "seed", seeding(is_global=True))
     wrap_builtin(random, "default_rng", seeding(is_global=False))

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from samebits._patching import Patcher
 from samebits._patching.imports import after_import
 from samebits._patching.wrapping import wrap
 from samebits.launcher import listing
@@ -14,7 +15,7 @@ from samebits.tools.record.watch.draws import fingerprint
 
 
 def install() -> None:
-    listing.install(_arrange)
+    listing.install(Patcher("recorder", "note the order of directory listings"), _arrange)
     after_import("concurrent.futures", lambda module: wrap(module, "as_completed", _as_completed))
     after_import("multiprocessing.pool", lambda module: wrap(module.Pool, "imap_unordered", _imap_unordered))
 
