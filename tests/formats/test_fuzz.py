@@ -23,11 +23,10 @@ from click.testing import CliRunner
 import samebits
 from samebits.cli import main
 from samebits.errors import FormatError, SettingError
-from samebits.formats import report, tuning
+from samebits.formats import golden, report, tuning
 from samebits.formats.trace import frames
 from samebits.launcher import command, plan
 from samebits.runtime import tf32
-from samebits.testing import golden
 from samebits.tools.diff.diffing import compare_files
 from samebits.tools.diff.page import page_of
 
@@ -239,7 +238,7 @@ TOO_MUCH = {
     "limit of 100 branches": lambda: with_facts(
         sites=[["f", 1, "", None, 1, [], at - 1 if at else None] for at in range(50_000)]
     ),
-    "limit of 4,096 characters": lambda: with_facts(
+    r"values\[0\]\[0\] is 'xxx.*length <= 4096": lambda: with_facts(
         values=[["x" * 10**6, "", "op", None, ""]], forms=[["op", "", "", "", None, [0] * 10**4, []]]
     ),
     "an editor or a transfer": lambda: TRACE_A.read_bytes().replace(b"\n", b"\r\n"),

@@ -4,15 +4,13 @@ import json
 import random
 import re
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import torch
 
 import samebits
-from samebits.formats import report, tuning
+from samebits.formats import golden, report, tuning
 from samebits.formats.trace import frames
-from samebits.testing import golden
 from tests.recordings import recorded
 
 TESTS = Path(__file__).parents[1]
@@ -45,8 +43,7 @@ def test_tuning_table(tmp_path):
 def test_golden_digests(tmp_path):
     sample = TESTS / "testing/samples/golden_v1.json"
     ((platform, named),) = golden.read(sample).items()
-    with mock.patch.object(golden, "platform_key", lambda: platform):
-        golden.store(tmp_path / "g.json", "value", named["value"])
+    golden.store(tmp_path / "g.json", platform, "value", named["value"])
     assert (tmp_path / "g.json").read_bytes() == sample.read_bytes()
     assert golden.file_for(Path("t/test_a.py"), "test_b[É 1]") == Path("t/golden/test_a/test_b___1_-381b6c2c.json")
 

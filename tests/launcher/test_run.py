@@ -144,7 +144,7 @@ def test_a_mode_that_cannot_start_stops_the_script():
         (["--", "no-such-program"], {}, "no program 'no-such-program'"),
         (["--", sys.executable, "-X", "dev", "-uI", "x.py"], {}, "option -uI would keep the mode from starting"),
         (["--seed", "-1", "-m", "this"], {}, "seed must be from 0"),
-        (["--like", "missing.json", "-m", "this"], {}, "Can't read the report missing.json"),
+        (["--like", "missing.json", "-m", "this"], {}, "Can't read missing.json as a report"),
         (["-m", "this"], {"MAMBA_DETERMINISTIC": "0"}, "MAMBA_DETERMINISTIC='0'"),
     ],
 )

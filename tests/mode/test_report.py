@@ -12,7 +12,7 @@ import torch
 
 import samebits
 from samebits.errors import FormatError
-from samebits.formats import report
+from samebits.formats import report, report_schema
 from samebits.launcher import like
 from samebits.mode import environment
 from samebits.runtime import tf32, usage
@@ -34,7 +34,7 @@ def test_the_report_describes_the_run(tmp_path, monkeypatch):
         raise ZeroDivisionError
     found = report.read(folder)
     assert os.listdir(folder) == ["reproducibility_report.json"]
-    assert set(found) == set(report.FIELDS) and "a-secret" not in json.dumps(found)
+    assert set(found) == set(report_schema.Fields.__struct_fields__) and "a-secret" not in json.dumps(found)
     assert (found["seed"], found["deterministic"], found["launcher"], found["kernels"]) == (42, True, False, ["during"])
     assert (found["at_start"]["threads"], found["threads"]) == (1, 3)
     assert (found["python_version"], found["pytorch_version"]) == (platform.python_version(), torch.__version__)
@@ -80,13 +80,15 @@ def test_a_reader_never_sees_half_a_report(tmp_path):
 
 def test_the_stored_sample_pins_the_format():
     sample = report.read(SAMPLE)
-    assert set(sample) == set(report.FIELDS) and sample["format_version"] == report.FORMAT_VERSION
+    assert (
+        set(sample) == set(report_schema.Fields.__struct_fields__) and sample["format_version"] == report.FORMAT.version
+    )
     assert set(sample["tf32"]) == set(tf32.settings())
     documented = (Path(__file__).parents[2] / "docs/reference/formats.md").read_text()
     assert [name for name in sample if f"`{name}`" not in documented] == []
 
 
-def test_a_report_from_before_tuning_tables_opens():
+def test_absent_fields_read_as_documented():
     assert "tuning" not in SAMPLE.read_text()
     sample = report.read(SAMPLE)
     assert (sample["tuning_table"], sample["tuning_hash"], sample["triton_configs"]) == (None, None, [])
@@ -110,8 +112,8 @@ def test_unknown_fields_are_ignored_at_every_level(tmp_path):
 
 
 def test_all_that_the_mode_records_is_known_to_the_reader():
-    assert set(report.VARIABLES) == set(environment.RECORDED)
-    assert set(report.TF32_FIELDS) == set(tf32.settings())
+    assert set(report_schema.VARIABLES) == set(environment.RECORDED)
+    assert set(report_schema.TF32_FIELDS) == set(tf32.settings())
 
 
 def edited(**fields):
@@ -128,7 +130,10 @@ BAD = {
     "format_version is 2.*Upgrade": lambda: edited(format_version=2),
     "seed is '7'; expected int": lambda: edited(seed="7"),
     "at_start.threads is missing": lambda: edited(at_start={}),
-    "kernels holds 3": lambda: edited(kernels=[3]),
+    r"kernels\[0\] is 3; expected str": lambda: edited(kernels=[3]),
+    r"packages\['b'\] is None; expected str": lambda: edited(packages={"a": "1", "b": None}),
+    r"environment.NCCL_ALGO is 'a\\x00'; expected str with no NUL": lambda: edited(environment={"NCCL_ALGO": "a\0"}),
+    "reductions is 'fast'; expected 'exact' or 'native'": lambda: edited(reductions="fast"),
 }
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import samebits
-from samebits.testing import golden
+from samebits.formats import golden
 
 USERS_TESTS = """
 import itertools, os, pytest, torch, samebits
@@ -70,13 +70,13 @@ def test_an_install_registers_the_plugin():
 def test_storing_keeps_other_platforms_of_version_1(tmp_path, encoding):
     text = (Path(__file__).parent / "samples" / "golden_v1.json").read_text()
     (path := tmp_path / "t.json").write_text(text, encoding=encoding, newline="\r\n")
-    golden.store(path, "value", "abc")
-    assert golden.read(path) == json.loads(text)["digests"] | {golden.platform_key(): {"value": "abc"}}
+    golden.store(path, "here", "value", "abc")
+    assert golden.read(path) == json.loads(text)["digests"] | {"here": {"value": "abc"}}
 
 
 @pytest.mark.parametrize("text", ["<<<<<<< HEAD", "[]", '{"format": "samebits-golden", "format_version": 2}'])
 def test_a_bad_file_is_refused_and_kept(tmp_path, text):
     (path := tmp_path / "t.json").write_text(text)
-    with pytest.raises(samebits.SamebitsError, match="for golden digests"):
-        golden.store(path, "value", "abc")
+    with pytest.raises(samebits.SamebitsError, match="as golden digests"):
+        golden.store(path, "here", "value", "abc")
     assert path.read_text() == text

@@ -9,7 +9,7 @@ from torch import nn
 
 from samebits.distributed import models
 from samebits.errors import FormatError
-from samebits.formats.report import check_version
+from samebits.formats.documents import check_version
 from samebits.integrations.feed import Feed
 from samebits.integrations.generators import held_by
 from samebits.mode import environment, findings, machine

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from samebits.errors import FormatError
-from samebits.formats import report
+from samebits.formats import documents, report
 from samebits.formats.report import Report
 from samebits.mode.settings import rank_from_environment
 
@@ -20,9 +20,10 @@ def note_start(run_dir: str) -> None:
     """This Python has the launcher's hooks. The mode waits for it to import torch."""
     path = Path(run_dir, report.file_name(rank_from_environment()))
     # Another rank has no report yet.
-    with suppress(OSError, FormatError), report.locked(path.parent):
-        found = report.read(path)
-        if not found["mode_entered"] and not found["launcher"]:
+    with suppress(OSError, FormatError), documents.locked(path.parent):
+        # With no schema, since this Python may lack msgspec.
+        found = report.FORMAT.read(path, dict)
+        if found.get("mode_entered") is False and not found.get("launcher"):
             report.write(path, found | {"launcher": True, "warnings": []})
 
 

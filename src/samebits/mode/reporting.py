@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from samebits.errors import FormatError, SettingError
-from samebits.formats import report
+from samebits.formats import documents, report
 from samebits.formats.report import Report
 from samebits.launcher import callers, progress
 from samebits.mode import environment, findings, machine
@@ -20,8 +20,7 @@ from samebits.version import NUMERICS_VERSION, __version__
 def describe(settings: Settings, script: str | None = None) -> Report:
     """A report on this process as it is now, with no findings yet."""
     return {
-        "format": report.FORMAT,
-        "format_version": report.FORMAT_VERSION,
+        **report.FORMAT.header(),
         "samebits_version": __version__,
         "numerics_version": NUMERICS_VERSION,
         "timestamp_utc": datetime.now(UTC).isoformat(timespec="microseconds"),
@@ -50,7 +49,7 @@ def write_first(path: Path, first: Report) -> None:
     """Fail before the work starts, and not after it, if the report can't be written."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with report.locked(path.parent):
+        with documents.locked(path.parent):
             if report.is_foreign(path):
                 raise SettingError(f"{str(path)!r} exists and is no report. Move it, or choose another run directory.")
             report.write(path, first)
@@ -102,7 +101,7 @@ class Reporter:
         self._found["kernels"] |= self._kernels()
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._lock, report.locked(self._path.parent):
+            with self._lock, documents.locked(self._path.parent):
                 report.write(self._path, self._merged())
         except (OSError, FormatError) as error:
             # Raising would cost the user the run's results, or hide the error that ended it.

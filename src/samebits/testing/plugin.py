@@ -72,7 +72,8 @@ class Fixture:
     def assert_golden(self, value: object, name: str = "value") -> None:
         """Fail unless the value has the digest stored for this test and platform. Skip if none is stored."""
         __tracebackhide__ = True
-        from samebits.testing import golden
+        from samebits.formats import golden
+        from samebits.testing.platforms import platform_key
         from samebits.tools.record import state
         from samebits.tools.record.digesting import digest
 
@@ -82,10 +83,10 @@ class Fixture:
             if self._request.config.getoption(_UPDATE):
                 if self._updated.setdefault(name, found) != found:
                     raise AssertionError(f"{name!r} has two digests in one test. Give each value its own name.")
-                golden.store(path, name, found)
-            stored = golden.read(path).get(golden.platform_key(), {}).get(name)
+                golden.store(path, platform_key(), name, found)
+            stored = golden.read(path).get(platform_key(), {}).get(name)
         if stored is None:
-            pytest.skip(f"no golden digest of {name!r} for {golden.platform_key()}; store one with {_UPDATE}")
+            pytest.skip(f"no golden digest of {name!r} for {platform_key()}; store one with {_UPDATE}")
         if stored != found:
             raise AssertionError(f"{name!r} has the digest {found}, and {path} has {stored}. If intended: {_UPDATE}")
 

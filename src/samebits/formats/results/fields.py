@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Annotated, Any, Literal, NamedTuple
 
+import msgspec
 from xxhash import xxh3_64_intdigest
+
+from samebits.formats.schemas import Natural, checked
 
 Kind = Literal["array", "number", "text", "structure", "bytes"]
 MOST_FIELDS = 512
@@ -57,34 +60,26 @@ class Summary(NamedTuple):
 
     @classmethod
     def from_json(cls, stored: Any) -> Summary:
-        """Raises `ValueError` or `TypeError` for anything that `to_json` can't have given."""
-        if not isinstance(stored, dict) or not isinstance(stored.get("fields"), list):
-            raise TypeError(f"a summary of a file is an object with a list of fields, not {stored!r:.40}")
-        name, path = stored.get("format"), stored.get("path")
-        if not isinstance(name, str) or not name.isidentifier() or len(stored["fields"]) > 2 * MOST_FIELDS + 2:
-            raise ValueError(f"a summary has the format {name!r:.40} and {len(stored['fields'])} fields")
-        fields = tuple(_field(at, field) for at, field in enumerate(stored["fields"]))
-        return cls(name, fields, None if path is None else _number(path), _marks(stored.get("marks", [])))
+        """Raises `ValueError` for anything that `to_json` can't have given."""
+        found = checked(stored, _StoredSummary)
+        if not found.format.isidentifier():
+            raise ValueError(f"{found.format!r:.40} is no name of a format")
+        fields = tuple(Field(f"field {at}", *msgspec.structs.astuple(row)) for at, row in enumerate(found.fields))
+        return cls(found.format, fields, found.path, found.marks)
 
 
-def _field(at: int, stored: Any) -> Field:
-    kind, count, digest, key, *rest = stored
-    if kind not in get_args(Kind):
-        raise ValueError(f"{kind!r:.40} is no kind of field")
-    field = Field(f"field {at}", kind, _number(count), _number(digest), _number(key))
-    if not rest:
-        return field
-    masked, marks, parts = rest
-    return field._replace(masked=_number(masked), marks=_marks(marks), parts=tuple(map(_number, parts)))
+class _StoredField(msgspec.Struct, array_like=True):
+    kind: Kind
+    count: Natural
+    digest: Natural
+    key: Natural
+    masked: Natural | None = None
+    marks: tuple[Literal["time", "name"], ...] = ()
+    parts: tuple[Natural, ...] = ()
 
 
-def _number(stored: Any) -> int:
-    if type(stored) is not int or not 0 <= stored < 2**64:
-        raise ValueError(f"{stored!r:.40} is no count or digest")
-    return stored
-
-
-def _marks(stored: Any) -> tuple[str, ...]:
-    if not isinstance(stored, list) or not all(mark in ("time", "name") for mark in stored):
-        raise ValueError(f"{stored!r:.40} is no list of 'time' and 'name'")
-    return tuple(stored)
+class _StoredSummary(msgspec.Struct):
+    format: str
+    fields: Annotated[list[_StoredField], msgspec.Meta(max_length=2 * MOST_FIELDS + 2)]
+    path: Natural | None = None
+    marks: tuple[Literal["time", "name"], ...] = ()

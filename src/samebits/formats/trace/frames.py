@@ -1,7 +1,6 @@
 """A stream file: a header, then frames that each carry their length and checksum, so any prefix can be read."""
 
 import json
-import re
 import struct
 import sys
 import zlib
@@ -11,19 +10,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from samebits.errors import FormatError
+from samebits.formats.documents import TOO_DEEP
 
 MAGIC = b"samebits-trace\n\0"
 FORMAT_VERSION = 2
 SUFFIX = ".stream"
 HEADER = MAGIC + struct.pack("<I", FORMAT_VERSION)
 MAX_FRAME_BYTES = 64 * 2**20
-MAX_DEPTH = 16
-TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
 
 # Bytes of JSON, number of events, number of digests, CRC-32 of the three parts.
 _PREFIX = struct.Struct("<IIII")
-# Our header after a byte-order mark, or with a Windows line ending.
-_CONVERTED = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)samebits|samebits-trace\r")
 
 
 class Frame(NamedTuple):
@@ -83,9 +79,10 @@ def _version(path: Path, header: bytes) -> int:
     if len(header) < len(HEADER) and MAGIC.startswith(header[: len(MAGIC)]):
         raise FormatError(f"The trace {path} is cut short before its first record. Copy or record it again.")
     if not header.startswith(MAGIC):
-        if _CONVERTED.match(header.replace(b"\0", b"")):
-            raise damaged(path, "an editor or a transfer saved it as text, and it is binary")
-        raise FormatError(f"{path} is not a samebits trace. Give the folder that `samebits record -o` wrote.")
+        raise FormatError(
+            f"{path} is not a samebits trace, or an editor or a transfer saved it as text. "
+            "Give the folder that `samebits record -o` wrote, copied as binary."
+        )
     version = int.from_bytes(header[len(MAGIC) :], "little")
     if not 1 <= version <= FORMAT_VERSION:
         raise FormatError(

@@ -5,40 +5,16 @@ import os
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from samebits.errors import FormatError
 from samebits.formats.results.fields import Summary
+from samebits.formats.schemas import checked
 from samebits.formats.trace import frames, upgrading
 from samebits.formats.trace.model import Event, Form, Note, Site, Tally, Value, Written
+from samebits.formats.trace.schema import Facts
 
-_T = TypeVar("_T")
 _MOST_BRANCHES = 100
-_MOST_CHARACTERS = 4096
-
-
-def _is(kind: type[_T], value: object) -> _T:
-    if not isinstance(value, kind):
-        raise TypeError(f"{value!r:.40} is no {kind.__name__}")
-    return value
-
-
-def _short(value: object) -> str:
-    """A text that each form which refers to it copies."""
-    text = _is(str, value)
-    if len(text) > _MOST_CHARACTERS:
-        raise ValueError(f"{text!r:.40} is over the limit of {_MOST_CHARACTERS:,} characters")
-    return text
-
-
-def _free_form(facts: dict[str, Any], name: str) -> dict[str, Any]:
-    level = [facts[name]]
-    for _ in range(frames.MAX_DEPTH - 1):
-        members = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
-        level = [item for items in members for item in items if isinstance(item, dict | list)]
-        if not level:
-            return _is(dict, facts[name])
-    raise ValueError(f"{name} {frames.TOO_DEEP}")
 
 
 def _checked_branch(branch: Site | None) -> Site | None:
@@ -81,56 +57,48 @@ class Stream:
             try:
                 self._take(frame)
             except (TypeError, ValueError, LookupError, AttributeError) as error:
-                raise frames.damaged(path, f"frame {self._frames} is malformed ({error})") from None
+                raise frames.damaged(path, f"frame {self._frames} is malformed ({str(error).rstrip('.')})") from None
             self._frames += 1
 
     def _take(self, frame: frames.Frame) -> None:
-        facts = _is(dict, frame.facts)
-        step = _is(int, facts["step"])
         self.version = frame.version
-        if self.version == 1:
-            facts = upgrading.from_version_1(facts, self.events)
-        if not self.steps <= step <= self.steps + 1:
-            raise ValueError(f"step {step} follows step {self.steps}")
-        self.steps = step + bool(facts.get("ends_step"))
+        facts = checked(upgrading.from_version_1(frame.facts, self.events) if self.version == 1 else frame.facts, Facts)
+        if not self.steps <= facts.step <= self.steps + 1:
+            raise ValueError(f"step {facts.step} follows step {self.steps}")
+        self.steps = facts.step + facts.ends_step
         self.events += len(frame.forms)
-        if "time" in facts:
-            self._times.append((self.events, _is(float, facts["time"])))
-        if "process" in facts:
-            process = _is(dict, facts["process"])
-            self.rank, self.depth = _is(int, process["rank"]), _is(int, process["depth"])
-            self.helper, self.started = _is(bool, process["helper"]), _is(float, process["started"])
-        if "environment" in facts:
-            self.environment = _free_form(facts, "environment")
-        if "settings" in facts:
-            self.settings.append((step, _free_form(facts, "settings")))
-        if "with_ops" in facts:
-            self.with_ops.append((step, _is(bool, facts["with_ops"])))
-        for file, line, text, via, first, context, branch in facts.get("sites", ()):
-            lines = tuple(_is(str, item) for item in context)
-            place = _is(str, file), _is(int, line), _short(text), None if via is None else _is(str, via)
-            self._sites.append(Site(*place, _is(int, first), lines, _checked_branch(self._site(branch))))
-        for kind, order, origin, site, label in facts.get("values", ()):
-            texts = _short(kind), _short(order), _is(str, origin)
-            self._values.append(Value(*texts, self._site(site), _is(str, label)))
-        for kind, name, phase, module, site, *sides in facts.get("forms", ()):
+        if facts.time is not None:
+            self._times.append((self.events, facts.time))
+        if (process := facts.process) is not None:
+            self.rank, self.depth = process.rank, process.depth
+            self.helper, self.started = process.helper, process.started
+        if facts.environment is not None:
+            self.environment = facts.environment
+        if facts.settings is not None:
+            self.settings.append((facts.step, facts.settings))
+        if facts.with_ops is not None:
+            self.with_ops.append((facts.step, facts.with_ops))
+        if facts.busy is not None:
+            self.busy = facts.busy
+        if facts.end is not None:
+            self.end = facts.end
+        for file, line, text, via, first, context, branch in facts.sites:
+            self._sites.append(Site(file, line, text, via, first, context, _checked_branch(self._site(branch))))
+        for kind, order, origin, site, label in facts.values:
+            self._values.append(Value(kind, order, origin, self._site(site), label))
+        for kind, name, phase, module, site, *sides in facts.forms:
             inputs, outputs = (tuple(self._values[at] for at in side) for side in sides)
-            names = _is(str, kind), _is(str, name), _is(str, phase), _is(str, module)
-            self.forms.append(Form(*names, self._site(site), inputs, outputs))
-        for kind, site, at, time, subject, value, after in facts.get("notes", ()):
-            said = _is(float, time), _is(str, subject), _is(str, value), _is(int, after)
-            self.notes.append(Note(_is(str, kind), self._site(site), None if at is None else _is(int, at), *said))
-        for form, count, total, in_task in facts.get("tallies", ()):
-            self.tallies.append(Tally(self.forms[form], _is(int, count), _is(int, total), _is(bool, in_task)))
-        self.busy = _is(bool, facts.get("busy", self.busy))
-        if "files" in facts:
+            self.forms.append(Form(kind, name, phase, module, self._site(site), inputs, outputs))
+        for kind, site, step, time, subject, value, after in facts.notes:
+            self.notes.append(Note(kind, self._site(site), step, time, subject, value, after))
+        for form, count, total, in_task in facts.tallies:
+            self.tallies.append(Tally(self.forms[form], count, total, in_task))
+        if facts.files is not None:
             self.files = self.files or {}
-            for path, site, summary, read_back in facts["files"]:
-                self.files[_short(path)] = Written(Summary.from_json(summary), self._site(site), _is(bool, read_back))
-        for file, marks in facts.get("sources", ()):
-            self.sources[_is(str, file)] = _is(str, marks).split(",")
-        if "end" in facts:
-            self.end = _is(str, facts["end"])
+            for path, site, summary, read_back in facts.files:
+                self.files[path] = Written(Summary.from_json(summary), self._site(site), read_back)
+        for file, marks in facts.sources:
+            self.sources[file] = marks.split(",")
         if sum(self.forms[form].size for form in frame.forms) != len(frame.digests):
             raise ValueError("its digests don't fit its events")
 

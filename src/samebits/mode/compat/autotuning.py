@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from samebits.errors import FormatError, SettingError
-from samebits.formats import report, tuning
+from samebits.formats import documents, tuning
 from samebits.mode import findings
 from samebits.mode.compat import patches
 from samebits.runtime import autotuners, dispatch, level
@@ -79,7 +79,7 @@ class Chooser:
 
     def _add(self, path: Path, place: tuple[str, str], candidates: list[Any], fastest: Any) -> Any:
         """The first process to save a choice wins, so that all ranks use what a replay will."""
-        with report.locked(path.parent):
+        with documents.locked(path.parent):
             self.table = tuning.read(path) if path.exists() else tuning.Table(*autotuners.platform(), {})
             earlier = self._find(place, candidates)
             if earlier is not None:
