@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from samebits.tools._sandbox import Sandbox
+from samebits.tools._sandbox.running import Sandbox
 
 FILES, BYTES, RUNS, CALLS = 100_000, 20 * 10**9, 9, 2000
 SAVE = ["sh", "-c", "cat data/0/0 > /dev/null; echo new > checkpoint"]

@@ -47,7 +47,8 @@ def members(name, kind, seen):
     if dataclasses.is_dataclass(kind):
         for field in dataclasses.fields(kind):
             for word in re.findall(r"\w+", str(field.type)):
-                inner = getattr(sys.modules[kind.__module__], word, None)
+                home = next(base for base in kind.__mro__ if field.name in inspect.get_annotations(base))
+                inner = getattr(sys.modules[home.__module__], word, None)
                 if is_ours(inner) and inner not in seen:
                     yield from members(f"{name}.{field.name}", inner, seen)
     ours = list(filter(is_ours, kind.__mro__))

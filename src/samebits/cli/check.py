@@ -55,7 +55,8 @@ def check(
       samebits check --html why.html -- torchrun --nproc-per-node 2 train.py
     """
     from samebits.launcher import command
-    from samebits.tools._sandbox import Sandbox, processes
+    from samebits.tools._sandbox import processes
+    from samebits.tools._sandbox.running import Sandbox
     from samebits.tools.check.checking import CONDITIONS, Check, Options
     from samebits.tools.check.runs import Runner
 
@@ -98,8 +99,8 @@ def _answer(check: "Check") -> tuple["Answer", bool]:
 
 def _show_output(log: Path | None) -> None:
     """It may hold secrets, so it is no part of the result."""
+    from samebits.tools._text import printable
     from samebits.tools.check.runs import last_output
-    from samebits.tools.diff.text import printable
 
     if log is not None and (output := last_output(log)):
         click.echo(printable("\n    ".join(["The script's output ends:", *output.splitlines()])), err=True)

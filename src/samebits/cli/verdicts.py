@@ -44,7 +44,8 @@ class EarlyVerdict:
         self.shown = ""
 
     def tell(self, result: "DiffResult") -> None:
-        from samebits.tools.diff.text import cause_line, headline, printable
+        from samebits.tools._text import printable
+        from samebits.tools.diff.result import cause_line, headline
 
         line = printable(headline(result))
         if self._as_json:

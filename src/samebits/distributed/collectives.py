@@ -19,7 +19,7 @@ from samebits.distributed.work import Work, unlisted
 from samebits.errors import SamebitsError, UnsupportedError
 from samebits.runtime import inspection, usage
 from samebits.runtime.flags import uncompiled
-from samebits.tools.record import state
+from samebits.tools.record import current, state
 from samebits.values.bits import packed
 
 _torch_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -128,10 +128,10 @@ def start(calls: Sequence[Call], group: Group, async_op: bool) -> Work:
     for call in calls:
         _check(call, group)
         usage.count(call.name, "pipeline" if by_pipeline else "stages")
-        if state.recorder is not None:
+        if current.recorder is not None:
             written = [call.output] if call.root in (None, group.rank()) else []
             source = call.input if isinstance(call.input, Tensor) else torch.cat(list(map(packed, call.input)))
-            state.recorder.collective(f"samebits.distributed.{call.name}", source, written)
+            current.recorder.collective(f"samebits.distributed.{call.name}", source, written)
     work = Work(calls[0].name, [call.output for call in calls], group)
     if async_op and not calls[0].awaited:
         work.list_for_wait_tensor()

@@ -9,7 +9,7 @@ from samebits.errors import SamebitsError, SettingError
 from samebits.mode import stack
 from samebits.mode.reporting import Reporter
 from samebits.mode.settings import Settings
-from samebits.tools.record import plan, start, state
+from samebits.tools.record import hooks, plan, start, state
 
 Folder = str | os.PathLike[str]
 
@@ -40,7 +40,7 @@ def begin(folder: Folder, digests: bool, resumed_at: int | None) -> None:
         settings = stack.settings() or Settings()
         opened.callback(Reporter(settings._replace(run_dir=str(path))).close)
         # A recording that is under way covers the run already.
-        if digests and state.session is None:
+        if digests and hooks.session is None:
             opened.enter_context(start.recording(plan.Plan(str(path), *plan.window("step", None), files=None)))
             if resumed_at is not None:
                 # Until its first step, a resumed run loads other batches than the unbroken one did.
@@ -51,7 +51,7 @@ def begin(folder: Folder, digests: bool, resumed_at: int | None) -> None:
     if resumed_at is not None:
         # The framework loaded these before, or out of the recorder's sight. `diff` aligns the runs by these notes.
         for part in ("model", "optimizer", "scheduler"):
-            state.note("load_state_dict", state.asker(), part)
+            hooks.note("load_state_dict", hooks.users_line(), part)
 
 
 def begin_step() -> None:

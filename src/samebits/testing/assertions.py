@@ -15,7 +15,7 @@ from samebits.runtime.inspection import map_tensors
 from samebits.testing.tracing import compare_calls
 from samebits.tools.probe.probing import probe
 from samebits.tools.probe.trial import CallRaised, Trial
-from samebits.tools.record import state
+from samebits.tools.record import hooks, state
 from samebits.tools.record.memory import tensors_in
 from samebits.tools.record.start import mark_step
 from samebits.values.bits import distance, equal_bytes
@@ -35,7 +35,7 @@ def assert_reproducible(fn: Callable[..., object], /, *args: Any, runs: int = 5,
     if found.distinct == 1 and not found.raised:
         return
     message = str(found)
-    if not found.raised and state.session is None:
+    if not found.raised and hooks.session is None:
         trial = Trial(fn, args, backward)
         with suppress(CallRaised):
             where = compare_calls([trial.run] * runs)

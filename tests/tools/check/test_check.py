@@ -20,7 +20,7 @@ import pytest
 from click.testing import CliRunner
 
 from samebits.cli import main
-from samebits.tools import _sandbox as sandbox
+from samebits.tools._sandbox import running
 from samebits.tools.check import checking
 from tests.endurance.test_surroundings import ASCII
 from tests.recordings import lines_of
@@ -79,7 +79,7 @@ def forks():
 def forked_check(forks, monkeypatch, tmp_path, temporary):
     def check(*words):
         monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(sandbox, "Sandbox", forks.sandbox)
+        monkeypatch.setattr(running, "Sandbox", forks.sandbox)
         # Runs still get different hash seeds, but every check the same few.
         monkeypatch.setattr(checking, "_new_hash_seed", itertools.count(1).__next__)
         variables = {"PYTHONHASHSEED": None, "TMPDIR": str(temporary)}

@@ -208,7 +208,7 @@ def test_an_edited_line(diff_of, tmp_path, monkeypatch, edit, line):
         (folder / "edited.py").write_text(MODEL.format(**words))
         with samebits.tools.record.state.unwatched():
             monkeypatch.syspath_prepend(folder)
-            samebits.tools.record.state.session.written.clear()
+            samebits.tools.record.hooks.session.written.clear()
         monkeypatch.delitem(sys.modules, "edited", raising=False)
         importlib.import_module("edited").run()
 

@@ -17,7 +17,7 @@ import samebits
 from samebits.formats.trace.reading import Trace
 from samebits.tools.diff import sources, traces
 from samebits.tools.diff.clues import Clues
-from samebits.tools.record import state
+from samebits.tools.record import hooks
 from samebits.tools.record.watch import draws
 from tests.recordings import Training, line_of
 
@@ -84,9 +84,9 @@ def test_a_seed_is_followed_to_the_line_that_chose_it(diff_of):
 
 
 def test_seeding_torch_at_its_first_draw_cures_that_draw_too(diff_of):
-    def run(second, pins):
+    def run(second, interventions):
         torch.manual_seed(second)
-        state.session.plan = state.session.plan._replace(pins=pins)
+        hooks.session.plan = hooks.session.plan._replace(interventions=interventions)
         draws._seeded.discard("torch")
         torch.nn.Linear(2, 2)
 
@@ -101,8 +101,8 @@ def test_each_unseeded_generator_is_one_suspect(tmp_path):
             torch.rand(2)
             np.random.default_rng().random()  # own
     found = traces.compare(Trace(tmp_path / "a"), Trace(tmp_path / "b"))
-    pins = {suspect.pin for suspect in sources.of_values(Clues(found, whole=True))}
-    assert pins == {("unseeded", "torch", 0), ("unseeded", __file__, line_of("own"))}
+    interventions = {suspect.intervention for suspect in sources.of_values(Clues(found, whole=True))}
+    assert interventions == {("unseeded", "torch", 0), ("unseeded", __file__, line_of("own"))}
 
 
 def test_a_copy_of_a_generator_is_not_unseeded(diff_of):

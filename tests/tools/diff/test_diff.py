@@ -195,10 +195,10 @@ def test_the_same_rows_in_another_order(diff_of):
 
 
 def test_a_listing_in_another_order(diff_of, tmp_path, monkeypatch):
-    from samebits.tools.record import state
+    from samebits.tools.record import hooks
 
     def run(second):
-        state.session.plan = state.session.plan._replace(vary="listing" if second else None)
+        hooks.session.plan = hooks.session.plan._replace(vary="listing" if second else None)
         names = os.listdir(Path(__file__).parents[2])  # listed
         torch.tensor([len(name) for name in names])
 

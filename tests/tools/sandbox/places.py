@@ -12,7 +12,7 @@ import psutil
 WAYS = ("overlay", "journal", "python")
 CALLER = """
 import os, pathlib, sys
-from samebits.tools._sandbox import Sandbox
+from samebits.tools._sandbox.running import Sandbox
 folder = pathlib.Path(sys.argv[1])
 with Sandbox(folder) as sandbox:
     done = sandbox.run(["sh", "-c", sys.argv[2]], os.environ, folder / "log.out", folder / str(os.getpid()))

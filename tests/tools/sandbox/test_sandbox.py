@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from samebits.errors import SamebitsError
-from samebits.tools._sandbox import Sandbox
+from samebits.tools._sandbox.running import Sandbox
 from tests.tools.sandbox.places import CALLER, WAYS, alive, caller, python, snapshot, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="overlays and seccomp are Linux's")

@@ -10,17 +10,17 @@ from typing import NamedTuple
 
 from samebits.formats.trace.redacting import relative
 from samebits.mode import environment
+from samebits.tools._text import counted, listed
 from samebits.tools.check import outputs
 from samebits.tools.check.conditions import Conditions
+from samebits.tools.check.diagnosis import Diagnosis
 from samebits.tools.check.experiments import MOST_OPS, USUAL_RUNS, Experiments, may_be_times
-from samebits.tools.check.findings import Finding
 from samebits.tools.check.runs import Condition, Run, Runner
 from samebits.tools.check.trial import DURATIONS, Trial
 from samebits.tools.diff import environments
 from samebits.tools.diff.conclusion import UNEXPLAINED, conclude
 from samebits.tools.diff.kinds import Kind
 from samebits.tools.diff.result import DiffResult
-from samebits.tools.diff.text import counted, listed
 from samebits.tools.diff.traces import Comparison
 from samebits.tools.record.plan import Plan
 
@@ -55,7 +55,7 @@ class Check:
         self.varied: list[str] = []
         # The first two runs that differ.
         self._found: Comparison | None = None
-        self._findings: list[Finding] = []
+        self._diagnoses: list[Diagnosis] = []
         self._replays_clock = False
         self._watches_printing = True
 
@@ -89,8 +89,8 @@ class Check:
             if not what:
                 as_written = found
         conditions = self._try_conditions(trial, first)
-        if conditions.findings:
-            return self._different(self._cure(trial, conditions, runs=2))
+        if conditions.diagnoses:
+            return self._different(self._rerun_under_launcher(trial, conditions, runs=2))
         if conditions.failed is not None:
             return self._failed(conditions.failed[1], conditions.failed[0])
         as_written.compared = replace(as_written.compared, runs=runs + len(conditions.varied))
@@ -102,7 +102,7 @@ class Check:
 
     def _as_written(self, first: Condition, second: Condition) -> Trial:
         trial = Trial(self.runner, self.plan._replace(rewrite=self._replays_clock), (first, second))
-        trial.pins += [DURATIONS] * self._replays_clock
+        trial.interventions += [DURATIONS] * self._replays_clock
         trial.forget_clock()
         return trial
 
@@ -130,14 +130,14 @@ class Check:
         tests += [partial(conditions.try_other, what) for what in self.options.vary if what in ("threads", "workers")]
         for test in tests:
             test()
-            for finding in [each for each in conditions.findings if each not in self._findings]:
-                self._findings.append(finding)
-                self._know(finding.comparison)
+            for diagnosis in [each for each in conditions.diagnoses if each not in self._diagnoses]:
+                self._diagnoses.append(diagnosis)
+                self._announce(diagnosis.comparison)
         self.notes += conditions.notes
         self.varied += conditions.varied
         return conditions
 
-    def _know(self, found: Comparison) -> None:
+    def _announce(self, found: Comparison) -> None:
         if self._found is None:
             self._found = found
             self._tell(self._different(None).result)
@@ -146,53 +146,60 @@ class Check:
         """None if only printed numbers differ, and no cause was found for them."""
         printed, weak = found.files.path == outputs.PRINTED, found.files.unreadable
         if not (printed or weak or may_be_times(found)):
-            self._know(found)
+            self._announce(found)
         # With the listing reversed in one of the two, a cause that only `--vary` shows is found along with the others.
         second = run.condition._replace(vary="listing") if "listing" in self.options.vary else run.condition
         trial = self._as_written(first.condition, second)
         trial.printed = printed
         experiments = Experiments(trial, first, run, found, matched_once=not what and found.compared.runs > 2)
-        self._findings = experiments.findings
+        self._diagnoses = experiments.diagnoses
         experiments.run()
-        self._findings = list(experiments.findings)
-        if not experiments.findings and printed:
+        self._diagnoses = list(experiments.diagnoses)
+        if not experiments.diagnoses and printed:
             why = "by times" if experiments.times else "and no experiment showed why, so they were not counted"
             self.notes.append(f"Numbers that the script printed differ {why}.")
             self._watches_printing = False
             return None
-        if not experiments.findings and experiments.times and experiments.left is None and not self._replays_clock:
+        if (
+            not experiments.diagnoses
+            and experiments.times
+            and experiments.remaining is None
+            and not self._replays_clock
+        ):
             self.notes.append(f"Set aside as times, since they match once the clock is replayed: {_where(found)}.")
-            self.notes += [note for note in found.files.notes if not note.startswith("More")]
+            self.notes += found.files.notes
             self._replays_clock, self._found = True, None
             return self.answer()
-        if not experiments.findings and (weak or (self._found is None and experiments.baseline is None)):
+        if not experiments.diagnoses and (weak or (self._found is None and experiments.baseline is None)):
             why = "in a format that samebits can't read" if weak else "and may be times, which could not be tested"
             summary = f"{_where(found)} differ, {why}; all else matches"
             return Answer(replace(conclude(found), verdict="inconclusive", summary=summary, causes=()), found)
-        self._know(found)
+        self._announce(found)
         self._replays_clock |= experiments.times
-        self._findings += filter(None, [experiments.unexplained()])
+        self._diagnoses += filter(None, [experiments.unexplained()])
         self.notes += experiments.notes
         self.varied += [what] * bool(what)
-        if experiments.left is not None and not printed:
+        if experiments.remaining is not None and not printed:
             self.notes.append("Causes that come after a difference which no experiment removed can't be seen.")
         if untested := experiments.untested():
-            self.notes.append(f"{counted(untested, 'suspect')} remained untested. Mend these causes and check again.")
+            self.notes.append(f"{counted(untested, 'suspect')} remained untested. Fix these causes and check again.")
         conditions = None
-        if experiments.baseline is not None and experiments.left is None:
+        if experiments.baseline is not None and experiments.remaining is None:
             conditions = self._try_conditions(trial, experiments.baseline)
         trial = self._as_written(first.condition, second)
         trial.printed = printed
-        settled = all(finding.confirmed for finding in self._findings) and not experiments.chancy
+        certain = all(diagnosis.confirmed for diagnosis in self._diagnoses) and not experiments.may_match_by_chance
         return self._different(
-            self._cure(trial, conditions, runs=2 if settled else 4, came_back=experiments.left is not None)
+            self._rerun_under_launcher(
+                trial, conditions, runs=2 if certain else 4, came_back=experiments.remaining is not None
+            )
         )
 
-    def _cure(
+    def _rerun_under_launcher(
         self, trial: Trial, conditions: Conditions | None, runs: int, came_back: bool = False
     ) -> dict[str, str] | None:
         """Rerun under the launcher. Its control is an experiment that showed the difference, or else two more runs."""
-        kinds = {finding.suspect.kind for finding in self._findings}
+        kinds = {diagnosis.suspect.kind for diagnosis in self._diagnoses}
         if self.options.reproducible or kinds == {Kind.LEFTOVER_FILE}:
             return None
         changes = conditions.changes if conditions else {}
@@ -206,7 +213,7 @@ class Check:
         summary = found.verdict if found.doubt is None else f"{found.verdict}, since {found.doubt}"
         if found.difference is not None:
             summary = f"still different: {conclude(found).summary}"
-        elif found.doubt is None and not (came_back or any(finding.confirmed for finding in self._findings)):
+        elif found.doubt is None and not (came_back or any(diagnosis.confirmed for diagnosis in self._diagnoses)):
             control = _repeat(trial, "as written, as a control", 2)
             if isinstance(control, str) or control.difference is None:
                 summary = "inconclusive, since the runs now match without it too"
@@ -220,15 +227,15 @@ class Check:
         assert found is not None and found.difference is not None
         # A changed condition comes after what differs with no change.
         changed = (Kind.LEFTOVER_FILE, Kind.THREADS, Kind.WORKERS)
-        findings = sorted(self._findings, key=lambda each: (each.suspect.kind in changed, _when(each.comparison)))
+        diagnoses = sorted(self._diagnoses, key=lambda each: (each.suspect.kind in changed, _when(each.comparison)))
         result = conclude(found)
-        for closer in [each.comparison for each in findings[:1] if not found.difference.with_ops]:
+        for closer in [each.comparison for each in diagnoses[:1] if not found.difference.with_ops]:
             if closer.difference is not None and closer.difference.step == found.difference.step:
                 result, found = replace(conclude(closer), summary=result.summary, compared=result.compared), closer
-        if findings or rerun:
+        if diagnoses or rerun:
             notes = [note for note in result.notes if note != UNEXPLAINED]
-            unknown = ["No experiment showed why."] * (not findings)
-            result = replace(result, causes=tuple(each.cause() for each in findings), notes=(*notes, *unknown))
+            unknown = ["No experiment showed why."] * (not diagnoses)
+            result = replace(result, causes=tuple(each.cause() for each in diagnoses), notes=(*notes, *unknown))
         notes = list(dict.fromkeys([*result.notes, *self.notes]))
         return Answer(replace(result, rerun=rerun, notes=tuple(notes), varied=tuple(self.varied)), found)
 

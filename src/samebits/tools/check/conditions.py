@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from samebits.formats.trace.redacting import disguised, relative
-from samebits.tools.check.findings import Finding
+from samebits.tools.check.diagnosis import Diagnosis
 from samebits.tools.check.runs import Run
 from samebits.tools.check.trial import Trial
 from samebits.tools.diff import environments, sources
@@ -20,11 +20,11 @@ class Conditions:
 
     def __init__(self, trial: Trial, reference: Run) -> None:
         self.trial, self.reference = trial, reference
-        self.findings: list[Finding] = []
+        self.diagnoses: list[Diagnosis] = []
         self.varied: list[str] = []
         self.notes: list[str] = []
         self.failed: tuple[str, Run] | None = None
-        # What sets the runs apart in which threads or workers made a difference.
+        # The changes to `Condition` that made a difference.
         self.changes: dict[str, Any] = {}
 
     def try_leftovers(self) -> None:
@@ -61,7 +61,7 @@ class Conditions:
         site = uses[0].site if uses else found.difference.form.site
         evidence = ["Confirmed: runs from the same files match, and two on top of an earlier run's differ from them."]
         suspect = Suspect(Kind.LEFTOVER_FILE, site, f"read {what}, which an earlier run wrote")
-        self.findings.append(Finding(suspect, found, confirmed, evidence * confirmed))
+        self.diagnoses.append(Diagnosis(suspect, found, confirmed, evidence * confirmed))
 
     def _differs_on_top_of(self, files: dict[str, Path | None]) -> bool:
         run = self.trial.run("on top of an earlier run's files, again", 0, against=self.reference, on_top_of=files)
@@ -81,8 +81,8 @@ class Conditions:
             trial.plan = plan
             confirmed = not again.failure and trial.compare(run, again).verdict == "identical"
             evidence = [f"Confirmed: runs with the same {what} match, and with other {what} differ."]
-            self.findings.append(
-                Finding(
+            self.diagnoses.append(
+                Diagnosis(
                     _suspect(what, trial.compare(reference, again) if confirmed else found),
                     found,
                     confirmed,

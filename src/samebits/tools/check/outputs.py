@@ -10,10 +10,10 @@ from samebits.formats.results.comparing import compare_fields
 from samebits.formats.results.summary import masked, summarise, summarise_text
 from samebits.formats.trace.model import Site, Written
 from samebits.formats.trace.redacting import disguised
+from samebits.tools._text import listed
 from samebits.tools.check.runs import Run
 from samebits.tools.diff import traces
 from samebits.tools.diff.files import FileChanges, Files
-from samebits.tools.diff.text import listed
 from samebits.tools.diff.traces import Comparison
 
 PRINTED = "what the script printed"
@@ -34,7 +34,7 @@ def compare(a: Run, b: Run, printed: bool = False) -> Comparison:
     skipped = {*same, *shuffled, *cached}
     written = _files(a, skipped), _files(b, skipped)
     found = traces.compare(
-        a.trace, b.trace, written=written, with_files=bool(a.results), went_on=bool(b.condition.on_top_of)
+        a.trace, b.trace, written=written, with_files=bool(a.results), on_top=bool(b.condition.on_top_of)
     )
     found.notes += notes
     if printed and found.verdict == "identical" and not found.extra_reads and (keys := _printed_keys(a, b)):

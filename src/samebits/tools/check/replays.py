@@ -2,14 +2,14 @@
 
 import json
 
-from samebits.tools.check.findings import Finding
+from samebits.tools.check.diagnosis import Diagnosis
 from samebits.tools.check.trial import Trial
 from samebits.tools.diff.suspect import Suspect, line_of
 from samebits.tools.diff.traces import Comparison
 
 
-def replay(trial: Trial, suspect: Suspect, found: Comparison) -> Finding:
-    """Equal inputs are its control."""
+def replay(trial: Trial, suspect: Suspect, found: Comparison) -> Diagnosis:
+    """Confirms the suspect if equal inputs give different outputs."""
     assert suspect.replay is not None and found.difference is not None
     form, step, number = suspect.replay
     runner, plan = trial.runner, trial.plan
@@ -24,12 +24,12 @@ def replay(trial: Trial, suspect: Suspect, found: Comparison) -> Finding:
         trial.plan = plan
     probed = json.loads(answer.read_text()) if answer.exists() else {}
     if not probed:
-        return Finding(suspect, found)
+        return Diagnosis(suspect, found)
     if probed.get("raised") or probed.get("distinct", 0) < 2:
         # An error's text may quote the op's arguments.
         outcome = "it raised an error" if probed.get("raised") else probed.get("summary")
-        return Finding(suspect, found, evidence=[f"Replayed in one process on its saved inputs: {outcome}."])
+        return Diagnosis(suspect, found, evidence=[f"Replayed in one process on its saved inputs: {outcome}."])
     evidence = [f"Confirmed: replayed on its saved inputs, it {probed['summary']}."]
     if probed["kernels"]:
         evidence.append(f"GPU kernels: {', '.join(name[:80] for name in probed['kernels'][:4])}")
-    return Finding(suspect, found, True, evidence, probed.get("reproducer"))
+    return Diagnosis(suspect, found, True, evidence, probed.get("reproducer"))

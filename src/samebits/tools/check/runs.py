@@ -19,7 +19,7 @@ from samebits.formats.trace.redacting import Arguments
 from samebits.launcher import plan as launch_plan
 from samebits.launcher.command import Command
 from samebits.mode import environment
-from samebits.tools._sandbox import Sandbox
+from samebits.tools._sandbox.running import Sandbox
 from samebits.tools.record.plan import Plan
 from samebits.tools.record.session import EVIDENCE
 
@@ -65,7 +65,7 @@ class Run:
 
     @cached_property
     def ends_of_steps(self) -> str | None:
-        """A file that lets a later run end once it has parted from this one. Several ranks must end together."""
+        """A file that lets a later run stop once it differs from this one. None for ranks, which must end together."""
         if len(self.trace.ordered) != 1 or self.trace.ordered[0].helper:
             return None
         last = {event.step: event for event in self.trace.ordered[0]}
@@ -75,7 +75,7 @@ class Run:
 
 
 def _take_evidence(folder: Path) -> Iterator[dict[str, Any]]:
-    """It holds the tokens that the run drew, so it must not stay among the traces."""
+    """Read and delete each process's evidence. It holds the tokens that the run drew, which may be secrets."""
     for file in folder.glob(f"*{EVIDENCE}"):
         # A process may have been killed as it wrote.
         with suppress(ValueError):
@@ -96,7 +96,7 @@ class Runner:
     def __init__(self, command: Command, sandbox: Sandbox, folder: Path, keep: bool, announce: Callable[[str], None]):
         self.command, self.sandbox, self.folder, self.keep, self.announce = command, sandbox, folder, keep, announce
         self.count = 0
-        # That of the run under way.
+        # The output of the run under way.
         self.log: Path | None = None
         self._arguments = Arguments(command.argv[1:])
 
@@ -125,7 +125,7 @@ class Runner:
         return run
 
     def _environ(self, condition: Condition) -> tuple[dict[str, str], bool]:
-        """And whether its hash seed is to be hidden from the script."""
+        """The run's environment, and whether its hash seed is to be hidden from the script."""
         environ, hidden = dict(os.environ), False
         if condition.launcher is not None:
             environ = launch_plan.make(self.command, condition.launcher, None).environ

@@ -1,1 +1,1 @@
-"""Compares two traces or two reports, and says where and why they part. It needs no torch."""
+"""Compares two traces or two reports, and says where and why they differ. It needs no torch."""

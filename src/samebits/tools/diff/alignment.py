@@ -1,4 +1,4 @@
-"""Walks two streams side by side, and finds its footing again where one ran ops that the other didn't."""
+"""Walks two streams side by side, and aligns them again where one ran ops that the other didn't."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -19,8 +19,8 @@ class Gap(NamedTuple):
     b: list[Event]
 
 
-def _likeness(event: Event) -> tuple[str, bytes]:
-    """The same for two events at one point of the program that have no firm difference."""
+def _identity(event: Event) -> tuple[str, bytes]:
+    """The same for two events at one point of the program that have no definite difference."""
     form, digests = event.form, event.digests
     return form.key, digests if form.strict is None else b"".join(digests[8 * at : 8 * at + 8] for at in form.strict)
 
@@ -30,7 +30,7 @@ class _Side:
         self.events = events
         self.ahead: deque[Event] = deque()
         self.taken = 0
-        # The places of the events ahead, as far as `indexed`. With it no search passes over an event twice.
+        # The places of the events ahead, as far as `_indexed`, so that no search passes over an event twice.
         self._places: dict[tuple[str, bytes], deque[int]] = {}
         self._indexed = 0
 
@@ -66,9 +66,9 @@ class _Side:
             self._places, self._indexed = {}, self.taken
         fresh = list(islice(reversed(self.ahead), end - self._indexed))
         for place, event in enumerate(reversed(fresh), self._indexed):
-            self._places.setdefault(_likeness(event), deque()).append(place)
+            self._places.setdefault(_identity(event), deque()).append(place)
         self._indexed = end
-        places = self._places.get(_likeness(wanted), deque())
+        places = self._places.get(_identity(wanted), deque())
         while places and places[0] <= self.taken:
             places.popleft()
         return places[0] - self.taken if places else None
@@ -76,14 +76,14 @@ class _Side:
 
 def align(first: Iterator[Event], second: Iterator[Event]) -> Iterator[tuple[Event, Event] | Gap]:
     left, right = _Side(first), _Side(second)
-    parted = False
+    diverged = False
     while True:
         a, b = left.take(), right.take()
         paired = False
         if a is not None and b is not None and a.step == b.step:
             paired = a.form.key == b.form.key
             same = a.digests == b.digests and a.form.signature == b.form.signature
-            if same or (paired and (parted or not changes_of(a, b).firm)):
+            if same or (paired and (diverged or not changes_of(a, b).definite)):
                 yield a, b
                 continue
         heads = [event for event in (a, b) if event is not None]
@@ -92,10 +92,10 @@ def align(first: Iterator[Event], second: Iterator[Event]) -> Iterator[tuple[Eve
         left.give_back([a] if a else [])
         right.give_back([b] if b else [])
         step = min(event.step for event in heads)
-        if not parted and (extra := _surplus(left, right, step)) is not None:
+        if not diverged and (extra := _surplus(left, right, step)) is not None:
             yield extra
         elif paired:
-            parted = True
+            diverged = True
         else:
             gap = _until_common(left, right, step)
             # The same ops from edited lines, or from the two arms of a branch.

@@ -23,7 +23,7 @@ class Changes(NamedTuple):
     reordered: bool = False
 
     @property
-    def firm(self) -> bool:
+    def definite(self) -> bool:
         return bool(self.inputs or self.outputs)
 
 
@@ -60,12 +60,12 @@ def changes_of(a: Event, b: Event) -> Changes:
     rows = [[digest for value, digest in event.values("inputs") if value.type == ROWS] for event in (a, b)]
     # A trace of version 1 holds a result's arrays alone.
     plain = all(any(value.type in PLAIN for value in event.form.outputs) for event in (a, b))
-    for side, firm, loose in (("inputs", changes[0], changes[2]), ("outputs", changes[1], changes[3])):
+    for side, definite, loose in (("inputs", changes[0], changes[2]), ("outputs", changes[1], changes[3])):
         ours, theirs = _entries(a, side, plain), _entries(b, side, plain)
         if len(ours) != len(theirs):
             retyped = retyped or f"{len(ours)} {side} against {len(theirs)}"
-            firm += [entry.value for entry in max(ours, theirs, key=len)[min(len(ours), len(theirs)) :]]
-        # What is computed from equal times must be equal.
+            definite += [entry.value for entry in max(ours, theirs, key=len)[min(len(ours), len(theirs)) :]]
+        # An output may differ as a time only if an input did, or if the event read the clock itself.
         excused = side == "inputs" or changes.times or not any(value.origin == CLOCK for value in a.form.inputs)
         for (x, x_digest, x_rest), (y, y_digest, y_rest) in zip(ours, theirs, strict=False):
             if x.origin in UNCOMPARED or y.origin in UNCOMPARED:
@@ -73,12 +73,12 @@ def changes_of(a: Event, b: Event) -> Changes:
             if (x.type, x.order) != (y.type, y.order):
                 shown = [value.type + (value.order and f" in memory order {value.order}") for value in (x, y)]
                 retyped = retyped or " against ".join(shown)
-                firm.append(x)
+                definite.append(x)
             elif x_digest == y_digest:
                 continue
             elif excused and x.origin == y.origin == CLOCK and (x_rest == y_rest or None in (x_rest, y_rest)):
                 changes.times.append(x)
             else:
-                (loose if x.origin in LOOSE or y.origin in LOOSE else firm).append(y if y.origin in LOOSE else x)
+                (loose if x.origin in LOOSE or y.origin in LOOSE else definite).append(y if y.origin in LOOSE else x)
     reordered = bool(rows[0]) and rows[0] == rows[1] and _largest(a) != _largest(b)
     return changes._replace(retyped=retyped, reordered=reordered)

@@ -1,4 +1,4 @@
-"""The notes that two runs took before they parted."""
+"""The notes that two runs took before their first difference."""
 
 from collections import defaultdict
 from collections.abc import Iterator

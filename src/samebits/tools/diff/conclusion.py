@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from samebits.catalog.lookup import entry_for
 from samebits.formats.trace.model import ENTRY, SAVES, Site
+from samebits.tools._text import counted
 from samebits.tools.diff import environments, setups
 from samebits.tools.diff.explain import suspects_of
 from samebits.tools.diff.kinds import ADVICE, Kind
-from samebits.tools.diff.result import Cause, DiffResult, Parting, Source
+from samebits.tools.diff.result import Cause, DiffResult, FirstDifference, Source
 from samebits.tools.diff.streams import Difference
 from samebits.tools.diff.suspect import Suspect
-from samebits.tools.diff.text import counted
 from samebits.tools.diff.traces import Comparison
 
 UNEXPLAINED = "The traces don't show why."
@@ -37,7 +37,7 @@ def conclude(found: Comparison) -> DiffResult:
     if difference is None:
         return result
     form = difference.form
-    parting = Parting(
+    first = FirstDifference(
         summary=_what(found, difference)
         + f", on rank {difference.a.rank}" * (found.compared.ranks > 1 and form.kind != "file"),
         step=difference.step,
@@ -53,7 +53,7 @@ def conclude(found: Comparison) -> DiffResult:
         notes += (f"To see the op, record with `--steps {difference.step}:{difference.step + 1}`.",)
     causes = tuple(cause_of(suspect, found) for suspect in suspects_of(found)[:1])
     notes += () if causes else (UNEXPLAINED,)
-    return replace(result, summary=parting.summary, first_difference=parting, causes=causes, notes=notes)
+    return replace(result, summary=first.summary, first_difference=first, causes=causes, notes=notes)
 
 
 def _extent(found: Comparison) -> str:

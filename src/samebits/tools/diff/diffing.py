@@ -8,11 +8,11 @@ from samebits.errors import FormatError
 from samebits.formats import report
 from samebits.formats.trace.frames import SUFFIX
 from samebits.formats.trace.reading import Trace, is_stream, stream_files
+from samebits.tools._text import counted
 from samebits.tools.diff import environments, traces
 from samebits.tools.diff.conclusion import conclude
 from samebits.tools.diff.kinds import Kind
 from samebits.tools.diff.result import DiffResult
-from samebits.tools.diff.text import counted
 
 Where = str | os.PathLike[str]
 

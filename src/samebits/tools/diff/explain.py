@@ -10,7 +10,7 @@ from samebits.tools.diff.changes import Changes
 from samebits.tools.diff.clues import Clues
 from samebits.tools.diff.kinds import Kind
 from samebits.tools.diff.streams import Difference
-from samebits.tools.diff.suspect import Suspect, line_of
+from samebits.tools.diff.suspect import Intervention, Suspect, line_of
 from samebits.tools.diff.traces import Comparison
 
 _OUT_OF_REACH = "Give that kernel a fixed order of writes and additions. The mode can't reach inside it."
@@ -20,7 +20,7 @@ def suspects_of(found: Comparison) -> list[Suspect]:
     assert found.difference is not None
     distinct: dict[object, Suspect] = {}
     for suspect in _Explanation(found, found.difference).suspects():
-        distinct.setdefault((suspect.kind, line_of(suspect.site), suspect.pin), suspect)
+        distinct.setdefault((suspect.kind, line_of(suspect.site), suspect.intervention), suspect)
     return list(distinct.values())
 
 
@@ -151,4 +151,4 @@ class _Explanation:
         if all(trace.environment.get("launcher") for trace in (self.found.a, self.found.b)):
             advice = "Both runs were under `samebits run`. Test the call with `samebits.probe`, and report it."
             return Suspect(Kind.KERNEL, form.site, summary, advice=advice, replay=replay)
-        return Suspect(Kind.KERNEL, form.site, summary, ("kernel", "", 0), replay=replay)
+        return Suspect(Kind.KERNEL, form.site, summary, Intervention("kernel"), replay=replay)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from samebits.formats.results import comparing
 from samebits.formats.results.comparing import Mismatch
 from samebits.formats.trace.model import Site, Written
-from samebits.tools.diff.text import listed
+from samebits.tools._text import listed
 
 Files = Mapping[str, Written]
 
@@ -23,6 +23,7 @@ class FileChanges:
     # The kinds of those fields, and whether any changed in place, as opposed to growing or going.
     kinds: frozenset[str] = frozenset()
     in_place: bool = False
+    # On the files that were left out.
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -31,10 +32,12 @@ class FileChanges:
         return self.kinds == {"bytes"} and (self.site is None or self.site.via is not None)
 
 
-def compare(a: Files, b: Files, *, went_on: bool = False, resumed: bool = False, in_turn: bool = False) -> FileChanges:
-    """A run that `went_on` from the other's files, or `resumed` from its checkpoint, adds to some and skips others.
+def compare(
+    a: Files, b: Files, *, on_top: bool = False, resumed: bool = False, no_sandbox: bool = False
+) -> FileChanges:
+    """A run that started `on_top` of the other's files, or `resumed` from its checkpoint, extends or skips some.
 
-    Runs `in_turn` had no sandbox, so one may have found what the other had to download or compute.
+    With `no_sandbox`, one run may have found what the other had to download or compute.
     """
     summaries = [{path: file.summary for path, file in files.items()} for files in (a, b)]
     alarms: list[Mismatch] = []
@@ -45,10 +48,10 @@ def compare(a: Files, b: Files, *, went_on: bool = False, resumed: bool = False,
         path = found.a or found.b or ""
         file = a[path] if found.a else b[path]
         library = file.site is None or file.site.via is not None
-        if in_turn and one_sided and not resumed and not (found.a and found.b) and (library or file.read_back):
+        if no_sandbox and one_sided and not resumed and not (found.a and found.b) and (library or file.read_back):
             cached.append(path)
             continue
-        if went_on or resumed:
+        if on_top or resumed:
             even = [(x, y) for x, y in found.differing if x and y and x.count == y.count]
             grew = len(even) < len(found.differing)
             kept = tuple((x, y) for x, y in even if (x.kind == "array" and not library) or not (resumed or grew))
@@ -78,5 +81,5 @@ def compare(a: Files, b: Files, *, went_on: bool = False, resumed: bool = False,
         frozenset([(path, each.key) for path, pair in fields for each in pair if each] + [(path, 0) for path in lone]),
         frozenset([each.kind for _, pair in fields for each in pair if each] + ["file"] * bool(lone)),
         any(x and y and x.count == y.count and x.kind != "structure" for _, (x, y) in fields),
-        notes + [f"More files differ: {listed(paths[1:])}."] * (len(paths) > 1),
+        notes,
     )

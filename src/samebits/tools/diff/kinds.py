@@ -50,7 +50,7 @@ ADVICE = {
     Kind.ORDER: "Sort the items by a stable key.",
     Kind.DATA: "Pass this line's inputs to `samebits.digest` where they are made, to see which differs first.",
     Kind.UNINITIALISED: "Use `zeros`, or write every element before reading it.",
-    Kind.THREADS: "Pin the count with `torch.set_num_threads(N)`, or use `samebits run --threads N`.",
+    Kind.THREADS: "Fix the count with `torch.set_num_threads(N)`, or use `samebits run --threads N`.",
     Kind.WORKERS: "Seed for each sample and not for each worker, as `samebits.SeededDataset` does.",
     Kind.BATCH_SIZE: "Use one batch size. A kernel adds in another order for another shape, even within a row.",
     Kind.WORLD_SIZE: "Use one number of ranks, or train with `samebits.distributed.GradientAccumulator`.",

@@ -18,7 +18,7 @@ class Pair(NamedTuple):
     b: Stream
     # Steps of a run that lie before the other's first, as when that one resumed from a checkpoint.
     skipped: tuple[int, int] = (0, 0)
-    # Whether to leave the ops out, and compare batches, losses, gradients, weights and results.
+    # Whether to leave the ops out, and compare only batches, losses, gradients, weights and results.
     outline: bool = False
     # Whether to compare what the script reads and saves.
     results: bool = True

@@ -14,7 +14,7 @@ from samebits.tools.diff.traces import Comparison, is_compiled
 
 
 def _forms(difference: Difference, run: int) -> list[Form]:
-    """Those of one run where the runs part, and just before."""
+    """Those of one run where the runs first differ, and just before."""
     events = [*(difference.events or ())[run : run + 1], *(event for gap in difference.gaps[-1:] for event in gap[run])]
     return [event.form for event in events]
 
@@ -57,7 +57,7 @@ def _may_precede(difference: Difference, stream: Stream, file: str, line: int, s
 
 
 def edits(difference: Difference) -> tuple[list[Suspect], list[Suspect]]:
-    """Edits to the lines where the runs part, and edits elsewhere."""
+    """Edits to the lines where the runs first differ, and edits elsewhere."""
     direct, others = [], []
     edited = _edited(difference)
     summary = "was edited between the runs"

@@ -9,7 +9,7 @@ Reading = tuple[Value, bytes]
 
 def first_changed(difference: Difference) -> tuple[Reading, Reading] | None:
     """As each run read it."""
-    if difference.events is None or difference.changes is None or not difference.changes.firm:
+    if difference.events is None or difference.changes is None or not difference.changes.definite:
         return None
     changes, (a, b) = difference.changes, difference.events
     side, changed = ("inputs", changes.inputs) if changes.inputs else ("outputs", changes.outputs)

@@ -7,7 +7,7 @@ from samebits.tools.diff.changes import shape_of
 from samebits.tools.diff.clues import Clues
 from samebits.tools.diff.kinds import Kind
 from samebits.tools.diff.streams import Difference
-from samebits.tools.diff.suspect import Suspect
+from samebits.tools.diff.suspect import Intervention, Suspect
 from samebits.tools.diff.traces import Comparison
 
 _RELEASES = ("pytorch_version", "numerics_version")
@@ -62,7 +62,7 @@ def settings(found: Comparison, difference: Difference, clues: Clues) -> Iterato
     if a.get("cudnn_benchmark") and "convolution" in form.name and True in where:
         summary = f"{op} with cudnn.benchmark on, which picks algorithms by timing"
         advice = "Leave `torch.backends.cudnn.benchmark` off, or use `samebits run`."
-        yield Suspect(Kind.SETTING, form.site, summary, ("benchmark", "", 0), advice)
+        yield Suspect(Kind.SETTING, form.site, summary, Intervention("benchmark"), advice)
 
 
 def sizes(found: Comparison, difference: Difference, clues: Clues) -> Iterator[Suspect]:

@@ -10,7 +10,7 @@ from samebits.formats.trace.redacting import disguised
 from samebits.launcher import libraries
 from samebits.tools.diff.clues import LIBRARIES, Clues, generator_of
 from samebits.tools.diff.kinds import Kind
-from samebits.tools.diff.suspect import Suspect, pin_at
+from samebits.tools.diff.suspect import Intervention, Suspect, intervention_at
 
 _ORDERS = {
     "listing": (Kind.LISTING, "listed a folder, and got its entries in another order"),
@@ -27,7 +27,12 @@ def seen_to_vary(clues: Clues, library: str = "") -> Iterator[Suspect]:
         for a, b in clues.changed(noted):
             # A note's subject stands for the sorted items.
             yield Suspect(
-                kind, a.site, summary, pin_at(noted, a.site), run=int(b.value != b.subject), mixed=clues.is_mixed(a)
+                kind,
+                a.site,
+                summary,
+                intervention_at(noted, a.site),
+                run=int(b.value != b.subject),
+                mixed=clues.is_mixed(a),
             )
     yield from volatile_seeds(clues, library)
     derived = any(clues.changed("derived"))
@@ -55,7 +60,7 @@ def _seed(clues: Clues, a: Note, b: Note) -> Suspect:
         kind,
         a.site,
         f"seeded {LIBRARIES.get(a.subject)} with {values}",
-        pin_at("seed", a.site),
+        intervention_at("seed", a.site),
         mixed=clues.is_mixed(a),
     )
 
@@ -67,26 +72,26 @@ def of_values(clues: Clues, orders_first: bool = False) -> Iterator[Suspect]:
     yield from sorted(found, key=lambda suspect: bool(suspect.site and suspect.site.via))
     for note in clues.notes("gathered"):
         summary = f"collected results as they finished, in {note.subject}"
-        yield Suspect(Kind.COMPLETION_ORDER, note.site, summary, ("serial", "", 0))
+        yield Suspect(Kind.COMPLETION_ORDER, note.site, summary, Intervention("serial"))
 
 
 def _native(clues: Clues) -> Iterator[Suspect]:
     for note in clues.notes("native"):
         summary = f"called {note.subject}' {note.value}, whose order changes from run to run"
         advice = libraries.order_advice_for(note.subject)
-        yield Suspect(Kind.ORDER, note.site, summary, pin_at("native", note.site), advice)
+        yield Suspect(Kind.ORDER, note.site, summary, intervention_at("native", note.site), advice)
 
 
 def _completions(clues: Clues) -> Iterator[Suspect]:
     for note in clues.notes("completion"):
         summary = f"took results as they finished ({note.subject})"
-        yield Suspect(Kind.COMPLETION_ORDER, note.site, summary, pin_at("completion", note.site))
+        yield Suspect(Kind.COMPLETION_ORDER, note.site, summary, intervention_at("completion", note.site))
 
 
 def _entropy(clues: Clues) -> Iterator[Suspect]:
     for note in clues.notes("entropy"):
         summary = "took random bytes from the operating system"
-        yield Suspect(Kind.ENTROPY, note.site, summary, pin_at("entropy", note.site))
+        yield Suspect(Kind.ENTROPY, note.site, summary, intervention_at("entropy", note.site))
 
 
 def unseeded(clues: Clues, library: str = "") -> Iterator[Suspect]:
@@ -102,7 +107,7 @@ def unseeded(clues: Clues, library: str = "") -> Iterator[Suspect]:
             module = name.partition(" ")[0]
             launcher = _launcher(note.site if module == "random" else None)
             advice = f"Call {_SEEDERS.get(module)} before this line, or use {launcher}."
-            suspect = Suspect(Kind.UNSEEDED, note.site, summary, ("unseeded", name, 0), advice)
+            suspect = Suspect(Kind.UNSEEDED, note.site, summary, Intervention("unseeded", name), advice)
             if "saved" in note.value:
                 only_saved.append(suspect)
             else:
@@ -125,7 +130,7 @@ def _made(note: Note) -> Suspect:
     if note.subject == "numba":
         summary, package = "drew from Numba's own generator, which no seed outside compiled code reaches", "numba"
     advice = package and (libraries.advice_for(package) or f"Pass a seed to {package}, or use {_launcher(note.site)}.")
-    return Suspect(Kind.UNSEEDED, note.site, summary, pin_at("unseeded", note.site), advice)
+    return Suspect(Kind.UNSEEDED, note.site, summary, intervention_at("unseeded", note.site), advice)
 
 
 def shared(clues: Clues, library: str = "") -> Iterator[Suspect]:
@@ -140,7 +145,7 @@ def shared(clues: Clues, library: str = "") -> Iterator[Suspect]:
             for who, note in drawn if len({who for who, _ in drawn}) > 1 else ():
                 if who != "main":
                     summary = f"drew from {generator_of(note)} in a thread, while another thread uses it too"
-                    yield Suspect(Kind.SHARED_GENERATOR, note.site, summary, pin_at("shared", note.site))
+                    yield Suspect(Kind.SHARED_GENERATOR, note.site, summary, intervention_at("shared", note.site))
 
 
 def uninitialised(clues: Clues) -> Iterator[Suspect]:
@@ -149,7 +154,7 @@ def uninitialised(clues: Clues) -> Iterator[Suspect]:
 
 def unwritten(site: Site | None) -> Suspect:
     summary = "allocated memory that was read before all of it was written"
-    return Suspect(Kind.UNINITIALISED, site, summary, pin_at("uninitialised", site))
+    return Suspect(Kind.UNINITIALISED, site, summary, intervention_at("uninitialised", site))
 
 
 def loader_draw(clues: Clues) -> Suspect:

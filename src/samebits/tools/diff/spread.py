@@ -39,7 +39,7 @@ def spread_of(found: Comparison) -> Spread | None:
         else:
             a, b = item
             marked = [
-                (a, int((a.digests != b.digests or a.form.signature != b.form.signature) and changes_of(a, b).firm))
+                (a, int((a.digests != b.digests or a.form.signature != b.form.signature) and changes_of(a, b).definite))
             ]
         if marked[0][0].step + pair.skipped[0] >= start + _STEPS:
             break

@@ -65,7 +65,7 @@ class Outcome:
 class _Walk:
     def __init__(self, pair: Pair, with_files: bool) -> None:
         self.pair, self.outcome = pair, Outcome()
-        # With no files to show what was left in the end, saves must speak for themselves.
+        # If files aren't compared, a save that only one run made has to count here.
         self.results = (*MARKS, LINK) if with_files else (*MARKS, LINK, *SAVES)
         self.step = -1
         self.counts: dict[Form, int] = {}
@@ -78,7 +78,7 @@ class _Walk:
         # The last gap, if nothing has matched since.
         self.open_gap: Difference | None = None
         self.last_write: Difference | None = None
-        # A checkpoint's text that differs, such as a path in its settings. A later number would say more.
+        # A checkpoint's text that differs, such as a path. It is reported only if no number differs later.
         self.saved_text: Difference | None = None
         # Batches and results that only one run had after the last step, by their point of the program.
         self.last_readings: dict[str, Difference] = {}
@@ -137,7 +137,7 @@ class _Walk:
     def at_the_end(self) -> Difference | None:
         # Each run gave a result at a point where the other didn't, as with a best checkpoint from another step.
         lone = [min(runs.values(), key=lambda each: each.when) for runs in self.lone_results.values() if len(runs) > 1]
-        # No later weights vouch for these. A line that both runs reached read more in one, as a longer evaluation does.
+        # After the last step no weights are compared, so it counts if a line read more values in one run.
         shared = {form.key for form in self.counts}
         if uneven := lone + [found for key, found in self.last_readings.items() if key in shared]:
             return uneven[0]
@@ -146,10 +146,10 @@ class _Walk:
 
     def take_changed(self, a: Event, b: Event) -> Difference | None:
         changes, form = changes_of(a, b), a.form
-        if changes.firm and _forks(a, b):
+        if changes.definite and _are_two_arms(a, b):
             self.gaps.append(Gap([a], [b]))
             return self.difference(a)
-        if changes.firm:
+        if changes.definite:
             if form.name not in SAVES or any(value.type not in ("text", "structure") for value in changes.outputs):
                 return self.difference(a, changes, b)
             self.saved_text = self.saved_text or self.difference(a, changes, b)
@@ -201,7 +201,7 @@ def _only_logs(gap: Gap) -> bool:
     )
 
 
-def _forks(a: Event, b: Event) -> bool:
+def _are_two_arms(a: Event, b: Event) -> bool:
     """Whether two events stand on two lines under one statement, as the arms of a branch do."""
     x, y = a.form.site, b.form.site
     return x is not None and y is not None and x.text != y.text and x.branch is not None and x.branch == y.branch

@@ -5,8 +5,14 @@ from typing import NamedTuple
 from samebits.formats.trace.model import Form, Site
 from samebits.tools.diff.kinds import Kind
 
-# What the recorder is to make harmless, and where: at a file's line, by a name and 0, or with "" everywhere.
-Pin = tuple[str, str, int]
+
+class Intervention(NamedTuple):
+    """A change to a run that removes one source of variation, such as seeding a generator or sorting a listing."""
+
+    kind: str
+    # A file, or the name of a global generator. With neither, it applies everywhere.
+    target: str = ""
+    line: int = 0
 
 
 class Suspect(NamedTuple):
@@ -14,19 +20,19 @@ class Suspect(NamedTuple):
     site: Site | None
     # Completes a sentence that begins with the site.
     summary: str
-    pin: Pin | None = None
-    # In place of its kind's.
+    intervention: Intervention | None = None
+    # Replaces the usual advice for its kind.
     advice: str | None = None
-    # The op to replay on its saved inputs: its form, step, and number among its like in that step.
+    # The op to replay on its saved inputs: its form, step, and number among such ops in that step.
     replay: tuple[Form, int, int] | None = None
-    # The run, 0 or 1, in which it does something other than what its pin would make it do.
+    # The run, 0 or 1, whose behaviour the intervention would change, and so the one to test it in.
     run: int = 1
-    # Whether its line also did something that didn't vary, which its pin changes too.
+    # Whether its line also did something that didn't vary, which its intervention changes too.
     mixed: bool = False
 
 
-def pin_at(what: str, site: Site | None) -> Pin | None:
-    return site and (what, site.file, site.line)
+def intervention_at(what: str, site: Site | None) -> Intervention | None:
+    return site and Intervention(what, site.file, site.line)
 
 
 def line_of(site: Site | None) -> tuple[str, int] | None:

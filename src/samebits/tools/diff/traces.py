@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from samebits.formats.trace.model import COMPILED, Form
 from samebits.formats.trace.reading import Stream, Trace
 from samebits.formats.trace.redacting import relative
+from samebits.tools._text import counted, listed
 from samebits.tools.diff import files, streams, tallies
 from samebits.tools.diff.changes import Changes
 from samebits.tools.diff.files import FileChanges, Files
 from samebits.tools.diff.pairs import Pair, resumed
 from samebits.tools.diff.result import Compared, Verdict
 from samebits.tools.diff.streams import Difference, Outcome
-from samebits.tools.diff.text import counted, listed
 
 _BUCKETS = "DDP has other buckets"
 _ENDINGS = {None: "is cut short", "crashed": "ends in an error"}
@@ -59,24 +59,24 @@ def compare(
     find_resume: bool = False,
     written: tuple[Files, Files] | None = None,
     with_files: bool = False,
-    went_on: bool = False,
+    on_top: bool = False,
 ) -> Comparison:
-    """`written` stands in for the traces' own lists of files. With `went_on`, the second began on the first's files."""
+    """`written` replaces the traces' own lists of files. With `on_top`, the second run began on the first's files."""
     ours, theirs = _by_process(a), _by_process(b)
     pairs = [(resumed if find_resume else Pair)(ours[key], theirs[key]) for key in ours if key in theirs]
-    in_turn = written is None
+    no_sandbox = written is None
     if written is None and a.files is not None and b.files is not None:
         written = a.files, b.files
     with_files |= written is not None and any(written)
     outcomes = [streams.compare(pair, with_files) for pair in pairs]
     found = Comparison(a, b, pairs)
-    if any(each.difference for each in outcomes) and (why := _other_ops(found, went_on)):
+    if any(each.difference for each in outcomes) and (why := _why_ops_may_differ(found, on_top)):
         outlines = [streams.compare(pair._replace(outline=True), with_files) for pair in pairs]
         if all(each.difference is None and each.values for each in outlines):
             outcomes = outlines
             found.notes.append(f"The ops differ, since {why}. The results don't.")
         elif why == _BUCKETS and any(each.difference for each in outlines):
-            # The ops part where DDP lays its buckets out, which changes no value yet.
+            # The ops first differ where DDP lays its buckets out, which changes no value yet.
             outcomes = outlines
     differences = [outcome.difference for outcome in outcomes if outcome.difference is not None]
     tallied = tallies.Tallied()
@@ -97,8 +97,10 @@ def compare(
     is_resumed = any(any(pair.skipped) for pair in pairs)
     alike = all(pair.a.end == pair.b.end and pair.steps[0] == pair.steps[1] for pair in pairs)
     if found.difference is None and written is not None and alike and a.streams and b.streams:
-        changes = files.compare(*written, went_on=went_on, resumed=is_resumed, in_turn=in_turn)
+        changes = files.compare(*written, on_top=on_top, resumed=is_resumed, no_sandbox=no_sandbox)
         found.notes += changes.notes
+        if len(changes.paths) > 1:
+            found.notes.append(f"More files differ: {listed(changes.paths[1:])}.")
         if changes.path is not None:
             found.differ_in(changes.path, changes, outcomes)
     for pair in pairs[:1]:
@@ -114,9 +116,9 @@ def compare(
     return found
 
 
-def _other_ops(found: Comparison, went_on: bool) -> str | None:
-    """Why the runs may well take other ops to the same results."""
-    if went_on:
+def _why_ops_may_differ(found: Comparison, on_top: bool) -> str | None:
+    """A reason why the runs may reach the same results through different ops."""
+    if on_top:
         return "one run found the other's files"
     if len({is_compiled(trace) for trace in (found.a, found.b)}) > 1:
         return "one run was compiled"

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from samebits.tools.diff.text import printable
+from samebits.tools._text import printable
 
 
 @dataclass(frozen=True)

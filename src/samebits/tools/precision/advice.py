@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from samebits.formats.trace.redacting import relative
-from samebits.tools.diff.text import counted
-from samebits.tools.precision.result import Advice, PrecisionAudit, Row
+from samebits.tools._text import counted
+from samebits.tools.precision.measurements import Advice, Measurements, Row
 
 # TF32's own error is about 3e-4. Far above that, a sum is cancelling. Gradients are noisy anyway.
 _TOLERANCE = {"forward": 2e-3, "backward": 2e-2}
@@ -39,7 +39,7 @@ def saved_by(rows: Iterable[Row]) -> float:
     return sum(row.seconds_saved or 0 for row in rows)
 
 
-def conclude(audit: PrecisionAudit, rows: list[Row]) -> None:
+def conclude(audit: Measurements, rows: list[Row]) -> None:
     audit.rows = sorted(rows, key=lambda row: (-row.error * row.used, -row.error_tf32))
     places: dict[tuple[object, ...], list[Row]] = {}
     for row in audit.rows:

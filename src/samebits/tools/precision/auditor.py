@@ -15,9 +15,9 @@ from samebits.runtime.watching import running_node_number
 from samebits.tools.precision import measuring, origins
 from samebits.tools.precision.advice import SWITCH
 from samebits.tools.precision.calls import Call, Op
+from samebits.tools.precision.measurements import Row
 from samebits.tools.precision.measuring import Sample, thread
 from samebits.tools.precision.origins import Origin
-from samebits.tools.precision.result import Row
 from samebits.tools.record import source
 
 # Calls 1, 8, 64 and so on are sampled: the cost stays bounded, and late iterations of a solver are seen too.

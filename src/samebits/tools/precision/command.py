@@ -12,7 +12,8 @@ from samebits.errors import SettingError
 from samebits.launcher import handover
 from samebits.launcher.command import Command
 from samebits.tools.precision.advice import conclude
-from samebits.tools.precision.result import PrecisionAudit, Row
+from samebits.tools.precision.measurements import Row
+from samebits.tools.precision.result import PrecisionAudit
 
 _LOST = "A process was killed or called os._exit, so its findings are lost."
 

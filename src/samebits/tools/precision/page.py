@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from samebits.tools._pages.templates import filled
 from samebits.tools.precision import advice, text
-from samebits.tools.precision.result import PrecisionAudit, Row
+from samebits.tools.precision.measurements import Measurements, Row
 
 WIDTH, HEIGHT = 760, 360
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 740, 16, 310
@@ -48,7 +48,7 @@ def _gain(row: Row) -> float:
     return row.calls if row.seconds_saved is None else max(row.seconds_saved, _LEAST_SECONDS)
 
 
-def page_of(audit: PrecisionAudit) -> str:
+def page_of(audit: Measurements) -> str:
     plot = None
     if rows := audit.rows:
         errors = [max(error, _LEAST_ERROR) for row in rows for error in (row.error_tf32, row.error_ieee)]
@@ -68,4 +68,4 @@ def page_of(audit: PrecisionAudit) -> str:
             "left": _LEFT,
             "right": _RIGHT,
         }
-    return filled("audit.html", audit=audit, text=text, advice=advice, plot=plot)
+    return filled(__package__, audit=audit, text=text, advice=advice, plot=plot)

@@ -15,7 +15,7 @@ from samebits._patching import imports
 from samebits.errors import SamebitsError
 from samebits.launcher import handover
 from samebits.mode.settings import checked_integer
-from samebits.tools.diff.text import counted
+from samebits.tools._text import counted
 from samebits.tools.precision.advice import conclude
 from samebits.tools.precision.result import PrecisionAudit
 

@@ -1,15 +1,15 @@
 """An audit as lines for a terminal."""
 
-from samebits.tools.diff.text import counted, printable
+from samebits.tools._text import counted, printable
 from samebits.tools.precision.advice import SWITCH, duration, saved_by, where
-from samebits.tools.precision.result import PrecisionAudit, Row
+from samebits.tools.precision.measurements import Measurements, Row
 
 _MOST_ROWS = 15
 _MOST_ADVICE = 12
 HEADER = ("error", "TF32", "with", "without", "saves", "calls", "what", "where")
 
 
-def headline(audit: PrecisionAudit) -> str:
+def headline(audit: Measurements) -> str:
     if not audit.rows:
         return "No float32 matmul, convolution, RNN or attention call was seen."
     used = [row for row in audit.rows if row.used]
@@ -19,7 +19,7 @@ def headline(audit: PrecisionAudit) -> str:
     return f"On {audit.device}, TF32 was used in {calls}{f', and saved {duration(saved_by(used))}' if used else ''}."
 
 
-def switches(audit: PrecisionAudit) -> list[str]:
+def switches(audit: Measurements) -> list[str]:
     reasons = dict.fromkeys((SWITCH[row.kind], row.allowed_by) for row in audit.rows if row.allowed_by)
     return [f"TF32 is allowed for {switch} by {reason}." for switch, reason in reasons]
 
@@ -35,7 +35,7 @@ def cells(row: Row) -> tuple[str, ...]:
     return errors[0], state_of(row), *errors[1:], saved, f"{row.calls:,}", what, where(row)
 
 
-def closing(audit: PrecisionAudit) -> str | None:
+def closing(audit: Measurements) -> str | None:
     if audit.advice or not audit.rows:
         return None
     if any(row.used for row in audit.rows):
@@ -43,7 +43,7 @@ def closing(audit: PrecisionAudit) -> str | None:
     return "Nothing to change: TF32 is not used, and would save little or cost too much."
 
 
-def as_text(audit: PrecisionAudit) -> str:
+def as_text(audit: Measurements) -> str:
     lines = [headline(audit), *switches(audit)]
     if audit.rows:
         table = [HEADER, *map(cells, audit.rows[:_MOST_ROWS])]

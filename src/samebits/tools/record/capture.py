@@ -90,7 +90,7 @@ class Capture:
         folder = Path(target["folder"])
         found: dict[str, Any] = {}
         with state.unwatched(), torch.no_grad():
-            args, kwargs = _detached(args), {key: _detached(value) for key, value in kwargs.items()}
+            args, kwargs = inspection.map_tensors(Tensor.detach, (args, kwargs))
             results = schema_of(call).results if watching.is_plain_op(call) else None
             try:
                 folder.mkdir(parents=True, exist_ok=True)
@@ -156,9 +156,3 @@ class Capture:
 
 def _leading(result: Any, count: int | None) -> Any:
     return result[:count] if isinstance(result, tuple) else result
-
-
-def _detached(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_detached(item) for item in value]
-    return value.detach() if isinstance(value, Tensor) else value

@@ -2,7 +2,7 @@
 
 from xxhash import xxh3_128_hexdigest
 
-from samebits.tools.record import state
+from samebits.tools.record import current, state
 from samebits.tools.record.hashing import Hasher, resolved
 from samebits.values.contents import contents_of
 
@@ -30,6 +30,6 @@ def digest(value: object, /) -> str:
         for (path, tensor), hashed in zip(contents.tensors.items(), resolved(pending), strict=True)
     ]
     result = xxh3_128_hexdigest(ascii((parts, contents.labels)).encode())
-    if state.recorder is not None and not state.thread.muted:
-        state.recorder.given("samebits.digest", value)
+    if current.recorder is not None and not state.thread.muted:
+        current.recorder.given("samebits.digest", value)
     return result

@@ -28,7 +28,7 @@ Reading = tuple[ValueRow, Digest]
 
 
 class Block:
-    """One storage. It hangs on the storage's own object, so it can't outlive it or keep it alive."""
+    """One storage. It is an attribute of the storage's object, so it can't outlive it or keep it alive."""
 
     __slots__ = ("digests", "filled", "origin", "place", "sender", "window")
 
@@ -80,6 +80,7 @@ def _layout(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> 
 
 
 def tensors_in(value: object) -> list[Tensor]:
+    """Also those inside modules and other objects, which pytree takes for leaves."""
     return [item for item in reachable(value) if isinstance(item, Tensor)]
 
 
@@ -91,21 +92,21 @@ def plain(kind: str, text: str) -> Reading:
     return (kind, "", "op", None, ""), hash_text(text)
 
 
-def firm(reading: Reading, times: bool = True) -> Reading:
-    """A value that counts even if it holds unwritten bytes, or `times`."""
+def always_compared(reading: Reading, times: bool = True) -> Reading:
+    """Make a value count even if it holds unwritten bytes or, with `times`, readings of the clock."""
     row, digest = reading
     origin = "allocated" if row[2] in LOOSE else "timed" if times and row[2] == CLOCK else row[2]
     return (*row[:2], origin, *row[3:]), digest
 
 
 def marked(reading: Reading, rest: str | None) -> list[Reading]:
-    """A value as it is, or if it holds times, marked so and followed by what stands for the rest of it."""
+    """`rest` is the value without its times, if it has any. Then it is marked as a time, and `rest` is compared."""
     row, digest = reading
     return [reading] if rest is None else [((*row[:2], CLOCK, *row[3:]), digest), plain(REST, rest)]
 
 
 class Memory:
-    """Reads tensors for one thread. A transposed or expanded tensor is hashed as it lies, which saves a copy."""
+    """Reads tensors for one thread. A transposed or expanded tensor is hashed in memory order, which saves a copy."""
 
     def __init__(self, window: object, keep: bool) -> None:
         self.hasher = Hasher()
@@ -181,7 +182,7 @@ class Memory:
             return []
         with state.unwatched():
             flat = packed(tensor)
-        # By address: a storage that NumPy has seen can never be resized.
+        # Not through NumPy, which would make the storage impossible to resize.
         data, width = (
             memoryview((ctypes.c_char * flat.nbytes).from_address(address_of(flat))),
             flat.nbytes // len(tensor),

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from samebits.runtime.watching import as_list
 from samebits.tools.record import times
-from samebits.tools.record.memory import Memory, Reading, firm, marked, plain
+from samebits.tools.record.memory import Memory, Reading, always_compared, marked, plain
 from samebits.tools.record.session import Session
 from samebits.values.contents import Contents
 
@@ -19,7 +19,7 @@ def read_given(memory: Memory, contents: Contents) -> list[Reading]:
     strings = {path: tensor for path, tensor in contents.tensors.items() if contents.labels.get(path) == "str"}
     tensors = [item for item in contents.tensors.items() if item[0] not in strings]
     return [
-        *map(firm, memory.read_contents(dict(tensors[:_MOST_SEPARATE]), contents.opaque)),
+        *map(always_compared, memory.read_contents(dict(tensors[:_MOST_SEPARATE]), contents.opaque)),
         plain("numbers", _folded(memory, [tensor for _, tensor in tensors[_MOST_SEPARATE:]])),
         plain("text", ascii([_spelt(tensor) for tensor in strings.values()])),
         plain("structure", _structure(contents)),

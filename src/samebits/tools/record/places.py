@@ -12,7 +12,8 @@ from itertools import islice, takewhile
 from types import FrameType
 from typing import Any
 
-_USER, _LIBRARY, _PLUMBING, _IMPORT = range(4)
+# Whose a frame is. Internal ones are torch's, NumPy's, Triton's, the standard library's and ours.
+_USER, _LIBRARY, _INTERNAL, _IMPORT = range(4)
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))) + os.sep
 _INSTALLED = ("site-packages", "dist-packages")
 _WORKERS = ("from multiprocessing.", "joblib.externals.loky.")
@@ -47,20 +48,20 @@ def _classify(file: str, module: str = "") -> int:
     if file.startswith("<frozen importlib"):
         return _IMPORT
     if file.startswith("<"):
-        return _USER if module == "__main__" and not is_worker() else _PLUMBING
+        return _USER if module == "__main__" and not is_worker() else _INTERNAL
     path = os.path.abspath(file)
     compiled = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
     if path.startswith(_PACKAGE) or package in ("torch", "numpy", "triton") or any(p in path for p in _GENERATED):
-        return _PLUMBING
+        return _INTERNAL
     # PyTorch Geometric writes a module for each layer to a temporary file, with another name in each run.
     if module and re.fullmatch(rf"{re.escape(module)}_\w{{8}}\.py", os.path.basename(path)):
-        return _PLUMBING
+        return _INTERNAL
     if compiled and path.startswith(os.path.join(compiled, "")):
-        return _PLUMBING
+        return _INTERNAL
     if any(part in _INSTALLED for part in path.split(os.sep)) or path.startswith(f"{site.USER_SITE}{os.sep}"):
         return _LIBRARY
     if path.startswith(_standard_library()):
-        return _PLUMBING
+        return _INTERNAL
     # A console script, such as pytest's, only starts a library.
     return _LIBRARY if os.path.dirname(path) == os.path.dirname(sys.executable) else _USER
 
@@ -100,7 +101,7 @@ def _search(frame: FrameType | None, stop_at_import: bool) -> tuple[FrameType | 
         kind = _kinds.get(frame.f_code.co_filename)
         if kind is None:
             kind = _kind_of(frame)
-        if kind != _PLUMBING:
+        if kind != _INTERNAL:
             if kind == _USER:
                 break
             if kind == _IMPORT:
@@ -136,10 +137,6 @@ def here(stop_at_import: bool = False) -> Place | None:
     return None if frame is None else at(frame.f_code.co_filename, frame.f_lineno or 0)
 
 
-def asker() -> Place | None:
-    return here(stop_at_import=True)
-
-
 def _through(user: FrameType, library: FrameType) -> Place:
     key = user.f_code.co_filename, user.f_lineno or 0, library.f_code.co_filename, library.f_lineno
     place = _places.get(key)
@@ -173,7 +170,7 @@ def copying() -> bool:
 
 def loader_calls() -> bool:
     """Whether a DataLoader's own code called the hooked function, directly or through more of torch's."""
-    own = takewhile(lambda frame: _kind_of(frame) == _PLUMBING, _callers())
+    own = takewhile(lambda frame: _kind_of(frame) == _INTERNAL, _callers())
     return any(str(frame.f_globals.get("__name__")).startswith("torch.utils.data") for frame in own)
 
 
@@ -185,9 +182,9 @@ def is_librarys_frame(frame: FrameType) -> bool:
     return _kind_of(frame) == _LIBRARY
 
 
-def called_by_plumbing(depth: int) -> bool:
+def called_internally(depth: int) -> bool:
     """Whether the frame that far above the caller's is torch's, the standard library's or ours."""
-    return _kind_of(sys._getframe(depth + 1)) == _PLUMBING
+    return _kind_of(sys._getframe(depth + 1)) == _INTERNAL
 
 
 def called_by_user(depth: int) -> bool:

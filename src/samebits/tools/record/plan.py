@@ -28,10 +28,10 @@ class Plan(NamedTuple):
     vary: str | None = None
     # A check chose the hash seed, so that its experiments can keep it. The script must not see that.
     hide_hash_seed: bool = False
-    # (kind, file, line) of the suspects to make harmless. A file of "" stands for every place.
-    pins: tuple[tuple[str, str, int], ...] = ()
-    # Those among them to leave as they are.
-    spared: tuple[tuple[str, str, int], ...] = ()
+    # The (kind, file, line) of each intervention to apply. A file of "" stands for every place.
+    interventions: tuple[tuple[str, str, int], ...] = ()
+    # Those not to apply, although their kind is applied everywhere.
+    withheld: tuple[tuple[str, str, int], ...] = ()
     # The name of the clock's log: the first run writes it, and later ones replay it, as it was or shifted to now.
     clock: str | None = None
     shift_clock: bool = False
@@ -39,9 +39,9 @@ class Plan(NamedTuple):
     files: str | None = "digest"
     # A file that lists what an earlier run of the same check left behind.
     leftovers: str | None = None
-    # A file with the last digests of another run's steps. This run ends once it has parted from that one.
+    # A file with the last digests of another run's steps. This run ends at the first step that differs.
     against: str | None = None
-    # The op to save and replay: its rank, step, name, file, line, number among its like, and the folder to write.
+    # The op to save and replay: rank, step, name, file, line, number among such ops, and where to write.
     capture: dict[str, Any] | None = None
 
     def environ(self, environ: Mapping[str, str]) -> dict[str, str]:
@@ -53,8 +53,10 @@ class Plan(NamedTuple):
     @classmethod
     def load(cls, text: str) -> "Plan":
         plan = cls(**json.loads(text))
-        pins, spared = (tuple((kind, file, line) for kind, file, line in each) for each in (plan.pins, plan.spared))
-        return plan._replace(pins=pins, spared=spared)
+        applied, withheld = (
+            tuple((kind, file, line) for kind, file, line in each) for each in (plan.interventions, plan.withheld)
+        )
+        return plan._replace(interventions=applied, withheld=withheld)
 
 
 def window(level: str | None, steps: str | range | None) -> tuple[int, int | None]:

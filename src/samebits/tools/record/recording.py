@@ -1,9 +1,8 @@
-"""The torch side of a recording: the dispatch mode, the steps, and the way from events to the stream."""
+"""The torch side of a recording: it keeps each thread's events, and writes them out as steps end."""
 
 import json
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,78 +13,54 @@ from torch import Tensor, nn
 from samebits.mode import environment, machine
 from samebits.mode.rng import streams
 from samebits.runtime import generators, graphs, inspection, tf32, watching
-from samebits.runtime.dispatch import untraced
 from samebits.runtime.flags import Flags
-from samebits.tools.record import nests, places, schemas, state, times
+from samebits.tools.record import hooks, nests, places, schemas, state, times
 from samebits.tools.record.capture import Capture
+from samebits.tools.record.event_log import EventLog
 from samebits.tools.record.hashing import resolved
-from samebits.tools.record.lanes import Lane
 from samebits.tools.record.memory import Reading, marked, type_of
 from samebits.tools.record.places import Place
-from samebits.tools.record.schemas import schema_of
 from samebits.tools.record.session import Session
 from samebits.tools.record.tallies import Tallies
 from samebits.tools.record.watch import arrays, modules, torch_draws
 from samebits.version import NUMERICS_VERSION, __version__
 
 
-class Mode(watching.Watcher):
-    """Autograd hands the mode of the thread that calls `backward` on to its own threads."""
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        recorder, kwargs = state.recorder, kwargs or {}
-        for kind in types:
-            # Let a DTensor or the like turn this into ops on plain tensors, which come back here.
-            if hasattr(kind, "__tensor_flatten__") and watching.is_plain_op(op):
-                return NotImplemented
-        schema = schema_of(op)
-        if recorder is None or not recorder.with_ops or schema.role == schemas.IGNORED:
-            return op(*args, **kwargs)
-        if state.thread.muted or state.thread.loading or generators.capturing():
-            return recorder.pass_on(schema, args, kwargs)
-        return recorder.lane().run(schema, args, kwargs)
-
-
-untraced(Mode.__torch_dispatch__)
-
-
 class Recorder:
-    def __init__(self, session: Session, mode: Mode | None = None) -> None:
-        """`mode` is one that this thread is already in, as after a fork."""
-        self.session, self.window = session, object()
-        self.phase = "forward"
-        # Set while the main thread is in `backward`.
-        self.backward_place: Place | None = None
-        self.names: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
-        self.weight_names: dict[int, str] = {}
+    def __init__(
+        self, session: Session, mode: watching.Watcher, stop: Callable[[], object], entered: bool = False
+    ) -> None:
+        """`stop` ends the script. `entered` says that this thread is in `mode` already, as after a fork."""
+        self.session, self._stop = session, stop
+        # Stands for the current stretch of steps whose ops are recorded.
+        self.window = object()
+        self.names = modules.Names()
         self.capture = None if session.plan.capture is None else Capture(session)
-        self.mode, self._entered = mode or Mode(), mode is not None
+        self.mode, self._entered = mode, entered
         self.with_ops = False
         self.marked = False
         self._owner = threading.get_ident()
-        self._main = Lane(self, ordered=not session.helper)
-        self._others: dict[int, Lane] = {}
+        self._main = self._new_log(ordered=not session.helper)
+        self._others: dict[int, EventLog] = {}
         self._tallies = Tallies()
         self._events = 0
-        self._described = self._parted = False
+        self._described = self._diverged = False
         against = session.plan.against
         self._against: dict[str, int] = {} if against is None else json.loads(Path(against).read_bytes())
         self._set_window()
 
-    def lane(self) -> Lane:
-        thread = threading.get_ident()
-        lane = self._others.get(thread)
-        if lane is not None:
-            return lane
-        if thread == self._owner or (self.backward_place is not None and graphs.in_backward()):
-            return self._main
-        return self._others.setdefault(thread, Lane(self, ordered=False))
+    def _new_log(self, ordered: bool) -> EventLog:
+        return EventLog(self.session, self.window, self.capture, self.flush, ordered)
 
-    def name(self, root: nn.Module, prefix: str) -> None:
-        """Give paths to a module and to all that it holds."""
-        for path, module in root.named_modules(prefix=prefix):
-            self.names[id(module)] = weakref.ref(module), path
-        self.weight_names.update((id(weight), path) for path, weight in root.named_parameters(prefix))
+    def log(self) -> EventLog:
+        """The calling thread's. Autograd's threads share the main one's."""
+        thread = threading.get_ident()
+        log = self._others.get(thread)
+        if log is not None:
+            return log
+        if thread == self._owner or (self.session.backward_place is not None and graphs.in_backward()):
+            return self._main
+        return self._others.setdefault(thread, self._new_log(ordered=False))
 
     def in_main_thread(self) -> bool:
         return threading.get_ident() == self._owner
@@ -97,15 +72,15 @@ class Recorder:
             self.session.helper, self._main.ordered = False, True
 
     def pass_on(self, schema: schemas.Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Run an op that is no event."""
+        """Run an op that is left out of the trace, and keep what is known of its tensors up to date."""
         generator = torch_draws.generator_of(schema, args, kwargs) if schema.random and not state.thread.muted else None
         if generator is not None and not generators.capturing():
             return torch_draws.torch_draw(generator, places.here(), lambda: schema.op(*args, **kwargs))
         result = schema.op(*args, **kwargs)
-        if schema.role == schemas.ALLOCATES and not schema.written and arrays.left_empty(state.asker(), "torch"):
+        if schema.role == schemas.ALLOCATES and not schema.written and arrays.left_empty(hooks.users_line(), "torch"):
             result.untyped_storage().fill_(0)
         if schema.results is not None:
-            self.lane().discard(schema, result)
+            self.log().discard(schema, result)
         for at in schema.written:
             target = args[at] if at < len(args) else None
             if isinstance(target, Tensor) and (block := self._main.memory.block(target)) is not None:
@@ -113,25 +88,25 @@ class Recorder:
         return result
 
     def run_thread(self, run: Callable[[], Any]) -> Any:
-        lane = self._others[threading.get_ident()] = Lane(self, ordered=False)
+        log = self._others[threading.get_ident()] = self._new_log(ordered=False)
         try:
             return self.mode.call_under(run)
         finally:
             del self._others[threading.get_ident()]
-            self.flush(lane)
+            self.flush(log)
 
     def run_task(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A pool's thread may be older than the recording."""
         if self.with_ops and not self.mode.watching():
             return self.run_thread(lambda: self.run_task(function, *args, **kwargs))
-        self.lane().in_task = True
+        self.log().in_task = True
         return function(*args, **kwargs)
 
     def hand_over(self) -> None:
-        """Write a helper's tallies so far."""
-        lane = self._main if self.in_main_thread() else self._others.get(threading.get_ident())
-        if lane is not None and not lane.ordered:
-            self.flush(lane)
+        """Write the tallies so far of a worker, whose process may be killed once it has sent its result."""
+        log = self._main if self.in_main_thread() else self._others.get(threading.get_ident())
+        if log is not None and not log.ordered:
+            self.flush(log)
             with self.session.lock:
                 if rows := self._tallies.take():
                     self.session.write({"tallies": rows, "busy": False})
@@ -139,37 +114,37 @@ class Recorder:
     def batch(self, value: object) -> None:
         if generators.capturing():
             return
-        lane = self.lane()
+        log = self.log()
         with state.unwatched():
-            tensors, opaque = lane.memory.arrays_in(value)
-            outputs = lane.memory.read_contents({}, opaque)
+            tensors, opaque = log.memory.arrays_in(value)
+            outputs = log.memory.read_contents({}, opaque)
             for path, tensor in tensors.items():
                 # A worker may have stamped it.
                 stamped = tensor.element_size() == 8 and tensor.is_cpu
                 rest = times.others_in_tensor(self.session, tensor) if stamped else None
-                outputs += marked(lane.memory.read_contents({path: tensor}, {})[0], rest)
+                outputs += marked(log.memory.read_contents({path: tensor}, {})[0], rest)
             largest = max(tensors.values(), key=Tensor.numel, default=None)
-            inputs = lane.memory.rows(largest) if largest is not None and self.with_ops else []
+            inputs = log.memory.rows(largest) if largest is not None and self.with_ops else []
         if outputs:
-            lane.emit("batch", "DataLoader", (places.here(), "", "step"), inputs, outputs)
+            log.emit("batch", "DataLoader", (places.here(), "", "step"), inputs, outputs)
 
     def given(self, name: str, value: object) -> None:
         """Record what the script asks to have compared."""
         if not generators.capturing():
-            memory = self.lane().memory
+            memory = self.log().memory
             with state.unwatched():
                 readings = nests.read_given(memory, memory.contents(value))
             self.result(name, readings)
 
     def result(self, name: str, readings: list[Reading]) -> None:
         if readings and not generators.capturing():
-            self.lane().emit("result", name, (places.here(), "", "step"), [], readings)
+            self.log().emit("result", name, (places.here(), "", "step"), [], readings)
 
     def tensors(self, kind: str, name: str, named: Iterable[tuple[str, Tensor]], place: Place | None) -> None:
         """Record weights or gradients."""
         if generators.capturing():
             return
-        lane = self.lane()
+        log = self.log()
         outputs: list[Reading] = []
         with state.unwatched(), torch.no_grad():
             for label, tensor in named:
@@ -179,39 +154,34 @@ class Recorder:
                 if plain and not nn.parameter.is_lazy(tensor) and not tensor.is_meta:
                     if tensor.untyped_storage().nbytes():
                         row = type_of(tensor.dtype, tensor.shape), "", "op", None, label
-                        outputs.append((row, lane.memory.hasher.values(tensor)))
+                        outputs.append((row, log.memory.hasher.values(tensor)))
                 elif not nn.parameter.is_lazy(tensor):
-                    outputs += lane.memory.read_nest(tensor.detach(), trusted=label)
+                    outputs += log.memory.read_nest(tensor.detach(), trusted=label)
         if outputs:
-            lane.emit(kind, name, (place, "", "step"), [], outputs)
+            log.emit(kind, name, (place, "", "step"), [], outputs)
 
     def collective(self, name: str, tensor: Tensor, written: list[Tensor]) -> None:
         """Record a reduction of samebits' own, before it starts, as one event. Its inner ops depend on timing."""
         if not (self.with_ops and self.mode.watching()) or state.thread.muted or generators.capturing():
             return
-        lane = self.lane()
-        context = lane.context()
+        log = self.log()
+        context = log.context()
         inputs: list[Reading] = []
         with state.unwatched():
-            lane.read(tensor, inputs)
-            lane.collective(name, context, inputs, written)
+            log.read(tensor, inputs)
+            log.collective(name, context, inputs, written)
 
     def end_step(self) -> None:
-        session, lane = self.session, self._main
-        if not (self.in_main_thread() and lane.ordered) or generators.capturing():
+        session, log = self.session, self._main
+        if not (self.in_main_thread() and log.ordered) or generators.capturing():
             return
-        self.flush(lane, ends_step=True)
-        lane.nodes, lane.old_nodes = {}, lane.nodes
-        if self._parted or (session.plan.stop_after is not None and session.step >= session.plan.stop_after):
-            self.stop()
+        self.flush(log, ends_step=True)
+        log.nodes, log.old_nodes = {}, log.nodes
+        if self._diverged or (session.plan.stop_after is not None and session.step >= session.plan.stop_after):
+            self._stop()
         self._set_window()
         if self.with_ops:
             session.noted.clear()
-
-    def stop(self) -> None:
-        state.finish("stopped")
-        state.stopped = True
-        raise SystemExit(0)
 
     def _set_window(self) -> None:
         plan, step = self.session.plan, self.session.step
@@ -223,7 +193,7 @@ class Recorder:
 
     def _watch_ops(self, on: bool) -> None:
         self.with_ops = on
-        modules.follow(on)
+        modules.follow(self.names if on else None)
         if on and not self._entered:
             self.mode.__enter__()
             self._entered = True
@@ -232,15 +202,17 @@ class Recorder:
             self.mode.__exit__(None, None, None)
             self._entered = False
 
-    def entered_mode(self) -> Mode | None:
-        return self.mode if self._entered and self.mode.watching() else None
+    def after_fork(self, session: Session) -> "Recorder":
+        """The recorder of a forked child."""
+        entered = self._entered and self.mode.watching()
+        return Recorder(session, self.mode if entered else type(self.mode)(), self._stop, entered)
 
-    def flush(self, lane: Lane, ends_step: bool = False) -> None:
-        forms, digests, lane.forms, lane.digests = lane.forms, lane.digests, [], []
+    def flush(self, log: EventLog, ends_step: bool = False) -> None:
+        forms, digests, log.forms, log.digests = log.forms, log.digests, [], []
         if not (forms or ends_step):
             return
         with state.unwatched():
-            waits = lane.memory.hasher.send()
+            waits = log.memory.hasher.send()
             ends_in_weights = ends_step and forms and self.session.forms[forms[-1]][0] == "weights"
             expected = self._against.get(str(self.session.step)) if ends_in_weights else None
 
@@ -249,11 +221,11 @@ class Recorder:
                     wait()
                 found = resolved(digests)
                 if expected is not None and found and found[-1] != expected:
-                    self._parted = True
+                    self._diverged = True
                 return found
 
-            if not lane.ordered:
-                self._tallies.add(self.session, forms, numbers(), lane.in_task)
+            if not log.ordered:
+                self._tallies.add(self.session, forms, numbers(), log.in_task)
                 return
             self._events += len(forms)
             facts = {"with_ops": self.with_ops, "settings": _settings(), **self._description()}
@@ -270,8 +242,8 @@ class Recorder:
     def close(self, end: str) -> tuple[str, dict[str, Any]]:
         """How the stream ends, and the facts for its last frame."""
         try:
-            for lane in (self._main, *self._others.values()):
-                self.flush(lane)
+            for log in (self._main, *self._others.values()):
+                self.flush(log)
         except RuntimeError as error:
             # After an error on a GPU, its digests can't be read.
             print(f"samebits: the last step is missing from the trace: {error}", file=sys.stderr)

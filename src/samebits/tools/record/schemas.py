@@ -6,6 +6,7 @@ import torch
 
 from samebits.runtime.watching import arguments_of
 
+# An op's role. ENTERS is the one that turns Python's or NumPy's data into a tensor.
 PLAIN, VIEW, ALLOCATES, ENTERS, COLLECTIVE, IGNORED = range(6)
 
 
@@ -32,7 +33,7 @@ _MOVES = _names("""
     copy_ _foreach_copy_ clone _to_copy _pin_memory cat stack roll flip repeat constant_pad_nd where masked_fill
     masked_fill_ masked_scatter masked_scatter_ index_put index_put_ _index_put_impl_ index_copy index_copy_ index_fill
     index_fill_ scatter scatter_ put_ slice_scatter select_scatter fill_diagonal_ tril triu tril_ triu_""")
-# These make noise of a time.
+# These turn a time into noise, which is then no longer excused as a time.
 _SCRAMBLES = _names("remainder fmod frac sin cos tan bitwise_and bitwise_xor")
 # The outputs that hold results. The others are workspaces, or are left unwritten in some cases.
 _RESULTS = {

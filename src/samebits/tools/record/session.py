@@ -42,6 +42,7 @@ class Writing:
 
 class Session:
     def __init__(self, plan: Plan, depth: int = 0, helper: bool = False, name: str | None = None) -> None:
+        """A `helper` is a worker process. Timing orders its events, so they are only tallied."""
         self.plan, self.depth, self.helper = plan, depth, helper
         self.step = self.rank = self.events = 0
         self.started = time.time()
@@ -51,6 +52,9 @@ class Session:
         self.evidence = Evidence()
         self.evidence.names.add(str(os.getpid()))
         self.reads_clock = False
+        # What the main thread is doing: its phase, and the line that called `backward` while that runs.
+        self.phase = "forward"
+        self.backward_place: Place | None = None
         # The files that the run wrote, and the folders that it made or saved in.
         self.written: dict[str, Writing] = {}
         self.folders: dict[str, None] = {}
@@ -62,7 +66,7 @@ class Session:
         self._failed = False
         self._numbers: dict[str, dict[Hashable, int]] = {"sites": {}, "values": {}, "forms": {}, "sources": {}}
         self._unwritten: dict[str, list[Any]] = {}
-        self._said: dict[str, Any] = {}
+        self._last_facts: dict[str, Any] = {}
         self._waiting: Queue[Callable[[], bytes]] | None = None
 
     def _number(self, table: str, key: Hashable, describe: Callable[[], Any]) -> int:
@@ -113,12 +117,12 @@ class Session:
                 self.write({})
 
     def begin(self) -> None:
-        if not self._said:
+        if not self._last_facts:
             self.write({})
 
     def set_busy(self) -> None:
         """Show that this process has tallies to come, so that they are missed if it is killed."""
-        if not self._said.get("busy"):
+        if not self._last_facts.get("busy"):
             self.write({"busy": True})
 
     def write(
@@ -137,10 +141,10 @@ class Session:
             facts = {"step": self.step, "process": process, "time": time.time(), **facts, **self._unwritten}
             self._unwritten = {}
             for name in ("process", "settings", "with_ops", "busy"):
-                if name in facts and self._said.get(name) == facts[name]:
+                if name in facts and self._last_facts.get(name) == facts[name]:
                     del facts[name]
                 elif name in facts:
-                    self._said[name] = facts[name]
+                    self._last_facts[name] = facts[name]
             if later and self._waiting is None:
                 self._start_writer()
             if self._waiting is None:
@@ -189,7 +193,7 @@ class Session:
 
     def close(self, end: str, facts: dict[str, Any] | None = None) -> None:
         with self.lock:
-            if self._said or self._unwritten or facts:
+            if self._last_facts or self._unwritten or facts:
                 self.write({**(facts or {}), "end": end})
             if self.plan.files == "evidence":
                 with state.unwatched(), suppress(OSError):

@@ -15,7 +15,7 @@ from samebits.errors import SamebitsError
 from samebits.formats.trace.frames import SUFFIX
 from samebits.launcher import handover
 from samebits.mode.settings import current_rank
-from samebits.tools.record import places, state, written
+from samebits.tools.record import current, hooks, places, state, written
 from samebits.tools.record import plan as plans
 from samebits.tools.record.folder import claimed_by_rank, ranks_in_environment
 from samebits.tools.record.plan import Plan
@@ -30,13 +30,13 @@ def start() -> None:
     os.environ[plans.DEPTH] = str(depth + 1)
     if plan.hide_hash_seed and not depth:
         os.environ.pop("PYTHONHASHSEED", None)
-    state.session = Session(plan, depth, places.is_worker())
+    hooks.session = Session(plan, depth, places.is_worker())
     _install()
     if plan.leftovers is not None:
         files.watch_leftovers(plan.leftovers)
     if plan.rewrite:
         rewriting.install()
-    if plan.clock is not None and not state.session.helper:
+    if plan.clock is not None and not hooks.session.helper:
         clock.replay = clock.Replay(plan.clock, depth, plan.shift_clock)
     imports.after_import("multiprocessing.process", lambda module: wrap(module.BaseProcess, "_bootstrap", _work))
     imports.after_import("torch", lambda _: imports.after_own_imports(_begin_with_torch))
@@ -48,7 +48,6 @@ def start() -> None:
 def _install() -> None:
     for watch in (draws, order, arrays, threads, clock, files, native, system_entropy):
         watch.install()
-    state.finish = finish
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_after_fork)
 
@@ -56,34 +55,40 @@ def _install() -> None:
 def _begin_with_torch() -> None:
     with state.unwatched():
         from samebits.tools.record.recording import Recorder
-        from samebits.tools.record.watch import kernels, training
+        from samebits.tools.record.watch import kernels, ops, training
 
         training.install()
         kernels.install()
-        if state.pinned("kernel", ""):
+        if hooks.intervenes("kernel", ""):
             from samebits.mode import stack
             from samebits.mode.settings import Settings
 
             stack.enter(Settings(warn_only=True), lasting=True, seed=False)
-        if state.pinned("benchmark", ""):
+        if hooks.intervenes("benchmark", ""):
             from samebits.runtime.flags import guard_cudnn_benchmark
 
             guard_cudnn_benchmark(lambda: False)
-    if state.session is not None:
-        state.recorder = Recorder(state.session)
+    if hooks.session is not None:
+        current.recorder = Recorder(hooks.session, ops.Mode(), _stop)
+
+
+def _stop() -> None:
+    finish("stopped")
+    current.stopped = True
+    raise SystemExit(0)
 
 
 def _after_fork() -> None:
-    session, recorder = state.session, state.recorder
+    session, recorder = hooks.session, current.recorder
     if session is None:
         return
     # Dropping the parent's recorder would free GPU memory, which a forked child must not touch.
     _inherited.append(recorder)
     draws.after_fork()
     clock.replay = None
-    state.session = Session(session.plan, session.depth + 1, helper=True)
+    hooks.session = Session(session.plan, session.depth + 1, helper=True)
     if recorder is not None:
-        state.recorder = type(recorder)(state.session, recorder.entered_mode())
+        current.recorder = recorder.after_fork(hooks.session)
 
 
 _inherited: list[object] = []
@@ -101,18 +106,18 @@ def _work(bootstrap: Callable[..., int], *args: Any, **kwargs: Any) -> int:
 def _exit(original: Callable[[int], object], status: int) -> None:
     try:
         # Another thread may be cutting the training short.
-        if state.recorder is None or state.recorder.in_main_thread():
+        if current.recorder is None or current.recorder.in_main_thread():
             finish("crashed" if status else "finished")
     finally:
         original(status)
 
 
 def finish(end: str) -> None:
-    session, recorder = state.session, state.recorder
+    session, recorder = hooks.session, current.recorder
     if session is None:
         return
     rewriting.note_work()
-    state.session = state.recorder = None
+    hooks.session = current.recorder = None
     end, facts = (end, {}) if recorder is None else recorder.close(end)
     if clock.replay is not None:
         clock.replay.close()
@@ -135,7 +140,7 @@ def record(path: str | os.PathLike[str], *, level: str = "op", steps: str | rang
         steps: Record ops in these steps only, such as `range(10, 12)` or "10:12", and the rest at step level.
     """
     first, last = plans.window(level, steps)
-    if state.session is not None and handover.RECORD in os.environ:
+    if hooks.session is not None and handover.RECORD in os.environ:
         # The command's own recording covers the block, and the script must still run as written.
         print(f"samebits: the whole script is being recorded, so {os.fspath(path)} is not written.", file=sys.stderr)
         yield
@@ -146,8 +151,8 @@ def record(path: str | os.PathLike[str], *, level: str = "op", steps: str | rang
 
 @contextmanager
 def recording(plan: Plan) -> Iterator[None]:
-    if state.session is not None:
-        raise SamebitsError(f"A recording to {state.session.plan.path} is under way. End it before starting another.")
+    if hooks.session is not None:
+        raise SamebitsError(f"A recording to {hooks.session.plan.path} is under way. End it before starting another.")
     rank = current_rank()
     with claimed_by_rank(plan.path, rank, _world_size()) as folder, _recording(plan, folder, rank):
         yield
@@ -158,11 +163,11 @@ def _recording(plan: Plan, folder: str, rank: int) -> Iterator[None]:
     _install()
     draws.assume_seeded()
     linecache.checkcache()
-    state.session = Session(plan._replace(path=folder), name=f"rank{rank}{SUFFIX}")
+    hooks.session = Session(plan._replace(path=folder), name=f"rank{rank}{SUFFIX}")
     end = "crashed"
     try:
         _begin_with_torch()
-        state.session.begin()
+        hooks.session.begin()
         yield
         end = "finished"
     finally:
@@ -183,7 +188,7 @@ def mark_step(*values: object) -> None:
     Args:
         values: Tensors, modules or nests of them to digest as the step's results.
     """
-    if state.recorder is not None or state.stopped:
+    if current.recorder is not None or current.stopped:
         from samebits.tools.record.watch import training
 
         training.mark(values)

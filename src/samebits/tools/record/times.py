@@ -1,4 +1,4 @@
-"""Finds the times and the run's names among values, by the evidence of this run alone."""
+"""Finds clock readings and run names, such as a uuid, among values: only those that this run was seen to make."""
 
 import re
 from collections.abc import Sequence

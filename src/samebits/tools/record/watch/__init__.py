@@ -1,1 +1,1 @@
-"""Hooks on what a script does besides ops. Each takes notes, and in an experiment makes one suspect harmless."""
+"""Hooks on what a script does. Each takes notes, and applies an experiment's interventions."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from samebits._patching.imports import after_import
-from samebits.tools.record import places, source, state
+from samebits.tools.record import hooks, places, source, state
 from samebits.tools.record.places import Place
 from samebits.tools.record.watch.builtin import wrap_builtin
 
@@ -27,10 +27,15 @@ def _watch(numpy: Any) -> None:
 def _empty(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     array = original(*args, **kwargs)
     # Libraries fill what they allocate.
-    if state.session is None or state.is_compiling() or not places.called_by_user(2):
+    if hooks.session is None or state.is_compiling() or not places.called_by_user(2):
         return array
-    place = state.asker()
-    if place is not None and _asks(place) and hasattr(array, "__array_interface__") and not array.dtype.hasobject:
+    place = hooks.users_line()
+    if (
+        place is not None
+        and _calls_empty(place)
+        and hasattr(array, "__array_interface__")
+        and not array.dtype.hasobject
+    ):
         if left_empty(place, "numpy"):
             array[...] = 0
         else:
@@ -39,17 +44,17 @@ def _empty(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return array
 
 
-def _asks(place: Place) -> bool:
-    """Compiled code, which allocates for its own ends, has no frame to tell it from the user's line by."""
+def _calls_empty(place: Place) -> bool:
+    """Whether the line itself calls `empty`. Native code has no frame, so its calls look like the user's."""
     return "empty" in source.text(place.file, place.line)
 
 
 def left_empty(place: Place | None, library: str) -> bool:
     """Note an allocation whose writes are not recorded. Returns whether this run's experiment is to zero it."""
-    if place is None or not _asks(place):
+    if place is None or not _calls_empty(place):
         return False
-    state.note("empty", place, library)
-    return state.pinned("uninitialised", place)
+    hooks.note("empty", place, library)
+    return hooks.intervenes("uninitialised", place)
 
 
 def _bytes(array: Any) -> Any:

@@ -13,7 +13,7 @@ from torch.optim.optimizer import Optimizer
 from samebits._patching.imports import after_import
 from samebits._patching.wrapping import wrap
 from samebits.formats.trace.model import LINK
-from samebits.tools.record import nests, places, state
+from samebits.tools.record import current, hooks, nests, places, state
 from samebits.tools.record.memory import tensors_in
 from samebits.tools.record.watch import files
 from samebits.tools.record.watch.builtin import rebind, wrap_builtin
@@ -46,12 +46,12 @@ def _save(name: str, parameters: tuple[str, str], original: Function, /, *args: 
     if isinstance(path, str | os.PathLike):
         files.writing(path)
         files.saving_in(os.path.dirname(path))
-    if (recorder := state.active()) is not None:
-        memory = recorder.lane().memory
+    if (recorder := current.active()) is not None:
+        memory = recorder.log().memory
         with state.unwatched():
             contents = memory.contents(value)
             readings, generators = nests.read_saved(recorder.session, memory, contents), set(_generators_in(contents))
-        state.note("save", state.asker(), "", ",".join(sorted(generators)))
+        hooks.note("save", hooks.users_line(), "", ",".join(sorted(generators)))
         recorder.result(name, readings)
     with state.unwatched():
         return original(*args, **kwargs)
@@ -60,7 +60,7 @@ def _save(name: str, parameters: tuple[str, str], original: Function, /, *args: 
 def _link(original: Function, /, src: Any, *args: Any, **kwargs: Any) -> None:
     """A link such as `best.pt` is a result that no file's contents show."""
     original(src, *args, **kwargs)
-    if (recorder := state.active()) is not None and places.users_call(through="pathlib"):
+    if (recorder := current.active()) is not None and places.users_call(through="pathlib"):
         recorder.result(LINK, nests.read_link(recorder.session, os.fsdecode(src)))
 
 
@@ -75,13 +75,13 @@ def _generators_in(contents: Contents) -> Iterator[str]:
 
 
 def _load(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    recorder = state.active()
+    recorder = current.active()
     if recorder is not None:
         files.reading(args[0] if args else None)
-        state.note("load", state.asker())
+        hooks.note("load", hooks.users_line())
     loaded = original(*args, **kwargs)
     if recorder is not None and recorder.with_ops:
-        memory, place = recorder.lane().memory, places.here()
+        memory, place = recorder.log().memory, places.here()
         for tensor in tensors_in(loaded):
             if (block := memory.block(tensor)) is not None and block.origin == "outside":
                 block.set("loaded", place)
@@ -90,6 +90,6 @@ def _load(original: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 def _noted(kind: str, part: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     # torch's own calls are those of a module on its children.
-    if state.active() is not None and not places.called_by_plumbing(2):
-        state.note(kind, state.asker(), part)
+    if current.active() is not None and not places.called_internally(2):
+        hooks.note(kind, hooks.users_line(), part)
     return original(*args, **kwargs)

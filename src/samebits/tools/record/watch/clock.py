@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from samebits.mode.settings import current_rank
-from samebits.tools.record import places, state
+from samebits.tools.record import hooks, places, state
 from samebits.tools.record.places import Place
 from samebits.tools.record.watch.builtin import rebind, wrap_builtin
 
@@ -42,14 +42,14 @@ def _is_users_module(names: dict[str, Any]) -> bool:
 
 def _read(clock: str, original: Callable[[], Any]) -> Any:
     value = original()
-    if state.session is None or state.is_compiling() or state.thread.muted:
+    if hooks.session is None or state.is_compiling() or state.thread.muted:
         return value
     # A partial has no frame.
     return _reading(clock, value, sys._getframe(2))
 
 
 def _reading(clock: str, value: Any, frame: FrameType) -> Any:
-    session, users = state.session, places.is_users_frame(frame)
+    session, users = hooks.session, places.is_users_frame(frame)
     if session is None or not (users or places.is_librarys_frame(frame)):
         return value
     place = places.at(frame.f_code.co_filename, frame.f_lineno or 0)
@@ -59,18 +59,18 @@ def _reading(clock: str, value: Any, frame: FrameType) -> Any:
         if clock != "datetime":
             session.evidence.read_clock(clock, value, place)
     # A library may read it as it is imported.
-    if not session.reads_clock and (users or state.asker() is not None):
+    if not session.reads_clock and (users or hooks.users_line() is not None):
         session.reads_clock = True
-        state.note("timed", place)
+        hooks.note("timed", place)
     if users:
         _remember(place, value / 1e6 if clock == "datetime" else value)
-        state.note("clock", place, most=1)
+        hooks.note("clock", place, most=1)
     return value
 
 
 def _process_id(original: Callable[[], int]) -> int:
     value = original()
-    if state.session is not None and not state.is_compiling() and places.is_users_frame(frame := sys._getframe(2)):
+    if hooks.session is not None and not state.is_compiling() and places.is_users_frame(frame := sys._getframe(2)):
         _remember(places.at(frame.f_code.co_filename, frame.f_lineno or 0), value)
     return value
 

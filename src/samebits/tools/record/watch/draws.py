@@ -16,7 +16,7 @@ from samebits._patching.wrapping import wrap
 from samebits.formats.trace.redacting import disguised
 from samebits.launcher import callers, entropy, shared_random
 from samebits.mode.rng import streams
-from samebits.tools.record import places, state
+from samebits.tools.record import hooks, places, state
 from samebits.tools.record.places import Place
 from samebits.tools.record.watch import clock
 from samebits.tools.record.watch.builtin import wrap_builtin
@@ -28,7 +28,7 @@ _GLOBAL = ("random", "numpy", "torch", "torch gpu")
 _LIBRARIES = "random library"
 # The global generators that have been given a seed, and those that an experiment has given one.
 _seeded: set[str] = set()
-_pinned: set[str] = set()
+_seeded_by_experiment: set[str] = set()
 _fixed: Counter[tuple[str, int]] = Counter()
 _lock = threading.RLock()
 _patch = Patcher("recorder", "note who seeds each generator and who draws from it")
@@ -44,7 +44,7 @@ def install() -> None:
 
 def assume_seeded() -> None:
     _seeded.update(_GLOBAL)
-    _pinned.clear()
+    _seeded_by_experiment.clear()
 
 
 def after_fork() -> None:
@@ -57,26 +57,26 @@ def fingerprint(value: object) -> str:
 
 
 def fixed_seed(place: Place) -> int:
-    """What an experiment gives a line. In a pool, timing decides how often it has asked, so there it gets one seed."""
+    """The next seed that an experiment gives a line. Workers always get the same, since timing orders their calls."""
     key = place.file, place.line
-    helper = state.session is not None and state.session.helper
+    helper = hooks.session is not None and hooks.session.helper
     _fixed[key] += not helper and threading.current_thread() is threading.main_thread()
     return streams.derive(key, _fixed[key] * (threading.current_thread() is threading.main_thread())) % 2**32
 
 
 def unseeded(what: str, place: Place | None = None) -> int | None:
     """A seed for a generator that was given none, in an experiment."""
-    asker = state.asker()
+    caller = hooks.users_line()
     # A copy is made with no seed, and then given its state.
-    if asker is None or places.copying() or (streams.process is not None and callers.caller_gets_seeds()):
+    if caller is None or places.copying() or (streams.process is not None and callers.caller_gets_seeds()):
         return None
-    state.note("unseeded", place or asker, what)
-    return fixed_seed(place or asker) if state.pinned("unseeded", place or asker) else None
+    hooks.note("unseeded", place or caller, what)
+    return fixed_seed(place or caller) if hooks.intervenes("unseeded", place or caller) else None
 
 
 def seeded(library: str, seed: Any, is_global: bool) -> Any:
     """Note a seed, and return the one to use."""
-    place, session = state.asker(), state.session
+    place, session = hooks.users_line(), hooks.session
     if is_global:
         _seeded.add(library)
     number = isinstance(seed, int) or (hasattr(seed, "__index__") and not getattr(seed, "shape", ()))
@@ -87,17 +87,17 @@ def seeded(library: str, seed: Any, is_global: bool) -> Any:
     text = str(int(seed)) if short else f"#{fingerprint(hex(seed) if number else seed)}"
     text, subject = disguised(text) if text in session.arguments else text, library.removesuffix(" gpu")
     if state.thread.loading and places.loader_calls():
-        state.note("derived", place, subject, text)
+        hooks.note("derived", place, subject, text)
         return seed
     reading = clock.origin_of(int(seed) if number else seed)
-    state.note("volatile" if reading else "seed", reading or place, subject, text)
-    return 0 if state.pinned("seed", reading or place) else seed
+    hooks.note("volatile" if reading else "seed", reading or place, subject, text)
+    return 0 if hooks.intervenes("seed", reading or place) else seed
 
 
 def restored(name: str, original: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
     # Recomputing activations restores a generator too, and loads no checkpoint.
-    if state.recorder is None or state.recorder.backward_place is None:
-        state.note("restore", state.asker(), name)
+    if hooks.session is not None and hooks.session.backward_place is None:
+        hooks.note("restore", hooks.users_line(), name)
     return original(*args, **kwargs)
 
 
@@ -107,12 +107,12 @@ def using(name: str, how: str, place: Place | None, describe: Callable[[], str],
         return
     with state.unwatched():
         # Two runs' states show whether it varies: it may have been restored from a checkpoint.
-        if state.wanted("using", place, name, most=1):
-            state.note("global", place, name, f"{describe()} {how}")
-        if name not in _pinned and state.pinned("unseeded", name):
+        if hooks.wanted("using", place, name, most=1):
+            hooks.note("global", place, name, f"{describe()} {how}")
+        if name not in _seeded_by_experiment and hooks.intervenes("unseeded", name):
             seed(0)
             _seeded.discard(name)
-            _pinned.add(name)
+            _seeded_by_experiment.add(name)
 
 
 def draw(
@@ -124,19 +124,19 @@ def draw(
     save: Callable[[], Callable[[], object]],
 ) -> _T:
     """Make one draw. `describe` gives the generator's state, and `save` a function that brings it back."""
-    session = state.session
+    session = hooks.session
     if place is None or session is None:
         return call()
     using(name, "drew", place, describe, seed)
     thread = threading.current_thread()
     who = "loader" if state.thread.loading else "main" if thread is threading.main_thread() else disguised(thread.name)
-    if state.wanted("draw", place, f"{name} {who}", most=1):
+    if hooks.wanted("draw", place, f"{name} {who}", most=1):
         with state.unwatched():
             session.note("draw", place, name, f"{describe()} {who}")
-    if not any(pin[0] == "shared" for pin in session.plan.pins):
+    if not any(kind == "shared" for kind, _, _ in session.plan.interventions):
         return call()
     with _lock, state.unwatched():
-        if who == "main" or not state.pinned("shared", place):
+        if who == "main" or not hooks.intervenes("shared", place):
             return call()
         restore = save()
         seed(0)
@@ -173,14 +173,14 @@ def _state_digest(value: Any) -> str:
 
 
 def _draw_global(library: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if state.session is None or state.is_compiling():
+    if hooks.session is None or state.is_compiling():
         return original(*args, **kwargs)
-    return python_draw(library, original.__self__, state.asker(), lambda: original(*args, **kwargs))
+    return python_draw(library, original.__self__, hooks.users_line(), lambda: original(*args, **kwargs))
 
 
 def _get_state(library: str, seed: Callable[[int], object], original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if state.session is not None and not state.is_compiling():
-        using(library, "saved", state.asker(), lambda: _state_digest(original(*args, **kwargs)), seed)
+    if hooks.session is not None and not state.is_compiling():
+        using(library, "saved", hooks.users_line(), lambda: _state_digest(original(*args, **kwargs)), seed)
     return original(*args, **kwargs)
 
 
@@ -188,7 +188,7 @@ def _librarys_function(choose: Callable[[Any], Any], function: Any) -> Any:
     chosen = choose(function)
     if chosen is not function.__wrapped__:
         own = chosen.__self__
-        using(_LIBRARIES, "drew", state.asker(), lambda: _state_digest(own.getstate()), own.seed)
+        using(_LIBRARIES, "drew", hooks.users_line(), lambda: _state_digest(own.getstate()), own.seed)
     return chosen
 
 
@@ -200,7 +200,7 @@ def _watch_functions(library: str, module: Any, generator: object) -> None:
 
 def _forget_random() -> None:
     _seeded.discard("random")
-    _pinned.discard("random")
+    _seeded_by_experiment.discard("random")
 
 
 def _watch_random(random: Any) -> None:
@@ -236,7 +236,7 @@ def _watch_numpy(random: Any) -> None:
 
     def legacy_seed(index: Callable[[Any], int], seed: Any) -> int:
         # `RandomState(seed)` first makes a generator with no seed, and then seeds it through this name.
-        state.note("reseeded", state.asker())
+        hooks.note("reseeded", hooks.users_line())
         return int(index(seeded("numpy", seed, is_global=False)))
 
     entropy.intercept_legacy_seeds(_patch, random, legacy_seed)

@@ -14,7 +14,7 @@ from typing import Any
 from samebits._patching.imports import after_import
 from samebits._patching.wrapping import wrap
 from samebits.formats.trace.redacting import disguised
-from samebits.tools.record import places, state
+from samebits.tools.record import hooks, places, state
 from samebits.tools.record.session import Writing
 from samebits.tools.record.watch.builtin import rebind, wrap_builtin
 
@@ -68,7 +68,7 @@ def watch_leftovers(listing: str) -> None:
 
 
 def _real(path: Any) -> str | None:
-    if state.session is None or state.thread.muted or not isinstance(path, _PATHS):
+    if hooks.session is None or state.thread.muted or not isinstance(path, _PATHS):
         return None
     with state.unwatched(), suppress(OSError):
         return os.path.realpath(os.fsdecode(path))
@@ -76,23 +76,23 @@ def _real(path: Any) -> str | None:
 
 
 def writing(path: Any, appends: bool = False) -> None:
-    session, real = state.session, _real(path)
-    if session is not None and real is not None and (place := places.asker()) is not None:
+    session, real = hooks.session, _real(path)
+    if session is not None and real is not None and (place := places.here(stop_at_import=True)) is not None:
         start = session.written[real].start if real in session.written else appends and os.path.getsize(real)
         session.written[real] = Writing(place, start * appends, appends)
-        state.note("wrote", place, disguised(real), most=1)
+        hooks.note("wrote", place, disguised(real), most=1)
 
 
 def reading(path: Any, how: str = "read") -> None:
     if _leftovers and (real := _real(path)) in _leftovers:
-        state.note("leftover", places.here(), disguised(real), how)
-    elif how == "read" and (session := state.session) is not None and session.written and isinstance(path, _PATHS):
+        hooks.note("leftover", places.here(), disguised(real), how)
+    elif how == "read" and (session := hooks.session) is not None and session.written and isinstance(path, _PATHS):
         with suppress(OSError, KeyError):
             session.written[os.path.abspath(os.fsdecode(path))].read_back = True
 
 
 def saving_in(folder: Any) -> None:
-    session = state.session
+    session = hooks.session
     if session is not None and isinstance(folder, str | os.PathLike) and not state.thread.muted:
         with suppress(OSError):
             session.folders[os.path.abspath(folder)] = None
@@ -110,7 +110,7 @@ def flush() -> None:
 
 def _open(original: Function, /, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
     opened = original(file, mode, *args, **kwargs)
-    if state.session is not None and not state.is_compiling() and not state.thread.muted:
+    if hooks.session is not None and not state.is_compiling() and not state.thread.muted:
         if "r" in mode or "+" in mode:
             reading(file)
         if opened.writable():
@@ -121,14 +121,14 @@ def _open(original: Function, /, file: Any, mode: Any = "r", *args: Any, **kwarg
 
 def _open_descriptor(original: Function, /, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
     descriptor = original(path, flags, *args, **kwargs)
-    if state.session is not None and kwargs.get("dir_fd") is None:
+    if hooks.session is not None and kwargs.get("dir_fd") is None:
         _note_temporary(path)
         (writing if flags & _WRITING else reading)(path)
     return descriptor
 
 
 def _make_folder(original: Function, /, path: Any, *args: Any, **kwargs: Any) -> None:
-    if state.session is not None and kwargs.get("dir_fd") is None:
+    if hooks.session is not None and kwargs.get("dir_fd") is None:
         _note_temporary(path)
         saving_in(path)
     original(path, *args, **kwargs)
@@ -141,7 +141,7 @@ def _note_temporary(path: Any) -> None:
 
 def _rename(original: Function, /, src: Any, dst: Any, **options: Any) -> None:
     original(src, dst, **options)
-    session, old, new = state.session, _real(src), _real(dst)
+    session, old, new = hooks.session, _real(src), _real(dst)
     if session is not None and old is not None and new is not None and not options:
         inside = [path for path in session.written if path.startswith(old + os.sep)] if os.path.isdir(new) else []
         for path in [new + path.removeprefix(old) for path in inside] or [new]:
@@ -166,14 +166,14 @@ def _watch_writer(owner: str, name: str, at: int, module: Any) -> None:
 
 
 def _run_program(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    if state.session is not None and not state.thread.muted and places.users_call(through="subprocess"):
-        state.note("program", state.asker(), most=1)
+    if hooks.session is not None and not state.thread.muted and places.users_call(through="subprocess"):
+        hooks.note("program", hooks.users_line(), most=1)
     return original(*args, **kwargs)
 
 
 def _named(*names: str) -> None:
-    if state.session is not None and len(state.session.evidence.names) < _MOST_NAMES:
-        state.session.evidence.names.update(names)
+    if hooks.session is not None and len(hooks.session.evidence.names) < _MOST_NAMES:
+        hooks.session.evidence.names.update(names)
 
 
 def _uuid(original: Function) -> Any:

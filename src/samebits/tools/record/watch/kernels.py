@@ -11,10 +11,10 @@ from samebits._patching.wrapping import wrap
 from samebits.formats.trace.model import COMPILED, LOOSE, UNCOMPARED
 from samebits.mode.compat import patches
 from samebits.runtime import generators, private, watching
-from samebits.tools.record import places, state
-from samebits.tools.record.lanes import flatten
+from samebits.tools.record import current, hooks, places, state
+from samebits.tools.record.current import active
+from samebits.tools.record.event_log import flatten
 from samebits.tools.record.memory import Reading
-from samebits.tools.record.state import active
 
 Function = Callable[..., Any]
 _LAUNCHERS = (
@@ -32,13 +32,13 @@ def install() -> None:
     module, name, method = watching.RUN_COMPILED
     patches.patch(module, f"{name}.{method}", functools.partial(_wrap_method, name, method, _compiled))
     patches.before_compiling(_refuse_unseen_graphs)
-    if state.session is not None and state.session.plan.thorough:
+    if hooks.session is not None and hooks.session.plan.thorough:
         wrap(Tensor, "data_ptr", _data_ptr)
 
 
 def _refuse_unseen_graphs() -> None:
     module, name, method = watching.RUN_COMPILED
-    if state.recorder is not None:
+    if current.recorder is not None:
         private.require("Recording compiled code", {module: f"{name}.{method}"})
 
 
@@ -63,7 +63,7 @@ def _triton(original: Function, kernel: Any, /, *args: Any, **kwargs: Any) -> An
 def _compiled(original: Function, graph: Any, inputs: list[Any]) -> Any:
     # The graph empties its list, to free each input early.
     again = lambda *args: original(graph, list(args))  # noqa: E731
-    state.note("compiled", state.asker(), most=1)
+    hooks.note("compiled", hooks.users_line(), most=1)
     return _event(COMPILED, lambda: original(graph, inputs), again, tuple(inputs), {})
 
 
@@ -71,35 +71,35 @@ def _event(name: str, call: Callable[[], Any], again: Function, args: tuple[Any,
     recorder = active()
     if recorder is None or not recorder.with_ops or not recorder.mode.watching() or generators.capturing():
         return call()
-    lane = recorder.lane()
-    context = lane.context()
+    log = recorder.log()
+    context = log.context()
     tensors = flatten([*args, *kwargs.values()], [])
     inputs: list[Reading] = []
     outputs: list[Reading] = []
     with state.unwatched():
         for tensor in tensors:
-            lane.read(tensor, inputs)
-        if recorder.capture is not None and lane.ordered:
+            log.read(tensor, inputs)
+        if recorder.capture is not None and log.ordered:
             recorder.capture.offer(name, context[0], again, args, kwargs)
         result = call()
         # Nothing says which arguments a kernel writes, or whether it writes all of them.
         compiled = name == COMPILED
         for tensor in tensors:
-            if (block := lane.memory.block(tensor)) is not None:
+            if (block := log.memory.block(tensor)) is not None:
                 block.digests = {}
         for tensor in flatten([result], []) if compiled else tensors:
-            block = lane.memory.block(tensor)
+            block = log.memory.block(tensor)
             if block is not None and compiled and block.origin not in UNCOMPARED:
                 block.set("op", context[0])
-            lane.read(tensor, outputs)
-    lane.emit("op", name, context, inputs, outputs)
+            log.read(tensor, outputs)
+    log.emit("op", name, context, inputs, outputs)
     return result
 
 
 def _data_ptr(original: Function, tensor: Tensor) -> Any:
     recorder = active()
     if recorder is not None and recorder.with_ops and places.called_by_user(2):
-        block = recorder.lane().memory.block(tensor)
+        block = recorder.log().memory.block(tensor)
         if block is not None:
             block.set("unwritten pointer" if block.origin in LOOSE else "pointer", places.here())
     return original(tensor)

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from samebits._patching.wrapping import wrap
 from samebits.runtime import watching
-from samebits.tools.record import state
+from samebits.tools.record import current, hooks, state
 from samebits.tools.record.watch import torch_draws
 
 Function = Callable[..., Any]
@@ -31,19 +31,19 @@ def _loading(original: Function, loader: Any) -> Any:
 
 
 def _begin_pass(original: Function, loader: DataLoader[Any]) -> Any:
-    if state.active() is not None:
+    if current.active() is not None:
         generator = loader.generator or torch.default_generator
         workers = "kept" if watching.has_workers_running(loader) else "new" if loader.num_workers else "no"
         with state.unwatched():
             value = f"{torch_draws.torch_state(generator):016x} {workers}"
         subject = "torch" if generator is torch.default_generator else "torch generator"
-        state.note("pass", state.asker(), subject, value, most=_MOST_PASSES)
+        hooks.note("pass", hooks.users_line(), subject, value, most=_MOST_PASSES)
     return _loading(original, loader)
 
 
 def _next_batch(original: Function, iterator: Any) -> Any:
     batch = _loading(original, iterator)
-    if (recorder := state.active()) is not None:
+    if (recorder := current.active()) is not None:
         recorder.batch(batch)
     return batch
 
@@ -56,16 +56,16 @@ def _worker_loop(original: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 def _make_loader(original: Function, loader: DataLoader[Any], /, *args: Any, **kwargs: Any) -> None:
     original(loader, *args, **kwargs)
-    place = state.asker()
-    if state.session is None or place is None:
+    place = hooks.users_line()
+    if hooks.session is None or place is None:
         return
-    if state.session.plan.vary == "workers":
+    if hooks.session.plan.vary == "workers":
         loader.num_workers = max(loader.num_workers + 1, 2)
         loader.prefetch_factor = loader.prefetch_factor or 2
-    state.note("loader", place, "", str(loader.num_workers))
-    state.note("batching", place, "", str(loader.batch_size))
+    hooks.note("loader", place, "", str(loader.num_workers))
+    hooks.note("batching", place, "", str(loader.batch_size))
     if loader.persistent_workers:
-        state.note("persistent", place)
+        hooks.note("persistent", place)
     if loader.num_workers > 1 and not loader.in_order:
-        state.note("completion", place, "in_order=False")
-        loader.in_order = state.pinned("completion", place)
+        hooks.note("completion", place, "in_order=False")
+        loader.in_order = hooks.intervenes("completion", place)

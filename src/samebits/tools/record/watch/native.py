@@ -8,7 +8,7 @@ from typing import Any
 
 from samebits._patching.imports import after_import
 from samebits._patching.wrapping import wrap
-from samebits.tools.record import places, state
+from samebits.tools.record import hooks, places, state
 
 Function = Callable[..., Any]
 # Methods of polars, and the `maintain_order` that fixes the order. Those with None have their result sorted.
@@ -32,17 +32,17 @@ def _watch_polars(polars: Any) -> None:
 
 
 def _polars(name: str, keep: object, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    place = state.asker()
+    place = hooks.users_line()
     if place is None or kwargs.get("maintain_order") not in (None, False, "none"):
         return original(*args, **kwargs)
-    state.note("native", place, "polars", name)
-    pinned = state.pinned("native", place)
+    hooks.note("native", place, "polars", name)
+    fixed = hooks.intervenes("native", place)
     # Its methods call one another.
     with state.unwatched():
-        if pinned and keep is not None:
+        if fixed and keep is not None:
             kwargs["maintain_order"] = keep
         result = original(*args, **kwargs)
-        if pinned and keep is None:
+        if fixed and keep is None:
             return result.sort(result.columns) if hasattr(result, "columns") else result.sort()
     return result
 
@@ -52,8 +52,10 @@ def _vocabulary(original: Function, /, *args: Any, **kwargs: Any) -> Any:
     frame: FrameType | None = sys._getframe(2)
     while frame is not None and frame.f_code.co_name in ("get_vocab", "vocab") and places.is_librarys_frame(frame):
         frame = frame.f_back
-    # A library that asks for its own ends looks words up, and doesn't walk through them.
-    if frame is None or not places.is_users_frame(frame) or (place := state.asker()) is None:
+    # A library that calls it for itself only looks words up, so the order doesn't matter.
+    if frame is None or not places.is_users_frame(frame) or (place := hooks.users_line()) is None:
         return vocabulary
-    state.note("native", place, "tokenizers", "get_vocab")
-    return dict(sorted(vocabulary.items(), key=lambda item: item[1])) if state.pinned("native", place) else vocabulary
+    hooks.note("native", place, "tokenizers", "get_vocab")
+    return (
+        dict(sorted(vocabulary.items(), key=lambda item: item[1])) if hooks.intervenes("native", place) else vocabulary
+    )

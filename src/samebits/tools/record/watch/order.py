@@ -9,7 +9,7 @@ from samebits._patching.imports import after_import
 from samebits._patching.wrapping import wrap
 from samebits.launcher import listing
 from samebits.mode.rng import streams
-from samebits.tools.record import state
+from samebits.tools.record import hooks
 from samebits.tools.record.places import Place
 from samebits.tools.record.watch.draws import fingerprint
 
@@ -23,33 +23,33 @@ def install() -> None:
 def note_order(kind: str, place: Place | None, items: list[Any]) -> None:
     """The subject stands for the items, and the value for their order."""
     if len(items) > 1:
-        state.note(kind, place, fingerprint(sorted(items)), fingerprint(items))
+        hooks.note(kind, place, fingerprint(sorted(items)), fingerprint(items))
 
 
 def _arrange(path: Any, entries: list[Any]) -> list[Any]:
     # Removing a folder lists it, in an order that can't matter.
-    if state.session is None or streams.call_site()[0].partition(".")[0] in ("shutil", "tempfile", "importlib"):
+    if hooks.session is None or streams.call_site()[0].partition(".")[0] in ("shutil", "tempfile", "importlib"):
         return entries
-    place = state.asker()
+    place = hooks.users_line()
     if place is None:
         return entries
-    if state.session.plan.vary == "listing" and streams.process is None:
+    if hooks.session.plan.vary == "listing" and streams.process is None:
         entries = entries[::-1]
     note_order("listing", place, [os.fsdecode(listing.name_of(entry)) for entry in entries])
-    return listing.by_name(path, entries) if state.pinned("listing", place) else entries
+    return listing.by_name(path, entries) if hooks.intervenes("listing", place) else entries
 
 
 def _as_completed(original: Callable[..., Iterator[Any]], fs: Iterable[Any], timeout: Any = None) -> Iterator[Any]:
-    place = state.asker()
-    state.note("completion", place, "as_completed")
-    if state.pinned("completion", place):
+    place = hooks.users_line()
+    hooks.note("completion", place, "as_completed")
+    if hooks.intervenes("completion", place):
         return (done for future in dict.fromkeys(fs) for done in original([future], timeout))
     return original(fs, timeout)
 
 
 def _imap_unordered(original: Callable[..., Any], pool: Any, /, *args: Any, **kwargs: Any) -> Any:
-    place = state.asker()
-    state.note("completion", place, "imap_unordered")
-    if state.pinned("completion", place):
+    place = hooks.users_line()
+    hooks.note("completion", place, "imap_unordered")
+    if hooks.intervenes("completion", place):
         return pool.imap(*args, **kwargs)
     return original(pool, *args, **kwargs)

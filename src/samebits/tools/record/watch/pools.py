@@ -11,7 +11,7 @@ from samebits._patching.imports import after_import
 from samebits._patching.wrapping import wrap
 from samebits.launcher import handover
 from samebits.runtime import watching
-from samebits.tools.record import state, written
+from samebits.tools.record import current, hooks, state, written
 
 Function = Callable[..., Any]
 
@@ -38,15 +38,15 @@ def _watch_pool(module: Any) -> None:
 
 def _sending(original: Function, /, *args: Any, **kwargs: Any) -> Any:
     # A pool kills its workers once it has their results.
-    if state.recorder is not None and state.recorder.session.helper:
-        state.recorder.hand_over()
-        if state.recorder.session.plan.files == "digest" and not state.thread.loading:
-            written.record(state.recorder.session)
+    if current.recorder is not None and current.recorder.session.helper:
+        current.recorder.hand_over()
+        if current.recorder.session.plan.files == "digest" and not state.thread.loading:
+            written.record(current.recorder.session)
     return original(*args, **kwargs)
 
 
 def _start_thread(start: Function, thread: threading.Thread, /, *args: Any, **kwargs: Any) -> None:
-    recorder = state.recorder
+    recorder = current.recorder
     if recorder is not None and recorder.with_ops and not state.thread.muted and thread.ident is None:
         run, loading = thread.run, state.thread.loading or watching.is_loaders_thread(thread)
 
@@ -60,7 +60,7 @@ def _start_thread(start: Function, thread: threading.Thread, /, *args: Any, **kw
 
 
 def _as_task(function: Function) -> Function:
-    recorder = state.recorder
+    recorder = current.recorder
     if recorder is None or state.thread.muted or state.thread.loading:
         return function
     return partial(recorder.run_task, function)
@@ -85,16 +85,16 @@ def _give_to_pool(give: Function, pool: Any, /, func: Function, *args: Any, **kw
 
 def _start_process(start: Function, process: Any) -> None:
     start(process)
-    if state.session is not None:
+    if hooks.session is not None:
         if process._popen.method == "fork":
-            state.session.forked.add(process.pid)
+            hooks.session.forked.add(process.pid)
         _require_recorded([process])
 
 
 def _require_recorded(processes: Iterable[Any]) -> None:
     """A block's recording reaches only the processes that are forked inside it."""
-    session = state.session
+    session = hooks.session
     if session is None or handover.RECORD in os.environ or state.thread.loading:
         return
     if any(process.pid not in session.forked for process in list(processes)):
-        state.note("unrecorded", state.asker(), most=1)
+        hooks.note("unrecorded", hooks.users_line(), most=1)

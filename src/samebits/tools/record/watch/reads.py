@@ -2,18 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
 from samebits._patching.wrapping import wrap
 from samebits.formats.trace.model import CLOCK
 from samebits.runtime import watching
-from samebits.tools.record import places, state, times
-from samebits.tools.record.memory import Reading, firm, hash_text, marked
-
-if TYPE_CHECKING:
-    from samebits.tools.record.recording import Recorder
+from samebits.tools.record import current, hooks, places, state, times
+from samebits.tools.record.memory import Reading, always_compared, hash_text, marked
+from samebits.tools.record.recording import Recorder
 
 Function = Callable[..., Any]
 
@@ -26,9 +24,9 @@ def install() -> None:
             vars(Tensor)[name].__module__, vars(Tensor)[name].__qualname__ = "torch", f"Tensor.{name}"
 
 
-def _watcher(tensor: Tensor) -> "Recorder | None":
-    recorder = state.active()
-    if recorder is None or (recorder.phase == "optimizer" and recorder.in_main_thread()):
+def _watcher(tensor: Tensor) -> Recorder | None:
+    recorder = current.active()
+    if recorder is None or (recorder.session.phase == "optimizer" and recorder.in_main_thread()):
         return None
     # Inside an op the mode is off the stack. With no mode, the compiler's tensors are told by their type.
     seen = recorder.mode.watching() if recorder.with_ops else type(tensor) in (Tensor, nn.Parameter)
@@ -37,9 +35,9 @@ def _watcher(tensor: Tensor) -> "Recorder | None":
 
 def _number(_: str, original: Function, tensor: Tensor) -> Any:
     value = original(tensor)
-    if state.session is not None and (recorder := _watcher(tensor)) is not None:
+    if hooks.session is not None and (recorder := _watcher(tensor)) is not None:
         if recorder.with_ops:
-            block = recorder.lane().memory.block(tensor)
+            block = recorder.log().memory.block(tensor)
             timed = block is not None and block.origin == CLOCK
         else:
             timed = recorder.session.reads_clock and times.is_time(recorder.session, value, tensor.element_size() == 4)
@@ -51,21 +49,21 @@ def _number(_: str, original: Function, tensor: Tensor) -> Any:
 def _whole(name: str, original: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     if (recorder := _watcher(tensor)) is None:
         return original(tensor, *args, **kwargs)
-    lane, session = recorder.lane(), recorder.session
+    log, session = recorder.log(), recorder.session
     outputs: list[Reading] = []
-    block = lane.memory.block(tensor)
+    block = log.memory.block(tensor)
     if block is not None:
         # An extension may have written to it since it was last hashed.
         block.digests = {}
     with state.unwatched():
         result = original(tensor, *args, **kwargs)
-        lane.read(tensor, outputs)
+        log.read(tensor, outputs)
         if block is not None and not recorder.with_ops:
             (row, digest), others = outputs[0], times.others_in_tensor(session, tensor) if session.reads_clock else None
             # What was known of it is out of date.
             outputs = marked(((*row[:2], "op", None, row[4]), digest), others)
     if name != "numpy":
-        outputs = [firm(reading, times=False) for reading in outputs]
+        outputs = [always_compared(reading, times=False) for reading in outputs]
     elif block is not None and block.origin != CLOCK:
         # NumPy may write all of it.
         block.set("numpy", places.here())

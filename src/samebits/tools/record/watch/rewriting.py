@@ -16,7 +16,7 @@ from types import CodeType, SimpleNamespace
 from typing import Any
 
 from samebits._patching.wrapping import wrap
-from samebits.tools.record import places, source, state
+from samebits.tools.record import hooks, places, source, state
 from samebits.tools.record.places import Place
 from samebits.tools.record.watch import clock, draws, threads
 from samebits.tools.record.watch.order import note_order
@@ -161,23 +161,23 @@ def _hashes_by_address(item: object) -> bool:
 def _walk(value: Any, file: str, line: int) -> Any:
     if type(value) is range and not (state.is_compiling() or state.thread.loading):
         _work[file, line] += (value.stop - value.start) // value.step
-    if type(value) not in (set, frozenset) or state.session is None or state.is_compiling():
+    if type(value) not in (set, frozenset) or hooks.session is None or state.is_compiling():
         return value
     place = places.at(file, line)
     by_address = any(_hashes_by_address(item) for item in value)
     kind = "objects" if by_address else "set"
     with state.unwatched():
-        if state.wanted("walk", place, ""):
+        if hooks.wanted("walk", place, ""):
             note_order(kind, place, [_identity(item) for item in value])
-        return sorted(value, key=_identity) if state.pinned(kind, place) else value
+        return sorted(value, key=_identity) if hooks.intervenes(kind, place) else value
 
 
 def _hash(place: Place, value: Any) -> int:
     # A class's own `__hash__` only places it in a table.
     if sys._getframe(1).f_code.co_name == "__hash__":
         return hash(value)
-    state.note("hash", place, "", str(hash(value)))
-    return int(draws.fingerprint(_identity(value)), 16) >> 1 if state.pinned("hash", place) else hash(value)
+    hooks.note("hash", place, "", str(hash(value)))
+    return int(draws.fingerprint(_identity(value)), 16) >> 1 if hooks.intervenes("hash", place) else hash(value)
 
 
 def _test(value: Any, file: str, line: int) -> Any:
@@ -185,7 +185,7 @@ def _test(value: Any, file: str, line: int) -> Any:
         return value
     outcome = bool(value)
     if not state.thread.loading:
-        state.note("test", places.at(file, line), str(outcome), most=1)
+        hooks.note("test", places.at(file, line), str(outcome), most=1)
     return outcome
 
 
@@ -197,7 +197,7 @@ def _turn(value: Any, file: str, line: int) -> Any:
 
 def note_work() -> None:
     for (file, line), count in list(_work.items()):
-        state.note("work", places.at(file, line), "", str(count))
+        hooks.note("work", places.at(file, line), "", str(count))
     _work.clear()
 
 

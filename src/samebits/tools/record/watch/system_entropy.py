@@ -9,13 +9,13 @@ from typing import Any
 
 from samebits._patching.imports import after_import
 from samebits._patching.wrapping import wrap
-from samebits.tools.record import places, state
+from samebits.tools.record import hooks, places
 from samebits.tools.record.places import Place
 from samebits.tools.record.watch import draws
 from samebits.tools.record.watch.builtin import wrap_builtin
 
-# Not the rest of samebits: NumPy asks through it for a generator with no seed, which is a suspect of its own.
-_GO_BETWEENS = ("samebits.tools.record.watch.", "samebits._patching.wrapping.", "random.", "secrets.", "uuid.")
+# Frames to skip in search of the caller. Not the launcher's: an unseeded NumPy generator is a suspect of its own.
+_SKIPPED_MODULES = ("samebits.tools.record.watch.", "samebits._patching.wrapping.", "random.", "secrets.", "uuid.")
 # Numba's compiled code asks `os.urandom` for a whole state of this size at its first draw.
 _NUMBA_STATE_BYTES = 624 * 4
 # The first line that names `random` in each of the user's functions that Numba compiled.
@@ -29,18 +29,18 @@ def install() -> None:
 
 
 def _urandom(original: Callable[[int], bytes], size: int) -> bytes:
-    if state.session is None:
+    if hooks.session is None:
         return original(size)
     if size == _NUMBA_STATE_BYTES and "numba" in sys.modules:
         seed = draws.unseeded("numba", _jitted[-1] if _jitted else None)
         return original(size) if seed is None else _bytes(seed, size)
     frame: FrameType | None = sys._getframe()
-    while frame is not None and f"{frame.f_globals.get('__name__')}.".startswith(_GO_BETWEENS):
+    while frame is not None and f"{frame.f_globals.get('__name__')}.".startswith(_SKIPPED_MODULES):
         frame = frame.f_back
-    if frame is None or not places.is_users_frame(frame) or (place := state.asker()) is None:
+    if frame is None or not places.is_users_frame(frame) or (place := hooks.users_line()) is None:
         return original(size)
-    state.note("entropy", place)
-    return _bytes(draws.fixed_seed(place), size) if state.pinned("entropy", place) else original(size)
+    hooks.note("entropy", place)
+    return _bytes(draws.fixed_seed(place), size) if hooks.intervenes("entropy", place) else original(size)
 
 
 def _bytes(seed: int, size: int) -> bytes:
@@ -51,7 +51,7 @@ def _compile(original: Callable[..., Any], dispatcher: Any, /, *args: Any, **kwa
     import dis
 
     code = dispatcher.py_func.__code__
-    if state.session is not None and places.is_users(code.co_filename):
+    if hooks.session is not None and places.is_users(code.co_filename):
         drawing = (each.positions for each in dis.get_instructions(code) if each.argval == "random")
         if (where := next(drawing, None)) is not None and where.lineno is not None:
             _jitted.append(places.at(code.co_filename, where.lineno))

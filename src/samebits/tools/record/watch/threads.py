@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from samebits._patching.imports import after_import
 from samebits._patching.wrapping import wrap
-from samebits.tools.record import places, state
+from samebits.tools.record import hooks, places
 from samebits.tools.record.places import Place
 
 Function = Callable[..., Any]
@@ -22,7 +22,7 @@ _lists: dict[int, tuple[object, threading.Thread]] = {}
 def install() -> None:
     after_import("queue", _watch_queue)
     after_import("multiprocessing.queues", lambda module: wrap(module.Queue, "get", _get_from_processes))
-    if state.session is not None and state.pinned("serial", ""):
+    if hooks.session is not None and hooks.intervenes("serial", ""):
         wrap(threading.Thread, "start", _start_alone)
         after_import("multiprocessing.process", lambda module: wrap(module.BaseProcess, "start", _start_alone))
         after_import("concurrent.futures.thread", lambda module: wrap(module.ThreadPoolExecutor, "submit", _submit))
@@ -35,21 +35,21 @@ def _watch_queue(module: Any) -> None:
 
 def _put(original: Function, queue: object, /, *args: Any, **kwargs: Any) -> Any:
     thread = threading.current_thread()
-    if state.session is not None and thread is not threading.main_thread() and places.users_call():
+    if hooks.session is not None and thread is not threading.main_thread() and places.users_call():
         _feeders.setdefault(queue, set()).add(thread.name)
     return original(queue, *args, **kwargs)
 
 
 def _get(original: Function, queue: object, /, *args: Any, **kwargs: Any) -> Any:
     item = original(queue, *args, **kwargs)
-    if state.session is not None and len(_feeders.get(queue, ())) > 1:
-        state.note("gathered", state.asker(), "a queue that several threads feed")
+    if hooks.session is not None and len(_feeders.get(queue, ())) > 1:
+        hooks.note("gathered", hooks.users_line(), "a queue that several threads feed")
     return item
 
 
 def _get_from_processes(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    if state.session is not None and not state.session.helper and places.users_call():
-        state.note("gathered", state.asker(), "a queue that other processes feed")
+    if hooks.session is not None and not hooks.session.helper and places.users_call():
+        hooks.note("gathered", hooks.users_line(), "a queue that other processes feed")
     return original(*args, **kwargs)
 
 
@@ -58,7 +58,7 @@ def appending(owner: object, place: Place) -> None:
     if thread is threading.main_thread():
         return
     if _lists.setdefault(id(owner), (owner, thread))[1] is not thread:
-        state.note("gathered", place, "a list that several threads add to")
+        hooks.note("gathered", place, "a list that several threads add to")
     if len(_lists) > _MOST_LISTS:
         _lists.clear()
 
@@ -73,6 +73,6 @@ def _submit(original: Function, /, *args: Any, **kwargs: Any) -> Any:
     from concurrent.futures import wait
 
     future = original(*args, **kwargs)
-    if state.asker() is not None:
+    if hooks.users_line() is not None:
         wait([future], _PATIENCE_SECONDS)
     return future

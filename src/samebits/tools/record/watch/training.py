@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,12 +14,10 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from samebits._patching.wrapping import wrap
 from samebits.runtime import graphs, watching
 from samebits.runtime.flags import uncompiled
-from samebits.tools.record import places, state
-from samebits.tools.record.state import active
+from samebits.tools.record import current, hooks, places, state
+from samebits.tools.record.current import active
+from samebits.tools.record.recording import Recorder
 from samebits.tools.record.watch import checkpoints, loaders, pools, reads, torch_draws
-
-if TYPE_CHECKING:
-    from samebits.tools.record.recording import Recorder
 
 Function = Callable[..., Any]
 _OBJECT_COLLECTIVES = (
@@ -52,13 +50,13 @@ def _unwatched(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
-def _weights(recorder: "Recorder", optimizer: Optimizer) -> Iterator[tuple[str, Tensor]]:
+def _weights(recorder: Recorder, optimizer: Optimizer) -> Iterator[tuple[str, Tensor]]:
     weights = (weight for group in optimizer.param_groups for weight in group["params"])
     for number, weight in enumerate(weights):
-        yield recorder.weight_names.get(id(weight), f"parameter {number}"), weight
+        yield recorder.names.weights.get(id(weight), f"parameter {number}"), weight
 
 
-def _record_gradients(recorder: "Recorder", optimizer: Optimizer) -> None:
+def _record_gradients(recorder: Recorder, optimizer: Optimizer) -> None:
     gradients = ((label, weight.grad) for label, weight in _weights(recorder, optimizer) if weight.grad is not None)
     recorder.tensors("gradients", type(optimizer).__name__, gradients, places.here())
 
@@ -73,7 +71,7 @@ def _before_step(optimizer: Optimizer, args: Sequence[Any], kwargs: dict[str, An
     if (recorder := active()) is None or watching.optimizer_depth() > 1:
         return
     if recorder.in_main_thread():
-        recorder.phase = "optimizer"
+        recorder.session.phase = "optimizer"
     if not recorder.session.step:
         recorder.tensors("start", type(optimizer).__name__, _weights(recorder, optimizer), places.here())
     if not _has_closure(args, kwargs):
@@ -85,7 +83,7 @@ def _after_step(optimizer: Optimizer, args: Sequence[Any], kwargs: dict[str, Any
         return
     if _has_closure(args, kwargs):
         _record_gradients(recorder, optimizer)
-    recorder.phase = "forward"
+    recorder.session.phase = "forward"
     recorder.tensors("weights", type(optimizer).__name__, _weights(recorder, optimizer), places.here())
     if not recorder.marked:
         recorder.end_step()
@@ -107,7 +105,7 @@ def mark(values: Sequence[object]) -> None:
 
 def _end_if_stopped() -> None:
     """For a script that caught the SystemExit."""
-    if state.stopped:
+    if current.stopped:
         sys.stdout.flush()
         os._exit(0)
 
@@ -119,12 +117,12 @@ def _backward(original: Function, /, outputs: Any, *args: Any, **kwargs: Any) ->
     recorder.tensors("loss", "backward", (("loss", x) for x in outputs if isinstance(x, Tensor)), place)
     main = recorder.in_main_thread()
     if main:
-        recorder.backward_place = place or places.at("<unknown>", 0)
+        recorder.session.backward_place = place or places.at("<unknown>", 0)
     try:
         result = original(outputs, *args, **kwargs)
     finally:
         if main:
-            recorder.backward_place = None
+            recorder.session.backward_place = None
     returned = ((f"gradient {at}", x) for at, x in enumerate(result or ()) if isinstance(x, Tensor))
     recorder.tensors("gradients", "autograd.grad", returned, place)
     return result
@@ -132,18 +130,18 @@ def _backward(original: Function, /, outputs: Any, *args: Any, **kwargs: Any) ->
 
 def _setting(name: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     if active() is not None:
-        state.note("setting", state.asker(), "threads" if "threads" in name else "tf32", repr(args))
+        hooks.note("setting", hooks.users_line(), "threads" if "threads" in name else "tf32", repr(args))
     return original(*args, **kwargs)
 
 
 def _join_group(original: Function, /, *args: Any, **kwargs: Any) -> Any:
     result = _unwatched(original, *args, **kwargs)
-    if state.recorder is not None:
-        state.recorder.become_rank()
-        state.note("world", state.asker(), "", str(torch.distributed.get_world_size()))
+    if current.recorder is not None:
+        current.recorder.become_rank()
+        hooks.note("world", hooks.users_line(), "", str(torch.distributed.get_world_size()))
     return result
 
 
 def _make_ddp(original: Function, model: Any, /, *args: Any, **kwargs: Any) -> None:
     original(model, *args, **kwargs)
-    state.note("buckets", state.asker(), "", f"{model.bucket_bytes_cap / 2**20:.3g}")
+    hooks.note("buckets", hooks.users_line(), "", f"{model.bucket_bytes_cap / 2**20:.3g}")

@@ -9,7 +9,7 @@ from samebits.tools.diff.traces import Comparison
 
 
 @dataclass(eq=False)
-class Finding:
+class Diagnosis:
     suspect: Suspect
     # Two runs that it made differ.
     comparison: Comparison

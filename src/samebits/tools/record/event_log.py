@@ -1,7 +1,7 @@
 """Turns the ops of one thread into events."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,16 +9,14 @@ from torch import Tensor
 from samebits.formats.trace.model import CLOCK, LOOSE
 from samebits.runtime.graphs import next_node_number
 from samebits.runtime.watching import address_of, running_node_number
-from samebits.tools.record import places, schemas, state, times
+from samebits.tools.record import hooks, places, schemas, state, times
+from samebits.tools.record.capture import Capture
 from samebits.tools.record.hashing import Digest
 from samebits.tools.record.memory import Block, Memory, Reading, hash_text, marked, overwrite
 from samebits.tools.record.places import Place
 from samebits.tools.record.schemas import Schema
-from samebits.tools.record.session import FormRow, ValueRow
+from samebits.tools.record.session import FormRow, Session, ValueRow
 from samebits.tools.record.watch import arrays, torch_draws
-
-if TYPE_CHECKING:
-    from samebits.tools.record.recording import Recorder
 
 _EVENTS_PER_FRAME = 4096
 _NUMBERS = (int, float, bool, complex)
@@ -28,13 +26,22 @@ _GENERATOR: ValueRow = ("generator", "", "op", None, "")
 Context = tuple[Place | None, str, str]
 
 
-class Lane:
-    def __init__(self, recorder: "Recorder", ordered: bool) -> None:
-        self.recorder = recorder
+class EventLog:
+    """One thread's events since they were last written. `flush` writes them."""
+
+    def __init__(
+        self,
+        session: Session,
+        window: object,
+        capture: Capture | None,
+        flush: Callable[["EventLog"], None],
+        ordered: bool,
+    ) -> None:
+        self.session, self._capture, self._flush = session, capture, flush
         # Whether the order of this thread's events is fixed. Those of other threads are only tallied.
         self.ordered = ordered
         self.in_task = False
-        self.memory = Memory(recorder.window, keep=ordered and not recorder.session.plan.thorough)
+        self.memory = Memory(window, keep=ordered and not session.plan.thorough)
         self.forms: list[int] = []
         self.digests: list[Digest] = []
         self._numbers: dict[FormRow, int] = {}
@@ -48,9 +55,9 @@ class Lane:
         if node is not None:
             forward = self.nodes.get(node) or self.old_nodes.get(node)
             if forward is None or modules:
-                return places.here() or self.recorder.backward_place, modules[-1] if modules else "", "backward"
+                return places.here() or self.session.backward_place, modules[-1] if modules else "", "backward"
             return forward[0], forward[1], "backward"
-        context = places.here(), modules[-1] if modules else "", self.recorder.phase if self.ordered else "forward"
+        context = places.here(), modules[-1] if modules else "", self.session.phase if self.ordered else "forward"
         # An op's node is made before the op gets here. Later ops that need no node see the same number.
         self.nodes.setdefault(next_node_number() - 1, context)
         return context
@@ -60,15 +67,15 @@ class Lane:
         row = kind, name, phase, module, place, tuple([r[0] for r in inputs]), tuple([r[0] for r in outputs])
         number = self._numbers.get(row)
         if number is None:
-            number = self._numbers[row] = self.recorder.session.form(row)
+            number = self._numbers[row] = self.session.form(row)
         if self.ordered:
-            self.recorder.session.events += 1
+            self.session.events += 1
         elif not self.forms:
-            self.recorder.session.set_busy()
+            self.session.set_busy()
         self.forms.append(number)
         self.digests += [reading[1] for reading in inputs + outputs]
         if len(self.forms) >= _EVENTS_PER_FRAME:
-            self.recorder.flush(self)
+            self._flush(self)
 
     def read(self, tensor: Tensor, into: list[Reading]) -> None:
         block = self.memory.block(tensor)
@@ -125,10 +132,10 @@ class Lane:
         origins = {reading[0][2]: reading[0][3] for reading in inputs}
         rest = None
         if scalars and role != schemas.COLLECTIVE:
-            rest = times.others_in(self.recorder.session, scalars) if self._may_time(context) else None
+            rest = times.others_in(self.session, scalars) if self._may_time(context) else None
             inputs += marked((_SCALARS, hash_text(repr(scalars))), rest)
-        if self.recorder.capture is not None and self.ordered:
-            self.recorder.capture.offer(schema.name, context[0], op, args, kwargs)
+        if self._capture is not None and self.ordered:
+            self._capture.offer(schema.name, context[0], op, args, kwargs)
         if schema.random and (generator := torch_draws.generator_of(schema, args, kwargs)) is not None:
 
             def draw() -> Any:
@@ -145,14 +152,14 @@ class Lane:
             self.collective(schema.name, context, inputs, written or made)
         else:
             timed = (CLOCK in origins or rest is not None) and self._may_time(context) and not schema.scrambles
-            timed = timed and _keeps_times_aside(flatten(args, []), origins.keys() <= {CLOCK})
+            timed = timed and _only_for_logging(flatten(args, []), origins.keys() <= {CLOCK})
             loose = next((origins[o] or context[0] for o in LOOSE if o in origins), None) if schema.moves else None
             self.emit("op", schema.name, context, inputs, self._outputs(schema, result, written, context, timed, loose))
         return result
 
     def _may_time(self, context: Context) -> bool:
         """Times are set aside only outside the model, as where they are logged."""
-        return self.recorder.session.reads_clock and not context[1] and context[2] == "forward"
+        return self.session.reads_clock and not context[1] and context[2] == "forward"
 
     def _outputs(
         self, schema: Schema, result: Any, written: list[Tensor], context: Context, timed: bool, loose: Place | None
@@ -201,7 +208,7 @@ class Lane:
         block = self.memory.block(result)
         if block is not None and not (resized and resized >= result.untyped_storage().nbytes()):
             place = self.context()[0]
-            if state.pinned("uninitialised", place):
+            if hooks.intervenes("uninitialised", place):
                 result.untyped_storage()[resized or 0 :].fill_(0)
                 block.set("allocated", place)
             else:
@@ -215,7 +222,7 @@ class Lane:
             return tensor
         allocated = arrays.allocated_at(address_of(tensor))
         with state.unwatched():
-            rest = times.others_in_tensor(self.recorder.session, tensor) if self._may_time(context) else None
+            rest = times.others_in_tensor(self.session, tensor) if self._may_time(context) else None
         if rest is not None:
             block.set(CLOCK, context[0])
         elif allocated is not None:
@@ -228,6 +235,7 @@ class Lane:
 
 
 def flatten(values: Sequence[Any], scalars: list[Any]) -> list[Tensor]:
+    """The tensors in nested lists. Numbers go to `scalars`. It runs for each op, where pytree is too slow."""
     tensors = []
     for value in values:
         if isinstance(value, Tensor):
@@ -239,6 +247,6 @@ def flatten(values: Sequence[Any], scalars: list[Any]) -> list[Tensor]:
     return tensors
 
 
-def _keeps_times_aside(tensors: list[Tensor], all_times: bool) -> bool:
-    """Whether an op on a time makes one more figure for the log, and doesn't feed it into data or a loss."""
+def _only_for_logging(tensors: list[Tensor], all_times: bool) -> bool:
+    """Whether an op on a time only computes another figure to log, as opposed to data or a loss."""
     return not any(x.requires_grad for x in tensors) and (all_times or all(x.numel() <= times.FEW for x in tensors))

@@ -1,0 +1,18 @@
+"""The recorder of the recording that is under way. Importing this needs no torch."""
+
+from typing import TYPE_CHECKING
+
+from samebits.tools.record import state
+
+if TYPE_CHECKING:
+    from samebits.tools.record.recording import Recorder
+
+# None until torch is imported.
+recorder: "Recorder | None" = None
+# Whether the script has been told to end, since the steps that were asked for are done.
+stopped = False
+
+
+def active() -> "Recorder | None":
+    """The recorder, unless what this thread is doing is left out of the trace."""
+    return None if state.is_compiling() or state.thread.muted or state.thread.loading else recorder
