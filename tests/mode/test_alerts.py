@@ -13,7 +13,8 @@ import torch.nn.functional as F
 import samebits
 from samebits.errors import UnsupportedError
 from samebits.formats import report
-from samebits.mode import attention, overrides
+from samebits.mode import overrides
+from samebits.ops.attention import guards as attention
 from samebits.runtime import dispatch, flags
 
 REMEDY = "pass warn_only=True to samebits.reproducible"

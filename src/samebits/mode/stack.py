@@ -11,12 +11,13 @@ from dataclasses import dataclass, field
 import torch
 
 from samebits.launcher import global_generators
-from samebits.mode import alerts, attention, backward_thread, devices, environment, findings, holding, nvml, overrides
+from samebits.mode import alerts, backward_thread, devices, environment, findings, holding, nvml, overrides
 from samebits.mode.compat import autotuning, nccl, packages, patches
 from samebits.mode.precision import stack as precision_stack
 from samebits.mode.reporting import Reporter
 from samebits.mode.rng import rnn, seeding, streams
 from samebits.mode.settings import Settings
+from samebits.ops.attention import guards as attention
 from samebits.runtime import cublas, generators, level, tf32
 from samebits.runtime.flags import INDUCTOR_VARIABLE, Flags
 from samebits.runtime.level import Level
