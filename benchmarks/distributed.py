@@ -131,7 +131,7 @@ def gpu_seconds(call, repeats=10):
 
 
 def on_gpu(store, longer):
-    from samebits.ops._core.kernels import column_sum
+    from samebits.ops._core.kernels.columns import column_sum
 
     machine = torch.cuda.get_device_name()
     for dtype in (torch.float32, torch.bfloat16, torch.float64):

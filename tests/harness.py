@@ -32,11 +32,10 @@ def overridden(**options):
 
 
 def kernels_on_cpu():
-    from samebits.ops._core import kernels
     from tests.interpreter import hurry
 
     hurry()
-    return mock.patch.object(backend, "backend_for", lambda tensor: kernels)
+    return mock.patch.object(backend, "has_kernels", lambda tensor: True)
 
 
 def canonical(x):

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 import samebits
 from samebits import ops
 from samebits.ops._core import backend
+from samebits.ops._core.reference.columns import column_sum
 from tests.cases.base import BF16, F16
 from tests.cases.coverage import by_planes
 from tests.cases.sampling import between, boxes
@@ -272,7 +273,7 @@ def _(draw, n):
 @call("column_sum")
 def _(draw, n):
     rows = draw.values(n.length(9), n.length(5000))
-    backend.backend_for(rows).column_sum(out := rows.new_empty(rows.size(1)), rows, len(rows))
+    backend.pick(column_sum, rows)(out := rows.new_empty(rows.size(1)), rows, len(rows))
     return out
 
 

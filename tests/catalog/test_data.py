@@ -8,7 +8,7 @@ import torch
 
 from samebits import catalog
 from samebits.catalog import lookup
-from samebits.mode.tables import TABLE
+from samebits.ops._core import registry
 from samebits.tools.bench import targets
 from samebits.tools.probe.survey.jobs import CALLS
 from tests.cases import CASES
@@ -30,14 +30,14 @@ def need_package(entry):
 
 def test_our_entries_are_the_ops_of_the_override_table():
     by_name = {row["name"] for row in lookup._rows() if row.get("by_name")}
-    assert {entry.name for entry in OURS} - by_name == {row.op for row in TABLE}
+    assert {entry.name for entry in OURS} - by_name == {row.name for row in registry.overrides()}
 
 
 def test_every_overridden_schema_is_listed_by_its_entry():
     listed = {(entry.name, name) for entry in OURS for name in entry.reached_as}
-    for row in TABLE:
+    for row in registry.overrides():
         library, _, name = row.schema.rpartition("::")
-        assert (row.op, f"{library or 'aten'}.{name.split('.')[0].rstrip('_')}") in listed
+        assert (row.name, f"{library or 'aten'}.{name.split('.')[0].rstrip('_')}") in listed
 
 
 def test_every_entry_has_one_name_and_a_call_to_probe():

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from samebits.distributed import native
-from samebits.ops._core import reference
 from samebits.ops._core.reference import columns
+from samebits.ops._core.reference import columns as reference
 from samebits.ops._core.reference.exact import MOST_TERMS, exact_sum
 from tests.distributed.values import FLOATS, hard_columns, rational_sum, same_bytes
 
@@ -127,7 +127,7 @@ def test_the_kernel_interpreted(dtype):
 @each_float
 @pytest.mark.parametrize("terms", [1, 2, 3, 8, 64, 1024])
 def test_the_kernel_on_a_gpu(dtype, terms):
-    from samebits.ops._core import kernels
+    from samebits.ops._core.kernels import columns as kernels
 
     # Each kind of column fills blocks of its own.
     rows = hard_columns(dtype, terms, each=2048 if terms <= 64 else 32)
@@ -140,7 +140,7 @@ def test_the_kernel_on_a_gpu(dtype, terms):
 
 @pytest.mark.gpu
 def test_the_kernel_repeats_in_any_order_of_rows():
-    from samebits.ops._core import kernels
+    from samebits.ops._core.kernels import columns as kernels
 
     rows = torch.randn(8, 1_000_003, generator=torch.Generator().manual_seed(0))
     expected, rows, stock = summed(reference, rows), rows.cuda(), set()

@@ -174,7 +174,7 @@ assert not samebits.is_enabled()
 samebits.set_seed(11)
 assert samebits.is_enabled() and torch.initial_seed() == 11
 def unpool():
-    sys.modules["samebits.mode.overrides"]._thread.inside = True  # as for an op that we don't serve
+    sys.modules["samebits.ops._core.native"].thread.wants_native = True  # as for an op that we don't serve
     torch.nn.functional.max_unpool1d(torch.ones(1, 1, 2), torch.zeros(1, 1, 2).long(), 2)
 thread = threading.Thread(target=unpool)
 thread.start(), thread.join()

@@ -23,7 +23,7 @@ from triton.compiler.code_generator import CodeGenerator
 from triton.runtime.jit import mangle_type
 
 from samebits import ops
-from samebits.ops._core.kernels import column_sum
+from samebits.ops._core.kernels.columns import column_sum
 from samebits.ops._core.kernels.launch import DotKernel, Kernel, options_for
 from samebits.ops.digest.kernels import digest
 from samebits.ops.moe.kernels import grouped

@@ -2,14 +2,13 @@
 
 import json
 import os
-import pkgutil
 import subprocess
 import sys
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+
+from tests.shapes import kernel_names
 
 pytest.importorskip("triton")
 
@@ -25,13 +24,7 @@ EXTENTS = {
 
 
 def every_kernel():
-    from samebits.ops._core import kernels
-    from samebits.ops._core.kernels.launch import Kernel
-
-    unreached = () if find_spec("torchvision") else ("roi", "roi_gather", "deform")
-    names = [module.name for module in pkgutil.iter_modules(kernels.__path__) if module.name not in unreached]
-    modules = [import_module(f"samebits.ops._core.kernels.{name}") for name in names]
-    return [(name, value) for module in modules for name, value in vars(module).items() if isinstance(value, Kernel)]
+    return [(name.partition(".")[0], kernel) for kernel, name in kernel_names().items()]
 
 
 @pytest.mark.timeout(1200)

@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::samebits.Same
 @pytest.fixture
 def no_triton(monkeypatch):
     monkeypatch.setattr(backend, "triton_fault", lambda device: "there is none")
-    monkeypatch.setattr(backend, "_gpu_backend", backend._gpu_backend.__wrapped__)
+    monkeypatch.setattr(backend, "_serves", backend._serves.__wrapped__)
     monkeypatch.setattr(
         "samebits.ops._core.kernels.launch.Kernel.__call__", lambda *_: pytest.fail("a kernel was launched")
     )

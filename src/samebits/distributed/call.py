@@ -10,7 +10,7 @@ from torch import Tensor
 
 from samebits.distributed import native
 from samebits.errors import UnsupportedError
-from samebits.ops._core import backend, reference
+from samebits.ops._core import backend
 from samebits.ops._core.reference.columns import column_sum, settle_nans
 from samebits.ops._core.reference.exact import FORMATS
 from samebits.values.bits import packed
@@ -51,8 +51,8 @@ class Operation(NamedTuple):
             return
         if first is not None:
             rows[0].copy_(first)
-        if self.kind == "sum" and (kernels := backend.backend_for(rows)) is not reference:
-            kernels.column_sum(out, rows, self.divisor)
+        if self.kind == "sum" and backend.has_kernels(rows):
+            backend.pick(column_sum, rows)(out, rows, self.divisor)
             return
         step = max(_PLAIN_AT_ONCE // len(rows), 1)
         for some, columns in zip(out.split(step), rows.split(step, 1), strict=True):

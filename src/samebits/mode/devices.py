@@ -14,8 +14,7 @@ from samebits._patching.imports import after_import
 from samebits._patching.wrapping import wrap
 from samebits.mode import alerts
 from samebits.mode.compat import patches
-from samebits.mode.tables import TABLE
-from samebits.mode.tables.entry import DENSE
+from samebits.ops._core import registry
 from samebits.runtime import backends, dispatch, level
 
 REMEDY = (
@@ -27,7 +26,6 @@ _OPS = (
     *("empty.memory_format", "empty_strided", "_to_copy"),
     *("mm", "addmm", "bmm", "baddbmm", "mv", "dot", "embedding"),
     *("sum", "sum.dim_IntList", "mean", "mean.dim", "cumsum", "_softmax", "_log_softmax"),
-    *(entry.schema for entry in TABLE if entry.layout == DENSE and "::" not in entry.schema),
 )
 # Packages that bring a device of their own.
 _PLUGINS = ("torch_xla", "torch_npu", "torch_mlu", "torch_musa", "torch_directml", "habana_frameworks.torch")
@@ -64,9 +62,15 @@ def _watch_python_kernels() -> None:
     wrap(torch.library.Library, "impl", _load)
 
 
+@functools.cache
+def _ops() -> tuple[str, ...]:
+    ours = (each.schema for each in registry.overrides() if registry.DENSE in each.layouts and "::" not in each.schema)
+    return (*_OPS, *(form for schema in ours for form in dispatch.forms(schema)))
+
+
 def _guard_new_kernels(*_: object) -> None:
     # An op that a backend has no kernel for ends in others, and the backend may yet want its place.
-    places = [(op, key) for key in backends.other_keys() for op in _OPS if backends.has_own_kernel(op, key)]
+    places = [(op, key) for key in backends.other_keys() for op in _ops() if dispatch.has_own_kernel(op, key)]
     new = [place for place in dict.fromkeys(places) if place not in _guarded]
     # First, since each registration may come back here.
     _guarded.update(new)

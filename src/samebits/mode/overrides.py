@@ -1,4 +1,4 @@
-"""Registers the table of overrides, and passes each call to our kernel or to PyTorch's."""
+"""Registers the declared overrides with PyTorch's dispatcher, and passes each call to ours or to the kernel below."""
 
 import threading
 import warnings
@@ -13,72 +13,77 @@ from samebits._patching.imports import after_import
 from samebits.errors import UnsupportedError
 from samebits.mode import findings
 from samebits.mode.compat import huggingface, reroutes, vision
-from samebits.mode.tables import TABLE
-from samebits.mode.tables.entry import DENSE, Override
-from samebits.ops._core import backend
+from samebits.ops._core import backend, registry
+from samebits.ops._core.forms import forms_of
+from samebits.ops._core.native import thread
+from samebits.ops._core.registry import DENSE, Override, Serve
 from samebits.ops.sparse.product import one_is_sparse
 from samebits.runtime import dispatch, level, usage
-from samebits.runtime.replay import replayed
+from samebits.runtime.level import Level
 
-
-class _Thread(threading.local):
-    inside = False  # our references call the ops that we override
-
-
-_thread = _Thread()
 _lock = threading.Lock()
-_installed: set[tuple[str, str]] = set()
+_installed: set[tuple[Level, str]] = set()
 
 
-def install() -> None:
-    """Register the table, once for the life of the process. It does nothing until the mode is entered."""
+def install(entered: Level) -> None:
+    """Register the overrides up to this level, once for the life of the process. Each wraps those of lower levels."""
     with _lock:
         reroutes.install()
         vision.install()
         huggingface.install()
-        for entry in TABLE:
-            on_cpu = entry.on_cpu == "always" or (entry.on_cpu == "in tests" and level.all_on_cpu)
-            for device, wanted in (("CUDA", torch.backends.cuda.is_built()), ("CPU", on_cpu)):
-                key, always = entry.layout + device, device == "CUDA" or entry.on_cpu == "always"
-                if wanted and (entry.schema, key) not in _installed:
-                    _register(entry.schema, key, partial(_kernel, entry, device, always))
-                    _installed.add((entry.schema, key))
+        for each in Level:
+            if Level.OFF < each <= entered:
+                if torch.backends.cuda.is_built():
+                    _install(each, "CUDA")
+                _install(each, "CPU")
+                if level.all_on_cpu:
+                    _install(each, "tests")
 
 
-def _register(schema: str, key: str, wrap: Callable[[dispatch.Kernel], dispatch.Kernel]) -> None:
-    def register(*_: object) -> None:
-        # Releases and builds differ in the ops that they have.
-        if dispatch.has_kernel(schema, key):
-            dispatch.override(schema, key, wrap)
+def _install(at: Level, device: str) -> None:
+    if (at, device) in _installed:
+        return
+    _installed.add((at, device))
+    for override in registry.overrides():
+        if override.level is at and (
+            "CPU" not in override.devices if device == "tests" else device in override.devices
+        ):
+            package, other, _ = override.schema.partition("::")
+            register = partial(_register, override, "CPU" if device == "tests" else device)
+            after_import(package, register) if other else register()
+    if (at, device) == (Level.RUNS, "CUDA"):
+        for schema, keys, wrap in registry.all_guards():
+            for key in keys:
+                dispatch.override(schema, key, wrap)
 
-    package, other, _ = schema.partition("::")
-    after_import(package, register) if other else register()
+
+def _register(override: Override, device: str, *_: object) -> None:
+    declared = {other.schema for other in registry.overrides() if other.level is override.level} - {override.schema}
+    for layout in override.layouts:
+        for schema, serve in forms_of(override, layout + device):
+            if schema not in declared:
+                dispatch.override(schema, layout + device, partial(_kernel, override, schema, serve, device))
 
 
-def _kernel(entry: Override, device: str, always: bool, native: Callable[..., Any]) -> Callable[..., Any]:
-    adapter = replayed(entry.adapter, entry.patience) if entry.replay and device == "CUDA" else entry.adapter
-    only_if, native_repeats = entry.only_if, entry.native_repeats
+def _kernel(override: Override, schema: str, serve: Serve, device: str, below: dispatch.Kernel) -> Callable[..., Any]:
+    name, least, only_if, native_repeats = override.name, override.level, override.only_if, override.native_repeats
+    always, sparse = device in override.devices, DENSE not in override.layouts
 
     def kernel(keys: Any, *args: Any, **options: Any) -> Any:
-        if not (level.current and (always or level.all_on_cpu)) or _thread.inside:
-            return native(keys, *args, **options)
+        if level.current < least or not (always or level.all_on_cpu) or thread.wants_native:
+            return below(keys, *args, **options)
         if only_if is not None and not only_if(*args, **options):
-            return native(keys, *args, **options)
+            return below(keys, *args, **options)
         if native_repeats is not None and backend.lacks_kernels(args[0]) and native_repeats(*args, **options):
             _say_why(args[0].get_device())
-            return native(keys, *args, **options)
-        _thread.inside = True
-        try:
-            served = adapter(*args, **options)
-        finally:
-            _thread.inside = False
-        if served is not None:
-            usage.count(entry.op, served[1])
+            return below(keys, *args, **options)
+        if (served := serve(*args, **options)) is not None:
+            usage.count(name, served[1])
             return served[0]
-        # PyTorch raises for bad arguments. Under its flag a dense op then repeats or raises; a sparse one may not.
-        result = native(keys, *args, **options)
-        if entry.layout != DENSE:
-            _refuse_sparse_by_dense(entry.schema, args)
+        # PyTorch raises for bad arguments. Otherwise its dense ops repeat or raise, but a sparse one may vary.
+        result = below(keys, *args, **options)
+        if sparse:
+            _refuse_sparse_by_dense(schema, args)
         return result
 
     return kernel

@@ -17,7 +17,6 @@ from samebits.mode.precision import stack as precision_stack
 from samebits.mode.reporting import Reporter
 from samebits.mode.rng import rnn, seeding, streams
 from samebits.mode.settings import Settings
-from samebits.ops.attention import guards as attention
 from samebits.runtime import cublas, generators, level, tf32
 from samebits.runtime.flags import INDUCTOR_VARIABLE, Flags
 from samebits.runtime.level import Level
@@ -180,13 +179,12 @@ def _apply(settings: Settings) -> None:
         torch.set_num_threads(settings.threads)
     if settings.deterministic:
         holding.install()
-        overrides.install()
+        overrides.install(Level.RUNS)
         autotuning.install()
         packages.install()
         nccl.install()
         devices.install()
         if torch.backends.cuda.is_built():
-            attention.install()
             rnn.install()
             _spare_matmuls()
         if _watch is None:

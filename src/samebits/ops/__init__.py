@@ -1,5 +1,6 @@
 """Repeatable ops by name, with PyTorch's signatures and autograd. They need no mode."""
 
+from samebits.ops._core import pickles
 from samebits.ops.indexing.embeddings import embedding, embedding_shard
 from samebits.ops.indexing.ops import (
     gather,
@@ -70,3 +71,5 @@ __all__ = [
     "to_dense",
     "unpermute_tokens",
 ]
+
+pickles.answer_to_stored_names(__name__)

@@ -2,14 +2,11 @@
 
 import torch
 
+from samebits.runtime.dispatch import has_own_kernel
+
 _KEYS = ("MPS", "XPU", "XLA", "HPU", "MTIA", "IPU", "MAIA", "VE", "Lazy", "Vulkan", "PrivateUse1")
 # (module, function) that a backend calls as it is loaded.
 LOADERS = (("torch", "_register_device_module"), ("torch._lazy.ts_backend", "init"))
-
-
-def has_own_kernel(op: str, key: str) -> bool:
-    name = f"aten::{op}"
-    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
 
 
 def other_keys() -> list[str]:

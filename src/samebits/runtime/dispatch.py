@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -56,6 +56,36 @@ def has_kernel(name: str, key: str) -> bool:
     return torch._C._dispatch_has_kernel(qualified) and torch._C._dispatch_has_computed_kernel_for_dispatch_key(
         qualified, key
     )
+
+
+def has_own_kernel(name: str, key: str) -> bool:
+    """As opposed to a composite one, which calls other ops."""
+    qualified = _qualified(name)
+    return torch._C._dispatch_has_kernel(qualified) and torch._C._dispatch_has_kernel_for_dispatch_key(qualified, key)
+
+
+def _schemas(name: str) -> dict[str, torch.FunctionSchema]:
+    """By name, the overloads of an op and of its in-place twin, with and without a leading underscore."""
+    library, _, op = _qualified(name).partition("::")
+    stem = op.partition(".")[0].strip("_")
+    ops = (f"{library}::{each}" for each in (stem, f"{stem}_", f"_{stem}", f"_{stem}_"))
+    found = (schema for each in ops for schema in torch._C._jit_get_schemas_for_operator(each))
+    return {f"{x.name}.{x.overload_name}".removesuffix(".").removeprefix("aten::"): x for x in found}
+
+
+def forms(name: str) -> dict[str, Literal["functional", "in-place", "out"]]:
+    """The ops that take the same inputs as this one, and how each delivers its result."""
+    schemas = _schemas(name)
+    inputs = {form: [(x.name, str(x.type)) for x in each.arguments if not x.is_out] for form, each in schemas.items()}
+    return {
+        form: "out" if any(x.is_out for x in each.arguments) else "in-place" if each.is_mutable else "functional"
+        for form, each in schemas.items()
+        if inputs[form] == inputs.get(name)
+    }
+
+
+def takes_dtype(name: str) -> bool:
+    return any(argument.name == "dtype" for argument in _schemas(name)[name].arguments)
 
 
 def override(name: str, key: str, wrap: Callable[[Kernel], Kernel]) -> None:

@@ -11,8 +11,8 @@ pytest.importorskip("triton")
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("largest", [1, 1023, 1024, 70_000, 2**20 - 1])
 def test_sorts_as_torch_does(largest, device, monkeypatch):
-    from samebits.ops._core import reference
     from samebits.ops._core.kernels import sort
+    from samebits.ops._core.reference import sort as reference
     from tests.interpreter import hurry
 
     counts = [4097, 1024 * 513, 3_000_001]

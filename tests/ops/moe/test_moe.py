@@ -7,7 +7,7 @@ import torch
 from torch.autograd import gradcheck, gradgradcheck
 
 from samebits import ops
-from samebits.ops._core import backend, reference
+from samebits.ops._core import backend
 from tests.cases.moe import gradients, multiply, permute, unpermute
 from tests.harness import assert_same_bits, counting, overridden
 from tests.paths import device  # noqa: F401
@@ -91,7 +91,7 @@ def test_empty_groups_and_rows_past_the_end_get_zeros(device, transposed):
 
 def test_what_pytorchs_grouped_product_leaves_unwritten_is_cleared(device, monkeypatch):
     x, offsets = torch.ones(5, 8, dtype=torch.bfloat16, device=device), torch.tensor([2, 2, 3], device=device)
-    if backend.backend_for(x) is reference:
+    if not backend.has_kernels(x):
         pytest.skip("the reference never calls it")
     stock = torch.nn.functional.grouped_mm
 

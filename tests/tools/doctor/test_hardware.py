@@ -8,7 +8,6 @@ import torch
 
 from samebits.ops._core import backend
 from samebits.ops.moe import grouped
-from samebits.ops.moe.reference import grouped as reference
 from samebits.runtime import cudnn
 from samebits.tools.doctor import hardware
 
@@ -78,7 +77,7 @@ def test_each_thing_that_triton_needs_is_looked_for(machine, monkeypatch, tmp_pa
 @pytest.mark.parametrize(("capability", "plain"), [((7, 5), True), ((8, 0), False)])
 def test_the_grouped_kernel_needs_ampere(machine, monkeypatch, capability, plain):
     machine(capability)
-    monkeypatch.setattr(reference, "product", lambda *_: "plain")
-    monkeypatch.setattr(backend, "family", lambda *_: SimpleNamespace(product=lambda *_: "kernel"))
+    monkeypatch.setattr(backend, "has_kernels", lambda tensor: True)
+    monkeypatch.setitem(backend._kernels, product := lambda *_: "plain", lambda *_: "kernel")
     x = SimpleNamespace(numel=lambda: 1, dtype=torch.float16, device=GPU, shape=(8, 8))
-    assert (grouped._multiply("product", x, x, torch.ones(1)) == "plain") == plain
+    assert (grouped._multiply(product, x, x, torch.ones(1)) == "plain") == plain

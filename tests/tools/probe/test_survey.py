@@ -3,7 +3,6 @@
 import itertools
 import json
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -89,7 +88,8 @@ def test_our_entrys_call_reaches_its_kernel(name, monkeypatch):
         pytest.importorskip("torchvision")
     if name in ("index_select", "gather"):
         # They have no reference, and Triton's interpreter takes seconds over so many rows.
-        monkeypatch.setattr(backend, "backend_for", lambda _: SimpleNamespace(gather_rows=lambda x, at: x[at]))
+        monkeypatch.setattr(backend, "has_kernels", lambda _: True)
+        monkeypatch.setattr("samebits.ops.indexing.kernels.gather.gather_rows", lambda x, at: x[at])
     call = jobs.CALLS[name](jobs.inputs_for(TINY))
     with overridden() as ran:
         outputs = torch.utils._pytree.tree_leaves(call.fn(*call.args))

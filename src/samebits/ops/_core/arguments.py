@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-REALS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
 
 def expect(
     name: str, tensor: Tensor, dtypes: Collection[torch.dtype], beside: Tensor | None = None, /, **sizes: int | None

@@ -9,9 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from samebits.ops._core import backend, reference
+from samebits.ops._core import backend
+from samebits.ops._core.dtypes import BITS
 from samebits.ops._core.grouping import group, keys_of
+from samebits.ops._core.reference.fixed_point import fixed_point_sum
 from samebits.ops._core.reference.order import Old, Reduce, Segments, accumulator, bin_span
+from samebits.ops._core.reference.segment import segment_reduce
+from samebits.ops._core.reference.terms import integer_sum, last_write
 from samebits.runtime.dispatch import shares_storage
 
 _WIDE = 16  # from this width on, sorting costs less than an atomic for each element
@@ -20,7 +24,6 @@ _MOST_BINNED = 1 << 22  # destinations in one fixed-point pass
 _MOST_SORTED = 1 << 28  # keys in one sort
 _MOST_SPARE_CLAIMS = 1 << 20
 
-BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BINNED = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -53,7 +56,7 @@ def scatter_into(out: Tensor, index: Tensor, src: Tensor, rule: Rule, segments: 
 
     if rule.reduce == "sum" and rule.old == "include":
         if dtype in (torch.int32, torch.int64):
-            backend.backend_for(out).integer_sum(out, index, src, rule.wrap)
+            backend.pick(integer_sum, out)(out, index, src, rule.wrap)
             return "integer"
         if dtype in _BINNED and _suits_bins(out, src):
             return _binned(out, index, src, rule)
@@ -74,7 +77,7 @@ def _write(out: Tensor, index: Tensor, src: Tensor, rule: Rule) -> str:
     claims = index.size(0) * out.size(1) * index.size(2)
     if contested and claims > 8 * src.numel() + _MOST_SPARE_CLAIMS:
         return _ordered(out, index, src, rule, None)
-    backend.backend_for(out).last_write(out, index, src, rule.wrap, contested)
+    backend.pick(last_write, out)(out, index, src, rule.wrap, contested)
     return "last_write"
 
 
@@ -91,7 +94,7 @@ def _binned(out: Tensor, index: Tensor, src: Tensor, rule: Rule) -> str:
     if rule.alpha != 1:
         src = src.float() * _scale(src, rule.alpha)
     for part in _slabs(out, index, src, 0, _MOST_BINNED // (out.size(1) * out.size(2))):
-        backend.backend_for(out).fixed_point_sum(*part, rule.wrap)
+        backend.pick(fixed_point_sum, out)(*part, rule.wrap)
     return "fixed_point"
 
 
@@ -123,18 +126,17 @@ def _ordered(out: Tensor, index: Tensor, src: Tensor, rule: Rule, segments: Segm
 
 def _shared(out: Tensor, index: Tensor, keys: Tensor | None, src: Tensor, rule: Rule, segments: Segments | None) -> str:
     # Triton has no complex type, and only a product cannot be taken by parts.
-    code = reference if out.is_complex() else backend.backend_for(out)
+    kernels = not out.is_complex() and backend.has_kernels(out)
     scale = None if rule.alpha == 1 else _scale(src, rule.alpha)
     if segments is None:
-        if (
-            code is not reference
-            and rule.reduce != "last"
-            and code.small_reduce(out, index, src, rule.reduce, rule.old, rule.wrap, scale)
-        ):
-            return "small"
+        if kernels and rule.reduce != "last":
+            from samebits.ops._core.kernels.small import small_reduce
+
+            if small_reduce(out, index, src, rule.reduce, rule.old, rule.wrap, scale):
+                return "small"
         segments = group(keys_of(index, out.size(1), rule.wrap) if keys is None else keys, out.size(1))
     weights = None if scale is None else scale.expand(1, src.size(1))
-    code.segment_reduce(out, src, segments, rule.reduce, rule.old, None, weights)
+    backend.pick(segment_reduce, out, kernels)(out, src, segments, rule.reduce, rule.old, None, weights)
     return "segment"
 
 

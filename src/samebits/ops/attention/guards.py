@@ -1,33 +1,21 @@
-"""What attention needs beyond its rows in the override table: the choice of backend, and guards under `warn_only`.
+"""What attention needs beyond its overrides: the choice of backend, and guards under `warn_only`.
 
 PyTorch reads that flag in three places: flash and memory-efficient backward take their atomic paths under it, and the
 choice of backend admits cuDNN's own backward, which always varies. Each of these calls runs with the flag cleared.
+The strict mode needs the guards too, since the code under it may set `warn_only`.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
+from samebits.ops._core.registry import guards
 from samebits.ops.attention import choice as attention_choice
 from samebits.ops.attention import ops as attention
-from samebits.runtime import dispatch, flags, level
-
-Kernel = Callable[..., Any]
-
-
-@functools.cache
-def install() -> None:
-    """After the table. The strict mode needs the guards too, since the code under it may set PyTorch's warn_only."""
-    # Nested and variable-length inputs reach the inner op of each pair directly.
-    for name in ("flash", "efficient"):
-        dispatch.override(f"_scaled_dot_product_{name}_attention_backward", "CUDA", strict)
-        dispatch.override(f"_{name}_attention_backward", "CUDA", strict)
-    dispatch.override("_cudnn_attention_backward", "CUDA", refused)
-    # The second key serves inference mode. It would change what the first falls back to, so it comes later.
-    for key in ("AutogradCUDA", "CUDA"):
-        dispatch.override("scaled_dot_product_attention", key, choosing)
+from samebits.runtime import flags, level
+from samebits.runtime.dispatch import Kernel
 
 
+# The second key serves inference mode. It would change what the first falls back to, so it comes later.
+@guards("scaled_dot_product_attention", ("AutogradCUDA", "CUDA"))
 def choosing(original: Kernel) -> Kernel:
     otherwise = strict(original)
 
@@ -38,6 +26,11 @@ def choosing(original: Kernel) -> Kernel:
     return kernel
 
 
+# Nested and variable-length inputs reach the inner op of each pair directly.
+@guards("_scaled_dot_product_flash_attention_backward")
+@guards("_flash_attention_backward")
+@guards("_scaled_dot_product_efficient_attention_backward")
+@guards("_efficient_attention_backward")
 def strict(original: Kernel) -> Kernel:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if not (level.current and flags.warn_only()):
@@ -48,6 +41,7 @@ def strict(original: Kernel) -> Kernel:
     return kernel
 
 
+@guards("_cudnn_attention_backward")
 def refused(original: Kernel) -> Kernel:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if level.current:

@@ -1,8 +1,8 @@
 """PyTorch's fused attention ops, served by cuDNN where that is faster than their own deterministic kernels.
 
 Every backend's backward pass needs only the output and each row's logsumexp. So the passes are replaced one at a time,
-each with the layouts of the op that it stands in for, and either can fall back alone. Dropout is the exception, since
-each backend draws in its own way: `attention_choice` picks cuDNN for both passes.
+each with the layouts of the op that it replaces, and either can fall back alone. Dropout is the exception, since
+each backend draws in its own way: `choice` picks cuDNN for both passes.
 """
 
 from collections.abc import Sequence
@@ -14,13 +14,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from samebits.errors import UnsupportedError
+from samebits.ops._core.native import native
 from samebits.ops._core.reference.order import accumulator
+from samebits.ops._core.registry import Served, implements
 from samebits.ops.attention import tiles as tiling
 from samebits.ops.attention.backward import gradients, heads_inside
 from samebits.runtime import cudnn, generators
 
 aten = torch.ops.aten
-Served = tuple[tuple[Any, ...], str] | None
 
 HALVES: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16)
 # Below these, as in decoding, PyTorch's kernels end sooner than cuDNN's are launched, and need no graph for each shape.
@@ -125,6 +126,7 @@ def _options(query: Tensor, scale: float | None, causal: bool, dropout: float = 
     return cudnn.Options(query.shape[3] ** -0.5 if scale is None else scale, causal, dropout)
 
 
+@implements("_scaled_dot_product_flash_attention", name="attention", replay=0)
 def flash(
     query: Tensor,
     key: Tensor,
@@ -144,6 +146,7 @@ def flash(
     return (out, logsumexp, None, None, query.shape[2], key.shape[2], state, unused, query.new_empty(0)), "forward"
 
 
+@implements("_scaled_dot_product_efficient_attention", name="attention", only_if=in_halves, replay=0)
 def efficient(
     query: Tensor,
     key: Tensor,
@@ -167,6 +170,7 @@ def efficient(
     return (_laid_out(out, heads_inside(out)), logsumexp, seed, offset), "forward"
 
 
+@implements("_scaled_dot_product_flash_attention_backward", name="attention", replay=0)
 def flash_backward(grad: Tensor, *args: Any, scale: float | None = None) -> Served:
     query, key, value, out, logsumexp, packed, _, _, _, dropout, causal, *_ = args
     if dropout or packed is not None or not _can_go_back(grad, query, key, value, out, logsumexp, None, causal):
@@ -175,6 +179,7 @@ def flash_backward(grad: Tensor, *args: Any, scale: float | None = None) -> Serv
     return (results, "cudnn") if results else None
 
 
+@implements("_scaled_dot_product_efficient_attention_backward", name="attention", only_if=in_halves, replay=0)
 def efficient_backward(grad: Tensor, *args: Any, scale: float | None = None) -> Served:
     query, key, value, bias, out, logsumexp, _, _, dropout, wanted, *rest = args
     causal = any(rest)
@@ -190,6 +195,7 @@ def efficient_backward(grad: Tensor, *args: Any, scale: float | None = None) -> 
     return ((*results, None), "cudnn") if results else None
 
 
+@implements("_scaled_dot_product_cudnn_attention_backward", name="attention", replay=0)
 def cudnn_backward(grad: Tensor, *args: Any, scale: float | None = None) -> Served:
     """It never declines, since PyTorch's kernel always varies."""
     query, key, value, out, logsumexp, seed, offset, bias, packed, _, queries, keys, dropout, causal = args
@@ -202,7 +208,8 @@ def cudnn_backward(grad: Tensor, *args: Any, scale: float | None = None) -> Serv
                 return results, "cudnn"
         if square and not dropout and bias is None and key.shape == value.shape:
             state = query.new_empty(2, dtype=torch.uint64)
-            found = aten._scaled_dot_product_flash_attention_backward.default(
+            found = native(
+                aten._scaled_dot_product_flash_attention_backward.default,
                 grad, query, key, value, out, logsumexp, None, None, queries, keys, 0.0, causal, state, state[0],
                 scale=scale,
             )  # fmt: skip

@@ -7,10 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from samebits.ops._core import backend
+from samebits.ops._core.dtypes import FLOATS, INDEX_TYPES
 from samebits.ops._core.grouping import group, keys_of
 from samebits.ops._core.reference.order import Reduce, accumulator
-from samebits.ops.indexing.lowering import FLOATS, INDEX_TYPES
+from samebits.ops._core.reference.segment import segment_reduce
+from samebits.ops._core.reference.terms import count_below
+from samebits.ops._core.registry import Served, always, implements
 from samebits.ops.indexing.ops import index_select
+from samebits.ops.pooling.reference import maxima as maxima_reference
 from samebits.runtime import eager, usage
 
 BAG_SUM, BAG_MEAN, BAG_MAX = range(3)
@@ -25,8 +29,7 @@ def _table_gradient(
         return out[0].zero_()
     segments = group(keys_of(indices.reshape(1, -1, 1), rows), rows)
     reduce: Reduce = "mean" if by_frequency else "sum"
-    code = backend.backend_for(grad)
-    code.segment_reduce(out, grad.unsqueeze(0), segments, reduce, "zero", source, weights, chosen=chosen)
+    backend.pick(segment_reduce, grad)(out, grad.unsqueeze(0), segments, reduce, "zero", source, weights, chosen=chosen)
     if 0 <= padding < rows:
         out[0, padding].zero_()
     return out[0]
@@ -36,18 +39,24 @@ def _usable(grad: Tensor, indices: Tensor, rows: int) -> bool:
     return grad.dtype in FLOATS and indices.dtype in INDEX_TYPES and indices.device == grad.device and rows > 0
 
 
-def embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool) -> Tensor | None:
-    """ATen's `embedding_dense_backward`, or None for a call that PyTorch should judge."""
+@implements("embedding_dense_backward", name="embedding_backward", native_repeats=always)
+def embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool) -> Served:
     if not (_usable(grad, indices, rows) and grad.dim() and grad.numel() == indices.numel() * grad.size(-1)):
         return None
-    return _table_gradient(grad.reshape(indices.numel(), grad.size(-1)), indices, rows, padding, by_frequency)
+    return _table_gradient(
+        grad.reshape(indices.numel(), grad.size(-1)), indices, rows, padding, by_frequency
+    ), "segment"
 
 
+def _bags_add(*args: object) -> bool:
+    return args[7] != BAG_MAX
+
+
+@implements("_embedding_bag_dense_backward", name="embedding_bag_backward", native_repeats=_bags_add)
 def embedding_bag_backward(
     grad: Tensor, indices: Tensor, bag_of: Tensor, bag_size: Tensor, maxima: Tensor, rows: int,
     by_frequency: bool, mode: int, per_sample_weights: Tensor | None, padding: int = -1,
-) -> Tensor | None:  # fmt: skip
-    """ATen's `_embedding_bag_dense_backward`, or None for a call that PyTorch should judge."""
+) -> Served:  # fmt: skip
     if not (_usable(grad, indices, rows) and mode in range(3) and grad.dim() == 2):
         return None
     if by_frequency and mode != BAG_MAX:
@@ -66,12 +75,12 @@ def embedding_bag_backward(
         if not _usable(grad, maxima, rows) or maxima.shape != grad.shape:
             return None
         if terms and grad.numel():
-            offsets = backend.backend_for(grad).count_below(bag_of, 0, len(grad) + 1)
-            chosen = backend.family("pooling.maxima", grad).first_holders(
+            offsets = backend.pick(count_below, grad)(bag_of, 0, len(grad) + 1)
+            chosen = backend.pick(maxima_reference.first_holders, grad)(
                 maxima.contiguous(), indices.reshape(-1), offsets
             )
     weights = None if weights is None else weights.unsqueeze(0)
-    return _table_gradient(grad, indices, rows, padding, False, bag_of, weights, chosen)
+    return _table_gradient(grad, indices, rows, padding, False, bag_of, weights, chosen), "segment"
 
 
 @torch.library.custom_op("samebits::embedding_backward", mutates_args=())
@@ -137,7 +146,7 @@ def _shard_gradient_op(grad: Tensor, places: Tensor, rows: int) -> Tensor:
     out = grad.new_empty(1, rows, grad.size(1))
     if not grad.numel():
         return out[0].zero_()
-    backend.backend_for(grad).segment_reduce(out, grad.unsqueeze(0), group(places, rows), "sum", "zero")
+    backend.pick(segment_reduce, grad)(out, grad.unsqueeze(0), group(places, rows), "sum", "zero")
     return out[0]
 
 

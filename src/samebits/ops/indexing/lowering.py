@@ -12,23 +12,19 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from samebits.ops._core import backend, reference
-from samebits.ops._core.arguments import REALS
+from samebits.ops._core import backend
+from samebits.ops._core.dtypes import COMPLEX, FLOATS, INDEX_TYPES, INTEGERS
 from samebits.ops._core.paths import Rule, scatter_into
 from samebits.ops._core.reference.order import Reduce
 from samebits.ops._core.reference.terms import in_range
 from samebits.runtime.dispatch import shares_storage
 
-INDEX_TYPES = (torch.int64, torch.int32)
-FLOATS = set(REALS)
-INTEGERS = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
-COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
 _DTYPES = {
-    "sum": FLOATS | INTEGERS | COMPLEX | {torch.bool},
-    "prod": FLOATS | INTEGERS | {torch.complex64, torch.complex128, torch.bool},
-    "mean": FLOATS | INTEGERS | COMPLEX,
-    "amax": FLOATS | INTEGERS | {torch.bool},
-    "amin": FLOATS | INTEGERS | {torch.bool},
+    "sum": {*FLOATS, *INTEGERS, *COMPLEX, torch.bool},
+    "prod": {*FLOATS, *INTEGERS, torch.complex64, torch.complex128, torch.bool},
+    "mean": {*FLOATS, *INTEGERS, *COMPLEX},
+    "amax": {*FLOATS, *INTEGERS, torch.bool},
+    "amin": {*FLOATS, *INTEGERS, torch.bool},
 }
 _SUM, _LAST = Rule("sum"), Rule("last")
 
@@ -194,8 +190,10 @@ def index_put(
         return None
     if len(dims) == 1:
         index = by_dim[dims[0]]
-    elif in_kernel and (code := backend.backend_for(target)) is not reference:
-        index = code.join_indices([*by_dim.values()], [shape[d] for d in dims], picked)
+    elif in_kernel and backend.has_kernels(target):
+        from samebits.ops._core.kernels.terms import join_indices
+
+        index = join_indices([*by_dim.values()], [shape[d] for d in dims], picked)
     else:
         index = _flatten(by_dim, shape, size)
     given = [index for index in indices if index is not None]

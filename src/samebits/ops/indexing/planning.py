@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from samebits.ops._core.dtypes import INDEX_TYPES
 from samebits.ops._core.grouping import group, keys_of
 from samebits.ops.indexing.autograd import Sorted
-from samebits.ops.indexing.lowering import INDEX_TYPES
 from samebits.runtime.flags import uncompiled
 
 

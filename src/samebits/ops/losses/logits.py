@@ -1,7 +1,7 @@
 """Cross-entropy of logits, with no copy of them and no host sync."""
 
 import math
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,8 +9,9 @@ from torch import Tensor
 from samebits.errors import UnsupportedError
 from samebits.ops._core import backend
 from samebits.ops._core.arguments import whole_number
+from samebits.ops._core.dtypes import FLOATS, INDEX_TYPES
 from samebits.ops._core.reference.order import accumulator
-from samebits.ops.indexing.lowering import FLOATS, INDEX_TYPES
+from samebits.ops.losses.reference import cross_entropy
 from samebits.ops.losses.reference.cross_entropy import Objective, gradient
 from samebits.runtime import eager, transforms, usage
 
@@ -77,8 +78,7 @@ def _measure_op(
     """Each row's loss and statistics. The numbers are an `Objective`."""
     usage.count("fused_cross_entropy", "rows")
     objective = Objective(ignored, smoothing, z_loss, size, start)
-    found = backend.family("losses.cross_entropy", logits).forward(as_rows(logits), target.contiguous(), objective)
-    return cast(tuple[Tensor, Tensor], found)
+    return backend.pick(cross_entropy.forward, logits)(as_rows(logits), target.contiguous(), objective)
 
 
 @_measure_op.register_fake
@@ -94,8 +94,9 @@ def _differentiate_op(
 ) -> Tensor:  # fmt: skip
     """The gradient of the weighted sum of the losses, from the statistics of whole rows."""
     out, objective = logits.new_empty(logits.shape), Objective(ignored, smoothing, z_loss, size, start)
-    kernels = backend.family("losses.cross_entropy", logits)
-    kernels.backward(out, as_rows(logits), target.contiguous(), statistics.contiguous(), weights, objective)
+    backend.pick(cross_entropy.backward, logits)(
+        out, as_rows(logits), target.contiguous(), statistics.contiguous(), weights, objective
+    )
     return out
 
 
@@ -132,8 +133,9 @@ class _Overwriting(torch.autograd.Function):
         usage.count("fused_cross_entropy", "overwrite")
         early, wide = can_start_early(logits.dtype, reduction), accumulator(logits.dtype)
         weights = row_weights(target, objective.ignored, reduction, wide)
-        kernels = backend.family("losses.cross_entropy", logits)
-        losses, statistics = kernels.forward(logits, target, objective, weights if early else None)
+        losses, statistics = backend.pick(cross_entropy.forward, logits)(
+            logits, target, objective, weights if early else None
+        )
         if early:
             torch.autograd.graph.increment_version(logits)
         ctx.save_for_backward(logits.detach(), target, statistics, weights)
@@ -144,11 +146,11 @@ class _Overwriting(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("fused_cross_entropy with overwrite_logits", grad)
         logits, target, statistics, weights = ctx.saved_tensors
-        out, kernels = logits.detach(), backend.family("losses.cross_entropy", logits)
+        out = logits.detach()
         if ctx.early:
-            kernels.rescale(out, out, grad)
+            backend.pick(cross_entropy.rescale, logits)(out, out, grad)
         else:
-            kernels.backward(out, out, target, statistics, weights * grad, ctx.objective)
+            backend.pick(cross_entropy.backward, logits)(out, out, target, statistics, weights * grad, ctx.objective)
         torch.autograd.graph.increment_version(logits)
         return out, None, None, None
 

@@ -7,15 +7,18 @@ import torch
 from torch import Tensor
 
 from samebits.ops._core import backend
+from samebits.ops._core.dtypes import FLOATS, INDEX_TYPES
+from samebits.ops._core.native import native
 from samebits.ops._core.paths import Rule, scatter_into
-from samebits.ops.indexing.lowering import FLOATS, INDEX_TYPES
-from samebits.runtime.replay import Served
+from samebits.ops._core.registry import Served, implements
+from samebits.ops.losses.reference import ctc, pixel_loss
 
 _UNREDUCED, _MEAN, _SUM = 0, 1, 2
 _ROUNDS_TO_INFINITY = 65520  # in float16
 aten = torch.ops.aten
 
 
+@implements("nll_loss2d_forward", name="nll_loss2d")
 def nll_loss_2d(input: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Served:
     """The loss and the total weight. PyTorch's unreduced kernel adds nothing, and so repeats."""
     if reduction == _UNREDUCED:
@@ -23,7 +26,7 @@ def nll_loss_2d(input: Tensor, target: Tensor, weight: Tensor | None, reduction:
     paired = input.dim() == 4 and target.shape == input.shape[:1] + input.shape[2:] and target.device == input.device
     if not (paired and input.dtype in FLOATS and target.dtype == torch.int64 and input.numel()):
         # Under the flag only this form gets as far as PyTorch's errors.
-        aten.nll_loss2d_forward.default(input, target, None, _UNREDUCED, ignored)
+        native(aten.nll_loss2d_forward.default, input, target, None, _UNREDUCED, ignored)
     if weight is not None and (weight.numel(), weight.dtype, weight.device) != (
         input.size(1),
         input.dtype,
@@ -36,8 +39,9 @@ def nll_loss_2d(input: Tensor, target: Tensor, weight: Tensor | None, reduction:
     if not input.numel():
         return (input.new_full((), torch.nan if reduction == _MEAN else 0), input.new_zeros(())), "sum"
     classes, weight = target.long().contiguous().flatten(1), None if weight is None else weight.contiguous().view(-1)
-    code = backend.family("losses.pixel_loss", input)
-    return code.pixel_loss(input.flatten(2), classes, weight, ignored, reduction == _MEAN), "sum"
+    return backend.pick(pixel_loss.pixel_loss, input)(
+        input.flatten(2), classes, weight, ignored, reduction == _MEAN
+    ), "sum"
 
 
 def total_may_overflow(
@@ -47,6 +51,7 @@ def total_may_overflow(
     return input.dtype == torch.float16 and reduction == _MEAN and many
 
 
+@implements("nll_loss2d_backward", name="nll_loss2d", only_if=total_may_overflow, replay=0)
 def nll_loss_2d_backward(
     grad: Tensor, input: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, total: Tensor
 ) -> Served:
@@ -68,9 +73,10 @@ def nll_loss_2d_backward(
         exact = weight[target.clamp(0, len(weight) - 1)].where(kept, 0).sum(dtype=torch.float64)
         weight = torch.where(overflowed, weight.float() * (grad.double().view(()) / exact).float(), weight).half()
         grad = (grad / total).masked_fill(overflowed, 1)
-    return aten.nll_loss2d_backward.default(grad, input, target, weight, _SUM, ignored, total), "backward"
+    return native(aten.nll_loss2d_backward.default, grad, input, target, weight, _SUM, ignored, total), "backward"
 
 
+@implements("_ctc_loss_backward", replay=0)
 def ctc_backward(
     grad: Tensor, log_probs: Tensor, targets: Tensor, input_lengths: Sequence[int], target_lengths: Sequence[int],
     losses: Tensor, log_alpha: Tensor, blank: int, zero_infinity: bool = False,
@@ -86,7 +92,7 @@ def ctc_backward(
         )
     starts = accumulate(target_lengths[:-1] if targets.dim() == 1 else [targets.size(1)] * (batch - 1), initial=0)
     numbers = torch.tensor([input_lengths, target_lengths, list(starts)], device="cpu").to(device)
-    index, shares, silent = backend.family("losses.ctc", log_probs).shares(
+    index, shares, silent = backend.pick(ctc.shares, log_probs)(
         log_probs, targets.to(device).reshape(-1), numbers, input_lengths, target_lengths, losses, log_alpha, blank
     )
     result = log_probs.exp().contiguous()

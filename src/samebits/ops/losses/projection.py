@@ -18,6 +18,7 @@ from samebits.ops.losses.logits import (
     refuse_second_derivative,
     row_weights,
 )
+from samebits.ops.losses.reference import cross_entropy
 from samebits.ops.losses.reference.cross_entropy import Objective
 from samebits.runtime import usage
 
@@ -58,7 +59,7 @@ def _chunks(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """Each token's loss, and the gradients of their sum under `weights`. It computes in the input's dtype."""
     usage.count("linear_cross_entropy", "chunks")
-    (tokens, width), size, kernels = x.shape, weight.size(0), backend.family("losses.cross_entropy", x)
+    (tokens, width), size, forward = x.shape, weight.size(0), backend.pick(cross_entropy.forward, x)
     losses, grad_x, grad_weight, grad_bias = _outputs(x, weight, needs, low_memory)
     length = _chunk_length(tokens, width, size, needs[1] and grad_weight.dtype != weight.dtype)
     weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
@@ -74,7 +75,7 @@ def _chunks(
             torch.mm(x[part], weight.T, out=logits)
         else:
             torch.addmm(bias, x[part], weight.T, out=logits)
-        losses[part] = kernels.forward(logits, target[part], objective, None if weights is None else weights[part])[0]
+        losses[part] = forward(logits, target[part], objective, None if weights is None else weights[part])[0]
         if needs[0]:
             torch.mm(logits, weight, out=grad_x[part])
         if needs[1]:
@@ -95,7 +96,7 @@ def _rescaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     if torch.compiler.is_compiling():
         return (x.to(factor.dtype) * factor).to(dtype)
     out = x if x.dtype == dtype else torch.empty_like(x, dtype=dtype)
-    backend.family("losses.cross_entropy", x).rescale(out, x, factor)
+    backend.pick(cross_entropy.rescale, x)(out, x, factor)
     return out
 
 

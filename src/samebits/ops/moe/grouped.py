@@ -1,5 +1,6 @@
 """A matrix product for each expert's rows."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, cast
 
@@ -7,10 +8,12 @@ import torch
 from torch import Tensor
 
 from samebits.ops._core import backend
-from samebits.ops._core.arguments import REALS, autocast, expect
-from samebits.ops.indexing.lowering import INDEX_TYPES
+from samebits.ops._core.arguments import autocast, expect
+from samebits.ops._core.dtypes import FLOATS, INDEX_TYPES
 from samebits.ops.moe.reference import grouped as reference
 from samebits.runtime import eager, usage
+
+Product = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 # PyTorch sets its groups up in one thread block.
 _MOST_NATIVE_GROUPS = 1023
@@ -22,22 +25,24 @@ def _has_native_kernel(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
-def _multiply(name: str, a: Tensor, b: Tensor, offsets: Tensor, *shape: int) -> Tensor:
+def _multiply(plain: Product, a: Tensor, b: Tensor, offsets: Tensor, *shape: int) -> Tensor:
     """`reference.product` or `reference.outer`. Only dtypes, shapes and the card's generation choose the path."""
     if not (a.numel() and b.numel() and offsets.numel()):
         return a.new_zeros(shape)
-    code = (
-        reference if a.dtype == torch.float64 or backend.before_ampere(a.device) else backend.family("moe.grouped", a)
-    )
+    tiled = a.dtype != torch.float64 and not backend.before_ampere(a.device) and backend.has_kernels(a)
     fits = offsets.size(0) <= _MOST_NATIVE_GROUPS and all(size % 8 == 0 for size in (*a.shape[1:], *b.shape[1:]))
-    native = code is not reference and a.dtype == torch.bfloat16 and fits and _has_native_kernel(a.device)
-    usage.count("grouped_mm", "native" if native else "tiles")
-    return cast(Tensor, getattr(code, f"native_{name}" if native else name)(a, b, offsets.contiguous()))
+    if tiled and a.dtype == torch.bfloat16 and fits and _has_native_kernel(a.device):
+        from samebits.ops.moe.kernels.grouped import native_outer, native_product
+
+        usage.count("grouped_mm", "native")
+        return (native_product if plain is reference.product else native_outer)(a, b, offsets.contiguous())
+    usage.count("grouped_mm", "tiles")
+    return backend.pick(plain, a, tiled)(a, b, offsets.contiguous())
 
 
 @torch.library.custom_op("samebits::grouped_mm", mutates_args=())
 def _product_op(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
-    return _multiply("product", x, weight, offsets, x.size(0), weight.size(2))
+    return _multiply(reference.product, x, weight, offsets, x.size(0), weight.size(2))
 
 
 @_product_op.register_fake
@@ -47,7 +52,7 @@ def _(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
 
 @torch.library.custom_op("samebits::grouped_outer", mutates_args=())
 def _outer_op(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
-    return _multiply("outer", a, b, offsets, offsets.size(0), a.size(1), b.size(1))
+    return _multiply(reference.outer, a, b, offsets, offsets.size(0), a.size(1), b.size(1))
 
 
 @_outer_op.register_fake
@@ -83,8 +88,8 @@ def grouped_mm(input: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     Rows after the last offset give zeros and get zero gradients, as does the weight of an empty group. Each element is
     added up by one thread block, in order. Pass `weight.mT` for weights stored as `nn.Linear` stores them.
     """
-    expect("input", input, REALS, rows=None, inner=None)
-    expect("weight", weight, REALS, input, groups=None, inner=input.size(1), columns=None)
+    expect("input", input, FLOATS, rows=None, inner=None)
+    expect("weight", weight, FLOATS, input, groups=None, inner=input.size(1), columns=None)
     expect("offsets", offsets, INDEX_TYPES, input, groups=weight.size(0))
     input, weight = autocast(input), autocast(weight)
     if input.dtype != weight.dtype:

@@ -7,27 +7,28 @@ from torch import Tensor
 from torch.nn import functional
 
 from samebits.ops._core import backend
-from samebits.ops._core.arguments import REALS, expect
-from samebits.ops.indexing.lowering import INDEX_TYPES
+from samebits.ops._core.arguments import expect
+from samebits.ops._core.dtypes import FLOATS, INDEX_TYPES
+from samebits.ops._core.registry import Served, always, implements
 from samebits.ops.moe.reference import routing as reference
 from samebits.runtime import eager, usage
-from samebits.runtime.replay import Served
 
 # The kernel holds a row in registers and goes over it k times. Beyond these, PyTorch's selection is the quicker.
 _MOST_PICKS, _MOST_COLUMNS = 16, 1024
 
 
-def is_short(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> bool:
+def is_short(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, **_: Tensor) -> bool:
     """Whether a call of `torch.topk` is a router's."""
-    if not (input.dim() and dim in (-1, input.dim() - 1) and largest and input.dtype in REALS and input.numel()):
+    if not (input.dim() and dim in (-1, input.dim() - 1) and largest and input.dtype in FLOATS and input.numel()):
         return False
     return 0 < k <= _MOST_PICKS and k <= input.size(-1) <= _MOST_COLUMNS
 
 
+@implements("topk", only_if=is_short, native_repeats=always, replay=0)
 def topk(input: Tensor, k: int, *_: Any) -> Served:
     """`torch.topk`, where `is_short`."""
     shape = (*input.shape[:-1], k)
-    values, columns = backend.family("moe.routing", input).top(input.reshape(-1, input.size(-1)), k)
+    values, columns = backend.pick(reference.top, input)(input.reshape(-1, input.size(-1)), k)
     return (values.view(shape), columns.view(shape)), "passes"
 
 
@@ -35,7 +36,7 @@ def topk(input: Tensor, k: int, *_: Any) -> Served:
 def _top_op(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     short = is_short(scores, k)
     usage.count("topk", "passes" if short else "sort")
-    return cast(tuple[Tensor, Tensor], (backend.family("moe.routing", scores) if short else reference).top(scores, k))
+    return (backend.pick(reference.top, scores) if short else reference.top)(scores, k)
 
 
 @_top_op.register_fake
@@ -46,7 +47,7 @@ def _(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 @torch.library.custom_op("samebits::routing_map", mutates_args=())
 def _lay_out_op(weights: Tensor, experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
     usage.count("routing_map", "dense")
-    return cast(tuple[Tensor, Tensor], backend.family("moe.routing", weights).lay_out(weights, experts, count))
+    return backend.pick(reference.lay_out, weights)(weights, experts, count)
 
 
 @_lay_out_op.register_fake
@@ -86,7 +87,7 @@ def router_topk(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
     Of equal scores the lowest index wins. NaN is greater than infinity, all NaNs are equal, and so are 0 and -0.
     """
-    expect("scores", scores, REALS, tokens=None, experts=None)
+    expect("scores", scores, FLOATS, tokens=None, experts=None)
     if not isinstance(k, int | torch.SymInt) or not 1 <= k <= scores.size(1):
         raise ValueError(f"k must be an int from 1 to the number of experts ({scores.size(1)}), not {k!r}")
     return cast(tuple[Tensor, Tensor], _top(scores, k))
@@ -98,6 +99,6 @@ def routing_map(weights: Tensor, experts: Tensor, num_experts: int) -> tuple[Ten
     A token's experts must be distinct. The index `num_experts` marks a choice that is dropped.
     """
     expect("experts", experts, INDEX_TYPES, tokens=None, k=None)
-    expect("weights", weights, REALS, experts, tokens=experts.size(0), k=experts.size(1))
+    expect("weights", weights, FLOATS, experts, tokens=experts.size(0), k=experts.size(1))
     check_count(num_experts)
     return cast(tuple[Tensor, Tensor], _lay_out(weights, experts, num_experts))

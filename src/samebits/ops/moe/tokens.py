@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from samebits.ops._core import backend
-from samebits.ops._core.arguments import REALS, expect
+from samebits.ops._core.arguments import expect
+from samebits.ops._core.dtypes import FLOATS, INDEX_TYPES
 from samebits.ops._core.grouping import group, keys_of
-from samebits.ops.indexing.lowering import INDEX_TYPES
+from samebits.ops.moe.reference import tokens as reference
 from samebits.ops.moe.routing import check_count
 from samebits.runtime import eager, usage
 
@@ -19,7 +20,8 @@ def _plan_op(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
         return experts.new_empty(experts.shape, dtype=torch.int32), experts.new_zeros(count, dtype=torch.int32)
     # Dropped choices sort last, as those of one more expert.
     starts, _, order, _ = group(keys_of(experts.reshape(1, -1, 1), count + 1), count + 1, every_slot=True)
-    places = backend.family("moe.tokens", experts).place(order, starts[count : count + 1])
+    assert order is not None
+    places = backend.pick(reference.place, experts)(order, starts[count : count + 1])
     return places.view(experts.shape), starts[1:-1].to(torch.int32, copy=True)
 
 
@@ -53,7 +55,7 @@ class TokenPlan:
 @torch.library.custom_op("samebits::permute_tokens", mutates_args=())
 def _permute_op(tokens: Tensor, places: Tensor) -> Tensor:
     usage.count("permute_tokens", "spread")
-    return cast(Tensor, backend.family("moe.tokens", tokens).spread(tokens, places, None, None)[0])
+    return backend.pick(reference.spread, tokens)(tokens, places, None, None)[0]
 
 
 @_permute_op.register_fake
@@ -64,7 +66,7 @@ def _(tokens: Tensor, places: Tensor) -> Tensor:
 @torch.library.custom_op("samebits::unpermute_tokens", mutates_args=())
 def _unpermute_op(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
     usage.count("unpermute_tokens", "collect")
-    return cast(Tensor, backend.family("moe.tokens", rows).collect(rows, places, weights))
+    return backend.pick(reference.collect, rows)(rows, places, weights)
 
 
 @_unpermute_op.register_fake
@@ -76,7 +78,7 @@ def _(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
 def _weighted_gradients_op(grad: Tensor, places: Tensor, weights: Tensor, rows: Tensor | None) -> tuple[Tensor, Tensor]:
     """Those of the rows and, given the rows, of the weights."""
     usage.count("unpermute_tokens", "spread")
-    to_rows, to_weights = backend.family("moe.tokens", grad).spread(grad, places, weights, rows)
+    to_rows, to_weights = backend.pick(reference.spread, grad)(grad, places, weights, rows)
     return to_rows, weights.new_empty(0) if to_weights is None else to_weights
 
 
@@ -133,7 +135,7 @@ def _places_of(plan: TokenPlan) -> Tensor:
 def permute_tokens(input: Tensor, plan: TokenPlan) -> Tensor:
     """[tokens, width] to [tokens * k, width]: a copy of each token for each of its experts, sorted by expert."""
     places = _places_of(plan)
-    expect("input", input, REALS, places, tokens=places.size(0), width=None)
+    expect("input", input, FLOATS, places, tokens=places.size(0), width=None)
     return cast(Tensor, _permute(input, places))
 
 
@@ -143,7 +145,7 @@ def unpermute_tokens(input: Tensor, plan: TokenPlan, weights: Tensor | None = No
     The terms are added from the first choice to the last, in float32 or wider, and rounded once to the input's dtype.
     """
     places = _places_of(plan)
-    expect("input", input, REALS, places, rows=places.numel(), width=None)
+    expect("input", input, FLOATS, places, rows=places.numel(), width=None)
     if weights is not None:
-        expect("weights", weights, REALS, places, tokens=places.size(0), k=places.size(1))
+        expect("weights", weights, FLOATS, places, tokens=places.size(0), k=places.size(1))
     return cast(Tensor, _unpermute(input, places, weights))

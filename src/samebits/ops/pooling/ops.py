@@ -8,17 +8,20 @@ import torch
 from torch import Tensor
 
 from samebits.ops._core import backend
-from samebits.ops._core.paths import BITS, Rule, scatter_into
-from samebits.ops.indexing.lowering import FLOATS
+from samebits.ops._core.dtypes import BITS, FLOATS
+from samebits.ops._core.paths import Rule, scatter_into
+from samebits.ops._core.registry import Served, implements
 from samebits.ops.pooling.planes import Planes, gathered, is_gradient
+from samebits.ops.pooling.reference import maxima
 from samebits.ops.pooling.reference.maxima import Placing, without_strays
 from samebits.ops.pooling.reference.windows import Axis
 from samebits.runtime.inspection import prefers_channels_last
-from samebits.runtime.replay import Served
 
 _MOST_NEIGHBOURS = 343  # beyond that, a sort is quicker
 
 
+@implements("_adaptive_avg_pool2d_backward", name="adaptive_avg_pool_backward", given={"rank": 2})
+@implements("_adaptive_avg_pool3d_backward", name="adaptive_avg_pool_backward", given={"rank": 3})
 def adaptive_average_backward(grad: Tensor, input: Tensor, *, rank: int) -> Served:
     if not is_gradient(grad, input, rank) or grad.is_complex():
         return None
@@ -47,6 +50,7 @@ def _sliding(
     return axes
 
 
+@implements("avg_pool3d_backward")
 def average_3d_backward(
     grad: Tensor, input: Tensor, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int],
     ceil_mode: bool, count_padding: bool, divisor: int | None,
@@ -79,7 +83,7 @@ def _to_winners(
     reach = [min(far, outputs - 1) for far, outputs in zip(reach, grad.shape[-rank:], strict=True)]
     grad, winners = planes.view(grad), planes.view(winners)
     if prod(2 * far + 1 for far in reach) <= _MOST_NEIGHBOURS:
-        result = backend.family("pooling.maxima", grad).to_winners(grad, winners, placing, axes, reach)
+        result = backend.pick(maxima.to_winners, grad)(grad, winners, placing, axes, reach)
         mechanism = "gather"
     else:
         if placing == "sliding":
@@ -92,6 +96,8 @@ def _to_winners(
     return planes.restore(result, sizes), mechanism
 
 
+@implements("adaptive_max_pool2d_backward", name="adaptive_max_pool_backward", given={"rank": 2})
+@implements("adaptive_max_pool3d_backward", name="adaptive_max_pool_backward", given={"rank": 3})
 def adaptive_max_backward(grad: Tensor, input: Tensor, winners: Tensor, *, rank: int) -> Served:
     if not is_gradient(grad, input, rank) or 0 in input.shape[-rank:]:
         return None
@@ -100,6 +106,7 @@ def adaptive_max_backward(grad: Tensor, input: Tensor, winners: Tensor, *, rank:
     return _to_winners(grad, input, winners, "adaptive", axes, reach, input if rank == 2 else None)
 
 
+@implements("max_pool3d_with_indices_backward", name="max_pool3d_backward")
 def max_3d_backward(
     grad: Tensor, input: Tensor, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int],
     dilation: Sequence[int], ceil_mode: bool, winners: Tensor,
@@ -110,6 +117,8 @@ def max_3d_backward(
     return _to_winners(grad, input, winners, "sliding", axes, [(axis.width - 1) // axis.step for axis in axes], input)
 
 
+@implements("fractional_max_pool2d_backward", name="fractional_max_pool_backward", given={"rank": 2})
+@implements("fractional_max_pool3d_backward", name="fractional_max_pool_backward", given={"rank": 3})
 def fractional_max_backward(
     grad: Tensor, input: Tensor, kernel: Sequence[int], outputs: Sequence[int], winners: Tensor, *, rank: int
 ) -> Served:
@@ -124,6 +133,8 @@ def fractional_max_backward(
     return _to_winners(grad, input, winners, "random", _axes(grad, input, rank), reach, None)
 
 
+@implements("max_unpool2d", name="max_unpool", devices=("CUDA", "CPU"), given={"rank": 2})
+@implements("max_unpool3d", name="max_unpool", devices=("CUDA", "CPU"), given={"rank": 3})
 def max_unpool(input: Tensor, winners: Tensor, sizes: Sequence[int], *window: Sequence[int], rank: int) -> Served:
     # Under the flag PyTorch refuses this op before it looks at the arguments, so the errors must be ours.
     name = f"max_unpool{rank}d"
@@ -146,7 +157,7 @@ def max_unpool(input: Tensor, winners: Tensor, sizes: Sequence[int], *window: Se
     index, values = (x.reshape(prod(leading), prod(input.shape[-rank:])) for x in (winners, input))
     if size and values.numel() and input.element_size() in BITS:
         bits = values.view(BITS[input.element_size()])
-        out = backend.family("pooling.maxima", input).unpool(bits, index, size).view(input.dtype)
+        out = backend.pick(maxima.unpool, input)(bits, index, size).view(input.dtype)
     else:
         out = input.new_zeros(len(values), size)
         scatter_into(out.unsqueeze(2), index.unsqueeze(2), values.unsqueeze(2), Rule("last"))

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from samebits.ops._core import backend
-from samebits.ops.indexing.lowering import FLOATS
+from samebits.ops._core.dtypes import FLOATS
+from samebits.ops._core.registry import Served
+from samebits.ops.pooling.reference import windows
 from samebits.ops.pooling.reference.windows import Axis, Kind
 from samebits.runtime.inspection import prefers_channels_last
-from samebits.runtime.replay import Served
 
 
 class Planes(NamedTuple):
@@ -61,7 +62,7 @@ def gathered(grad: Tensor, kind: Kind, axes: Sequence[Axis], like: Tensor | None
         axes, flat = axes[1:], flat.flatten(0, 1)
     while len(axes) > 1 and _unchanged(axes[-1]):
         axes, flat = axes[:-1], flat.flatten(-2)
-    result = backend.family("pooling.windows", grad).adjoint(flat, kind, axes)
+    result = backend.pick(windows.adjoint, grad)(flat, kind, axes)
     return planes.restore(result.view(grad.dtype) if grad.is_complex() else result, sizes), "gather"
 
 

@@ -1,17 +1,32 @@
 """Backward of resizing and padding. Each takes ATen's arguments, and declines those that PyTorch would refuse."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from samebits.ops.indexing.lowering import FLOATS
+from samebits.ops._core.dtypes import FLOATS
+from samebits.ops._core.registry import Serve, Served, Test, always, implements
 from samebits.ops.pooling.planes import Planes, gathered, is_gradient
 from samebits.ops.pooling.reference.windows import Axis, Kind
-from samebits.runtime.replay import Served
 
 
+def _resizes(op: str, kind: Kind, rank: int) -> Callable[[Serve], Serve]:
+    return implements(f"{op}_backward", name="interpolate_backward", given={"kind": kind, "rank": rank})
+
+
+def _pads(op: str, kind: Kind, rank: int, native_repeats: Test | None = None) -> Callable[[Serve], Serve]:
+    given = {"kind": kind, "rank": rank}
+    return implements(f"{op}_backward", name="pad_backward", native_repeats=native_repeats, given=given)
+
+
+@_resizes("upsample_linear1d", "linear", 1)
+@_resizes("upsample_bilinear2d", "linear", 2)
+@_resizes("upsample_trilinear3d", "linear", 3)
+@_resizes("upsample_bicubic2d", "cubic", 2)
+@_resizes("_upsample_bilinear2d_aa", "smooth_linear", 2)
+@_resizes("_upsample_bicubic2d_aa", "smooth_cubic", 2)
 def interpolate_backward(
     grad: Tensor, outputs: Sequence[int], shape: Sequence[int], align_corners: bool, *factors: float | None,
     kind: Kind, rank: int,
@@ -41,6 +56,12 @@ def interpolate_backward(
     return gathered(grad, kind, axes, like)
 
 
+@_pads("reflection_pad1d", "reflect", 1)
+@_pads("reflection_pad2d", "reflect", 2, always)
+@_pads("reflection_pad3d", "reflect", 3)
+@_pads("replication_pad1d", "replicate", 1)
+@_pads("replication_pad2d", "replicate", 2)
+@_pads("replication_pad3d", "replicate", 3)
 def pad_backward(grad: Tensor, input: Tensor, padding: Sequence[int], *, kind: Kind, rank: int) -> Served:
     if len(padding) != 2 * rank or not is_gradient(grad, input, rank):
         return None

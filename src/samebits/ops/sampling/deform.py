@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from samebits.ops._core import backend
+from samebits.ops._core.dtypes import FLOATS
 from samebits.ops._core.reference.order import accumulator
-from samebits.ops.indexing.lowering import FLOATS
+from samebits.ops._core.registry import implements
+from samebits.ops.sampling.reference import deform as reference
+from samebits.ops.sampling.reference import splat as splat_reference
 from samebits.ops.sampling.reference.deform import Window
 from samebits.ops.sampling.splat import splat
 
@@ -53,7 +56,7 @@ def _channels_last(x: Tensor) -> Tensor:
     if (moved := x.movedim(1, 3)).is_contiguous():
         return moved
     rows = x.new_empty(moved.shape)
-    backend.family("sampling.splat", x).to_rows(rows, x.flatten(2))
+    backend.pick(splat_reference.to_rows, x)(rows, x.flatten(2))
     return rows
 
 
@@ -62,7 +65,7 @@ def _slab(
     for_input: Tensor, for_offset: Tensor, for_mask: Tensor | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Fill the last three, and return the gradients of [groups, filters, taps * channels] `filters` and of the bias."""
-    code, size, (groups, each, _) = backend.family("sampling.deform", grad), input.shape[2:], filters.shape
+    size, (groups, each, _) = input.shape[2:], filters.shape
     upstream = _channels_last(grad).view(-1, groups, each).transpose(0, 1).to(filters.dtype)
     shape = (groups, -1, input.size(1) // groups)
     # With `out`, autocast keeps out of it.
@@ -70,8 +73,12 @@ def _slab(
     columns = columns.view(shape).transpose(0, 1).contiguous()
     channels = input.size(1) // window.groups
     planes = for_input.view(-1, channels, size.numel())
-    splat(planes, columns.view(1, -1, channels).mT, code.locate(offset, mask, size, window), size)
-    code.resample(for_offset, for_mask, columns, _channels_last(input).movedim(3, 1), offset, mask, window)
+    splat(
+        planes, columns.view(1, -1, channels).mT, backend.pick(reference.locate, grad)(offset, mask, size, window), size
+    )
+    backend.pick(reference.resample, grad)(
+        for_offset, for_mask, columns, _channels_last(input).movedim(3, 1), offset, mask, window
+    )
     for_filters = torch.empty_like(filters)
     for group in range(groups):
         # Unlike `bmm`, this cuts a long sum into parts, which makes it several times as accurate.
@@ -79,6 +86,7 @@ def _slab(
     return for_filters, torch.sum(upstream, 1, out=upstream.new_empty(groups, each))
 
 
+@implements("torchvision::_deform_conv2d_backward")
 def backward(
     grad: Tensor, input: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor,
     stride_y: int, stride_x: int, padding_y: int, padding_x: int, dilation_y: int, dilation_x: int,

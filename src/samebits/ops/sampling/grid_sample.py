@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from samebits.ops._core import backend
+from samebits.ops._core.dtypes import FLOATS
 from samebits.ops._core.reference.order import accumulator
-from samebits.ops.indexing.lowering import FLOATS
+from samebits.ops._core.registry import Served, implements
+from samebits.ops.sampling.reference import grid_sample as reference
 from samebits.ops.sampling.reference.grid_sample import MODES, PADDINGS, Sampling
 from samebits.ops.sampling.reference.splat import slot_count
 from samebits.ops.sampling.splat import splat
@@ -19,7 +21,7 @@ _MOST_SLOTS = (1 << 20) - 1
 
 
 def _splat(out: Tensor, grad: Tensor, grid: Tensor, size: tuple[int, ...], how: Sampling) -> None:
-    splat(out, grad, backend.family("sampling.grid_sample", out).locate(grid, size, how), size)
+    splat(out, grad, backend.pick(reference.locate, out)(grid, size, how), size)
 
 
 def _input_gradient(grad: Tensor, grid: Tensor, shape: torch.Size, how: Sampling) -> Tensor:
@@ -59,14 +61,13 @@ def _usable(grad: Tensor, input: Tensor, grid: Tensor, mode: int, padding: int) 
     )
 
 
+@implements("grid_sampler_2d_backward", name="grid_sample_backward", given={"axes": 2})
+@implements("grid_sampler_3d_backward", name="grid_sample_backward", given={"axes": 3})
 def backward(
-    axes: int, grad: Tensor, input: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool,
-    wanted: Sequence[bool],
-) -> tuple[tuple[Tensor | None, Tensor], str] | None:  # fmt: skip
-    """ATen's `grid_sampler_2d_backward` or its 3-D form, or None for a call that PyTorch should judge.
-
-    The grid's gradient must be a tensor even if it is not wanted, and is then zero.
-    """
+    grad: Tensor, input: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool,
+    wanted: Sequence[bool], *, axes: int,
+) -> Served:  # fmt: skip
+    """The grid's gradient must be a tensor even if it is not wanted, and is then zero."""
     if input.dim() != axes + 2 or not _usable(grad, input, grid, mode, padding):
         return None
     if not grad.numel():
@@ -76,14 +77,13 @@ def backward(
     for_input = _input_gradient(upstream, places, input.shape, how) if wanted[0] else None
     if wanted[1] and how.mode != "nearest":
         for_grid = grid.new_empty(grid.shape)
-        backend.family("sampling.grid_sample", grad).grid_gradient(
-            for_grid.view(places.shape), upstream, input, places, how
-        )
+        backend.pick(reference.grid_gradient, grad)(for_grid.view(places.shape), upstream, input, places, how)
     else:
         for_grid = grid.new_zeros(grid.shape)
     return (for_input, for_grid), "segment" if wanted[0] else "gather"
 
 
-def cudnn_backward(input: Tensor, grid: Tensor, grad: Tensor) -> tuple[tuple[Tensor | None, Tensor], str] | None:
+@implements("cudnn_grid_sampler_backward", name="grid_sample_backward")
+def cudnn_backward(input: Tensor, grid: Tensor, grad: Tensor) -> Served:
     """PyTorch sends cuDNN the bilinear calls with zero padding and aligned corners."""
-    return backward(2, grad, input, grid, 0, 0, True, (True, True))
+    return backward(grad, input, grid, 0, 0, True, (True, True), axes=2)

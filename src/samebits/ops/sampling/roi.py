@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from samebits.ops._core import backend
+from samebits.ops._core.dtypes import FLOATS
 from samebits.ops._core.grouping import keys_of
 from samebits.ops._core.reference.order import accumulator
-from samebits.ops.indexing.lowering import FLOATS
+from samebits.ops._core.registry import implements
+from samebits.ops.sampling.reference import roi as reference
+from samebits.ops.sampling.reference import roi_gather
 from samebits.ops.sampling.reference.roi import Alignment
 from samebits.ops.sampling.splat import splat
 
@@ -51,16 +54,17 @@ def _gathered(
     grad: Tensor, rois: Tensor, shape: Sequence[int], tables: Sequence[Tensor],
     argmax: Tensor | None = None, sensitive: bool = False,
 ) -> tuple[Tensor, str]:  # fmt: skip
-    out = grad.new_empty(shape)
-    backend.family("sampling.roi_gather", grad).gather(out, grad, _image_of(rois, shape[0]), *tables, argmax, sensitive)
+    out, (down, across) = grad.new_empty(shape), tables
+    backend.pick(roi_gather.gather, grad)(out, grad, _image_of(rois, shape[0]), down, across, argmax, sensitive)
     return out, "gather"
 
 
 def _align_tables(rois: Tensor, bins: Sequence[int], shape: Sequence[int], how: Alignment) -> list[Tensor]:
-    tabulate, rois = backend.family("sampling.roi", rois).tabulate, rois.contiguous()
+    tabulate, rois = backend.pick(reference.tabulate, rois), rois.contiguous()
     return [tabulate(rois, 1, bins[0], shape[2], how), tabulate(rois, 0, bins[1], shape[3], how)]
 
 
+@implements("torchvision::_roi_align_backward", replay=8)
 def align_backward(
     grad: Tensor, rois: Tensor, scale: float, rows: int, columns: int,
     images: int, channels: int, height: int, width: int, ratio: int, aligned: bool,
@@ -72,11 +76,12 @@ def align_backward(
     if not 0 < ratio <= _MOST_RATIO or rois.size(0) * rows * columns * ratio**2 > _MOST_SAMPLES:
         return _gathered(grad, rois, shape, _align_tables(rois, bins, shape, how))
     # Boxes crowd around objects, which costs a segment sum nothing.
-    out, locate = grad.new_empty(shape), backend.family("sampling.roi", grad).locate
+    out, locate = grad.new_empty(shape), backend.pick(reference.locate, grad)
     splat(out.flatten(2), grad.flatten(2), locate(rois.contiguous(), bins, shape, how), shape[2:])
     return out, "segment"
 
 
+@implements("torchvision::_ps_roi_align_backward", replay=8)
 def ps_align_backward(
     grad: Tensor, rois: Tensor, mapping: Tensor, scale: float, rows: int, columns: int, ratio: int, *shape: int
 ) -> tuple[Tensor, str]:
@@ -88,6 +93,7 @@ def ps_align_backward(
     return _gathered(grad, rois, shape, tables, sensitive=True)
 
 
+@implements("torchvision::_roi_pool_backward", replay=8)
 def pool_backward(
     grad: Tensor, rois: Tensor, argmax: Tensor, scale: float, rows: int, columns: int, *shape: int
 ) -> tuple[Tensor, str]:
@@ -95,16 +101,17 @@ def pool_backward(
     if not grad.numel() or 0 in shape:
         return grad.new_zeros(shape), "empty"
     argmax = argmax.contiguous()
-    tables = backend.family("sampling.roi", grad).mark(argmax, *shape[2:], accumulator(grad.dtype))
+    tables = backend.pick(reference.mark, grad)(argmax, shape[2], shape[3], accumulator(grad.dtype))
     return _gathered(grad, rois, shape, tables, argmax)
 
 
+@implements("torchvision::_ps_roi_pool_backward", replay=8)
 def ps_pool_backward(
     grad: Tensor, rois: Tensor, mapping: Tensor, scale: float, rows: int, columns: int, *shape: int
 ) -> tuple[Tensor, str]:
     _check("ps_roi_pool", grad, rois, (rows, columns), shape, mapping)
     if not grad.numel() or 0 in shape:
         return grad.new_zeros(shape), "empty"
-    averages, rois = backend.family("sampling.roi", rois).averages, rois.contiguous()
+    averages, rois = backend.pick(reference.averages, rois), rois.contiguous()
     tables = averages(rois, 1, rows, shape[2], scale), averages(rois, 0, columns, shape[3], scale)
     return _gathered(grad, rois, shape, tables, sensitive=True)

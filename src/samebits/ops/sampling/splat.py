@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from samebits.ops._core import backend
+from samebits.ops._core.reference.segment import segment_reduce
+from samebits.ops.sampling.reference import splat as reference
 from samebits.ops.sampling.reference.splat import Points, slot_count
 
 _SCRATCH = 128 << 20  # bytes of transposed gradients and sums, unless _FEWEST_CHANNELS need more
@@ -17,10 +19,9 @@ def splat(out: Tensor, grad: Tensor, points: Points, size: Sequence[int]) -> Non
     It is the ordered segment sum of the terms that `reference.splat.arrange` lists. That wants channels adjacent in
     memory, so both tensors are transposed, some channels at a time. How many does not change the bits.
     """
-    code, reduce = backend.family("sampling.splat", out), backend.backend_for(out).segment_reduce
     images, channels, _ = out.shape
     rows, slots = grad.size(0) * grad.size(2), slot_count(images, size)
-    segments, source, weights = code.arrange(points, rows, images, size)
+    segments, source, weights = backend.pick(reference.arrange, out)(points, rows, images, size)
     del points
 
     ready = grad.mT.is_contiguous()
@@ -33,7 +34,7 @@ def splat(out: Tensor, grad: Tensor, points: Points, size: Sequence[int]) -> Non
             values = grad.mT.view(1, rows, channels).narrow(2, first, width)
         else:
             values = staged[: rows * width].view(1, rows, width)
-            code.to_rows(values, grad.narrow(1, first, width))
+            backend.pick(reference.to_rows, out)(values, grad.narrow(1, first, width))
         sums = summed[: slots * width].view(1, slots, width)
-        reduce(sums, values, segments, "sum", "zero", source, weights)
-        code.to_planes(out.narrow(1, first, width), sums, size)
+        backend.pick(segment_reduce, out)(sums, values, segments, "sum", "zero", source, weights)
+        backend.pick(reference.to_planes, out)(out.narrow(1, first, width), sums, size)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from samebits.ops._core import backend
-from samebits.ops._core.arguments import REALS, autocast, expect
-from samebits.ops.indexing.lowering import INDEX_TYPES
+from samebits.ops._core.arguments import autocast, expect
+from samebits.ops._core.dtypes import FLOATS, INDEX_TYPES
+from samebits.ops.sequence.reference import causal_conv as reference
 from samebits.ops.sequence.reference.causal_conv import backward as plain_backward
 from samebits.ops.sequence.reference.causal_conv import empty
 from samebits.runtime import eager, usage
@@ -16,9 +17,8 @@ from samebits.runtime import eager, usage
 _MOST_TAPS = 8
 
 
-def _code(x: Tensor, channels_last: bool) -> Any:
+def _count(channels_last: bool) -> None:
     usage.count("causal_conv1d", "channels_last" if channels_last else "time_last")
-    return backend.family("sequence.causal_conv", x)
 
 
 @torch.library.custom_op("samebits::causal_conv1d", mutates_args=())
@@ -27,7 +27,8 @@ def _convolve_op(
 ) -> Tensor:
     if not x.numel():
         return empty(x, channels_last)
-    return cast(Tensor, _code(x, channels_last).forward(x, weight, bias, cu_seqlens, silu, channels_last))
+    _count(channels_last)
+    return backend.pick(reference.forward, x)(x, weight, bias, cu_seqlens, silu, channels_last)
 
 
 @_convolve_op.register_fake
@@ -50,8 +51,10 @@ def _gradients_op(
     grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None,
     silu: bool, channels_last: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    backward = _code(x, channels_last).backward if x.numel() else _zero_gradients
-    return backward(grad, x, weight, bias, cu_seqlens, silu, channels_last)
+    if not x.numel():
+        return _zero_gradients(grad, x, weight, bias, cu_seqlens, silu, channels_last)
+    _count(channels_last)
+    return backend.pick(reference.backward, x)(grad, x, weight, bias, cu_seqlens, silu, channels_last)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -83,13 +86,13 @@ def causal_conv1d(
     alone. Sums are in float32 or wider and round once; those for the weight and bias have an order fixed by the shape
     and the layout.
     """
-    expect("input", input, REALS, batch=None if cu_seqlens is None else 1, channels=None, time=None)
+    expect("input", input, FLOATS, batch=None if cu_seqlens is None else 1, channels=None, time=None)
     channels = input.size(1)
-    expect("weight", weight, REALS, input, channels=channels, width=None)
+    expect("weight", weight, FLOATS, input, channels=channels, width=None)
     if not 1 <= weight.size(1) <= _MOST_TAPS:
         raise ValueError(f"the width must be from 1 to {_MOST_TAPS}, not {weight.size(1)}; use F.conv1d for others")
     if bias is not None:
-        expect("bias", bias, REALS, input, channels=channels)
+        expect("bias", bias, FLOATS, input, channels=channels)
     if activation not in (None, "silu"):
         raise ValueError(f"activation must be 'silu' or None, not {activation!r}; apply any other to the result")
     if cu_seqlens is not None:

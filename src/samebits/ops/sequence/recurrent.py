@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from samebits.ops._core import backend
-from samebits.ops._core.arguments import REALS, autocast, flag
+from samebits.ops._core.arguments import autocast, flag
+from samebits.ops._core.dtypes import FLOATS
 from samebits.ops._core.reference.order import accumulator
 from samebits.ops.sequence.reference import recurrent as reference
 from samebits.ops.sequence.reference.recurrent import Operands, Options, state_shape
@@ -79,7 +80,7 @@ def _checked(x: Operands, cu_seqlens: Tensor | None, first_names: tuple[str, str
             raise TypeError(f"{name} must be a tensor, got {type(given).__name__}")
     device = x.v.device
     for name, part in zip(names, x, strict=True):
-        if part is not None and part.dtype not in REALS:
+        if part is not None and part.dtype not in FLOATS:
             raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {part.dtype}")
         if part is not None and part.device != device:
             raise ValueError(f"{name} is on {part.device} and {names[2]} on {device}; move them to one device")
@@ -123,10 +124,9 @@ def _run(x: Operands, cu_seqlens: Tensor | None, options: Options) -> tuple[Tens
     return out[..., : x.v.size(3)].contiguous(), final[..., :rows, :columns].contiguous()
 
 
-def _family(x: Operands) -> Any:
-    if x.v.dtype == torch.float64 or x.k.size(3) > reference.WIDEST_KEY or x.v.numel() == 0:
-        return reference
-    return reference if backend.before_ampere(x.v.device) else backend.family("sequence.recurrent", x.v)
+def _fits_kernels(x: Operands) -> bool:
+    narrow = x.v.dtype != torch.float64 and x.k.size(3) <= reference.WIDEST_KEY
+    return narrow and x.v.numel() > 0 and not backend.before_ampere(x.v.device)
 
 
 def _name(x: Operands) -> str:
@@ -141,7 +141,9 @@ def _forward_op(
 ) -> list[Tensor]:  # fmt: skip
     """The output, the final state, and what is kept for backward."""
     x = Operands(q, k, v, gate, beta, A, D, bias, initial)
-    results: list[Tensor] = _family(x).forward(x, cu_seqlens, Options(scale, normalize, softplus, low, high))
+    results = backend.pick(reference.forward, x.v, _fits_kernels(x))(
+        x, cu_seqlens, Options(scale, normalize, softplus, low, high)
+    )
     usage.count(_name(x), "chunked")
     return results
 
@@ -150,7 +152,11 @@ def _forward_op(
 def _(*args: Any) -> list[Tensor]:
     x, cu_seqlens = Operands(*args[:9]), args[9]
     final = x.v.new_empty(state_shape(x, cu_seqlens), dtype=accumulator(x.v.dtype))
-    return [x.v.new_empty(x.v.shape), final, *_family(x).workspace(x, cu_seqlens, Options(*args[10:]))]
+    return [
+        x.v.new_empty(x.v.shape),
+        final,
+        *backend.pick(reference.workspace, x.v, _fits_kernels(x))(x, cu_seqlens, Options(*args[10:])),
+    ]
 
 
 @torch.library.custom_op("samebits::recurrence_backward", mutates_args=())
@@ -161,7 +167,7 @@ def _backward_op(
     kept: list[Tensor], d_out: Tensor, d_final: Tensor | None,
 ) -> list[Tensor]:  # fmt: skip
     x, options = Operands(q, k, v, gate, beta, A, D, bias, initial), Options(scale, normalize, softplus, low, high)
-    grads: list[Tensor] = _family(x).backward(x, cu_seqlens, options, kept, d_out, d_final)
+    grads = backend.pick(reference.backward, x.v, _fits_kernels(x))(x, cu_seqlens, options, kept, d_out, d_final)
     usage.count(_name(x), "backward")
     return grads
 
@@ -192,7 +198,7 @@ class _Recurrence(torch.autograd.Function):
         d_out = torch.zeros_like(saved[2]) if d_out is None else d_out
         if torch.is_grad_enabled():  # for a second derivative
             x, options = Operands(*saved[:9]), Options(*ctx.options)
-            grads = iter(reference.backward(x, saved[9], options, [], d_out, d_final, create_graph=True))
+            grads = iter(reference.gradients(x, saved[9], options, d_out, d_final, create_graph=True))
         else:
             grads = iter(_backward(*saved[:10], *ctx.options, list(saved[10:]), d_out, d_final))
         return *(None if part is None else next(grads) for part in saved[:9]), *[None] * (1 + len(ctx.options))

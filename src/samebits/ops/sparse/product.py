@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from samebits.ops._core import backend
+from samebits.ops._core.dtypes import FLOATS, INTEGERS
 from samebits.ops._core.grouping import group, keys_of, owners
 from samebits.ops._core.reference.order import LANES, Segments, accumulator
-from samebits.ops.indexing.lowering import FLOATS, INTEGERS
+from samebits.ops._core.reference.segment import segment_reduce
 from samebits.runtime.inspection import BY_ROW, stored_arrays
 
 _LAYOUTS = (torch.sparse_coo, *BY_ROW, torch.sparse_csc, torch.sparse_bsc)
-_DTYPES = FLOATS | INTEGERS | {torch.complex64, torch.complex128}
+_DTYPES = (*FLOATS, *INTEGERS, torch.complex64, torch.complex128)
 
 
 class _Rows(NamedTuple):
@@ -62,7 +63,7 @@ def _real_product(rows: _Rows, weights: Tensor, dense: Tensor, size: int, dtype:
     if not (out.numel() and rows.segments.terms):
         return out.zero_()
     by_height = out.view(size // height, height, width).transpose(0, 1)
-    backend.backend_for(dense).segment_reduce(
+    backend.pick(segment_reduce, dense)(
         by_height, dense.expand(height, -1, -1), rows.segments, "sum", "zero", rows.columns, weights,
         LANES if width == 1 else 1,
     )  # fmt: skip

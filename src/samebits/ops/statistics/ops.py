@@ -11,13 +11,17 @@ import torch
 from torch import Tensor
 
 from samebits.ops._core import backend
+from samebits.ops._core.dtypes import INDEX_TYPES, INTEGERS
 from samebits.ops._core.paths import Rule, scatter_into
-from samebits.ops.indexing.lowering import INDEX_TYPES, INTEGERS
-from samebits.runtime.replay import Served, replayed
+from samebits.ops._core.registry import Served, implements
+from samebits.ops.statistics.reference import histogram
+from samebits.ops.statistics.reference import median as median_reference
+from samebits.runtime.replay import replayed
 
 _MOST_BINS = 2**30
 
 
+@implements("bincount", replay=0)
 def bincount(index: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Served:
     if weights is None:
         return None
@@ -51,6 +55,7 @@ def _count(weights: Tensor, index: Tensor, bins: int) -> Served:
 _replayed_count = replayed(_count)
 
 
+@implements("histc")
 def histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Served:
     if x.dtype not in (torch.float32, torch.float64):
         return None
@@ -69,12 +74,12 @@ def histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Served
         raise RuntimeError(f"torch.histc: max must be larger than min; got {end} and {start}")
     if not x.numel():
         return x.new_zeros(bins), "empty"
-    counts = backend.family("statistics.histogram", x).histogram(
-        x.contiguous().view(-1), bins, float(start), float(end)
-    )
+    counts = backend.pick(histogram.histogram, x)(x.contiguous().view(-1), bins, float(start), float(end))
     return counts.to(x.dtype), "integer"
 
 
+@implements("median.dim", replay=0, given={"skip_nan": False})
+@implements("nanmedian.dim", name="median", replay=0, given={"skip_nan": True})
 def median(x: Tensor, dim: int, keepdim: bool = False, *, skip_nan: bool) -> Served:
     """The lower median, and the first place that holds it. PyTorch's kernel names whichever place is written last."""
     rows = x if x.dim() else x.unsqueeze(0)
@@ -82,7 +87,7 @@ def median(x: Tensor, dim: int, keepdim: bool = False, *, skip_nan: bool) -> Ser
         raise IndexError(f"median(): Expected reduction dim {dim} to have non-zero size.")
     if x.dtype == torch.bool or x.is_complex():
         raise NotImplementedError(f"median() is not implemented for {x.dtype}; convert it to a real number type")
-    values, places = backend.family("statistics.median", x).median(rows, dim % rows.dim(), skip_nan)
+    values, places = backend.pick(median_reference.median, x)(rows, dim % rows.dim(), skip_nan)
     if not (keepdim and x.dim()):
         values, places = values.squeeze(dim), places.squeeze(dim)
     return (values, places), "first"

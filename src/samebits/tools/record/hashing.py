@@ -2,14 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from functools import cache
-from importlib import import_module
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from samebits.ops._core import reference
-from samebits.ops._core.backend import backend_for
+from samebits.ops._core import backend
 from samebits.ops.digest.reference.digest import MASK, digest_at
 from samebits.runtime.dispatch import current_stream
 from samebits.runtime.watching import address_of, as_list
@@ -19,22 +16,21 @@ _SLOTS = 8192
 
 
 @cache
-def _kernel() -> Any:
-    return import_module("samebits.ops.digest.kernels.digest")
-
-
-@cache
 def _keys(device: torch.device) -> Tensor:
-    return _kernel().key_table(device)  # type: ignore[no-any-return]
+    from samebits.ops.digest.kernels.digest import key_table
+
+    return key_table(device)
 
 
 class Page:
     """Slots that the kernels of one stream add to."""
 
     def __init__(self, device: torch.device) -> None:
+        from samebits.ops.digest.kernels.digest import ALIGNMENT, adder
+
         self.stream = torch.cuda.current_stream(device)
         self.slots = torch.zeros(_SLOTS, dtype=torch.int64, device=device)
-        self.add, self.alignment = _kernel().adder(self.slots, _keys(device)), _kernel().ALIGNMENT
+        self.add, self.alignment = adder(self.slots, _keys(device)), ALIGNMENT
         self.used = 0
         self.values: list[int] = []
 
@@ -88,7 +84,7 @@ class Hasher:
         key = device, current_stream(device)
         page = self._open.get(key)
         if page is None or page.used == _SLOTS:
-            if backend_for(tensor) is reference:
+            if not backend.has_kernels(tensor):
                 return None
             page = self._open[key] = Page(tensor.device)
             self._unsent.append(page)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from samebits import ops
-from samebits.ops.indexing.lowering import FLOATS, INDEX_TYPES
+from samebits.ops._core.dtypes import FLOATS, INDEX_TYPES
 
 _ACTIVATIONS: dict[str | None, Any] = {None: None, "silu": "silu", "swish": "silu"}
 _WIDEST_FILTER = 8

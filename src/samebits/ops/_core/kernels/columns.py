@@ -10,8 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.arithmetic import widen
 from samebits.ops._core.kernels.launch import Kernel, blocks, vector_for
+from samebits.ops._core.reference import columns as reference
 from samebits.ops._core.reference import exact
 from samebits.ops._core.reference.columns import BELOW_HALF, exact_spread
 
@@ -201,6 +203,7 @@ def _column_sum(
             _store_bits(out + lane, bits, lane < width)
 
 
+@kernel_for(reference.column_sum)
 def column_sum(out: Tensor, rows: Tensor, divisor: int) -> None:
     """The bits of `reference.column_sum`, with no wait for the GPU. `out` and each row are contiguous."""
     terms, width = rows.shape

@@ -11,9 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.arithmetic import store_rounded, widen
 from samebits.ops._core.kernels.launch import Kernel, blocks
 from samebits.ops._core.kernels.terms import assert_in_range, coordinates, load_index, shared_strides, tiling
+from samebits.ops._core.reference import fixed_point as reference
 from samebits.ops._core.reference.order import bin_span
 
 BLOCK = 512
@@ -168,6 +170,7 @@ def _collect(
     store_rounded(out + offset, (old.to(tl.float64) + total).to(tl.float32), live & changed)
 
 
+@kernel_for(reference.fixed_point_sum)
 def fixed_point_sum(out: Tensor, index: Tensor, src: Tensor, wrap: bool) -> None:
     """Add the terms in any order, to the bits of `reference.fixed_point_sum`. `out` has under 2**24 elements."""
     outer, terms, width = src.shape

@@ -13,9 +13,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.arithmetic import add_pairs, combine, finish, identity, widen
 from samebits.ops._core.kernels.launch import Kernel, block_for, blocks, vector_for
 from samebits.ops._core.kernels.terms import assert_in_range
+from samebits.ops._core.reference import segment as reference
 from samebits.ops._core.reference.order import Old, Reduce, Segments, accumulator, chunk_length
 
 
@@ -188,6 +190,7 @@ def tile(width: int, vector: int, lanes: int, join: bool) -> tuple[int, int, int
     return 1, max(32 * vector // columns, 1), columns, 4
 
 
+@kernel_for(reference.segment_reduce)
 def segment_reduce(
     out: Tensor,
     values: Tensor,

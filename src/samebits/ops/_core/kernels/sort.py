@@ -9,8 +9,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from samebits.ops._core import reference
+from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.launch import Kernel, blocks
+from samebits.ops._core.reference import sort as reference
 
 # One warp to a tile: exchanges between warps take several times as long as the rest of a sort.
 TILE, WARPS = 1024, 1
@@ -77,6 +78,7 @@ def _move_runs(
     tl.store(new_order + new, old, live)
 
 
+@kernel_for(reference.sort_keys)
 def sort_keys(keys: Tensor, largest: int) -> tuple[Tensor, Tensor]:
     """The keys, from 0 to `largest`, in ascending order, and where each came from."""
     count, bits = keys.size(0), largest.bit_length()

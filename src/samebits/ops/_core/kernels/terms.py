@@ -7,7 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.launch import Kernel, block_for, blocks
+from samebits.ops._core.reference import terms as reference
 
 BLOCK = 1024
 WARPS = 4
@@ -110,6 +112,7 @@ def _run(
     )  # fmt: skip
 
 
+@kernel_for(reference.keys)
 def keys(index: Tensor, size: int, wrap: bool, dtype: torch.dtype) -> Tensor:
     """Flat destinations. An index out of range gets the key after the last, so that it joins no segment."""
     out = index.new_empty(index.numel(), dtype=dtype)
@@ -118,11 +121,13 @@ def keys(index: Tensor, size: int, wrap: bool, dtype: torch.dtype) -> Tensor:
     return out
 
 
+@kernel_for(reference.integer_sum)
 def integer_sum(out: Tensor, index: Tensor, src: Tensor, wrap: bool) -> None:
     """Integer atomics: their order cannot show."""
     _run("add", out, index, src, None, out.size(1), wrap)
 
 
+@kernel_for(reference.last_write)
 def last_write(out: Tensor, index: Tensor, src: Tensor, wrap: bool, contested: bool) -> None:
     """Terms claim their destination with an integer maximum of their position, and the winner writes."""
     size, claims = out.size(1), None
@@ -170,6 +175,7 @@ def _count_below(
     tl.store(out + i, below.to(out.dtype.element_ty), i < count)
 
 
+@kernel_for(reference.count_below)
 def count_below(ascending: Tensor, first: int, count: int) -> Tensor:
     """A binary search for each number."""
     length = ascending.size(0)

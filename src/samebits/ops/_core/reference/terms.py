@@ -53,8 +53,3 @@ def count_below(ascending: Tensor, first: int, count: int) -> Tensor:
     """For each of the `count` whole numbers from `first`, how many elements are smaller."""
     wanted = torch.arange(first, first + count, device=ascending.device)
     return torch.searchsorted(ascending.long(), wanted, out_int32=ascending.size(0) < 2**31)
-
-
-def sort_keys(keys: Tensor, largest: int) -> tuple[Tensor, Tensor]:
-    """The keys, from 0 to `largest`, in ascending order, and where each came from. Equal keys keep their order."""
-    return keys.sort(stable=True)

@@ -10,9 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.arithmetic import accumulator_of, divide, store_rounded, widen
 from samebits.ops._core.kernels.launch import Kernel, block_for, blocks, float_bits, vector_for
 from samebits.ops._core.reference.order import accumulator
+from samebits.ops.losses.reference import cross_entropy as reference
 from samebits.ops.losses.reference.cross_entropy import Objective
 
 # Warps, BLOCK and UNROLL. In the first two, BLOCK and UNROLL decide the bits.
@@ -174,6 +176,7 @@ def _numbers(objective: Objective) -> tuple[int, ...]:
     return ignored, float_bits(smoothing), float_bits(z_loss), size, start
 
 
+@kernel_for(reference.forward)
 def forward(
     logits: Tensor, target: Tensor, objective: Objective, weights: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -191,6 +194,7 @@ def forward(
     return losses, statistics
 
 
+@kernel_for(reference.backward)
 def backward(
     out: Tensor, logits: Tensor, target: Tensor, statistics: Tensor, weights: Tensor, objective: Objective
 ) -> None:
@@ -205,6 +209,7 @@ def backward(
         )  # fmt: skip
 
 
+@kernel_for(reference.rescale)
 def rescale(out: Tensor, x: Tensor, factor: Tensor) -> None:
     if count := x.numel():
         (warps, block, steps), vector = RESCALE, vector_for(out, count)

@@ -8,6 +8,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.launch import Kernel, block_for
 from samebits.ops._core.kernels.terms import assert_in_range, load_index
 from samebits.ops.losses.reference import ctc as reference
@@ -57,6 +58,7 @@ def _shares(
         emitted, alpha = next_emitted, next_alpha
 
 
+@kernel_for(reference.shares)
 def shares(
     log_probs: Tensor, targets: Tensor, numbers: Tensor, input_lengths: Sequence[int], target_lengths: Sequence[int],
     losses: Tensor, log_alpha: Tensor, blank: int,

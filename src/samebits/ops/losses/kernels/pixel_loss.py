@@ -5,10 +5,12 @@ from __future__ import annotations
 import triton.language as tl
 from torch import Tensor
 
+from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.arithmetic import add_pairs, store_rounded, widen
 from samebits.ops._core.kernels.launch import Kernel, blocks
 from samebits.ops._core.kernels.terms import assert_in_range
 from samebits.ops._core.reference.order import accumulator
+from samebits.ops.losses.reference import pixel_loss as reference
 from samebits.ops.losses.reference.pixel_loss import BLOCK, LANES
 
 WARPS = 4
@@ -52,6 +54,7 @@ def _conclude(
     store_rounded(total_weight + only, count.to(wide), only == 0)
 
 
+@kernel_for(reference.pixel_loss)
 def pixel_loss(
     scores: Tensor, target: Tensor, weight: Tensor | None, ignored: int, mean: bool
 ) -> tuple[Tensor, Tensor]:

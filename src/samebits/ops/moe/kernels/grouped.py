@@ -12,8 +12,10 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
+from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.arithmetic import store_rounded
 from samebits.ops._core.kernels.launch import ROCM, DotKernel, Kernel, block_for, blocks, vector_for
+from samebits.ops.moe.reference import grouped as reference
 from samebits.runtime import tf32
 
 # By element size: warps, then a tile's rows and columns and the terms in one step. Three steps fit in 99 KiB.
@@ -105,6 +107,7 @@ def _precision(x: Tensor) -> str:
     return "tf32" if x.dtype == torch.float32 and tf32.allowed("matmul") and not ROCM else "ieee"
 
 
+@kernel_for(reference.product)
 def product(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     x, weight = _packed(x), _packed_either_way(weight)
     rows, (groups, inner, width) = x.size(0), weight.shape
@@ -118,6 +121,7 @@ def product(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     return out
 
 
+@kernel_for(reference.outer)
 def outer(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     (rows, height), width, groups = a.shape, b.size(1), offsets.size(0)
     out, vector = a.new_empty(groups, height, width), vector_for(a, height, width)

@@ -7,9 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.arithmetic import widen
 from samebits.ops._core.kernels.launch import Kernel, block_for, blocks, vector_for
 from samebits.ops._core.kernels.terms import assert_in_range, load_index
+from samebits.ops.moe.reference import routing as reference
 
 WARPS = 4
 PER_WARP = 512  # elements, unless one row has more
@@ -47,6 +49,7 @@ def _pick(
     tl.store(values + t * k + choice, tl.load(row + picked * scores_e, wanted), wanted)
 
 
+@kernel_for(reference.top)
 def top(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The bits of `reference.routing.top`, in k passes over rows that a warp holds in its registers."""
     (tokens, width), (down, across) = scores.shape, scores.stride()
@@ -88,6 +91,7 @@ def _lay_out(
     tl.device_assert(distinct, "samebits: a token names one expert twice")
 
 
+@kernel_for(reference.lay_out)
 def lay_out(values: Tensor, columns: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """The bits of `reference.routing.lay_out`. A program zeroes its rows and then writes their choices."""
     tokens, k = values.shape

@@ -10,8 +10,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.arithmetic import add_pairs, store_rounded, widen
 from samebits.ops._core.kernels.launch import Kernel, block_for, blocks, vector_for
+from samebits.ops.moe.reference import tokens as reference
 from samebits.ops.moe.reference.tokens import LANES
 
 # These change the speed, never the bits.
@@ -27,6 +29,7 @@ def _place(places: tl.tensor, order: tl.tensor, kept: tl.tensor, count: tl.int64
     tl.store(places + tl.load(order + row, live, other=0), tl.where(row < tl.load(kept), row, -1 - row), live)
 
 
+@kernel_for(reference.place)
 def place(order: Tensor, kept: Tensor) -> Tensor:
     count = order.size(0)
     places = order.new_empty(count, dtype=torch.int32)
@@ -64,6 +67,7 @@ def _collect(
     store_rounded(out + t * width + w, total, (t < tokens) & (w < width))
 
 
+@kernel_for(reference.collect)
 def collect(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
     (tokens, k), width = places.shape, rows.size(1)
     out = rows.new_empty(tokens, width)
@@ -110,6 +114,7 @@ def _spread(
         store_rounded(dots + choice, add_pairs(total, CHOICES, LANES), exists)
 
 
+@kernel_for(reference.spread)
 def spread(tokens: Tensor, places: Tensor, weights: Tensor | None, rows: Tensor | None) -> tuple[Tensor, Tensor | None]:
     choices, width = places.numel(), tokens.size(1)
     out = tokens.new_empty(choices, width)

@@ -14,9 +14,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.arithmetic import as_index, store_rounded, widen
 from samebits.ops._core.kernels.launch import Kernel, block_for, blocks
 from samebits.ops._core.kernels.terms import assert_in_range, last_write, load_index
+from samebits.ops.pooling.reference import maxima as reference
 from samebits.ops.pooling.reference.maxima import Placing
 from samebits.ops.pooling.reference.windows import Axis
 
@@ -106,6 +108,7 @@ def _to_winners(
     store_rounded(out + (windows.to(tl.int64) * size + winner) * (inner if INNER else 1) + channel, total, stores)
 
 
+@kernel_for(reference.to_winners)
 def to_winners(grad: Tensor, winners: Tensor, placing: Placing, axes: Sequence[Axis], reach: Sequence[int]) -> Tensor:
     """The gradient, to the bits of `reference.maxima.to_winners`. `grad` is not empty."""
     count, size, inner = grad.numel(), prod(axis.size for axis in axes), grad.size(-1)
@@ -147,6 +150,7 @@ def _unpool(
         tl.store(out + at, tl.load(values + last, last >= 0, other=0), at < size)
 
 
+@kernel_for(reference.unpool)
 def unpool(values: Tensor, places: Tensor, size: int) -> Tensor:
     """The bits of `reference.maxima.unpool`. Nothing is empty."""
     outer, terms = values.shape
@@ -179,6 +183,7 @@ def _first_holders(
     tl.store(found + bag * width + column, holder, live)
 
 
+@kernel_for(reference.first_holders)
 def first_holders(maxima: Tensor, indices: Tensor, offsets: Tensor) -> Tensor:
     """The result of `reference.maxima.first_holders`. Nothing is empty."""
     (bags, width), found = maxima.shape, offsets.new_empty(maxima.shape)

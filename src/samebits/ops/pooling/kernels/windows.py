@@ -15,10 +15,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.arithmetic import accumulator_of, as_index, store_rounded, widen
 from samebits.ops._core.kernels.launch import Kernel, blocks, float_bits
 from samebits.ops._core.reference.order import accumulator
 from samebits.ops.pooling.kernels.taps import smooth_filter, smooth_window, span, tap
+from samebits.ops.pooling.reference import windows as reference
 from samebits.ops.pooling.reference.windows import Axis, Kind
 
 BLOCK, ROWS, WARPS = 128, 8, 4
@@ -131,6 +133,7 @@ def _launch(out: Tensor, grad: Tensor, kind: Kind, axes: Sequence[Axis], outer: 
     _adjoint(programs, WARPS, out, grad, totals, outer, inner, *numbers, kind, len(axes), wide, rows, BLOCK)
 
 
+@kernel_for(reference.adjoint)
 def adjoint(grad: Tensor, kind: Kind, axes: Sequence[Axis]) -> Tensor:
     """The gradient, to the bits of `reference.windows.adjoint`. Neither it nor `grad` is empty."""
     dtype, shape = grad.dtype, list(grad.shape)

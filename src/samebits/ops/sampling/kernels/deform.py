@@ -8,10 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.arithmetic import store_rounded, widen
 from samebits.ops._core.kernels.launch import Kernel, blocks
 from samebits.ops.sampling.kernels.interpolation import BLOCK, WARPS, correlate, floor, in_reach, point_and_lane, within
 from samebits.ops.sampling.kernels.splat import new_points, store_cell
+from samebits.ops.sampling.reference import deform as reference
 from samebits.ops.sampling.reference.deform import Window
 from samebits.ops.sampling.reference.interpolation import lanes_for
 from samebits.ops.sampling.reference.splat import Points, slot_count
@@ -66,6 +68,7 @@ def _geometry(offset: Tensor, size: Sequence[int], window: Window) -> tuple[int,
     return *size, *offset.shape[2:], *window.taps, *window.stride, *window.padding, *window.dilation, window.groups
 
 
+@kernel_for(reference.locate)
 def locate(offset: Tensor, mask: Tensor | None, size: Sequence[int], window: Window) -> Points:
     """Both tensors are contiguous."""
     count, slots = offset.numel() // 2, slot_count(offset.size(0) * window.groups, size)
@@ -104,6 +107,7 @@ def _resample(
         store_rounded(for_mask + in_mask, totals[2], live & (lane == 0))
 
 
+@kernel_for(reference.resample)
 def resample(
     for_offset: Tensor, for_mask: Tensor | None, columns: Tensor, input: Tensor, offset: Tensor, mask: Tensor | None,
     window: Window,

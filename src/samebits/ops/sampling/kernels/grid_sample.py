@@ -8,10 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.arithmetic import store_rounded, widen
 from samebits.ops._core.kernels.launch import Kernel, blocks
 from samebits.ops.sampling.kernels.interpolation import BLOCK, WARPS, correlate, floor, in_reach, point_and_lane, within
 from samebits.ops.sampling.kernels.splat import new_points, store_cell
+from samebits.ops.sampling.reference import grid_sample as reference
 from samebits.ops.sampling.reference.grid_sample import Sampling
 from samebits.ops.sampling.reference.interpolation import lanes_for
 from samebits.ops.sampling.reference.splat import Points, slot_count
@@ -116,6 +118,7 @@ def _locate_grid(
                 tl.store(fractions + axis * count + e, axes[axis][1][1], live)
 
 
+@kernel_for(reference.locate)
 def locate(grid: Tensor, size: Sequence[int], how: Sampling) -> Points:
     images, points, axes = grid.shape
     count, slots, cubic = images * points, slot_count(images, size), how.mode == "cubic"
@@ -159,6 +162,7 @@ def _grid_gradient(
         store_rounded(out + e * AXES + axis, totals[axis] * axes[axis][3], live & (lane == 0))
 
 
+@kernel_for(reference.grid_gradient)
 def grid_gradient(out: Tensor, grad: Tensor, input: Tensor, grid: Tensor, how: Sampling) -> None:
     """`out` is contiguous."""
     (images, points, axes), channels = grid.shape, input.size(1)

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.arithmetic import accumulator_of, divide, widen
 from samebits.ops._core.kernels.launch import Kernel, blocks, float_bits
 from samebits.ops._core.kernels.terms import assert_in_range
@@ -106,6 +107,7 @@ def _locate_samples(
     tl.store(scales + e, accumulator_of(share, scales), live)
 
 
+@kernel_for(reference.locate)
 def locate(rois: Tensor, bins: Sequence[int], shape: Sequence[int], how: Alignment) -> Points:
     """`rois` is contiguous."""
     count, slots = how.ratio**2 * rois.size(0) * bins[0] * bins[1], slot_count(shape[0], shape[2:])
@@ -136,6 +138,7 @@ def _tabulate(
     tl.store(table + e, tl.where(samples > 0, _divide(total, samples), 0.0), live)
 
 
+@kernel_for(reference.tabulate)
 def tabulate(rois: Tensor, axis: int, bins: int, pixels: int, how: Alignment) -> Tensor:
     """`rois` is contiguous."""
     table = rois.new_empty(rois.size(0), bins, pixels, dtype=accumulator(rois.dtype))
@@ -161,6 +164,7 @@ def _mark(
         tl.store(across + (k * columns + e % columns) * width + pixel % width, 1, live)
 
 
+@kernel_for(reference.mark)
 def mark(argmax: Tensor, height: int, width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """`argmax` is contiguous."""
     boxes, channels, rows, columns = argmax.shape
@@ -199,6 +203,7 @@ def _averages(
     tl.store(table + e, _divide(inside.to(kind), covered), live)
 
 
+@kernel_for(reference.averages)
 def averages(rois: Tensor, axis: int, bins: int, pixels: int, scale: float) -> Tensor:
     """`rois` is contiguous."""
     if rois.dtype == torch.bfloat16:  # which torchvision's forward pass doesn't take

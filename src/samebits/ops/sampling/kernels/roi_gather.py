@@ -11,8 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.arithmetic import store_rounded, widen
 from samebits.ops._core.kernels.launch import Kernel, blocks
+from samebits.ops.sampling.reference import roi_gather as reference
 
 # A tile is one warp's work. These change the speed, never the bits.
 DOWN, ACROSS, CHANNELS = 4, 8, 32
@@ -118,6 +120,7 @@ def _gather_bins(
     store_rounded(out + plane * (height * width) + pixel, acc, (c < channels) & inside)
 
 
+@kernel_for(reference.gather)
 def gather(
     out: Tensor, grad: Tensor, image_of: Tensor, down: Tensor, across: Tensor, argmax: Tensor | None, sensitive: bool
 ) -> None:

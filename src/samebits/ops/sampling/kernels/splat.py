@@ -13,11 +13,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.arithmetic import as_index
 from samebits.ops._core.kernels.launch import Kernel, block_for, blocks, vector_for
 from samebits.ops._core.kernels.sort import sort_keys
 from samebits.ops._core.kernels.terms import count_below
 from samebits.ops._core.reference.order import Segments, accumulator
+from samebits.ops.sampling.reference import splat as reference
 from samebits.ops.sampling.reference.splat import Points, Terms, cell_type, slot_count
 
 BLOCK = 256
@@ -95,6 +97,7 @@ def _spread(
                 tl.store(weights + position, scale, kept)
 
 
+@kernel_for(reference.arrange)
 def arrange(points: Points, rows: int, images: int, size: Sequence[int]) -> Terms:
     """The terms of `reference.splat.arrange`."""
     cells, fractions, scales = points
@@ -156,9 +159,11 @@ def _copy(planes: Tensor, rows: Tensor, size: Sequence[int]) -> None:
     )  # fmt: skip
 
 
+@kernel_for(reference.to_rows)
 def to_rows(rows: Tensor, planes: Tensor) -> None:
     _copy(planes, rows, ())
 
 
+@kernel_for(reference.to_planes)
 def to_planes(planes: Tensor, rows: Tensor, size: Sequence[int]) -> None:
     _copy(planes, rows, size)

@@ -16,9 +16,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.arithmetic import add_pairs, join_four, split_four, store_quickly, store_rounded, widen
 from samebits.ops._core.kernels.launch import Kernel, blocks, vector_for
 from samebits.ops._core.reference.order import accumulator
+from samebits.ops.sequence.reference import causal_conv as reference
 from samebits.ops.sequence.reference.causal_conv import empty
 
 
@@ -303,6 +305,7 @@ def _grid(x: Tensor, tile: Tile) -> tuple[int, int]:
     return x.size(0) * blocks(x.size(2), 8 * tile.runs * tile.rounds), blocks(x.size(1), tile.channels)
 
 
+@kernel_for(reference.forward)
 def forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None, silu: bool, channels_last: bool
 ) -> Tensor:
@@ -315,6 +318,7 @@ def forward(
     return out
 
 
+@kernel_for(reference.backward)
 def backward(
     grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None,
     silu: bool, channels_last: bool,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.columns import column_sum
 from samebits.ops._core.kernels.launch import ROCM, block_for, blocks, float_bits
 from samebits.ops.sequence.kernels.recurrent_backward import (
@@ -19,6 +20,7 @@ from samebits.ops.sequence.kernels.recurrent_gates import (
     join_key_gradients,
     unit_rows,
 )
+from samebits.ops.sequence.reference import recurrent as reference
 from samebits.ops.sequence.reference.recurrent import WIDEST_KEY, Operands, Options, state_shape
 
 
@@ -141,11 +143,13 @@ def _workspace(x: Operands, n: _Sizes, options: Options) -> _Kept:
     )
 
 
+@kernel_for(reference.workspace)
 def workspace(x: Operands, cu_seqlens: Tensor | None, options: Options) -> list[Tensor]:
     """What `forward` keeps for `backward`, unwritten."""
     return list(_workspace(x, _Sizes(x, cu_seqlens), options))
 
 
+@kernel_for(reference.forward)
 def forward(x: Operands, cu_seqlens: Tensor | None, options: Options) -> list[Tensor]:
     """The output, the final state and the workspace."""
     n = _Sizes(x, cu_seqlens)
@@ -182,6 +186,7 @@ def forward(x: Operands, cu_seqlens: Tensor | None, options: Options) -> list[Te
     return [out, final, *kept]
 
 
+@kernel_for(reference.backward)
 def backward(
     x: Operands, cu_seqlens: Tensor | None, options: Options, saved: list[Tensor], d_out: Tensor, d_final: Tensor | None
 ) -> list[Tensor]:

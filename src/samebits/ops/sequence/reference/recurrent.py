@@ -153,10 +153,15 @@ def forward(x: Operands, cu_seqlens: Tensor | None, options: Options) -> list[Te
 
 
 def backward(
-    x: Operands, cu_seqlens: Tensor | None, options: Options, kept: list[Tensor], d_out: Tensor, d_final: Tensor | None,
-    create_graph: bool = False,
-) -> list[Tensor]:  # fmt: skip
+    x: Operands, cu_seqlens: Tensor | None, options: Options, kept: list[Tensor], d_out: Tensor, d_final: Tensor | None
+) -> list[Tensor]:
     """The gradient of each operand that is not None."""
+    return gradients(x, cu_seqlens, options, d_out, d_final, create_graph=False)
+
+
+def gradients(
+    x: Operands, cu_seqlens: Tensor | None, options: Options, d_out: Tensor, d_final: Tensor | None, create_graph: bool
+) -> list[Tensor]:
     # Views, since one operand may be another, or be made from it.
     given = {
         name: part.view_as(part) if create_graph and part.requires_grad else part.detach().requires_grad_()

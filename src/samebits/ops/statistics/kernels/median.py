@@ -8,6 +8,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.arithmetic import widen
 from samebits.ops._core.kernels.launch import Kernel, block_for, blocks
 from samebits.ops.statistics.reference import median as reference
@@ -43,6 +44,7 @@ def _select(
     tl.store(values + row, tl.load(start + place * inner, exists), exists)
 
 
+@kernel_for(reference.median)
 def median(x: Tensor, dim: int, skip_nan: bool) -> tuple[Tensor, Tensor]:
     """The results of `reference.median.median`."""
     length = x.size(dim)

@@ -9,8 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.arithmetic import join_four, split_four, store_rounded, widen
 from samebits.ops._core.kernels.launch import Kernel, blocks
+from samebits.ops.statistics.reference import scan as reference
 from samebits.ops.statistics.reference.scan import Scan, total_type
 
 # A thread holds 2**OWN neighbours, and a tile has 2**SHARED threads.
@@ -164,6 +166,7 @@ def _run(x: Tensor, count: int, kind: Scan, of_totals: bool) -> Tensor:
     return out
 
 
+@kernel_for(reference.scan)
 def scan(x: Tensor, kind: Scan) -> Tensor:
     """The running total in the order of `reference.scan.scan`. `x` is not empty."""
     return _run(x, x.size(0), kind, False)
