@@ -188,10 +188,10 @@ def forward(x: Operands, cu_seqlens: Tensor | None, options: Options) -> list[Te
 
 @kernel_for(reference.backward)
 def backward(
-    x: Operands, cu_seqlens: Tensor | None, options: Options, kept: list[Tensor], d_out: Tensor, d_final: Tensor | None
+    x: Operands, cu_seqlens: Tensor | None, options: Options, saved: list[Tensor], d_out: Tensor, d_final: Tensor | None
 ) -> list[Tensor]:
     """The gradient of each operand that is not None."""
-    n, kept, scale = _Sizes(x, cu_seqlens), _Kept(*kept), float_bits(options.scale)
+    n, kept, scale = _Sizes(x, cu_seqlens), _Kept(*saved), float_bits(options.scale)
     spans, totals, factors, states, updates, scores = kept[:6]
     inverses = kept.inverses if x.A is None else None
     raw_q, raw_k, (v, v_stride), (d_out, out_stride) = _by_token(x.q), _by_token(x.k), _by_token(x.v), _by_token(d_out)

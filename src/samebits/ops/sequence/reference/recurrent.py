@@ -153,7 +153,7 @@ def forward(x: Operands, cu_seqlens: Tensor | None, options: Options) -> list[Te
 
 
 def backward(
-    x: Operands, cu_seqlens: Tensor | None, options: Options, kept: list[Tensor], d_out: Tensor, d_final: Tensor | None
+    x: Operands, cu_seqlens: Tensor | None, options: Options, saved: list[Tensor], d_out: Tensor, d_final: Tensor | None
 ) -> list[Tensor]:
     """The gradient of each operand that is not None."""
     return gradients(x, cu_seqlens, options, d_out, d_final, create_graph=False)
