@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from samebits import catalog
-from samebits.catalog import lookup
 from samebits.ops._core import registry
 from samebits.tools.bench import targets
 from samebits.tools.probe.survey.jobs import CALLS
@@ -29,7 +28,7 @@ def need_package(entry):
 
 
 def test_our_entries_are_the_ops_of_the_override_table():
-    by_name = {row["name"] for row in lookup._rows() if row.get("by_name")}
+    by_name = {entry.name for entry in OURS if all(name.startswith("samebits.") for name in entry.reached_as)}
     assert {entry.name for entry in OURS} - by_name == {row.name for row in registry.overrides()}
 
 

@@ -1,16 +1,29 @@
-"""Reads the catalog, and finds the entries for a name."""
+"""Reads the catalog from each family's `ops/<family>/catalog.toml`, and finds the entries for a name.
+
+A table's keys are the fields of `Entry`, with `promises` by number. `sparse` limits `reached_as` to calls with a sparse
+operand. `bench.AREA."NAME"` is the target of a row of `samebits bench`, and makes that row one of the entry's costs.
+"""
 
 import csv
 import difflib
 import re
 import tomllib
 from functools import cache, lru_cache
-from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 from samebits.catalog.model import PROMISES, Cost, Entry
 from samebits.errors import SamebitsError
 
+_PACKAGE = Path(__file__).parents[1]
+_DEFAULTS = tomllib.loads("""
+owner = "samebits"
+by_default = "varies"
+under_mode = "repeats"
+reached_as = []
+promises = [1]
+bench = {}
+""")
 _NAMESPACES = {"torch", "nn", "functional", "f", "tensor", "ops", "aten", "torchvision", "attention", "flex_attention"}
 _OVERLOAD = re.compile(r"(\b(?:aten|torchvision)\.(?!ops\.)\w+)\.\w+$")
 
@@ -19,14 +32,22 @@ class UnknownOpError(SamebitsError, LookupError):
     """The catalog has no entry for a name."""
 
 
-def _read(name: str) -> str:
-    return files("samebits.catalog").joinpath(name).read_text("utf-8")
-
-
 @cache
-def _rows() -> list[dict[str, Any]]:
-    rows: list[dict[str, Any]] = tomllib.loads(_read("ops.toml"))["op"]
-    return rows
+def rows() -> dict[str, dict[str, Any]]:
+    """Each entry's table by its name, with its family. Ours come first, and what has no kernel last."""
+    # By path, since importing `samebits.ops` would import torch.
+    paths = sorted(_PACKAGE.glob("ops/*/catalog.toml"))
+    found = {
+        name: _DEFAULTS | row | {"family": path.parent.name}
+        for path in paths
+        for name, row in tomllib.loads(path.read_text("utf-8")).items()
+    }
+
+    def rank(name: str) -> tuple[int, bool, str]:
+        owner = ("samebits", "pytorch", "none").index(found[name]["owner"])
+        return owner, owner > 0 and found[name]["by_default"] == "repeats", found[name]["under_mode"]
+
+    return {name: found[name] for name in sorted(found, key=rank)}
 
 
 @cache
@@ -34,23 +55,18 @@ def entries() -> tuple[Entry, ...]:
     """Every entry of the catalog."""
     measured = {
         row["workload"]: Cost(workload=row["workload"], ratio=float(row["ratio"]), measured_on=row["measured_on"])
-        for row in csv.DictReader(_read("costs.csv").splitlines())
+        for row in csv.DictReader((_PACKAGE / "catalog" / "costs.csv").read_text("utf-8").splitlines())
     }
     return tuple(
         Entry(
-            name=row["name"],
+            name=name,
             functions=tuple(row["functions"]),
             reached_as=tuple(row["reached_as"]),
-            by_default=row.get("by_default", "varies"),
-            why=row["why"],
-            flag=row["flag"],
-            under_mode=row.get("under_mode", "repeats"),
-            owner=row["owner"],
-            path=row["path"],
             promises=tuple(PROMISES[number - 1] for number in row["promises"]),
-            costs=tuple(measured.get(name, Cost(workload=name)) for name in row.get("workloads", ())),
+            costs=tuple(measured.get(each, Cost(workload=each)) for area in row["bench"].values() for each in area),
+            **{key: row[key] for key in ("by_default", "why", "flag", "under_mode", "owner", "path")},
         )
-        for row in _rows()
+        for name, row in rows().items()
     )
 
 
@@ -97,7 +113,7 @@ def _near(key: str) -> list[str]:
 def entry_for(op: str, sparse: bool) -> dict[str, Any] | None:
     """Why an op varies by default and what to do, by its name in a trace, such as `aten.scatter_add_.default`."""
     name = ".".join(op.split(".")[:2]).rstrip("_")
-    for row, entry in zip(_rows(), entries(), strict=True):
+    for row, entry in zip(rows().values(), entries(), strict=True):
         if name in entry.reached_as and entry.by_default == "varies" and row.get("sparse", sparse) == sparse:
             return {"name": entry.name, "reached_as": [*entry.reached_as], "why": entry.why, "remedy": _remedy(entry)}
     return None

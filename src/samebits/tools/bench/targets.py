@@ -5,6 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 
+from samebits.catalog import lookup
+
+AREAS = ("sums", "sparse", "coverage", "language")
+
 
 @dataclass(frozen=True)
 class Target:
@@ -14,8 +18,12 @@ class Target:
 
 
 def load() -> list[Target]:
+    """Those of whole models from targets.csv, and those of single ops from their catalog entries."""
     lines = files("samebits.tools.bench").joinpath("targets.csv").read_text(encoding="utf-8").splitlines()
-    return [Target(row["workload"], row["area"], float(row["target"])) for row in csv.DictReader(lines)]
+    found = [Target(row["workload"], row["area"], float(row["target"])) for row in csv.DictReader(lines)]
+    for row in lookup.rows().values():
+        found += [Target(name, area, ratio) for area, named in row["bench"].items() for name, ratio in named.items()]
+    return sorted(found, key=lambda target: (AREAS.index(target.area), target.workload.lower()))
 
 
 def caveats(names: Iterable[str]) -> list[str]:
@@ -30,12 +38,10 @@ def caveats(names: Iterable[str]) -> list[str]:
 
 def select(names: Sequence[str] = (), areas: Sequence[str] = ()) -> list[Target]:
     """The workloads in any of `areas` that match any of `names`. A whole name picks one; a part picks all with it."""
-    targets = load()
-    known = list(dict.fromkeys(target.area for target in targets))
     for area in areas:
-        if area not in known:
-            raise ValueError(f"no area is called {area!r}; choose from {', '.join(known)}")
-    targets = [target for target in targets if not areas or target.area in areas]
+        if area not in AREAS:
+            raise ValueError(f"no area is called {area!r}; choose from {', '.join(AREAS)}")
+    targets = [target for target in load() if not areas or target.area in areas]
     chosen: set[Target] = set()
     for name in names:
         whole = [target for target in targets if name.lower() == target.workload.lower()]
