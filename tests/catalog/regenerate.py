@@ -2,16 +2,18 @@
 
 import csv
 import io
+import textwrap
 from pathlib import Path
 
 from samebits import catalog
-from samebits.catalog import model, text
+from samebits.catalog import text
 
 ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "benchmarks" / "results" / "ops.csv"
 COSTS = ROOT / "src" / "samebits" / "catalog" / "costs.csv"
 PAGE = ROOT / "docs/reference/catalog.md"
 MARK = "<!-- The rest is written by `python -m tests.catalog.regenerate`. -->\n"
+OWNERS = ("samebits", "pytorch", "none")
 
 
 def costs(results=RESULTS):
@@ -30,28 +32,17 @@ def code(names):
     return ", ".join(f"`{name}`" for name in names)
 
 
-def row(entry):
-    costs = "<br>".join(f"{cost.workload}: {text.cost_of(cost)}" for cost in entry.costs)
-    cells = [
-        f"**{entry.name}**<br>{code(entry.functions)}",
-        entry.why,
-        entry.flag,
-        entry.path,
-        ", ".join(str(model.PROMISES.index(promise) + 1) for promise in entry.promises) or "none",
-        costs or text.cost_range(entry),
-    ]
-    return f"| {' | '.join(cells)} |"
-
-
 def page():
-    entries = catalog.entries()
-    lines = [f"Costs were measured on {text.machines_of(entries)}."]
-    for heading, group in text.grouped(entries).items():
-        path = "Instead" if group[0].owner == "none" else "Under the mode"
+    """Only the ops that a user must work around are described. `samebits catalog` describes the rest."""
+    lines = []
+    groups = text.grouped(sorted(catalog.entries(), key=lambda entry: entry.name))
+    for heading, group in sorted(groups.items(), key=lambda item: (OWNERS.index(item[1][0].owner), item[0])):
         lines += ["", f"### {heading}", ""]
-        lines += [f"| Entry, reached from | By default | PyTorch's flag | {path} | Promises | Cost |", "|---" * 6 + "|"]
-        lines += map(row, group)
-    return PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK + "\n" + "\n".join(lines) + "\n"
+        if group[0].owner == "none":
+            lines += [f"- `{entry.name}`: {entry.why} {entry.path}" for entry in group]
+        else:
+            lines += textwrap.wrap(code(entry.name for entry in group), 120)
+    return PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK + "\n".join(lines) + "\n"
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def dataset():
     return TensorDataset(torch.randn(96, 4), torch.randn(96, 4))
 
 
-def distributed():
+def ranks():
     rank = dist.get_rank()
     yield {"model": nn.Linear(4, 4), "DistributedDataParallel": DistributedDataParallel}
     model = nn.Linear(4, 4)
@@ -39,11 +39,15 @@ def distributed():
         yield {"pool": pool, "roll_out": pow, "mine": [(2, rank), (3, rank)]}
 
 
-def moe():
+def language_models():
+    loss = {"hidden": torch.randn(2, 5, 8), "head": nn.Linear(8, 20, bias=False), "target": torch.randint(20, (2, 5))}
     experts = {"num_experts": 16, "expert_weights": torch.randn(16, 24, 8)}
-    yield {"logits": torch.randn(10, 16), "x": torch.randn(10, 8), **experts}
-    packed = {"h": torch.randn(1, 9, 8), "bounds": torch.tensor([0, 4, 9])}
-    yield {"x": torch.randn(2, 8, 9), "weight": torch.randn(8, 4), "bias": torch.randn(8), **packed}
+    routed = {"logits": torch.randn(10, 16), "tokens": torch.randn(10, 8)}
+    packed = {"h": torch.randn(1, 9, 8), "weight": torch.randn(8, 4), "bounds": torch.tensor([0, 4, 9])}
+    wide = {name: torch.randn(1, 9, 2, 8) for name in ("q", "k", "v", "x", "B", "C")}
+    gates = {"g": -torch.rand(1, 9, 2), "beta": torch.rand(1, 9, 2), "dt": torch.rand(1, 9, 2)}
+    heads = {"A": -torch.rand(2), "D": torch.rand(2), "bias": torch.rand(2)}
+    yield loss | experts | routed | packed | wide | gates | heads
 
 
 def precision():
@@ -51,21 +55,16 @@ def precision():
     yield {}
 
 
-def comparison():
+def differences():
     yield {"train": train}
-
-
-def recurrent():
-    wide = {name: torch.randn(1, 9, 2, 8) for name in ("q", "k", "v", "x", "B", "C")}
-    gates = {"g": -torch.rand(1, 9, 2), "beta": torch.rand(1, 9, 2), "dt": torch.rand(1, 9, 2)}
-    yield (
-        wide
-        | gates
-        | {"A": -torch.rand(2), "D": torch.rand(2), "bias": torch.rand(2), "bounds": torch.tensor([0, 4, 9])}
-    )
 
 
 def repeat():
     yield {"train": train}
     yield {"dataset": dataset(), "epochs": 1}
+
+
+def resume():
     yield {"model": nn.Linear(4, 4)}
+    yield {}
+    yield {}

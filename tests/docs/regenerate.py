@@ -15,15 +15,6 @@ MODULES = ("samebits", "samebits.ops", "samebits.distributed", "samebits.testing
 # Users get these, and don't make them.
 RETURNED = re.compile(r".*(Result|Audit|Error|Warning)|Cost|Entry")
 START, END = "<!-- Generated: python -m tests.docs.regenerate -->\n", "<!-- End -->\n"
-PAGE_OF = {
-    "run": "launcher",
-    "diff": "../guides/differences",
-    "check": "../guides/differences",
-    "record": "comparison",
-    "bench": "commands",
-    "doctor": "json",
-    "precision": "../guides/precision",
-}
 
 
 def summary(text):
@@ -40,39 +31,42 @@ def call(name, value):
 
 
 def commands():
-    yield from ("## Commands", "", "| Command | Options | Does |", "|---|---|---|")
     for name, command in sorted(main.commands.items()):
-        usage = " ".join(command.collect_usage_pieces(click.Context(command))[1:]).replace("|", r"\|")
+        usage = command.collect_usage_pieces(click.Context(command))[1:]
+        arguments = ["SCRIPT [ARGS]..."] if "SCRIPT" in "".join(usage) else usage
         options = [max(each.opts, key=len) for each in command.params if isinstance(each, click.Option)]
-        link = f"[`{f'samebits {name} {usage}'.strip()}`]({PAGE_OF.get(name, name)}.md)"
-        yield f"| {link} | {' '.join(f'`{option}`' for option in options)} | {summary(command.help)} |"
+        yield f"- **`{' '.join(['samebits', name, *arguments])}`**: {summary(command.help)}"
+        yield f"  Options: {', '.join(f'`{option}`' for option in options)}."
 
 
 def names(module):
-    yield from ("", f"## `{module.__name__}`", "", "| Name | Does |", "|---|---|")
+    yield from (f"## `{module.__name__}`", "")
     for name in sorted(module.__all__, key=str.lower):
-        if not inspect.ismodule(value := getattr(module, name)):
-            yield f"| `{call(name, value)}` | {summary(value.__doc__)} |"
+        # An op's in-place form is listed with the op.
+        in_place = name.endswith("_") and name[:-1] in module.__all__
+        if not in_place and not inspect.ismodule(value := getattr(module, name)):
+            also = f" and `{name}_`" if f"{name}_" in module.__all__ else ""
+            yield f"- `{call(name, value)}`{also}: {summary(value.__doc__)}"
 
 
-def reference():
-    return "\n".join([*commands(), *(line for name in MODULES for line in names(import_module(name)))]) + "\n"
+def api():
+    return "\n\n".join("\n".join(names(import_module(name))) for name in MODULES)
 
 
-def results(option):
-    command = [sys.executable, "benchmarks/table.py", "benchmarks/results/ops.csv", option]
+def chart():
+    command = [sys.executable, "benchmarks/table.py", "benchmarks/results/ops.csv", "--svg"]
     return subprocess.check_output(command, cwd=ROOT, text=True)
 
 
 def around(page, content):
     before, _, rest = text_of(page).partition(START)
-    return f"{before}{START}\n{content}\n{END}{rest.partition(END)[2]}"
+    return f"{before}{START}\n{content}\n\n{END}{rest.partition(END)[2]}"
 
 
 GENERATED = {
-    "docs/reference/api.md": lambda page: around(page, reference()),
-    "docs/reference/benchmarks.md": lambda page: around(page, results("--all")),
-    "docs/reference/benchmarks.svg": lambda page: results("--svg"),
+    "docs/reference/api.md": lambda page: around(page, api()),
+    "docs/reference/commands.md": lambda page: around(page, "\n".join(commands())),
+    "docs/reference/benchmarks.svg": lambda page: chart(),
 }
 
 if __name__ == "__main__":

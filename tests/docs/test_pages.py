@@ -3,7 +3,7 @@ import re
 import pytest
 
 from tests.docs import regenerate
-from tests.docs.pages import PAGES, ROOT, prose, text_of
+from tests.docs.pages import MANUAL, PAGES, ROOT, prose, text_of
 
 
 def anchors(page):
@@ -11,7 +11,7 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
 def test_links_lead_somewhere(page):
     for link in re.findall(r"\]\((?!https:)([^)\s]+)\)", prose(page)):
         path, _, anchor = link.partition("#")
@@ -21,7 +21,15 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page for page in PAGES[1:] if f"]({page}) |" not in text_of("README.md")] == []
+    table = text_of("README.md").partition("## The manual")[2]
+    assert [page for page in MANUAL if f"]({page})" not in table] == []
+
+
+def test_the_source_names_pages_that_exist():
+    files = (ROOT / "src").rglob("*.py")
+    named = {page for path in files for page in re.findall(r"docs/[\w/-]+\.md", path.read_text(encoding="utf-8"))}
+    assert named
+    assert named <= set(MANUAL)
 
 
 @pytest.mark.parametrize("page", regenerate.GENERATED)

@@ -18,13 +18,13 @@ from tests.distributed.pool import Pool
 from tests.docs import given
 from tests.docs.pages import PAGES, ROOT, blocks
 
-# tests/check/test_probe.py runs the sample of docs/reference/probe.md, and checks what it prints.
-APART = {"docs/reference/distributed.md", "docs/guides/testing.md", "docs/reference/probe.md"}
+# tests/tools/probe/test_probe.py runs the sample of probe.md, and checks what it prints.
+APART = {"docs/guides/ranks.md", "docs/guides/testing.md", "docs/reference/probe.md"}
 
 
 def run(page, samples):
     """In order and in one namespace, as a reader would. The block keeps `set_seed` from outlasting them."""
-    supply = getattr(given, Path(page).stem, None)
+    supply = getattr(given, Path(page).stem.replace("-", "_"), None)
     names = dict(given.IMPORTED)
     with samebits.reproducible(0, deterministic=False, threads=torch.get_num_threads()):
         for sample, more in zip(samples, supply() if supply else [{}] * len(samples), strict=True):
@@ -42,7 +42,7 @@ def test_samples_run(page, tmp_path, monkeypatch, restored_precision):
 
 
 def across_ranks(group):
-    names = run("docs/reference/distributed.md", blocks("docs/reference/distributed.md", "python"))
+    names = run("docs/guides/ranks.md", blocks("docs/guides/ranks.md", "python"))
     return samebits.digest([names["model"], names["loss"]]), list(names["rollouts"].items())
 
 
@@ -54,7 +54,7 @@ def test_samples_run_across_ranks():
 
 
 def test_the_samples_for_tests_pass(tmp_path):
-    assertions, tests = blocks("docs/guides/testing.md", "python")
+    tests, assertions = blocks("docs/guides/testing.md", "python")
     run("docs/guides/testing.md", [assertions])
     (tmp_path / "test_it.py").write_text(f"import pytest\nfrom tests.docs.given import train\n{tests}")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "samebits.testing.plugin", "--samebits-update", tmp_path]
@@ -80,7 +80,6 @@ def shown(page):
 def test_check_prints_what_the_manual_shows():
     command, output = shown("README.md")
     assert output_of(command) == output
-    assert shown("docs/guides/differences.md") == (command, output)
 
 
 def test_one_flipped_bit_grows():
