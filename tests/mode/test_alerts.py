@@ -1,8 +1,5 @@
 import pickle
-import sys
 import threading
-import traceback
-import types
 import warnings
 from unittest import mock
 
@@ -35,17 +32,13 @@ def test_the_strict_error_names_the_op_and_our_remedy_once():
     assert str(caught.value).count(REMEDY) == 1
 
 
-def test_the_remedy_reaches_logs_and_notebooks(monkeypatch):
-    shell = types.SimpleNamespace(showtraceback=lambda: str(sys.exception()))
-    monkeypatch.setitem(sys.modules, "IPython", types.SimpleNamespace(get_ipython=lambda: shell))
-    with samebits.reproducible():
-        for show in (traceback.format_exc, shell.showtraceback):
-            with pytest.raises(ValueError, match="other"):
-                try:
-                    unpool()
-                except RuntimeError:
-                    assert REMEDY in show()
-                    raise ValueError("other") from None
+def test_the_remedy_reaches_the_cause_of_another_error():
+    with pytest.raises(ValueError, match="other") as caught, samebits.reproducible():
+        try:
+            unpool()
+        except RuntimeError as error:
+            raise ValueError("other") from error
+    assert REMEDY in str(caught.value.__cause__)
 
 
 def test_warn_only_warns_once_per_op_at_the_users_line(tmp_path):

@@ -176,13 +176,11 @@ assert samebits.is_enabled() and torch.initial_seed() == 11
 def unpool():
     sys.modules["samebits.ops._core.native"].thread.wants_native = True  # as for an op that we don't serve
     torch.nn.functional.max_unpool1d(torch.ones(1, 1, 2), torch.zeros(1, 1, 2).long(), 2)
-thread = threading.Thread(target=unpool)
-thread.start(), thread.join()
 unpool()
 """
     environ = {name: value for name, value in os.environ.items() if name != "PYTHONHASHSEED"}
     done = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True, env=environ)
-    assert done.returncode == 1 and done.stderr.count("pass warn_only=True to samebits.reproducible()") == 2, (
+    assert done.returncode == 1 and done.stderr.count("pass warn_only=True to samebits.reproducible()") == 1, (
         done.stderr
     )
     assert done.stderr.count("PYTHONHASHSEED=5 comes too late") == 1

@@ -211,7 +211,7 @@ def library(tmp_path, monkeypatch):
 def test_a_module_with_no_place_for_a_patch_still_imports(library):
     patched = []
     for names in ("Kept.field", "Kept.gone", "Gone.field", "Gone|Kept"):
-        patches.patch(library, names, lambda _, names=names: patched.append(names))
+        patches.patch("a test", library, names, lambda *_, names=names: patched.append(names))
     import_module(library)
     assert patched == ["Kept.field", "Gone|Kept"]
 

@@ -137,7 +137,9 @@ class Patcher:
 
 
 def _label(target: Any) -> str:
-    return f"{target.__module__}.{target.__qualname__}" if isinstance(target, type) else str(target.__name__)
+    if isinstance(target, type):
+        return f"{target.__module__}.{target.__qualname__}"
+    return str(getattr(target, "__name__", None) or _label(type(target)))
 
 
 def _place(patch: Patch, make: Function, target: Any, name: str, original: Any) -> None:

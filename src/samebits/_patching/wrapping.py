@@ -29,7 +29,7 @@ def name_like(value: object, original: object, target: object, name: str) -> Non
 
 
 class Builtin:
-    """It doesn't become a method when a class holds it, and it equals the original, by which Numba looks it up."""
+    """It doesn't become a method when a class holds it, and it equals the original, by which compilers look it up."""
 
     def __init__(self, module: str, name: str, original: Any, replacement: Function) -> None:
         self.__wrapped__, self._replacement = original, replacement

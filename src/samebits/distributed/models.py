@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher
 from samebits.distributed import collectives, takeover
 from samebits.distributed.call import REDUCE_SCATTER, Call, Operation
 from samebits.distributed.layout import check_release
@@ -20,6 +20,8 @@ from samebits.errors import SettingError, UnsupportedError
 from samebits.runtime import private
 from samebits.runtime.flags import uncompiled
 from samebits.runtime.graphs import in_backward
+
+_patch = Patcher("mode", "send DDP's gradients through our reductions")
 
 
 def register(model: nn.Module) -> None:
@@ -135,10 +137,10 @@ def _register_sharded(module: Any) -> None:
 def register_all() -> None:
     """Give the hook to each DDP model that is made, copied or loaded under the mode from now on."""
     private.require("Reducing DDP's gradients", private.DDP)
-    wrap(DistributedDataParallel, "_ddp_init_helper", _make_reducer)
-    wrap(DistributedDataParallel, "register_comm_hook", _take_hook)
-    wrap(DistributedDataParallel, "_register_builtin_comm_hook", _take_builtin_hook)
-    wrap(dist.Reducer, "_run_allreduce_hook", _sum_bucket)  # type: ignore[attr-defined]
+    _patch.wrap(DistributedDataParallel, "_ddp_init_helper", _make_reducer)
+    _patch.wrap(DistributedDataParallel, "register_comm_hook", _take_hook)
+    _patch.wrap(DistributedDataParallel, "_register_builtin_comm_hook", _take_builtin_hook)
+    _patch.wrap(dist, "Reducer._run_allreduce_hook", _sum_bucket)
 
 
 def _make_reducer(original: Callable[..., None], model: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> None:

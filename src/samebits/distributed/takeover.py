@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher
 from samebits.distributed import background, collectives
 from samebits.distributed.call import ALL_REDUCE, REDUCE, REDUCE_SCATTER, Call, Operation
 from samebits.distributed.layout import Group, backend_name, check_release, group_named, is_nccl
@@ -30,6 +30,7 @@ _covered: weakref.WeakSet[Group] = weakref.WeakSet()
 # Between `_start_coalescing` and its end NCCL holds collectives back, and our sum would run before its terms came.
 _coalescing: weakref.WeakSet[Group] = weakref.WeakSet()
 _held_by_reducers: weakref.WeakKeyDictionary[object, dist.Work] = weakref.WeakKeyDictionary()
+_patch = Patcher("mode", "sum across ranks in a fixed order")
 
 
 def cover(group: Group) -> None:
@@ -118,11 +119,11 @@ def _wrap_methods() -> None:
     check_release()
     for name in _METHODS:
         if hasattr(Group, name):
-            wrap(Group, name, partial(_reduction, name))
-    wrap(Group, "barrier", _barrier)
-    wrap(Group, "_start_coalescing", partial(_noting, _coalescing.add))
-    wrap(Group, "_end_coalescing", partial(_noting, _coalescing.discard))
-    wrap(dist.Reducer, "_set_forward_pass_work_handle", _hand_to_reducer)  # type: ignore[attr-defined]
+            _patch.wrap(Group, name, partial(_reduction, name))
+    _patch.wrap(Group, "barrier", _barrier)
+    _patch.wrap(Group, "_start_coalescing", partial(_noting, _coalescing.add))
+    _patch.wrap(Group, "_end_coalescing", partial(_noting, _coalescing.discard))
+    _patch.wrap(dist, "Reducer._set_forward_pass_work_handle", _hand_to_reducer)
 
 
 def _reduction(name: str, original: Function, group: Group, /, *args: Any, **kwargs: Any) -> Any:

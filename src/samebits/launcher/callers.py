@@ -9,8 +9,6 @@ from typing import Any
 from samebits.launcher import libraries
 from samebits.mode.rng import streams
 
-# Installed packages that count as the user's own code.
-own_packages: tuple[str, ...] = ()
 # The parts of the standard library that draw on their caller's behalf. Others make names, such as temporary files'.
 _FOR_THE_CALLER = ("collections", "dataclasses", "functools", "random", "statistics", "samebits", "numpy")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
@@ -39,7 +37,7 @@ def _gets_seeds(module: object, file: object) -> bool:
 @cache
 def _is_users(module: object, file: object) -> bool:
     package = str(module).partition(".")[0]
-    if package in ("__main__", "__mp_main__", *own_packages) or not isinstance(file, str):
+    if package in ("__main__", "__mp_main__", *streams.own_packages) or not isinstance(file, str):
         return True
     if package in libraries.LIBRARIES or package in ("samebits", "numpy"):
         return False

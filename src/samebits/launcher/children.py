@@ -6,8 +6,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from samebits._patching.imports import after_import
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher
 from samebits.launcher import global_generators, handover, lineage
 from samebits.mode.rng import streams
 
@@ -17,6 +16,7 @@ before_worker_ends: list[Callable[[], None]] = []
 _forking = threading.local()
 _environ_lock = threading.RLock()
 _inherited: dict[str, str] = {}
+_patch = Patcher("launcher", "give each new thread and process its own random numbers")
 
 
 def install() -> None:
@@ -24,15 +24,15 @@ def install() -> None:
         if name in os.environ:
             _inherited[name] = os.environ[name]
     os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
-    wrap(threading.Thread, "start", _start_thread)
-    wrap(os, "system", _system)
-    wrap(os, "execve", _execve)
+    _patch.wrap(threading.Thread, "start", _start_thread)
+    _patch.wrap(os, "system", _system)
+    _patch.wrap(os, "execve", _execve)
     for name in ("posix_spawn", "posix_spawnp"):
         if hasattr(os, name):
-            wrap(os, name, _posix_spawn)
-    after_import("_posixsubprocess", _take_over_fork_exec)
-    after_import("multiprocessing.spawn", lambda spawn: wrap(spawn, "get_preparation_data", _preparation_data))
-    after_import("multiprocessing.process", lambda process: wrap(process.BaseProcess, "_bootstrap", _bootstrap))
+            _patch.wrap(os, name, _posix_spawn)
+    _patch.when_imported("_posixsubprocess", _patch_fork_exec)
+    _patch.wrap("multiprocessing.spawn", "get_preparation_data", _preparation_data)
+    _patch.wrap("multiprocessing.process", "BaseProcess._bootstrap", _bootstrap)
 
 
 def become(key: int) -> None:
@@ -93,10 +93,10 @@ def _with_own_environment(start: Callable[[], int], argv: Sequence[Any]) -> int:
                     os.unsetenv(name)
 
 
-def _take_over_fork_exec(module: Any) -> None:
-    wrap(module, "fork_exec", _fork_exec)
+def _patch_fork_exec(module: Any) -> None:
+    _patch.wrap(module, "fork_exec", _fork_exec)
     if hasattr(sys.modules.get("subprocess"), "_fork_exec"):
-        sys.modules["subprocess"]._fork_exec = module.fork_exec  # type: ignore[attr-defined]
+        _patch.set(sys.modules["subprocess"], "_fork_exec", module.fork_exec)
 
 
 def _fork_exec(fork_exec: Callable[..., int], *args: Any) -> int:

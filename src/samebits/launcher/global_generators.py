@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NamedTuple
 
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher
 from samebits.launcher import callers
 from samebits.mode.rng import streams
 from samebits.mode.settings import seed_numpy
@@ -30,6 +30,7 @@ _WRAPPERS = (
 )
 # Seeding torch takes up to a millisecond, too long for a script that seeds NumPy for each sample.
 _MOST_RESEEDS = 1000
+_patch = Patcher("launcher", "note when the script saves or sets a generator's state")
 
 
 class _Generator(NamedTuple):
@@ -148,7 +149,7 @@ def follow(name: str, value: object, unused_only: bool = False) -> None:
 def note_mode(value: int) -> None:
     """The mode has seeded Python, NumPy and torch. Others, such as polars, go on with numbers that depend on that."""
     global seed
-    if streams.process is not None and streams.current().leads:
+    if streams.current().leads:
         seed = streams.current().draw(f"globals {value}") % 2**63
         _seed(sorted(_loaded.keys() - streams.GLOBAL_GENERATORS - streams.claimed - changed_unseen().keys()))
 
@@ -176,7 +177,7 @@ def watch_states(name: str, owner: Any, *functions: str) -> None:
         return call
 
     for function in functions:
-        wrap(owner, function, noting(function.startswith("get")))
+        _patch.wrap(owner, function, noting(function.startswith("get")))
 
 
 def _plain(value: Any) -> object:

@@ -8,12 +8,13 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher
 from samebits.mode.rng import streams
 
 Function = Callable[..., Any]
 
 _SEEDED = (*streams.GLOBAL_GENERATORS, "private", "gymnasium", "samebits")
+_patch = Patcher("launcher", "let a sweep's job draw what it would alone")
 
 
 def for_sweepers(module: Any) -> None:
@@ -31,7 +32,7 @@ def for_sweepers(module: Any) -> None:
             numbers.append({int(value) for value in values if value.isdecimal()} - taken)
             taken |= numbers[-1]
 
-    wrap(module.Sweeper, "validate_batch_is_legal", note_jobs)
+    _patch.wrap(module.Sweeper, "validate_batch_is_legal", note_jobs)
 
 
 def for_jobs(utils: Any) -> None:
@@ -44,4 +45,4 @@ def for_jobs(utils: Any) -> None:
             source.keys = dict.fromkeys(own, key) | {"": source.key}
         return original(task_function, config, *args, **kwargs)
 
-    wrap(utils, "run_job", run_job)
+    _patch.wrap(utils, "run_job", run_job)

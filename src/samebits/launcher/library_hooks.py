@@ -1,33 +1,31 @@
 """What some rows of `samebits.launcher.libraries` need beyond seeds for the generators of `random` and NumPy."""
 
 import copy
-import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from samebits._patching.imports import after_import
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher
 from samebits.launcher import global_generators, hydra_hooks, ray_hooks, shared_random
 from samebits.mode.rng import streams
 
 Function = Callable[..., Any]
+_patch = Patcher("launcher", "seed a library's own randomness")
 
 
 def install() -> None:
+    # A hook ends at the first name that it lacks, since its later patches may depend on that one.
+    hooks = Patcher("launcher", _patch.reason, if_missing=_warn)
     for module, hook in HOOKS.items():
-        after_import(module, functools.partial(_attach, hook))
+        hooks.when_imported(module, hook)
 
 
-def _attach(hook: Callable[[Any], None], module: Any) -> None:
-    try:
-        hook(module)
-    except AttributeError as error:
-        print(
-            f"samebits: this release of {module.__name__} lacks {error.name!r}, so its random numbers may not repeat. "
-            "Upgrade samebits.",
-            file=sys.stderr,
-        )
+def _warn(missing: str) -> None:
+    module, _, name = missing.rpartition(".")
+    print(
+        f"samebits: this release of {module} lacks {name!r}, so its random numbers may not repeat. Upgrade samebits.",
+        file=sys.stderr,
+    )
 
 
 def _gymnasium(seeding: Any) -> None:
@@ -37,7 +35,7 @@ def _gymnasium(seeding: Any) -> None:
             global_generators.follow("gymnasium", seed, unused_only=True)
         return original(seed)
 
-    wrap(seeding, "np_random", np_random)
+    _patch.wrap(seeding, "np_random", np_random)
 
 
 def _numba(numba: Any) -> None:
@@ -90,9 +88,9 @@ def _optuna(optuna: Any) -> None:
             global_generators.follow("optuna", study._storage.get_n_trials(study._study_id))
         return original(study, *args, **kwargs)
 
-    wrap(lazy, "__init__", make_state)
-    wrap(optuna.trial.Trial, "__init__", make_trial)
-    wrap(optuna.study.Study, "optimize", optimize)
+    _patch.wrap(lazy, "__init__", make_state)
+    _patch.wrap(optuna.trial.Trial, "__init__", make_trial)
+    _patch.wrap(optuna.study.Study, "optimize", optimize)
 
 
 def _polars(polars: Any) -> None:
@@ -100,7 +98,7 @@ def _polars(polars: Any) -> None:
         original(seed)
         global_generators.note_seed("polars", seed)
 
-    wrap(polars, "set_random_seed", set_random_seed)
+    _patch.wrap(polars, "set_random_seed", set_random_seed)
     global_generators.add("polars", lambda seed: polars.set_random_seed(seed))
 
 
@@ -126,10 +124,11 @@ def _webdataset(webdataset: Any) -> None:
         seeded.deterministic, seeded.seed = True, streams.derive(shards.seed, streams.draw("webdataset"))
         return original(seeded)
 
-    wrap(filters, "_shuffle", shuffle)
-    filters.shuffle = webdataset.shuffle = filters.pipelinefilter(filters._shuffle)
-    wrap(lists.SimpleShardList, "__init__", make_list)
-    wrap(lists.ResampledShards, "__iter__", resample)
+    _patch.wrap(filters, "_shuffle", shuffle)
+    _patch.set(filters, "shuffle", filters.pipelinefilter(filters._shuffle))
+    _patch.set(webdataset, "shuffle", filters.shuffle)
+    _patch.wrap(lists.SimpleShardList, "__init__", make_list)
+    _patch.wrap(lists.ResampledShards, "__iter__", resample)
 
 
 HOOKS: dict[str, Callable[[Any], None]] = {

@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
-from samebits._patching.imports import after_import
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher
 from samebits.launcher import children, global_generators, initializers
 from samebits.mode.rng import streams
 
 Function = Callable[..., Any]
+_patch = Patcher("launcher", "give each of a pool's tasks its own random numbers")
 
 
 class Task:
@@ -33,11 +33,13 @@ class Task:
 
 
 def install() -> None:
-    after_import("concurrent.futures.thread", lambda module: wrap(module.ThreadPoolExecutor, "submit", _submit))
-    after_import("concurrent.futures.process", lambda module: wrap(module.ProcessPoolExecutor, "submit", _submit))
-    after_import("multiprocessing.process", lambda module: wrap(module.BaseProcess, "start", initializers.start))
-    after_import("multiprocessing.pool", _take_over_pool)
-    after_import("joblib.parallel", lambda module: wrap(module.Parallel, "__call__", _joblib_call))
+    _patch.wrap("concurrent.futures.thread", "ThreadPoolExecutor.submit", _submit)
+    _patch.wrap("concurrent.futures.process", "ProcessPoolExecutor.submit", _submit)
+    _patch.wrap("multiprocessing.process", "BaseProcess.start", initializers.start)
+    _patch.wrap("multiprocessing.pool", "Pool.apply_async", _apply_async)
+    # Every map, starmap and imap makes its tasks here.
+    _patch.wrap("multiprocessing.pool", "Pool._guarded_task_generation", _generate_tasks)
+    _patch.wrap("joblib.parallel", "Parallel.__call__", _joblib_call)
 
 
 def _submit(submit: Function, executor: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -45,12 +47,6 @@ def _submit(submit: Function, executor: Any, function: Function, /, *args: Any, 
     # An executor starts workers as it needs them, which must not count among the caller's own threads and processes.
     with streams.using(streams.derive(key, "workers")):
         return submit(executor, Task(function, key, executor._max_workers), *args, **kwargs)
-
-
-def _take_over_pool(module: Any) -> None:
-    wrap(module.Pool, "apply_async", _apply_async)
-    # Every map, starmap and imap makes its tasks here.
-    wrap(module.Pool, "_guarded_task_generation", _generate_tasks)
 
 
 def _apply_async(apply_async: Function, pool: Any, /, func: Function, *args: Any, **kwargs: Any) -> Any:

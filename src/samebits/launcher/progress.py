@@ -25,11 +25,3 @@ def note_start(run_dir: str) -> None:
         found = report.FORMAT.read(path, dict)
         if found.get("mode_entered") is False and not found.get("launcher"):
             report.write(path, found | {"launcher": True, "warnings": []})
-
-
-def awaits_mode(path: Path) -> bool:
-    """Whether the first process to enter the mode has yet to describe the run."""
-    try:
-        return not report.read(path)["mode_entered"]
-    except FormatError:
-        return False

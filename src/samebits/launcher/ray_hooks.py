@@ -6,7 +6,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher
 from samebits.launcher import children
 from samebits.mode.rng import streams
 
@@ -15,6 +15,7 @@ Function = Callable[..., Any]
 # The key travels as one more keyword argument, which the worker takes out again.
 _KEYWORD = "_samebits_key"
 _was_sent_a_key = False
+_patch = Patcher("launcher", "give each task, actor and trial its own random numbers")
 
 
 class _Keyed(dict[str, Any]):
@@ -59,10 +60,10 @@ def for_core(ray: Any) -> None:
             children.begin(int.from_bytes(os.urandom(16)) if restarted else key)
         return args, kwargs
 
-    wrap(ray._common.signature, "recover_args", recover)
-    wrap(ray._common.signature, "flatten_args", flatten)
-    wrap(ray.remote_function.RemoteFunction, "_remote", submit)
-    wrap(ray.actor.ActorClass, "_remote", submit)
+    _patch.wrap(ray._common.signature, "recover_args", recover)
+    _patch.wrap(ray._common.signature, "flatten_args", flatten)
+    _patch.wrap(ray.remote_function.RemoteFunction, "_remote", submit)
+    _patch.wrap(ray.actor.ActorClass, "_remote", submit)
 
 
 def for_tune(tune: Any) -> None:
@@ -91,8 +92,8 @@ def for_tune(tune: Any) -> None:
             children.begin(int(key, 16))
         return original(trainable, *args, **kwargs)
 
-    wrap(import_module("ray.tune.execution.tune_controller").TuneController, "add_trial", add_trial)
-    wrap(tune.experiment.trial._TrialInfo, "__init__", describe)
-    wrap(tune.experiment.Trial, "set_status", set_status)
-    wrap(tune.Trainable, "__init__", begin)
-    wrap(tune.Trainable, "reset", begin)
+    _patch.wrap(import_module("ray.tune.execution.tune_controller").TuneController, "add_trial", add_trial)
+    _patch.wrap(tune.experiment.trial._TrialInfo, "__init__", describe)
+    _patch.wrap(tune.experiment.Trial, "set_status", set_status)
+    _patch.wrap(tune.Trainable, "__init__", begin)
+    _patch.wrap(tune.Trainable, "reset", begin)

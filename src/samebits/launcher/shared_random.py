@@ -15,6 +15,8 @@ from collections.abc import Callable
 from types import BuiltinMethodType, FrameType, ModuleType
 from typing import Any
 
+from samebits._patching import Patcher
+from samebits._patching.wrapping import Builtin
 from samebits.launcher import callers
 from samebits.mode.rng import streams
 
@@ -28,9 +30,10 @@ _LOADING = "torch.utils.data._utils.fetch"
 _private: Any = None
 # For each state that was saved before the script's seed, the seed from which the libraries' generator went on.
 _saved: OrderedDict[tuple[int, int], int] = OrderedDict()
+_patch = Patcher("launcher", "keep unknown libraries' draws apart from the script's")
 
 
-class LibraryFunction:
+class LibraryFunction(Builtin):
     """What an unknown library gets for a function of `random`."""
 
     def __init__(self, name: str, original: Callable[..., Any]) -> None:
@@ -41,16 +44,6 @@ class LibraryFunction:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._function()(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
-
-    # torch.compile looks the functions that it supports up in a set.
-    def __eq__(self, other: object) -> bool:
-        return self.__wrapped__ == (other.__wrapped__ if isinstance(other, LibraryFunction) else other)
-
-    def __hash__(self) -> int:
-        return hash(self.__wrapped__)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         import copy
@@ -70,7 +63,7 @@ def install(random: Any) -> None:
     attributes: dict[str, Any] = {name: _attribute(random, name) for name in drawing if name not in _NOT_DRAWS}
     # cloudpickle knows a module by its exact type.
     attributes["__reduce__"] = lambda _: (importlib.import_module, ("random",))
-    random.__class__ = type("module", (ModuleType,), attributes | {"__slots__": ()})
+    _patch.set(random, "__class__", type("module", (ModuleType,), attributes | {"__slots__": ()}))
 
 
 def _attribute(random: Any, name: str) -> property:

@@ -6,7 +6,6 @@ import sys
 
 from samebits._patching import Patcher, imports
 from samebits.launcher import (
-    callers,
     children,
     entropy,
     global_generators,
@@ -23,7 +22,8 @@ from samebits.mode.settings import rank_from_environment, seed_for_rank
 
 def start() -> None:
     run = handover.Run.load(os.environ[handover.RUN])
-    callers.own_packages = run.own_packages
+    streams.own_packages = run.own_packages
+    streams.on_mode_seed.append(global_generators.note_mode)
     given = lineage.inherited()
     key = streams.derive("run", run.settings.seed) if given.key is None else given.key
     label = siblings.label(run, given, key)

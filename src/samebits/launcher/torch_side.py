@@ -3,18 +3,21 @@
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 import torch
 
+from samebits._patching import Patcher
 from samebits._patching.imports import after_import
-from samebits._patching.wrapping import wrap
 from samebits.launcher import callers, children, entropy, global_generators, shared_random
 from samebits.launcher.handover import Run
 from samebits.mode import stack
 from samebits.mode.rng import seeding, streams
 from samebits.runtime import generators, tf32
+
+_patch = Patcher("launcher", "seed torch's generators that have no seed, and follow the seeds that the script sets")
 
 
 def enter(run: Run, owns_report: bool) -> None:
@@ -25,7 +28,7 @@ def enter(run: Run, owns_report: bool) -> None:
 def _enter(run: Run, owns_report: bool) -> None:
     if run.tf32 is not None:
         tf32.apply(run.tf32)
-    generators.replace_fresh_seeds(lambda: (entropy.fresh("torch") or int.from_bytes(os.urandom(8))) % 2**63)
+    _seed_fresh_generators()
     _watch_seeds()
     after_import("torch._dynamo", _hide_from_compiler)
     if torch.distributed.is_available():
@@ -51,16 +54,24 @@ def _hide_from_compiler(dynamo: Any) -> None:
         dynamo.trace_rules.add(module)
 
 
-def _watch_seeds() -> None:
-    def watched(name: str, note: Callable[..., None]) -> None:
-        original = getattr(torch.Generator, name)
+def _seed_fresh_generators() -> None:
+    def seed(self: torch.Generator) -> int:
+        value = (entropy.fresh("torch") or int.from_bytes(os.urandom(8))) % 2**63
+        self.manual_seed(value)
+        return value
 
+    # `torch.seed()` and `torch.cuda.seed()` end here too.
+    _patch.set(torch.Generator, "seed", seed)
+
+
+def _watch_seeds() -> None:
+    def watched(note: Callable[..., None], original: Callable[..., Any]) -> Callable[..., Any]:
         def method(self: torch.Generator, /, *args: Any) -> Any:
             result = original(self, *args)
             note(self is torch.default_generator, *args)
             return result
 
-        generators.replace_method(name, method)
+        return method
 
     def seeded(is_global: bool, seed: object) -> None:
         if is_global:
@@ -76,11 +87,11 @@ def _watch_seeds() -> None:
         original(seed)
         global_generators.note_seed("gpu", seed)
 
-    watched("manual_seed", seeded)
-    watched("get_state", saved_or_set)
-    watched("set_state", saved_or_set)
+    _patch.replace(torch.Generator, "manual_seed", partial(watched, seeded))
+    _patch.replace(torch.Generator, "get_state", partial(watched, saved_or_set))
+    _patch.replace(torch.Generator, "set_state", partial(watched, saved_or_set))
     # A GPU's generator may take its seed much later, when the device starts.
     for module in (torch.cuda, torch.cuda.random, torch.xpu, torch.xpu.random, torch.mps):
         global_generators.watch_states("gpu", module, "get_rng_state", "set_rng_state")
         for name in {"manual_seed", "manual_seed_all"} & vars(module).keys():
-            wrap(module, name, seed_gpus)
+            _patch.wrap(module, name, seed_gpus)

@@ -1,17 +1,18 @@
 """PyTorch's alerts about ops with no deterministic path: its error gains our remedy, its warning is seen once per op.
 
-Both come from C++ and offer no hook, so they are caught where Python passes them on.
+Both come from C++. The error gets the remedy as it leaves a block or a callback. Under `set_seed` and the launcher
+there is no block, so the remedy is printed if the error ends the process.
 """
 
+import functools
 import re
 import sys
-import threading
-import traceback
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
+from samebits._patching import Patcher
 from samebits.errors import UnsupportedError
 from samebits.runtime import flags
 
@@ -21,6 +22,8 @@ _REMEDY = (
     "it is a GPU op. To let it vary and have it listed in the report, pass warn_only=True to samebits.reproducible(), "
     "or --warn-only to samebits run."
 )
+_warnings: Any = warnings
+_filter: tuple[object, ...] | None = None
 
 
 def refuse(op: str, remedy: str) -> None:
@@ -30,15 +33,22 @@ def refuse(op: str, remedy: str) -> None:
     warnings.warn(f"{op} does not have a deterministic implementation, but you set warn_only. {remedy}", stacklevel=2)
 
 
-def add_remedy(error: BaseException | None) -> None:
-    """Put our remedy in the message of PyTorch's error, if this is one or came from one."""
-    seen = set()
+def add_remedy(error: BaseException | None) -> bool:
+    """Put our remedy in the message of PyTorch's error, if this is one or came from one. Says whether it did."""
+    seen, added = set(), False
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         text = error.args[0] if isinstance(error, RuntimeError) and len(error.args) == 1 else None
         if isinstance(text, str) and "not have a deterministic implementation" in text and "--warn-only" not in text:
-            error.args = (f"{text}\n{_REMEDY}",)
+            error.args, added = (f"{text}\n{_REMEDY}",), True
         error = error.__cause__ or error.__context__
+    return added
+
+
+def print_remedy_at_exit() -> None:
+    """For an uncaught error, whose traceback Python has just printed."""
+    if add_remedy(getattr(sys, "last_value", None)):
+        print(_REMEDY, file=sys.stderr)
 
 
 class _Matcher:
@@ -58,64 +68,38 @@ class _Matcher:
         return re.compile, ("(?!)",)
 
 
-def watch(on_op: Callable[[str], bool]) -> ExitStack:
-    """Watch until the result is closed. `on_op` gets each op that PyTorch warns of; True hides the warning."""
-    undo = ExitStack()
-    _watch_warnings(undo, on_op)
-    _before(undo, sys, "excepthook", lambda kind, error, *_: add_remedy(error))
-    _before(undo, threading, "excepthook", lambda args: add_remedy(args.exc_value))
-    # Loggers, multiprocessing and torchrun format the error themselves.
-    _before(undo, traceback.TracebackException, "__init__", _on_format)
-    _watch_notebook(undo)
-    return undo
+def watch(on_op: Callable[[str], bool] | None) -> None:
+    """`on_op` gets each op that PyTorch warns of; True hides the warning. None ends the watching."""
+    global _filter
+    if on_op is None:
+        _remove_filter()
+        _filter = None
+    elif _filter is None:
+        _keep_filter_first()
+        _filter = ("ignore", _Matcher(on_op), UserWarning, None, 0)
+        # It also makes Python forget which warnings it has shown, which it would not pass to the filters again.
+        _warnings._filters_mutated()
 
 
-def _on_format(_: object, exc_type: object = None, exc_value: BaseException | None = None, *a: Any, **k: Any) -> None:
-    if isinstance(exc_value, BaseException):
-        add_remedy(exc_value)
+def _filters() -> Any:
+    return _warnings._get_filters() if hasattr(warnings, "_get_filters") else warnings.filters
 
 
-def _before(undo: ExitStack, owner: Any, name: str, action: Callable[..., object]) -> None:
-    original = getattr(owner, name)
-
-    def hook(*args: Any, **kwargs: Any) -> Any:
-        action(*args, **kwargs)
-        return original(*args, **kwargs)
-
-    def unhook() -> None:
-        # A hook that someone has put on top since must stay.
-        if getattr(owner, name) is hook:
-            setattr(owner, name, original)
-
-    setattr(owner, name, hook)
-    undo.callback(unhook)
+def _remove_filter() -> None:
+    with suppress(ValueError):
+        _filters().remove(_filter)
 
 
-def _watch_warnings(undo: ExitStack, on_op: Callable[[str], bool]) -> None:
-    entry = ("ignore", _Matcher(on_op), UserWarning, None, 0)
-    module: Any = warnings
+@functools.cache
+def _keep_filter_first() -> None:
+    """Scripts often ignore all warnings, which must not empty the report's list."""
 
-    def filters() -> list[Any]:
-        return module._get_filters() if hasattr(module, "_get_filters") else module.filters  # type: ignore[no-any-return]
+    def changed(original: Callable[[], None]) -> None:
+        if _filter is not None and _filters()[:1] != [_filter]:
+            _remove_filter()
+            _filters().insert(0, _filter)
+        original()
 
-    def remove() -> None:
-        with suppress(ValueError):
-            filters().remove(entry)
-
-    def go_first() -> None:
-        if filters()[:1] != [entry]:
-            remove()
-            filters().insert(0, entry)
-
-    # Scripts often ignore all warnings, which must not empty the report's list. Python calls this after any change.
-    changed = next(name for name in ("_filters_mutated_lock_held", "_filters_mutated") if hasattr(warnings, name))
-    undo.callback(remove)
-    _before(undo, warnings, changed, go_first)
-    # It also makes Python forget which warnings it has shown, which it would not pass to the filters again.
-    module._filters_mutated()
-
-
-def _watch_notebook(undo: ExitStack) -> None:
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    if shell is not None:
-        _before(undo, shell, "showtraceback", lambda *args, **kwargs: add_remedy(sys.exception()))
+    # Python calls this after any change to the filters.
+    name = next(name for name in ("_filters_mutated_lock_held", "_filters_mutated") if hasattr(warnings, name))
+    Patcher("mode", "list the ops that PyTorch warns of, whatever the filters").wrap(warnings, name, changed)

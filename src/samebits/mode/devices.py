@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 
+from samebits._patching import Patcher, ignore
 from samebits._patching.imports import after_import
-from samebits._patching.wrapping import wrap
 from samebits.mode import alerts
-from samebits.mode.compat import patches
 from samebits.ops._core import registry
 from samebits.runtime import backends, dispatch, level
 
@@ -31,6 +30,7 @@ _OPS = (
 _PLUGINS = ("torch_xla", "torch_npu", "torch_mlu", "torch_musa", "torch_directml", "habana_frameworks.torch")
 
 _guarded: set[tuple[str, str]] = set()
+_patch = Patcher("mode", "notice a new kind of device, to refuse it", if_missing=ignore)
 
 
 def install() -> None:
@@ -46,7 +46,7 @@ def _watch_for_plugins() -> None:
     for name in _PLUGINS:
         after_import(name, _guard_new_kernels)
     for module, name in backends.LOADERS:
-        patches.patch(module, name, functools.partial(wrap, name=name, replacement=_load))
+        _patch.wrap(module, name, _load)
 
 
 def _load(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -59,7 +59,7 @@ def _load(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 @functools.cache
 def _watch_python_kernels() -> None:
     """A backend that is written in Python registers them after its device."""
-    wrap(torch.library.Library, "impl", _load)
+    _patch.wrap(torch.library.Library, "impl", _load)
 
 
 @functools.cache

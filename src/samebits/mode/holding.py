@@ -11,7 +11,7 @@ from samebits.runtime import flags, holding
 def install() -> None:
     """Once for the life of the process. It does nothing until the mode is entered."""
     holding.hold_flags(_complain)
-    patches.patch(flags.INDUCTOR, "deterministic", holding.hold_inductor)
+    patches.patch(holding.REASON, flags.INDUCTOR, "deterministic", holding.hold_inductor)
 
 
 def _complain(request: str, effect: str) -> None:

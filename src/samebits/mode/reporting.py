@@ -8,7 +8,6 @@ from pathlib import Path
 from samebits.errors import FormatError, SettingError
 from samebits.formats import documents, report
 from samebits.formats.report import Report
-from samebits.launcher import callers, progress
 from samebits.mode import environment, findings, machine
 from samebits.mode.compat import autotuning
 from samebits.mode.rng import streams
@@ -31,7 +30,7 @@ def describe(settings: Settings, script: str | None = None) -> Report:
         "launcher": streams.process is not None,
         "reductions": environment.reductions or settings.reductions,
         "mode_entered": True,
-        "seeded_packages": list(callers.own_packages),
+        "seeded_packages": list(streams.own_packages),
         "rank": current_rank(),
         "hash_seed": environment.hash_seed(),
         **machine.software(),
@@ -59,6 +58,14 @@ def write_first(path: Path, first: Report) -> None:
         ) from error
 
 
+def _awaits_mode(path: Path) -> bool:
+    """Whether the first process to enter the mode has yet to describe the run."""
+    try:
+        return not report.read(path)["mode_entered"]
+    except FormatError:
+        return False
+
+
 class Reporter:
     """Keeps a report up to date. Its owner describes the run; other processes of the run only add their findings."""
 
@@ -70,7 +77,7 @@ class Reporter:
         self._ran_before = dict(usage.ran)
         self._chooser = autotuning.current
         self._found: dict[str, set[str]] = {field: set() for field in report.FINDINGS}
-        self._own = describe(settings) if owner or progress.awaits_mode(self._path) else None
+        self._own = describe(settings) if owner or _awaits_mode(self._path) else None
         if self._own is not None:
             write_first(self._path, self._own)
         findings.listeners.append(self._note)

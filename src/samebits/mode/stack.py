@@ -5,12 +5,10 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import torch
 
-from samebits.launcher import global_generators
 from samebits.mode import alerts, backward_thread, devices, environment, findings, holding, nvml, overrides
 from samebits.mode.compat import autotuning, nccl, packages, patches
 from samebits.mode.precision import stack as precision_stack
@@ -78,7 +76,6 @@ class Stay:
 
 _stays: list[Stay] = []
 _lock = threading.RLock()
-_watch: ExitStack | None = None
 # Variables whose readers may have looked while the mode's value was in force.
 _read_in_time: set[str] = set()
 
@@ -116,7 +113,6 @@ def enter(settings: Settings, *, lasting: bool = False, seed: bool = True, owns_
             # Last, since the imports above may draw random numbers the first time only.
             if seed:
                 seeding.seed_run(settings.seed)
-                global_generators.note_mode(settings.seed)
                 stay.block = streams.enter_mode(settings.seed, lasting)
         except BaseException:
             _remove(stay)
@@ -149,7 +145,6 @@ def suspend(stay: Stay) -> Callable[[], None]:
         _take_off(start, end)
 
     def resume() -> None:
-        global _watch
         with _lock:
             stay.before = _Before()
             for each in own:
@@ -160,8 +155,8 @@ def suspend(stay: Stay) -> Callable[[], None]:
             inside.restore()
             hold_precision()
             _place_backward()
-            if _watch is None and any(each.settings.deterministic for each in own):
-                _watch = alerts.watch(_on_varying_op)
+            if any(each.settings.deterministic for each in own):
+                alerts.watch(_on_varying_op)
 
     return resume
 
@@ -174,7 +169,6 @@ def flush() -> None:
 
 
 def _apply(settings: Settings) -> None:
-    global _watch
     if settings.threads is not None and settings.threads != torch.get_num_threads():
         torch.set_num_threads(settings.threads)
     if settings.deterministic:
@@ -187,8 +181,7 @@ def _apply(settings: Settings) -> None:
         if torch.backends.cuda.is_built():
             rnn.install()
             _spare_matmuls()
-        if _watch is None:
-            _watch = alerts.watch(_on_varying_op)
+        alerts.watch(_on_varying_op)
         level.current = Level.RUNS
         Flags(
             deterministic=True,
@@ -227,7 +220,6 @@ def _remove(stay: Stay) -> None:
 
 
 def _take_off(start: int, end: int) -> None:
-    global _watch
     before = _stays[start].before
     for each in reversed(_stays[start:end]):
         if each.block is not None:
@@ -239,9 +231,8 @@ def _take_off(start: int, end: int) -> None:
     else:
         before.restore()
     _place_backward()
-    if not _stays and _watch is not None:
-        _watch.close()
-        _watch = None
+    if not _stays:
+        alerts.watch(None)
 
 
 def _late_settings() -> list[str]:
@@ -301,6 +292,7 @@ def _on_varying_op(op: str) -> bool:
 @atexit.register
 def _finish() -> None:
     if _stays:
+        alerts.print_remedy_at_exit()
         _check_undisturbed(_stays[-1].settings)
     for stay in reversed(_stays):
         if stay.reporter is not None:

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, wraps
 from typing import Any
 
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher
 from samebits.mode import alerts, stack
 from samebits.mode.rng import streams
 from samebits.mode.settings import Settings
@@ -20,6 +20,7 @@ from samebits.runtime.flags import uncompiled
 _AROUND_OTHER_CODE = ("contextlib", "_pytest.fixtures")
 # Decorators such as `torch.no_grad()` only pass each step on.
 _PASSING_ON = (__name__, "torch.utils._contextlib")
+_patch = Patcher("mode", "keep a decorated coroutine's tasks under its mode")
 
 
 class _Local(threading.local):
@@ -159,8 +160,8 @@ def _awaited(call: _Call, inner: Any) -> _Steps:
 @cache
 def _follow_work_on(kind: type) -> None:
     """The tasks and the jobs for threads that a coroutine starts are part of its call."""
-    wrap(kind, "create_task", _create_task)
-    wrap(kind, "run_in_executor", _run_in_executor)
+    _patch.wrap(kind, "create_task", _create_task)
+    _patch.wrap(kind, "run_in_executor", _run_in_executor)
 
 
 def _create_task(original: Callable[..., Any], loop: Any, /, coro: Any, **options: Any) -> Any:

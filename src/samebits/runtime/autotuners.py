@@ -1,7 +1,6 @@
 """The private parts of Triton's autotuner and of Inductor's. Triton is never imported from here."""
 
 import copy
-import functools
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -9,6 +8,7 @@ from typing import Any
 
 import torch
 
+from samebits._patching import Patcher
 from samebits.runtime import level
 
 TRITON = {
@@ -110,33 +110,30 @@ def platform() -> tuple[str, str]:
     return torch.cuda.get_device_name() if torch.cuda.is_initialized() else "CPU", sys.modules["triton"].__version__
 
 
-def forget_timings(wrapper: Any) -> None:
+def forget_timings(patch: Patcher, wrapper: Any) -> None:
     """Takes `INDUCTOR_CODE`. A user's kernel in compiled code must not load a choice that another run timed."""
-    define = wrapper.PythonWrapperCodegen.define_user_defined_triton_kernel
 
-    @functools.wraps(define)
-    def guarded(*args: Any, **options: Any) -> Any:
+    def guarded(define: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         if not level.current:
             return define(*args, **options)
         off = ("autotune_local_cache", "autotune_remote_cache", "coordinate_descent_tuning")
         with wrapper.config.patch(dict.fromkeys(off, False)):
             return define(*args, **options)
 
-    wrapper.PythonWrapperCodegen.define_user_defined_triton_kernel = guarded
+    patch.wrap(wrapper.PythonWrapperCodegen, "define_user_defined_triton_kernel", guarded)
 
 
-def choose_when_compiled(choose: Callable[[str, list[Any]], Any], heuristics: Any) -> None:
+def choose_when_compiled(choose: Callable[[str, list[Any]], Any], patch: Patcher, heuristics: Any) -> None:
     """Takes `INDUCTOR_RUNTIME`. Its deterministic mode still times the configs of a user's kernel.
 
     `choose` gets the kernel's name and the configs that fit the GPU.
     """
-    tune = heuristics.CachingAutotuner.autotune_to_one_config
 
-    def guarded(self: Any, *args: Any, **options: Any) -> None:
+    def guarded(tune: Callable[..., None], self: Any, /, *args: Any, **options: Any) -> None:
         if not (level.current and self.heuristic_type == heuristics.HeuristicType.USER_AUTOTUNE):
             tune(self, *args, **options)
             return
         config = choose(self.fn.__name__, [launcher.config for launcher in self.launchers])
         self.launchers = [next(launcher for launcher in self.launchers if launcher.config is config)]
 
-    heuristics.CachingAutotuner.autotune_to_one_config = guarded
+    patch.wrap(heuristics.CachingAutotuner, "autotune_to_one_config", guarded)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.utils.deterministic
 
+from samebits._patching import Patcher
 from samebits.runtime import level, private
 
 INDUCTOR = "torch._inductor.config"
@@ -149,15 +150,21 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_other_threads)
 
 
+def rebind_cudnn(patch: Patcher, part: str, attribute: str) -> None:
+    """An attribute of `torch.backends.cudnn` holds its own reference to the "get" or "set" function of `torch._C`."""
+    holder, function = vars(type(torch.backends.cudnn))[attribute], f"_{part}_cudnn_{attribute}"
+    patch.replace(holder, f"{part}ter", lambda _: getattr(torch._C, function), f"torch.backends.cudnn.{attribute}")
+
+
 def guard_cudnn_benchmark(allow: Callable[[], bool]) -> None:
     """From now on, cuDNN benchmarking goes on only when `allow()` agrees."""
-    original = torch._C._set_cudnn_benchmark
 
-    def set_benchmark(value: bool) -> None:
+    def set_benchmark(original: Callable[[bool], None], value: bool) -> None:
         original(False if value is True and not allow() else value)
 
-    torch._C._set_cudnn_benchmark = set_benchmark  # type: ignore[assignment]
-    vars(type(torch.backends.cudnn))["benchmark"].setter = set_benchmark
+    patch = Patcher("recorder", "keep cudnn.benchmark off in an experiment")
+    patch.wrap(torch._C, "_set_cudnn_benchmark", set_benchmark)
+    rebind_cudnn(patch, "set", "benchmark")
 
 
 def uncompiled(function: _F) -> _F:

@@ -1,4 +1,4 @@
-"""PyTorch's default GPU generators, saved and restored without starting CUDA, and its source of fresh seeds."""
+"""PyTorch's default GPU generators, saved and restored without starting CUDA."""
 
 import copy
 import ctypes
@@ -92,17 +92,6 @@ def save_gpu_generators() -> Callable[[], None]:
 
 def _sets_generator(queued: tuple[Callable[[], None], list[str]]) -> bool:
     return getattr(queued[0], "__module__", None) == "torch.cuda.random"
-
-
-def replace_fresh_seeds(source: Callable[[], int]) -> None:
-    """Make `Generator.seed()`, behind `torch.seed()` and `torch.cuda.seed()` too, take its seed from `source`."""
-
-    def seed(self: torch.Generator) -> int:
-        value = source()
-        self.manual_seed(value)
-        return value
-
-    replace_method("seed", seed)
 
 
 def replace_method(name: str, method: Callable[..., Any]) -> None:

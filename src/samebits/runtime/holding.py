@@ -3,16 +3,19 @@
 Every public way to change one ends in one of these setters. The mode itself goes around them, through `Flags.apply`.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from samebits._patching import Patcher
 from samebits.runtime import flags, level
 
 # Gets a request that was ignored, and what it would have done.
 Complaint = Callable[[str, str], None]
+
+REASON = "keep PyTorch's determinism flags as the mode set them"
+_patch = Patcher("mode", REASON)
 
 
 def hold_flags(complain: Complaint) -> None:
@@ -33,32 +36,32 @@ def hold_flags(complain: Complaint) -> None:
             complain("torch.cuda.tunable.tuning_enable()", "chooses matrix products by timing")
 
     _hold("_set_deterministic_algorithms", algorithms)
-    attributes = vars(type(torch.backends.cudnn))
-    attributes["benchmark"].setter = _hold("_set_cudnn_benchmark", benchmark)
+    _hold("_set_cudnn_benchmark", benchmark)
     # In silence, since `cudnn.flags(enabled=False)` asks for False in passing.
-    attributes["deterministic"].setter = _hold("_set_cudnn_deterministic", lambda value: None)
+    _hold("_set_cudnn_deterministic", lambda value: None)
+    for attribute in ("benchmark", "deterministic"):
+        flags.rebind_cudnn(_patch, "set", attribute)
     if flags.HAS_GEMM_TUNING:
         _hold("_cuda_tunableop_tuning_enable", tuning)
 
 
-def _hold(name: str, instead: Callable[..., None]) -> Callable[..., None]:
-    original = getattr(torch._C, name)
+def _hold(name: str, instead: Callable[..., None]) -> None:
+    def holding(original: Callable[..., None]) -> Callable[..., None]:
+        def setter(*args: Any, **kwargs: Any) -> None:
+            # PyTorch refuses anything but bools, before it changes a flag.
+            valid = bool(args) and all(isinstance(value, bool) for value in (*args, *kwargs.values()))
+            (instead if level.current and valid else original)(*args, **kwargs)
 
-    @functools.wraps(original)
-    def setter(*args: Any, **kwargs: Any) -> None:
-        # PyTorch refuses anything but bools, before it changes a flag.
-        valid = bool(args) and all(isinstance(value, bool) for value in (*args, *kwargs.values()))
-        (instead if level.current and valid else original)(*args, **kwargs)
+        return setter
 
-    setattr(torch._C, name, setter)
-    return setter
+    _patch.replace(torch._C, name, holding)
 
 
-def hold_inductor(config: Any) -> None:
+def hold_inductor(patch: Patcher, config: Any) -> None:
     """Takes `flags.INDUCTOR`, which assignments, `config.patch` and `torch.compile`'s options all write to."""
 
     def deterministic(self: Any) -> Any:
         return bool(level.current) or self.__getattr__("deterministic")
 
     # Each such module has a class of its own.
-    type(config).deterministic = property(deterministic)
+    patch.set(type(config), "deterministic", property(deterministic), label=flags.INDUCTOR)

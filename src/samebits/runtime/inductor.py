@@ -1,6 +1,5 @@
 """Closes the places where Inductor makes code that varies although PyTorch's flag is on."""
 
-import functools
 import inspect
 import os
 import sys
@@ -10,6 +9,7 @@ from typing import Any
 
 import torch
 
+from samebits._patching import Patcher
 from samebits.runtime import cudnn, level, libraries, private, recomputation, refusals
 
 # (module, function) that every graph for Inductor goes through.
@@ -36,7 +36,7 @@ class _WouldSplitError(Exception):
     pass
 
 
-def avoid_split_scans(ir: Any) -> None:
+def avoid_split_scans(patch: Patcher, ir: Any) -> None:
     """Takes `SCANS`. The blocks of a split scan pass totals on as they happen to finish.
 
     Such a scan goes to ATen instead, as it does from torch 2.14 on by itself.
@@ -61,47 +61,43 @@ def avoid_split_scans(ir: Any) -> None:
         except _WouldSplitError:
             return [None] * len(dtypes)
 
-    ir.Scan.create = classmethod(guarded)
+    patch.set(ir.Scan, "create", classmethod(guarded))
 
 
-def refuse_atomic_gradients(flex: Any) -> None:
+def refuse_atomic_gradients(patch: Patcher, flex: Any) -> None:
     """Takes `FLEX`."""
-    lower = flex.zeros_and_scatter_lowering
 
-    def guarded(*args: Any, **options: Any) -> Any:
+    def guarded(lower: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         if level.current:
             refusals.refuse("flex_attention's gradient for a tensor that score_mod captures")
         return lower(*args, **options)
 
-    flex.zeros_and_scatter_lowering = guarded
+    patch.wrap(flex, "zeros_and_scatter_lowering", guarded)
 
 
-def separate_caches(codecache: Any) -> None:
+def separate_caches(patch: Patcher, codecache: Any) -> None:
     """Takes `CACHES`. Code that was compiled under the flag alone may hold either."""
-    describe = codecache.FxGraphHashDetails.__init__
 
-    def described(self: Any, *args: Any, **options: Any) -> None:
+    def described(describe: Callable[..., None], self: Any, /, *args: Any, **options: Any) -> None:
         describe(self, *args, **options)
         if level.current:
             # Which op attention with dropout was traced to depends on that package.
             self.samebits = (level.current.name, cudnn.frontend_release())
 
-    codecache.FxGraphHashDetails.__init__ = described
+    patch.wrap(codecache.FxGraphHashDetails, "__init__", described)
 
 
-def guard_on_the_mode(guards: Any) -> None:
+def guard_on_the_mode(patch: Patcher, guards: Any) -> None:
     """Takes `GUARDS`. A compiled function then keeps a version for each level, and one for outside the mode."""
-    add_guard = guards.GuardBuilder.DETERMINISTIC_ALGORITHMS
 
-    @functools.wraps(add_guard)
-    def add_both(self: Any, guard: Any) -> None:
+    def add_both(add_guard: Callable[..., None], self: Any, guard: Any) -> None:
         add_guard(self, guard)
         then = level.current
         self.guard_manager.root.add_lambda_guard(
             lambda _: level.current is then, [f"samebits' level is {then.name}"], None
         )
 
-    guards.GuardBuilder.DETERMINISTIC_ALGORITHMS = add_both
+    patch.wrap(guards.GuardBuilder, "DETERMINISTIC_ALGORITHMS", add_both)
 
 
 def forget_compiled_code() -> None:
@@ -119,5 +115,5 @@ def compile_as_now(compile_fx: Callable[..., Any], /, *args: Any, **kwargs: Any)
     call = inspect.signature(compile_fx).bind(*args, **kwargs)
     call.apply_defaults()
     if "inner_compile" in call.arguments:
-        call.arguments["inner_compile"] = recomputation.pinned(call.arguments["inner_compile"])
+        call.arguments["inner_compile"] = recomputation.at_current_level(call.arguments["inner_compile"])
     return compile_fx(*call.args, **call.kwargs)

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from samebits._patching import Patcher
 from samebits.runtime import level
 from samebits.runtime.flags import Flags
 from samebits.runtime.level import Level
@@ -38,7 +39,7 @@ def _run_in(state: _State, function: Callable[..., Any], *args: Any) -> Any:
             _enter(before)
 
 
-def pinned(function: Callable[..., Any]) -> Callable[..., Any]:
+def at_current_level(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function, to be run later as if it were called now."""
     state = _state()
 
@@ -49,7 +50,7 @@ def pinned(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def pin(checkpoint: Any) -> None:
+def keep_level(patch: Patcher, checkpoint: Any) -> None:
     """Takes `torch.utils.checkpoint`. A reentrant checkpoint needs nothing: it keeps no tensor from its first run."""
     # For checkpoints that were made before the mode ever began.
     earlier = Level.OFF, Flags.current()
@@ -61,4 +62,4 @@ def pin(checkpoint: Any) -> None:
         function, state = vars(frame)["recompute_fn"], vars(frame).get("samebits_state", earlier)
         return function if state[0] == level.current else functools.partial(_run_in, state, function)
 
-    checkpoint._CheckpointFrame.recompute_fn = property(recall, remember)
+    patch.set(checkpoint._CheckpointFrame, "recompute_fn", property(recall, remember))

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from torch import _prims_common
 
+from samebits._patching import Patcher
 from samebits.runtime import level
 
 # Raises, or warns under `warn_only`, in the words of PyTorch's kernels.
@@ -17,6 +18,8 @@ def _refuse_unless_served(caller: str) -> None:
 
 
 def waive(callers: Iterable[str]) -> None:
-    """Let these through while the switch is on."""
+    """Let these through under the mode."""
+    if not _waived:
+        patch = Patcher("mode", "let through the ops that we override")
+        patch.set(_prims_common, "alert_not_deterministic", _refuse_unless_served)
     _waived.update(callers)
-    _prims_common.alert_not_deterministic = _refuse_unless_served

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from samebits._patching import Patcher
 from samebits.errors import SettingError
+from samebits.runtime.flags import rebind_cudnn
 
 KINDS = ("matmul", "conv", "rnn")
 TRITON_VARIABLE = "TRITON_F32_DEFAULT"
@@ -21,13 +23,14 @@ _SETTERS = ("_set_float32_matmul_precision", "_set_cublas_allow_tf32", "_set_cud
 _C: Any = torch._C
 _get_cudnn = _C._get_cudnn_allow_tf32
 _put_unseen = _C._set_fp32_precision_setter
-# Later releases can read and write a key as it is stored. For the others `_track_unset` stands in.
+# Later releases can read and write a key as it is stored. For the others there is `_track_unset`.
 _RAW = {"raw": True} if hasattr(torch.backends, "_get_fp32_precision_state") else {}
 
 # The precisions of conv and rnn, while we hold them apart.
 _split: tuple[str, str] | None = None
 # Those of `_CUDNN` that the program has never set.
 _unset: set[str] = set()
+_patch = Patcher("mode", "keep the TF32 switches in step")
 
 
 def _get(key: str, **options: bool) -> str:
@@ -131,20 +134,22 @@ def _track_unset() -> None:
         _put_unseen(*key.split("."), value)
     if not _unset:
         return
-    put_new, put_old = _C._set_fp32_precision_setter, _C._set_cudnn_allow_tf32
 
-    def new(backend: str, op: str, value: str) -> None:
-        put_new(backend, op, value)
-        _unset.discard(f"{backend}.{op}")
-        if op == "all":
-            _leave_unset(tuple(_unset))
+    def tracking(original: Callable[[str, str, str], None]) -> Callable[[str, str, str], None]:
+        def new(backend: str, op: str, value: str) -> None:
+            original(backend, op, value)
+            _unset.discard(f"{backend}.{op}")
+            if op == "all":
+                _leave_unset(tuple(_unset))
 
-    def old(value: bool) -> None:
-        put_old(value)
+        return new
+
+    def old(original: Callable[[bool], None], value: bool) -> None:
+        original(value)
         _unset.clear()
 
-    _C._set_fp32_precision_setter = new
-    _replace_cudnn_switch("set", old)
+    _patch.replace(_C, "_set_fp32_precision_setter", tracking)
+    _wrap_cudnn_switch("set", old)
 
 
 class State(NamedTuple):
@@ -200,28 +205,27 @@ def choose(choice: Mapping[str, str], outermost: State) -> None:
                 _C._set_fp32_precision_setter("mkldnn", kind, "ieee")
 
 
-def _replace_cudnn_switch(part: str, function: Callable[..., Any]) -> None:
-    setattr(_C, f"_{part}_cudnn_allow_tf32", function)
-    setattr(vars(type(torch.backends.cudnn))["allow_tf32"], f"{part}ter", function)
+def _wrap_cudnn_switch(part: str, replacement: Callable[..., Any]) -> None:
+    _patch.wrap(_C, f"_{part}_cudnn_allow_tf32", replacement)
+    rebind_cudnn(_patch, part, "allow_tf32")
 
 
 @functools.cache
 def _answer_for_split() -> None:
     """cuDNN's one old switch raises when conv and rnn differ. While we hold them apart, it stands for conv."""
-    original = _C._set_cudnn_allow_tf32
 
-    def get() -> bool:
-        return bool(_get_cudnn()) if _split is None else allowed("conv")
+    def get(original: Callable[[], bool]) -> bool:
+        return original() if _split is None else allowed("conv")
 
-    def put(value: bool) -> None:
+    def put(original: Callable[[bool], None], value: bool) -> None:
         original(value)
         # As when `cudnn.flags()` ends.
         if _split is not None and value == (_split[0] == "tf32"):
             for kind, precision in zip(("conv", "rnn"), _split, strict=True):
                 _C._set_fp32_precision_setter("cuda", kind, precision)
 
-    _replace_cudnn_switch("get", get)
-    _replace_cudnn_switch("set", put)
+    _wrap_cudnn_switch("get", get)
+    _wrap_cudnn_switch("set", put)
 
 
 def _set_triton(value: str | None) -> None:
@@ -238,14 +242,16 @@ def _set_triton(value: str | None) -> None:
 @functools.cache
 def _key_triton_kernels_by_precision() -> None:
     """Triton's cache in memory ignores the variable, so a kernel would keep the precision of its first launch."""
-    jit: Any = sys.modules["triton.runtime.jit"]
-    original, first = jit.compute_cache_key, os.environ.get(TRITON_VARIABLE)
+    first = os.environ.get(TRITON_VARIABLE)
 
-    def key(*args: Any) -> str:
-        now = os.environ.get(TRITON_VARIABLE)
-        return str(original(*args) if now == first else f"{original(*args)}{now}")
+    def keyed(original: Callable[..., object]) -> Callable[..., str]:
+        def key(*args: Any) -> str:
+            now = os.environ.get(TRITON_VARIABLE)
+            return str(original(*args) if now == first else f"{original(*args)}{now}")
 
-    jit.compute_cache_key = key
+        return key
+
+    Patcher("mode", "key Triton's cache by precision").replace("triton.runtime.jit", "compute_cache_key", keyed)
 
 
 def after_each_change(listener: Callable[[], None]) -> None:
@@ -258,6 +264,7 @@ def after_each_change(listener: Callable[[], None]) -> None:
 
         return setter
 
+    patch = Patcher("audit", "note where the TF32 switches are set")
     for name in (*_SETTERS, "_set_fp32_precision_setter"):
-        setattr(_C, name, told(getattr(_C, name)))
-    _replace_cudnn_switch("set", _C._set_cudnn_allow_tf32)
+        patch.replace(_C, name, told)
+    rebind_cudnn(patch, "set", "allow_tf32")

@@ -1,10 +1,11 @@
 """Chooses the configs of kernels under `triton.autotune` without timing: from the user's table, or else by a rule."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from samebits._patching import Patcher
 from samebits.errors import FormatError, SettingError
 from samebits.formats import documents, tuning
 from samebits.mode import findings
@@ -115,23 +116,24 @@ current = Chooser()
 def install() -> None:
     """Once for the life of the process. It does nothing until the mode is entered."""
     timed = "kernels under triton.autotune are chosen by timing and may not repeat"
-    patches.patch_or_warn("triton.runtime", autotuners.TRITON, _take_over, timed)
-    patches.patch_compiler(*autotuners.INDUCTOR_CODE, autotuners.forget_timings)
+    reason = "choose a Triton kernel's config without timing"
+    patches.patch_or_warn(reason, "triton.runtime", autotuners.TRITON, _patch_triton, timed)
+    patches.patch_compiler(reason, *autotuners.INDUCTOR_CODE, autotuners.forget_timings)
     choose = functools.partial(autotuners.choose_when_compiled, _when_compiled)
-    patches.patch_compiler(*autotuners.INDUCTOR_RUNTIME, choose)
+    patches.patch_compiler(reason, *autotuners.INDUCTOR_RUNTIME, choose)
 
 
-def _take_over(module: Any) -> None:
-    original = module.Autotuner.run
+def _patch_triton(patch: Patcher, module: Any) -> None:
+    def choosing(original: Callable[..., Any]) -> Callable[..., Any]:
+        def run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not level.current or len(tuner.configs) < 2:
+                return original(tuner, *args, **kwargs)
+            return current.run(Launch(tuner, args, kwargs))
 
-    @functools.wraps(original)
-    def run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not level.current or len(tuner.configs) < 2:
-            return original(tuner, *args, **kwargs)
-        return current.run(Launch(tuner, args, kwargs))
+        dispatch.untraced(run)
+        return run
 
-    dispatch.untraced(run)
-    module.Autotuner.run = run
+    patch.replace(module.Autotuner, "run", choosing)
 
 
 def _when_compiled(name: str, configs: list[Any]) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher
 from samebits.mode import environment
 from samebits.mode.compat import patches
 from samebits.runtime import level
@@ -20,7 +20,11 @@ _NEEDS = {_MODULE: "_new_process_group_helper BackendConfig"}
 def install() -> None:
     if dist.is_available():
         consequence = "an NCCL_ALGO that keeps runs from repeating may go unnoticed"
-        patches.patch_or_warn(_MODULE, _NEEDS, lambda c10d: wrap(c10d, "_new_process_group_helper", _make), consequence)
+        patches.patch_or_warn("refuse an unordered NCCL algorithm", _MODULE, _NEEDS, _watch_groups, consequence)
+
+
+def _watch_groups(patch: Patcher, c10d: Any) -> None:
+    patch.wrap(c10d, "_new_process_group_helper", _make)
 
 
 def _make(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -8,12 +8,12 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from samebits._patching.imports import after_import
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher, ignore
 from samebits.mode import alerts
 from samebits.runtime import level, libraries
 
 Function = Callable[..., Any]
+_patch = Patcher("mode", "make a backward pass with atomics repeat, or refuse it", if_missing=ignore)
 
 
 class Hazard(NamedTuple):
@@ -43,13 +43,12 @@ HAZARDS = (
 def install() -> None:
     """Once for the life of the process. It does nothing until the mode is entered."""
     for hazard in HAZARDS:
-        after_import(hazard.module, functools.partial(guard, hazard))
+        _patch.when_imported(hazard.module, functools.partial(guard, hazard))
 
 
 def guard(hazard: Hazard, module: Any) -> None:
     for name in hazard.functions:
-        if hasattr(module, name):
-            wrap(module, name, functools.partial(_call, hazard))
+        _patch.wrap(module, name, functools.partial(_call, hazard))
 
 
 def _call(hazard: Hazard, original: Function, /, *args: Any, **kwargs: Any) -> Any:

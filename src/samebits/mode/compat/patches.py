@@ -10,38 +10,47 @@ from typing import Any
 
 import torch
 
-from samebits._patching.imports import Action, after_import
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher
 from samebits.mode import alerts, findings
 from samebits.runtime import inductor, level, private
 
-# Warnings about patches that found no place and whose use can't be seen. Each stay in the mode lists them.
+Action = Callable[[Patcher, Any], None]
+
+# Warnings about patches that found no place and whose use can't be seen. Each scope lists them.
 gaps: list[str] = []
 _compiler_needs: dict[str, str] = {}
 _compiler_checks: list[Callable[[], None]] = []
 
 
-def patch(module: str, names: str, action: Action) -> None:
-    """Call `action(module)` once it is imported, if it has these names."""
-    after_import(module, lambda found: None if private.missing({module: names}) else action(found))
+def patch(reason: str, module: str, names: str, action: Action) -> None:
+    """Call `action(patcher, module)` once the module is imported, if it has these names."""
+    _patch_if_present(reason, module, {module: names}, action, lambda gone: None)
 
 
-def patch_or_warn(package: str, needs: private.Names, action: Action, consequence: str) -> None:
+def patch_or_warn(reason: str, package: str, needs: private.Names, action: Action, consequence: str) -> None:
     """Call `action` with the first module of `needs`, which `package` imports."""
+    _patch_if_present(reason, package, needs, action, lambda gone: _note_gap(gone, consequence))
+
+
+def patch_compiler(reason: str, module: str, names: str, action: Action) -> None:
+    """As `patch`, for one without which compiled code may vary. Compiling under the mode is then refused."""
+    patch(reason, module, names, action)
+    need_to_compile({module: names})
+
+
+def _patch_if_present(
+    reason: str, package: str, needs: private.Names, action: Action, otherwise: Callable[[list[str]], None]
+) -> None:
+    patcher = Patcher("mode", reason)
 
     def place(_: Any) -> None:
         if gone := private.missing(needs):
-            _note_gap(gone, consequence)
+            patcher.no_place(gone[0])
+            otherwise(gone)
         else:
-            action(sys.modules[next(iter(needs))])
+            action(patcher, sys.modules[next(iter(needs))])
 
-    after_import(package, place)
-
-
-def patch_compiler(module: str, names: str, action: Action) -> None:
-    """As `patch`, for one without which compiled code may vary. Compiling under the mode is then refused."""
-    patch(module, names, action)
-    need_to_compile({module: names})
+    patcher.when_imported(package, place)
 
 
 def need_to_compile(names: private.Names) -> None:
@@ -58,10 +67,13 @@ def before_compiling(check: Callable[[], None]) -> None:
 @functools.cache
 def _watch_compiler() -> None:
     module, name = inductor.ENTRY
-    consequence = "code from torch.compile may not repeat"
+    reason, consequence = "check that the compiler is patched before it runs", "code from torch.compile may not repeat"
     if inductor.has_entry():
-        patch_or_warn(module, {module: name}, lambda found: wrap(found, name, _compile), consequence)
+        patch_or_warn(
+            reason, module, {module: name}, lambda patch, found: patch.wrap(found, name, _compile), consequence
+        )
     else:
+        Patcher("mode", reason).no_place(module)
         _note_gap([module], consequence)
 
 

@@ -2,7 +2,7 @@
 
 Under PyTorch's flag, for GPU tensors, that module swaps resizing, replicate padding and 3-D max pooling for slow
 decompositions, which may change the forward's bits. It fetches those through its own `importlib`, which it uses for
-nothing else, so a stand-in there reaches every caller, however the function was imported.
+nothing else, so a replacement there reaches every caller, however the function was imported.
 """
 
 import functools
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from samebits._patching import Patcher
 from samebits._patching.imports import after_import
 from samebits.mode.compat import patches
 from samebits.runtime import flags, inductor, level, recomputation, refusals
@@ -23,6 +24,7 @@ _REFUSED_WHEN_TRACED = (
     "max_unpooling2d_forward_out",
     "max_unpooling3d_forward_out",
 )
+_patch = Patcher("mode", "keep ATen's ops where the deterministic flag would decompose them")
 
 
 class _Importer:
@@ -36,16 +38,21 @@ class _Importer:
 @functools.cache
 def install() -> None:
     """Once for the life of the process. It does nothing until the mode is entered."""
-    (patches.patch_compiler if inductor.splits_scans() else patches.patch)(*inductor.SCANS, inductor.avoid_split_scans)
-    patches.patch_compiler(*inductor.CACHES, inductor.separate_caches)
-    patches.patch_compiler(*inductor.FLEX, inductor.refuse_atomic_gradients)
-    patches.patch_compiler(*inductor.GUARDS, inductor.guard_on_the_mode)
+    for_scans = patches.patch_compiler if inductor.splits_scans() else patches.patch
+    for_scans("keep Inductor from splitting a scan", *inductor.SCANS, inductor.avoid_split_scans)
+    patches.patch_compiler("key Inductor's caches by the level", *inductor.CACHES, inductor.separate_caches)
+    patches.patch_compiler("refuse flex_attention's atomics", *inductor.FLEX, inductor.refuse_atomic_gradients)
+    patches.patch_compiler("guard compiled code on the level", *inductor.GUARDS, inductor.guard_on_the_mode)
     inductor.forget_compiled_code()
     patches.need_to_compile(flags.INDUCTOR_NAMES)
     after_import(flags.INDUCTOR, flags.hand_to_inductor)
-    unpinned = "an activation checkpoint may give wrong gradients if the mode begins or ends before its backward pass"
-    patches.patch_or_warn("torch.utils.checkpoint", recomputation.NAMES, recomputation.pin, unpinned)
+    patches.patch_or_warn(
+        "recompute an activation checkpoint at its first run's level",
+        "torch.utils.checkpoint",
+        recomputation.NAMES,
+        recomputation.keep_level,
+        "an activation checkpoint may give wrong gradients if the mode begins or ends before its backward pass",
+    )
     refusals.waive(_REFUSED_WHEN_TRACED)
-    namespace = vars(torch.nn.functional)
-    if namespace.get("importlib") is importlib:
-        namespace["importlib"] = _Importer()
+    if vars(torch.nn.functional).get("importlib") is importlib:
+        _patch.set(torch.nn.functional, "importlib", _Importer())

@@ -6,11 +6,12 @@ and memory. Newer releases also refuse each backward pass before they call its o
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from samebits._patching.imports import after_import
+from samebits._patching import Patcher
 from samebits.runtime import level, refusals
 
 _REFUSALS = (
@@ -20,28 +21,28 @@ _REFUSALS = (
     "ps_roi_pool_backward_kernel",
     "compute_grad_input",  # deform_conv2d
 )
+_patch = Patcher("mode", "keep torchvision's own roi_align, whose backward we override")
 
 
 @functools.cache
 def install() -> None:
     """Once for the life of the process, now or when torchvision is imported."""
     if torch.backends.cuda.is_built():
-        after_import("torchvision", _adapt)
+        _patch.when_imported("torchvision", _adapt)
 
 
 def _adapt(torchvision: Any) -> None:
     # The function of that name hides the module.
     module: Any = sys.modules.get("torchvision.ops.roi_align")
     if hasattr(module, "is_compile_supported") and module._has_ops():
-        _keep_native_roi_align(module)
+        _patch.replace(module, "is_compile_supported", _keeping_native_roi_align)
     refusals.waive(_REFUSALS)
 
 
-def _keep_native_roi_align(module: Any) -> None:
+def _keeping_native_roi_align(supported: Callable[[str], Any]) -> Callable[[str], Any]:
     """`roi_align` asks this last before it reroutes, so the answer holds for every name that it was imported under."""
-    supported = module.is_compile_supported
 
     def is_compile_supported(device_type: str) -> Any:
         return False if level.current and device_type == "cuda" else supported(device_type)
 
-    module.is_compile_supported = is_compile_supported
+    return is_compile_supported

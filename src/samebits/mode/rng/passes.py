@@ -16,14 +16,14 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
-from samebits._patching.imports import after_import
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher
 from samebits.mode.rng import epochs, samplers
 from samebits.mode.rng.epochs import Epochs
 from samebits.runtime import loaders
 
 _STATE_KEY = "samebits_epochs"
 Tag = tuple[int, int]
+_patch = Patcher("mode", "seed a DataLoader's samples by their epoch and place")
 
 
 @dataclass
@@ -89,11 +89,11 @@ _latest: weakref.WeakValueDictionary[int, "_Pass"] = weakref.WeakValueDictionary
 @cache
 def install() -> None:
     iterator, fetchers = loaders.iterator_and_fetchers()
-    wrap(iterator, "_reset", _reset)
-    wrap(iterator, "_next_index", _next_index)
+    _patch.wrap(iterator, "_reset", _reset)
+    _patch.wrap(iterator, "_next_index", _next_index)
     for fetcher in fetchers:
-        wrap(fetcher, "fetch", _fetch)
-    after_import("torchdata.stateful_dataloader", lambda module: _keep_in_state(module.StatefulDataLoader))
+        _patch.wrap(fetcher, "fetch", _fetch)
+    _patch.when_imported("torchdata.stateful_dataloader", lambda module: _keep_in_state(module.StatefulDataLoader))
 
 
 class _Pass:
@@ -252,5 +252,5 @@ def _keep_in_state(loader_class: type) -> None:
         for each, state in zip(counting(loader), saved, strict=False):
             each.restore(state)
 
-    wrap(loader_class, "state_dict", state_dict)
-    wrap(loader_class, "load_state_dict", load_state_dict)
+    _patch.wrap(loader_class, "state_dict", state_dict)
+    _patch.wrap(loader_class, "load_state_dict", load_state_dict)

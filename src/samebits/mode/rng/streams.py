@@ -8,7 +8,7 @@ also holds the seeds that the script has set, so that runs with different seeds 
 import hashlib
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -70,6 +70,10 @@ class Source:
 process: Source | None = None
 # The global generators whose state the script has set or saved. The launcher doesn't seed them again.
 claimed: set[str] = set()
+# Installed packages that count as the user's own code under the launcher.
+own_packages: tuple[str, ...] = ()
+# The launcher's, for the other global generators that it seeds. Gets the seed with which the mode is entered.
+on_mode_seed: list[Callable[[int], None]] = []
 _local = threading.local()
 
 
@@ -148,6 +152,8 @@ def enter_mode(seed: int, lasting: bool) -> Block | None:
     """The mode has seeded the global generators. A lasting seed, as from `set_seed`, counts as any other does."""
     if process is None:
         return None
+    for listener in on_mode_seed:
+        listener(seed)
     if lasting:
         claimed.update(GLOBAL_GENERATORS)
         follow("samebits", seed)

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from samebits._patching.imports import after_import
+from samebits._patching import Patcher
 from samebits.mode import findings
 from samebits.mode.compat.huggingface import stand_ins
 from samebits.ops._core import backend
@@ -42,15 +42,18 @@ _HELPERS = ("fixed_cross_entropy", "grouped_mm_experts_forward", "_grouped_linea
 _CROSS_ENTROPY_TAKES = ["source", "target", "num_items_in_batch", "ignore_index", "kwargs"]
 # Before this release, whether packed sequences are kept apart depends on the packages that are installed.
 _PACKING_SINCE = (5, 20)
+_patch = Patcher("mode", "run transformers' losses, experts and scans on our kernels")
 
 
 @functools.cache
 def install() -> None:
     """Once for the life of the process, now or as each part of transformers is imported."""
-    after_import("transformers.modeling_utils", _hook_loss)
-    after_import("transformers.integrations.moe", _hook_experts)
+    _patch.when_imported("transformers.modeling_utils", _hook_loss)
+    _patch.when_imported("transformers.integrations.moe", _hook_experts)
     for model, functions in _REPLACEABLE.items():
-        after_import(f"transformers.models.{model}.modeling_{model}", functools.partial(_hook_functions, functions))
+        _patch.when_imported(
+            f"transformers.models.{model}.modeling_{model}", functools.partial(_hook_functions, functions)
+        )
 
 
 def _hook_loss(module: Any) -> None:
@@ -59,7 +62,7 @@ def _hook_loss(module: Any) -> None:
     losses = sys.modules.get("transformers.loss.loss_utils")
     chosen, stock = getattr(model, "loss_function", None), getattr(losses, "ForCausalLMLoss", None)
     if not (isinstance(chosen, property) and chosen.fget and stock and _is_stock(stock)):
-        return
+        return _patch.no_place("transformers.PreTrainedModel.loss_function")
     choose, losses_intact, torch_intact = chosen.fget, _intact(losses), _intact(F, ("cross_entropy",))
     inner = getattr(losses, "fixed_cross_entropy", stock)
     # It gets the keywords that are left over, so a new one would not show in the loss's own parameters.
@@ -70,7 +73,7 @@ def _hook_loss(module: Any) -> None:
         found = choose(self)
         return hook if level.current and found is stock else found
 
-    model.loss_function = chosen.getter(loss_function)
+    _patch.set(model, "loss_function", chosen.getter(loss_function))
 
 
 def _hook_experts(module: Any) -> None:
@@ -91,9 +94,9 @@ def _hook_functions(functions: dict[str, Function], module: Any) -> None:
         theirs: Any = getattr(module, name, None)
         if isinstance(theirs, torch.nn.Module):
             # The `kernels` package makes a module of each, and finds it by this name when a model is unpickled.
-            vars(theirs)["forward"] = _hooked(theirs.forward, ours, applies, name)
+            _patch.set(module, f"{name}.forward", _hooked(theirs.forward, ours, applies, name))
         elif _is_stock(theirs):
-            setattr(module, name, _hooked(theirs, ours, applies))
+            _patch.set(module, name, _hooked(theirs, ours, applies))
 
 
 def _computes_as_we_do(module: Any) -> Condition:

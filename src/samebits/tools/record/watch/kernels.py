@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from samebits._patching import Patcher, ignore
 from samebits._patching.imports import after_import
 from samebits._patching.wrapping import wrap
 from samebits.formats.trace.model import COMPILED, LOOSE, UNCOMPARED
@@ -30,7 +31,7 @@ def install() -> None:
     for module, name in _LAUNCHERS:
         after_import(module, functools.partial(_wrap_method, name, "run", _triton))
     module, name, method = watching.RUN_COMPILED
-    patches.patch(module, f"{name}.{method}", functools.partial(_wrap_method, name, method, _compiled))
+    Patcher("recorder", "record compiled graphs", if_missing=ignore).wrap(module, f"{name}.{method}", _compiled)
     patches.before_compiling(_refuse_unseen_graphs)
     if hooks.session is not None and hooks.session.plan.thorough:
         wrap(Tensor, "data_ptr", _data_ptr)
