@@ -10,6 +10,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import samebits
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -22,9 +24,11 @@ if not torch.cuda.device_count():
 # Tests share the cores, so a thread that spins while it waits holds the others up.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
-# Child processes import this checkout, installed or not.
-ROOT = Path(__file__).parents[1]
-PATHS = [str(ROOT / "src"), os.environ.get("PYTHONPATH"), str(ROOT / "tests" / "startup")]
+# Child processes import the same samebits as this one: the checkout's, or else the installed one.
+TESTS = Path(__file__).parent
+SOURCE = TESTS.parent / "src"
+FROM_CHECKOUT = Path(samebits.__file__).resolve().is_relative_to(SOURCE.resolve())
+PATHS = [FROM_CHECKOUT and str(SOURCE), os.environ.get("PYTHONPATH"), str(TESTS / "startup")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, PATHS))
 
 # As in those processes.
@@ -41,9 +45,42 @@ for backend in (torch.cuda, torch.xpu, torch.mtia):
     backend.traceback = SimpleNamespace(**vars(traceback) | {"format_stack": lambda: traceback.format_stack(limit=2)})
 
 
+# Workers take whole files, the slow ones first, so that none is left alone with a long one at the end.
+SLOW = (
+    *("tools/check/", "ops/test_compiled_code", "launcher/", "tools/diff/", "tools/bench/", "integrations/"),
+    *("distributed/", "ops/", "docs/", "examples/", "runtime/", "endurance/", "mode/", "tools/"),
+)
+NO_BROWSER = (
+    "NOT TESTED: the HTML page of `samebits diff`, whose tests need a browser. "
+    "Install Chromium (on Debian: apt-get install chromium) and run them again."
+)
+
+
 def pytest_addoption(parser):
+    parser.addoption("--installed", action="store_true", help="Fail if samebits is imported from the checkout.")
     parser.addoption("--fresh-processes", action="store_true", help="Start every run of `samebits check` afresh.")
     parser.addoption("--every-launch", action="store_true", help="Compile every launch of the cases for every GPU.")
+
+
+def pytest_configure(config):
+    if config.getoption("--installed") and FROM_CHECKOUT:
+        raise pytest.UsageError(f"--installed is given, but samebits comes from {SOURCE}. Use `make test`.")
+
+
+def pytest_collection_modifyitems(config, items):
+    def rank(item):
+        path = item.nodeid.removeprefix("tests/")
+        return next((at for at, prefix in enumerate(SLOW) if path.startswith(prefix)), len(SLOW))
+
+    if hasattr(config, "workerinput"):
+        items.sort(key=rank)
+
+
+def pytest_unconfigure(config):
+    """Writes after pytest's own last line. In the list of skipped tests nobody would see it."""
+    terminal = config.pluginmanager.get_plugin("terminalreporter")
+    if terminal and any("Chromium" in str(report.longrepr) for report in terminal.stats.get("skipped", ())):
+        terminal.write_line(NO_BROWSER, yellow=True, bold=True)
 
 
 def pytest_runtest_setup(item):

@@ -8,8 +8,15 @@ from pathlib import Path
 
 import pytest
 
+import samebits
+
 build = pytest.importorskip("hatchling.build")
 ROOT = Path(__file__).parents[1]
+
+
+def test_child_processes_import_the_same_samebits(tmp_path):
+    code = "import samebits; print(samebits.__file__)"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).strip() == samebits.__file__
 
 
 def test_the_wheel_is_whole(tmp_path, monkeypatch):

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
+import samebits
 from tests.launcher.test_run import PLAIN, RUN, code, output, start
 
-SOURCE = Path(__file__).parents[2] / "src"
+SOURCE = Path(samebits.__file__).parents[1]
 DRAW = "import random; print(random.random(), random.Random().random())"
 
 

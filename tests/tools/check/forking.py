@@ -12,12 +12,12 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, nullcontext, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
 # Importing torch depends on none of these.
 _READ_LATER = ("SAMEBITS_", "PYTHONPATH", "PYTEST_", "TMPDIR")
-_SOURCE = str(Path(__file__).parents[3] / "src")
 
 
 class Forks(ExitStack):
@@ -48,7 +48,8 @@ class Forks(ExitStack):
         key = frozenset(at_start.items())
         if key not in self._servers:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            self._servers[key] = self.enter_context(subprocess.Popen([argv[0], __file__], env=at_start, **pipes))
+            command = [argv[0], __file__, Path(find_spec("samebits").origin).parents[1]]
+            self._servers[key] = self.enter_context(subprocess.Popen(command, env=at_start, **pipes))
         # One that is interrupted is not used again, since its answer would pass for the next run's.
         server = self._servers.pop(key)
         print(json.dumps([argv[1:], environ, os.getcwd(), str(log)]), file=server.stdin, flush=True)
@@ -106,7 +107,7 @@ def _become(argv, environ, folder, log):
 if __name__ == "__main__":
     import gc
 
-    sys.path[0] = _SOURCE
+    sys.path[0] = sys.argv[1]
     import samebits.ops  # noqa: F401
 
     # Or each fork's first collection copies all that was imported.
