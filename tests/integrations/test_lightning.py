@@ -289,7 +289,7 @@ def test_a_damaged_state_is_refused():
     checkpoint = torch.load("saved/01-batch.ckpt", weights_only=True)
     del checkpoint["samebits"]["ranks"][0]["rng"]
     torch.save(checkpoint, "damaged.ckpt")
-    with pytest.raises(FormatError, match="lacks 'rng'"):
+    with pytest.raises(FormatError, match="rng is missing"):
         fit(resume="damaged.ckpt")
 
 

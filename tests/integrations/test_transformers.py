@@ -151,7 +151,7 @@ def test_a_change_since_the_checkpoint_is_named(before, after, words):
 
 @pytest.mark.parametrize(
     ("change", "words"),
-    [({"format_version": 2}, "Upgrade samebits"), ({"ranks": [{}]}, "lacks 'setup'"), ({"format": 1}, "lacks")],
+    [({"format_version": 2}, "Upgrade samebits"), ({"ranks": [{}]}, "setup is missing"), ({"format": 1}, "lacks")],
 )
 def test_a_damaged_state_is_refused(change, words):
     train(save_strategy="steps", save_steps=6)

@@ -10,10 +10,13 @@ import traceback
 from types import FrameType
 from typing import Any
 
+from samebits.mode.rng.samplers import is_among
+
 Place = dict[str, Any]
 # What the loop had just done.
 BATCH, VALIDATION, EPOCH = "batch", "validation", "epoch"
 _SAVING_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
+_LAST_AT_EPOCH_END = ("EarlyStopping", "Checkpoint")
 _TESTED = "2.6"
 _OWN_PACKAGES = ("lightning", "pytorch_lightning", "samebits")
 # Lightning's own callbacks that change the run as an epoch starts, and don't restore that.
@@ -128,13 +131,18 @@ def _users_hooks(owners: list[Any], hook: str) -> list[str]:
 
 def _hooks_to_come(trainer: Any) -> list[str]:
     """Those that follow the callback that is saving, at the same point of the loop."""
+    # Lightning doesn't say which callback it is running, but the frame that calls it holds it and the hook's name.
     for frame in _frames():
-        if frame.f_code.co_name == "_call_callback_hooks" and frame.f_locals["hook_name"] in _SAVING_HOOKS:
-            names = frame.f_locals
-            later = names["callbacks"][names["callbacks"].index(names["callback"]) + 1 :]
-            # The module's hook comes last, except at an epoch's end, where ModelCheckpoint does.
-            module = [] if names["monitoring_callbacks"] else [trainer.lightning_module]
-            return _users_hooks([*later, *module], names["hook_name"])
+        if not str(frame.f_globals.get("__name__")).endswith(".trainer.call"):
+            continue
+        held = list(frame.f_locals.values())
+        hook = next((value for value in held if isinstance(value, str) and value in _SAVING_HOOKS), None)
+        saver = next((each for each in trainer.callbacks if any(each is value for value in held)), None)
+        if hook is not None and saver is not None:
+            order = [*trainer.callbacks, trainer.lightning_module]
+            if hook == "on_train_epoch_end":
+                order.sort(key=lambda owner: is_among(owner, _LAST_AT_EPOCH_END))
+            return _users_hooks(order[order.index(saver) + 1 :], hook)
     return []
 
 

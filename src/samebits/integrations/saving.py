@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import msgspec
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from samebits.distributed import models
 from samebits.errors import FormatError
+from samebits.formats import schemas
 from samebits.formats.documents import check_version
 from samebits.integrations.feed import Feed
 from samebits.integrations.generators import held_by
@@ -83,9 +85,7 @@ def unpack(packed: object, fields: Mapping[str, type]) -> State | str:
         if len(packed["ranks"]) != _world_size():
             return f"The number of ranks was {len(packed['ranks'])}, and is now {_world_size()}."
         mine = packed["ranks"][current_rank()]
-        for name, kind in {"setup": dict, "obstacles": list, **fields}.items():
-            if not isinstance(mine, dict) or not isinstance(mine.get(name), kind):
-                raise ValueError(f"it lacks {name!r}.")
+        schemas.checked(mine, msgspec.defstruct("Rank", [("setup", dict), ("obstacles", list), *fields.items()]))
         epochs.checked(mine.get("datasets", {}))
     except ValueError as error:
         raise FormatError(

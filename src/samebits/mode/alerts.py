@@ -1,7 +1,7 @@
 """PyTorch's alerts about ops with no deterministic path: its error gains our remedy, its warning is seen once per op.
 
-Both come from C++. The error gets the remedy as it leaves a block or a callback. Under `set_seed` and the launcher
-there is no block, so the remedy is printed if the error ends the process.
+Both come from C++. The error gets the remedy in the override that passed the call on, if the op has one, and otherwise
+as it leaves a block or a callback. Under `set_seed` and the launcher it is printed if the error ends the process.
 """
 
 import functools

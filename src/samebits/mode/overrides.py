@@ -11,7 +11,7 @@ from torch import Tensor
 
 from samebits._patching.imports import after_import
 from samebits.errors import UnsupportedError
-from samebits.mode import findings
+from samebits.mode import alerts, findings
 from samebits.mode.compat import huggingface, reroutes, vision
 from samebits.ops._core import backend, registry
 from samebits.ops._core.forms import forms_of
@@ -81,7 +81,11 @@ def _kernel(override: Override, schema: str, serve: Serve, device: str, below: d
             usage.count(name, served[1])
             return served[0]
         # PyTorch raises for bad arguments. Otherwise its dense ops repeat or raise, but a sparse one may vary.
-        result = below(keys, *args, **options)
+        try:
+            result = below(keys, *args, **options)
+        except RuntimeError as error:
+            alerts.add_remedy(error)
+            raise
         if sparse:
             _refuse_sparse_by_dense(schema, args)
         return result

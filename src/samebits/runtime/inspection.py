@@ -1,7 +1,6 @@
 """The private torch calls that look inside tensors."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -56,15 +55,8 @@ def map_tensors(function: Callable[[Tensor], Tensor], nest: Any) -> Any:
     return torch.utils._pytree.tree_map_only(Tensor, function, nest)
 
 
-def tensors_among(value: Any) -> list[Tensor]:
-    """Those in any nest of tuples, lists, dicts and dataclasses."""
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    return [tensor for item in value for tensor in tensors_among(item)] if isinstance(value, list | tuple) else []
+def tensors_among(nest: Any) -> list[Tensor]:
+    return [leaf for leaf in torch.utils._pytree.tree_leaves(nest) if isinstance(leaf, Tensor)]
 
 
 def base_of(tensor: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ ALWAYS: Names = {
     "torch._library.custom_ops": "CustomOpDef._init_fn CustomOpDef._name",
     "torch._prims_common": "alert_not_deterministic suggest_memory_format",
     "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes is_traceable_wrapper_subclass",
-    "torch.utils._pytree": "tree_map_only",
+    "torch.utils._pytree": "tree_leaves tree_map_only",
 }
 
 # Ops that we call or guard, or that vary under PyTorch's flag. For any other that we replace, the flag is the fallback.

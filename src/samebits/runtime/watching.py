@@ -21,6 +21,9 @@ _current_node: Callable[[], Any] = torch._C._current_autograd_node  # type: igno
 # Whether a tensor stands for others inside `vmap`, `grad` or another of torch.func's transforms.
 is_transformed: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 
+# Every optimizer's `step` runs inside this function. By name, since the compiler replaces its code.
+_STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__.co_qualname
+
 # (owner, name) of functions to wrap.
 RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
 NEXT_BATCH = (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
@@ -111,7 +114,6 @@ def optimizer_depth() -> int:
     depth = 0
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        code = frame.f_code
-        depth += code.co_name == "wrapper" and "pre_hook" in code.co_varnames
+        depth += frame.f_code.co_qualname == _STEP_WRAPPER
         frame = frame.f_back
     return depth

@@ -37,7 +37,7 @@ def test_a_saved_state_continues_the_streams(bit_generator):
     assert type(np.random.get_bit_generator()) is np.random.MT19937
 
 
-def test_the_stored_sample_pins_the_format():
+def test_the_stored_sample_fixes_the_format():
     """The sample was saved under seed 2024, after one `draw()`."""
     sample = torch.load(SAMPLE, weights_only=True)
     with samebits.reproducible(2024):
@@ -58,13 +58,13 @@ def nested(depth):
     [
         (lambda s: torch.get_rng_state(), "Tensor is not an RNG state"),
         (lambda s: s | {"format_version": 2}, "format_version 2.*Upgrade"),
-        (lambda s: {k: v for k, v in s.items() if k != "numpy"}, "lacks 'numpy'"),
+        (lambda s: {k: v for k, v in s.items() if k != "numpy"}, "numpy is missing"),
         (lambda s: s | {"gpus": {"cuda:99": s["torch"]}}, r"saved with the GPUs \['cuda:99'\]"),
         (lambda s: s | {"rank": 1}, "saved by rank 1, but this is rank 0"),
         (lambda s: s | {"torch": s["torch"][:10]}, "damaged"),
         (lambda s: s | {"numpy": s["numpy"] | {"bit_generator": "PCG64"}}, "other kinds of generator"),
         (lambda s: s | {"numpy": s["numpy"] | {"state": s["numpy"]["state"] | {"pos": 10**6}}}, "position is 1000000"),
-        (lambda s: s | {"numpy": nested(100)}, "limit of 4 levels"),
+        (lambda s: s | {"numpy": nested(100)}, "limit of 16 levels"),
     ],
 )
 def test_a_mismatch_is_loud_and_changes_nothing(change, message):

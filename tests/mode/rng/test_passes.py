@@ -179,7 +179,7 @@ def test_the_rng_state_holds_the_epoch(done, order):
     assert [flat(loader) for _ in expected] == expected
 
     (name, (entry,)), *_ = state["datasets"].items()
-    with pytest.raises(samebits.SamebitsError, match="damaged"):
+    with pytest.raises(samebits.SamebitsError, match="next is -1"):
         samebits.set_rng_state(state | {"datasets": {name: [entry | {"next": -1}]}})
 
 

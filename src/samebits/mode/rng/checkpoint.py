@@ -1,15 +1,16 @@
 """Generator state for checkpoints. docs/reference/formats.md describes it."""
 
 import random
-import reprlib
 from collections.abc import Mapping
-from types import NoneType
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 import torch
+from torch import Tensor
 
 from samebits.errors import FormatError
+from samebits.formats import documents, schemas
 from samebits.mode import findings
 from samebits.mode.rng import epochs, seeding, streams
 from samebits.mode.settings import current_rank
@@ -17,18 +18,35 @@ from samebits.runtime import generators
 
 FORMAT = "samebits-rng-state"
 FORMAT_VERSION = 1
-_FIELDS: dict[str, tuple[type, ...]] = {
-    "rank": (int,),
-    "python": (Mapping,),
-    "numpy": (Mapping,),
-    "torch": (torch.Tensor,),
-    "gpus": (Mapping,),
-    "streams": (Mapping, NoneType),
-}
-_MAX_DEPTH = 4
-_MOST_WORDS = 4096
+_REMEDY = "Pass what samebits.rng_state() returned, unchanged."
 # NumPy would take any position, and then read outside the generator's table.
 _LAST_POSITIONS = {"pos": 624, "buffer_pos": 4}
+
+_Words = Annotated[list[int], msgspec.Meta(max_length=4096)]
+
+
+class _Python(msgspec.Struct):
+    version: int
+    words: _Words
+    gauss_next: float | None
+
+
+class _Source(msgspec.Struct):
+    key: str
+    seeds: dict[str, str]
+    claimed: set[str]
+
+
+class _State(msgspec.Struct):
+    rank: int
+    python: _Python
+    # Each kind of bit generator has fields of its own.
+    numpy: dict[str, Any]
+    torch: Tensor
+    gpus: dict[str, Tensor]
+    streams: dict[str, int] | None
+    datasets: dict[str, list[epochs.State]] = {}
+    stream_source: _Source | None = None
 
 
 def rng_state() -> dict[str, Any]:
@@ -53,69 +71,55 @@ def rng_state() -> dict[str, Any]:
 
 def set_rng_state(state: Mapping[str, Any]) -> None:
     """Restore what `rng_state` returned. If it doesn't fit this process, raise and change nothing."""
-    _check_format(state)
-    gpus = generators.gpu_states()
-    if set(state["gpus"]) != set(gpus):
+    saved, gpus = _checked(state), generators.gpu_states()
+    if set(saved.gpus) != set(gpus):
         raise FormatError(
-            f"The RNG state was saved with the GPUs {list(state['gpus'])}, but this process has {list(gpus)}, so the "
+            f"The RNG state was saved with the GPUs {list(saved.gpus)}, but this process has {list(gpus)}, so the "
             "run can't continue as it would have. Set CUDA_VISIBLE_DEVICES to match, or call samebits.set_seed() "
             "instead to go on with other random numbers."
         )
-    if state["rank"] != current_rank():
+    if saved.rank != current_rank():
         raise FormatError(
-            f"The RNG state was saved by rank {state['rank']!r}, but this is rank {current_rank()}. "
+            f"The RNG state was saved by rank {saved.rank}, but this is rank {current_rank()}. "
             "Save one state for each rank, and give each rank its own."
         )
     restore = seeding.save_cpu()
     try:
-        datasets = epochs.checked(state.get("datasets", {}))
-        _apply(state)
+        _apply(saved)
     except (TypeError, ValueError, LookupError, RuntimeError, AttributeError, OverflowError) as error:
         restore()
         generators.set_gpu_states(gpus)
         raise FormatError(
-            f"The RNG state is damaged, or is for other kinds of generator ({type(error).__name__}: {error}). "
-            "Pass what samebits.rng_state() returned, unchanged."
+            f"The RNG state is damaged, or is for other kinds of generator ({type(error).__name__}: {error}). {_REMEDY}"
         ) from error
-    epochs.restore(datasets)
-    if state["streams"] and streams.process is None:
+    epochs.restore(saved.datasets)
+    if saved.streams and streams.process is None:
         findings.warn(
             "The RNG state was saved under `samebits run`, which seeded generators that have no seed of their own. "
             "Resume under `samebits run` too, or they will be random."
         )
 
 
-def _check_format(state: Mapping[str, Any]) -> None:
+def _checked(state: object) -> _State:
     if not isinstance(state, Mapping) or not isinstance(state.get("format"), str) or state["format"] != FORMAT:
-        raise FormatError(
-            f'This {type(state).__name__} is not an RNG state: it lacks "format": "{FORMAT}". '
-            "Pass what samebits.rng_state() returned."
-        )
-    version = state.get("format_version")
-    if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
-        raise FormatError(
-            f"The RNG state has format_version {reprlib.repr(version)}, and this samebits reads up to "
-            f"{FORMAT_VERSION}. Upgrade samebits."
-        )
-    remedy = "Pass what samebits.rng_state() returned, unchanged."
-    for name, kinds in _FIELDS.items():
-        if name not in state:
-            raise FormatError(f"The RNG state lacks {name!r}. {remedy}")
-        if not isinstance(state[name], kinds):
-            raise FormatError(f"The RNG state is damaged: its {name} is a {type(state[name]).__name__}. {remedy}")
+        raise FormatError(f'This {type(state).__name__} is not an RNG state: it lacks "format": "{FORMAT}". {_REMEDY}')
+    try:
+        if documents.is_too_deep(fields := dict(state)):
+            raise ValueError(f"it {documents.TOO_DEEP}.")
+        documents.check_version(fields, FORMAT_VERSION)
+        return schemas.checked(fields, _State)
+    except ValueError as error:
+        raise FormatError(f"Can't use the RNG state: {error} {_REMEDY}") from None
 
 
-def _apply(state: Mapping[str, Any]) -> None:
-    python = state["python"]
-    if not isinstance(python["gauss_next"], float | NoneType):
-        raise TypeError(f"gauss_next is {reprlib.repr(python['gauss_next'])}")
-    random.setstate((python["version"], tuple(_words(python["words"])), python["gauss_next"]))
-    np.random.set_state(_from_plain(state["numpy"], _MAX_DEPTH))
+def _apply(state: _State) -> None:
+    random.setstate((state.python.version, tuple(state.python.words), state.python.gauss_next))
+    np.random.set_state(_from_plain(state.numpy))
     # `torch.load(map_location="cuda")` moves these too.
-    torch.set_rng_state(state["torch"].cpu())
-    generators.set_gpu_states({name: tensor.cpu() for name, tensor in state["gpus"].items()})
-    if streams.process is not None and state["streams"] is not None:
-        _set_source(state["streams"], state.get("stream_source"))
+    torch.set_rng_state(state.torch.cpu())
+    generators.set_gpu_states({name: tensor.cpu() for name, tensor in state.gpus.items()})
+    if streams.process is not None and state.streams is not None:
+        _set_source(state.streams, state.stream_source)
     elif streams.process is not None:
         streams.claimed.update(streams.GLOBAL_GENERATORS)
 
@@ -125,19 +129,13 @@ def _source() -> dict[str, Any]:
     return {"key": f"{source.key:x}", "seeds": dict(source.seeds), "claimed": sorted(streams.claimed)}
 
 
-def _set_source(counts: Mapping[str, Any], saved: Mapping[str, Any] | None) -> None:
+def _set_source(counts: dict[str, int], saved: _Source | None) -> None:
     source = streams.current()
     # A state without a source counted its draws under no seeds of the script's.
-    saved = saved or {"key": f"{source.key:x}", "seeds": {}, "claimed": streams.claimed | streams.GLOBAL_GENERATORS}
-    # All is read before anything changes.
-    source.key, source.seeds, source.counts, claimed = (
-        int(saved["key"], 16),
-        {str(place): str(seed) for place, seed in saved["seeds"].items()},
-        {str(site): int(count) for site, count in counts.items()},
-        {str(name) for name in saved["claimed"]},
-    )
+    saved = saved or _Source(f"{source.key:x}", {}, streams.claimed | streams.GLOBAL_GENERATORS)
+    source.key, source.seeds, source.counts = int(saved.key, 16), dict(saved.seeds), dict(counts)
     streams.claimed.clear()
-    streams.claimed.update(claimed)
+    streams.claimed.update(saved.claimed)
 
 
 def _to_plain(value: Any) -> Any:
@@ -146,20 +144,10 @@ def _to_plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
-def _from_plain(value: Any, depth: int) -> Any:
-    if not depth:
-        raise ValueError(f"NumPy's state is nested deeper than the limit of {_MAX_DEPTH} levels")
+def _from_plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         for name, last in _LAST_POSITIONS.items():
             if not 0 <= value.get(name, 0) <= last:
                 raise ValueError(f"NumPy's position is {value[name]}")
-        return {key: _from_plain(item, depth - 1) for key, item in value.items()}
-    return np.array(_words(value), dtype=np.uint64) if isinstance(value, list) else value
-
-
-def _words(values: Any) -> Any:
-    if len(values) > _MOST_WORDS:
-        raise ValueError(f"a list of {len(values):,} words is over the limit of {_MOST_WORDS:,}")
-    if not all(isinstance(word, int) for word in values):
-        raise TypeError("a generator's words must be integers")
-    return values
+        return {key: _from_plain(item) for key, item in value.items()}
+    return np.array(msgspec.convert(value, _Words), dtype=np.uint64) if isinstance(value, list) else value

@@ -1,15 +1,25 @@
 """The epoch of each `SeededDataset`: one for each pass of a loader, unless the script or a callback chooses it."""
 
 import itertools
-import reprlib
 import weakref
-from typing import Any, Protocol
+from typing import Protocol, TypedDict
 
+import msgspec
 import torch
 
+from samebits.formats import schemas
 from samebits.mode.rng import contents
 
-State = dict[str, Any]
+
+class State(TypedDict):
+    next: schemas.Natural
+    open: list[schemas.Natural]
+
+
+class _Saved(msgspec.Struct):
+    datasets: dict[str, list[State]]
+
+
 _numbers = itertools.count()
 _alive: weakref.WeakValueDictionary[int, "Epochs"] = weakref.WeakValueDictionary()
 # Restored before a dataset of that name was made.
@@ -96,13 +106,7 @@ def states() -> dict[str, list[State]]:
 
 
 def checked(states: object) -> dict[str, list[State]]:
-    if not (isinstance(states, dict) and all(isinstance(alike, list) for alike in states.values())):
-        raise ValueError(f"the datasets' epochs are {reprlib.repr(states)}.")
-    for state in itertools.chain.from_iterable(states.values()):
-        whole = isinstance(state, dict) and isinstance(state.get("open"), list)
-        if not (whole and all(type(epoch) is int and epoch >= 0 for epoch in (state.get("next"), *state["open"]))):
-            raise ValueError(f"a dataset's epochs are {reprlib.repr(state)}.")
-    return states
+    return schemas.checked({"datasets": states}, _Saved).datasets
 
 
 def restore(states: dict[str, list[State]]) -> None:
