@@ -14,11 +14,8 @@ from torch.distributed._functional_collectives import allow_inflight_collective_
 from torch.nn.parallel import DistributedDataParallel
 
 import samebits
-from samebits.distributed import (
-    collectives,
-    launched,
-    takeover,
-)
+from samebits.distributed import collectives, launched
+from samebits.distributed import overrides as takeover
 from samebits.formats import report
 from samebits.launcher import command, handover, like, plan
 from samebits.ops._core.reference.exact import exact_sum
@@ -35,7 +32,7 @@ def test_the_launcher_can_leave_reductions_to_the_backend(tmp_path):
         return handover.Run.load(environ[handover.RUN]).settings.reductions
 
     code = (
-        "import torch, samebits.distributed.takeover as ours\n"
+        "import torch, samebits.distributed.overrides as ours\n"
         "with __import__('samebits').reproducible(run_dir='inner'): print(ours._everywhere)"
     )
     words = ["run", "--reductions=native", "--run-dir=outer", "--", sys.executable, "-c", code]

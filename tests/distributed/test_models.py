@@ -25,8 +25,8 @@ from samebits.distributed import (
     collectives,
     launched,
     register,
-    takeover,
 )
+from samebits.distributed import overrides as takeover
 from samebits.ops._core.reference.exact import exact_sum
 from tests.distributed.pool import Pool
 from tests.distributed.scripts.plain_ddp import batch, network, train

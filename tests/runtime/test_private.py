@@ -237,7 +237,8 @@ def test_replacing_an_op_that_has_gone_names_it():
 def test_ranks_are_not_left_to_pytorch_in_silence(monkeypatch):
     from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 
-    from samebits.distributed import launched, layout, models, takeover
+    from samebits.distributed import launched, layout, models
+    from samebits.distributed import overrides as takeover
 
     monkeypatch.setattr(_fsdp_param_group, "FSDPParamGroup", type("WithNoSuchField", (), {}))
     with pytest.raises(UnsupportedError, match=r"FSDP2's gradients needs .*\._reduce_scatter_comm"):

@@ -2,7 +2,8 @@
 
 import torch
 
-from samebits.distributed import models, takeover
+from samebits.distributed import models
+from samebits.distributed import overrides as takeover
 from samebits.mode import environment, findings
 
 

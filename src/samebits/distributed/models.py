@@ -13,7 +13,8 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from samebits._patching import Patcher
-from samebits.distributed import collectives, takeover
+from samebits.distributed import collectives
+from samebits.distributed import overrides as takeover
 from samebits.distributed.call import REDUCE_SCATTER, Call, Operation
 from samebits.distributed.layout import check_release
 from samebits.errors import SettingError, UnsupportedError

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from samebits.mode import alerts, backward_thread, devices, environment, findings, holding, nvml, overrides
-from samebits.mode.compat import autotuning, nccl, packages, patches
+from samebits.mode import alerts, backward_thread, environment, findings, nvml, overrides
+from samebits.mode.compat import autotuning, devices, holding, nccl, packages, patches
 from samebits.mode.precision import stack as precision_stack
 from samebits.mode.reporting import Reporter
 from samebits.mode.rng import rnn, seeding, streams

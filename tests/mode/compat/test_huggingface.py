@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import samebits
-from samebits.mode.compat.huggingface import hooks, stand_ins
+from samebits.mode.compat.huggingface import hooks
+from samebits.mode.compat.huggingface import replacements as stand_ins
 from samebits.runtime import level, libraries
 from samebits.tools.bench.areas.language.models import language_model
 from tests.harness import DEVICES, counting, overridden

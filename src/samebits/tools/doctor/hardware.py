@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from samebits.mode import devices
+from samebits.mode.compat import devices
 from samebits.ops._core import backend
 from samebits.runtime import cudnn
 from samebits.tools.doctor.result import Finding

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from samebits._patching import Patcher
 from samebits.mode import findings
-from samebits.mode.compat.huggingface import stand_ins
+from samebits.mode.compat.huggingface import replacements as stand_ins
 from samebits.ops._core import backend
 from samebits.runtime import level, libraries, transforms
 
