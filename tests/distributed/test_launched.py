@@ -14,8 +14,7 @@ from torch.distributed._functional_collectives import allow_inflight_collective_
 from torch.nn.parallel import DistributedDataParallel
 
 import samebits
-from samebits.distributed import collectives, launched
-from samebits.distributed import overrides as takeover
+from samebits.distributed import collectives, launched, overrides
 from samebits.formats import report
 from samebits.launcher import command, handover, like, plan
 from samebits.ops._core.reference.exact import exact_sum
@@ -92,7 +91,7 @@ def _awaited_by_wait_tensor(group, device):
     rank, ranks = group.rank(), group.size()
     if ranks == 1:
         # The launcher would leave it alone.
-        takeover.cover(group)
+        overrides.cover(group)
     with samebits.reproducible(), allow_inflight_collective_as_graph_input_ctx(), counting() as ran:
         for start in (dist.all_reduce, samebits.distributed.all_reduce):
             tensor = torch.ones(1000, device=device)

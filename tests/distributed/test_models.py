@@ -24,9 +24,9 @@ from samebits.distributed import (
     clip_grad_norm_,
     collectives,
     launched,
+    overrides,
     register,
 )
-from samebits.distributed import overrides as takeover
 from samebits.ops._core.reference.exact import exact_sum
 from tests.distributed.pool import Pool
 from tests.distributed.scripts.plain_ddp import batch, network, train
@@ -257,7 +257,7 @@ def _taken_over(group, device):
     rank, ranks = group.rank(), group.size()
     if ranks == 1:
         # The launcher would leave it alone.
-        takeover.cover(group)
+        overrides.cover(group)
     rows = torch.randn(ranks, 300, generator=torch.Generator().manual_seed(0))
     total, mine = exact_sum(rows, 1), rows[rank].to(device)
     scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor

@@ -37,7 +37,7 @@ def entering():
         adding()
 
 
-def test_ten_thousand_stays_beside_other_threads():
+def test_ten_thousand_scopes_beside_other_threads():
     done, calls, blocks = threading.Event(), Counter(), []
 
     def repeat(work):

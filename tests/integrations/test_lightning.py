@@ -310,7 +310,7 @@ def test_the_loader_is_given_back_as_it_was():
 
 def test_it_takes_the_seed_of_seed_everything_and_needs_one(monkeypatch):
     with monkeypatch.context() as outside_the_mode:
-        outside_the_mode.setattr(stack, "_stays", [])
+        outside_the_mode.setattr(stack, "_scopes", [])
         with pytest.raises(SettingError, match=r"set_seed\(42\) or seed_everything"):
             Ours()
         outside_the_mode.setenv("PL_GLOBAL_SEED", "5")

@@ -150,7 +150,7 @@ def test_set_seed_lasts_until_the_enclosing_block_ends():
         for _ in range(50):
             samebits.set_seed(9)
         first = draw()
-        assert torch.is_deterministic_algorithms_warn_only_enabled() and len(stack._stays) == 2
+        assert torch.is_deterministic_algorithms_warn_only_enabled() and len(stack._scopes) == 2
     assert everything() == before
     with samebits.reproducible(9):
         assert draw() == first

@@ -237,8 +237,7 @@ def test_replacing_an_op_that_has_gone_names_it():
 def test_ranks_are_not_left_to_pytorch_in_silence(monkeypatch):
     from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 
-    from samebits.distributed import launched, layout, models
-    from samebits.distributed import overrides as takeover
+    from samebits.distributed import launched, layout, models, overrides
 
     monkeypatch.setattr(_fsdp_param_group, "FSDPParamGroup", type("WithNoSuchField", (), {}))
     with pytest.raises(UnsupportedError, match=r"FSDP2's gradients needs .*\._reduce_scatter_comm"):
@@ -248,7 +247,7 @@ def test_ranks_are_not_left_to_pytorch_in_silence(monkeypatch):
     layout.check_release.cache_clear()
     with pytest.raises(UnsupportedError, match=r"across ranks needs .*allreduce_coalesced"):
         samebits.distributed.register(torch.nn.Identity())
-    monkeypatch.setattr(takeover, "_everywhere", False)
-    monkeypatch.setattr(takeover, "_wrap_methods", takeover._wrap_methods.__wrapped__)
+    monkeypatch.setattr(overrides, "_everywhere", False)
+    monkeypatch.setattr(overrides, "_wrap_methods", overrides._wrap_methods.__wrapped__)
     with pytest.warns(samebits.SamebitsWarning, match=r"change with the topology.*allreduce_coalesced"):
         launched.install()

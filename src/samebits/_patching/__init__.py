@@ -21,8 +21,10 @@ Order. On one Python name the owners stack as in `OWNERS`, whichever came first.
 so a tool sees what the program asked for, and the sandbox sees what is finally done. One owner's later patch goes
 outside its earlier one. If other code has replaced the name in between, its replacement counts as the original.
 
-At the dispatcher a call meets the recorder first, which is a dispatch mode, then the kernels that
-`samebits.runtime.dispatch` registers: the audit's, the mode's overrides, and last PyTorch's own.
+At the dispatcher, the recorder is a dispatch mode. It sees an op after any kernel at an autograd key, and before any
+at a device's key. Kernels from `samebits.runtime.dispatch.override` wrap what their key had, so on one op and key the
+latest runs first and PyTorch's own last. That is the audit's before the mode's if the mode began first, as it does
+under the launcher, and otherwise the other way round.
 """
 
 from samebits._patching.patcher import OWNERS, Patch, Patcher, ignore, inventory

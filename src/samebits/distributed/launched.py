@@ -2,8 +2,7 @@
 
 import torch
 
-from samebits.distributed import models
-from samebits.distributed import overrides as takeover
+from samebits.distributed import models, overrides
 from samebits.mode import environment, findings
 
 
@@ -12,12 +11,12 @@ def install(reductions: str | None = None) -> None:
     if reductions == "native":
         return
     try:
-        takeover.cover_all()
+        overrides.cover_all()
         models.register_all()
         environment.reductions = "exact"
     except (AttributeError, RuntimeError) as error:
         # A release that moves a private name must not stop the scripts that have no ranks.
         findings.warn_once(
-            f"samebits can't take over all reductions across ranks in torch {torch.__version__}, so their bits can "
+            f"samebits can't override all reductions across ranks in torch {torch.__version__}, so their bits can "
             f"change with the topology: {error}"
         )

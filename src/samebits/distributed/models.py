@@ -13,8 +13,7 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from samebits._patching import Patcher
-from samebits.distributed import collectives
-from samebits.distributed import overrides as takeover
+from samebits.distributed import collectives, overrides
 from samebits.distributed.call import REDUCE_SCATTER, Call, Operation
 from samebits.distributed.layout import check_release
 from samebits.errors import SettingError, UnsupportedError
@@ -131,7 +130,7 @@ def _register_sharded(module: Any) -> None:
             parameters._reduce_scatter_comm = _ReduceScatter()
             # FSDP2 has no hook that replaces its all-reduce among replicas.
             if (replicas := getattr(parameters.mesh_info, "replicate_process_group", None)) is not None:
-                takeover.cover(replicas)
+                overrides.cover(replicas)
 
 
 @cache
@@ -146,14 +145,14 @@ def register_all() -> None:
 
 def _make_reducer(original: Callable[..., None], model: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> None:
     original(model, *args, **kwargs)
-    if not takeover.is_wanted(model.process_group):
+    if not overrides.is_wanted(model.process_group):
         return
     trained = (weight for weight in model._module_parameters if weight.requires_grad)
-    if all(takeover.can_serve(model.process_group, weight) for weight in trained):
+    if all(overrides.can_serve(model.process_group, weight) for weight in trained):
         _hooks[model] = _Hook(model)
     else:
         reason = "its parameters' type or the group's backend"
-        takeover.pass_on("DistributedDataParallel", reason, model.process_group, model.device)
+        overrides.pass_on("DistributedDataParallel", reason, model.process_group, model.device)
 
 
 @uncompiled

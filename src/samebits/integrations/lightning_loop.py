@@ -10,8 +10,6 @@ import traceback
 from types import FrameType
 from typing import Any
 
-from samebits.mode.rng.samplers import is_among
-
 Place = dict[str, Any]
 # What the loop had just done.
 BATCH, VALIDATION, EPOCH = "batch", "validation", "epoch"
@@ -141,7 +139,7 @@ def _hooks_to_come(trainer: Any) -> list[str]:
         if hook is not None and saver is not None:
             order = [*trainer.callbacks, trainer.lightning_module]
             if hook == "on_train_epoch_end":
-                order.sort(key=lambda owner: is_among(owner, _LAST_AT_EPOCH_END))
+                order.sort(key=lambda owner: any(kind.__name__ in _LAST_AT_EPOCH_END for kind in type(owner).__mro__))
             return _users_hooks(order[order.index(saver) + 1 :], hook)
     return []
 

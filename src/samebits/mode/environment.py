@@ -126,20 +126,20 @@ _NOTICES: dict[str, Callable[[str], str | None]] = {
 }
 
 
-class Finding(NamedTuple):
+class VariableFault(NamedTuple):
     name: str
     problem: str
     fix: str
     breaks_determinism: bool
 
 
-def findings(environ: Mapping[str, str]) -> list[Finding]:
+def findings(environ: Mapping[str, str]) -> list[VariableFault]:
     judges = [
         (rule.name, rule.fault, f"Unset it, or set {rule.name}={rule.default or 1}.", rule.matters()) for rule in RULES
     ]
     judges += [(name, judge, "Unset it, unless you mean it.", False) for name, judge in _NOTICES.items()]
     return [
-        Finding(name, f"{name}={environ[name]!r} {problem}.", fix, breaks)
+        VariableFault(name, f"{name}={environ[name]!r} {problem}.", fix, breaks)
         for name, judge, fix, breaks in judges
         if environ.get(name) and (problem := judge(environ[name]))
     ]

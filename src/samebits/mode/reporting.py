@@ -1,4 +1,4 @@
-"""The report of one stay in the mode: written on entry, after each finding, and on leaving."""
+"""The report of one scope of the mode: written on entry, after each finding, and on leaving."""
 
 import os
 import threading

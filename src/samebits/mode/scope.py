@@ -51,23 +51,23 @@ class reproducible:
             raise TypeError("As a decorator, reproducible needs its parentheses: write @samebits.reproducible().")
         given = Settings(seed, deterministic, warn_only, fill_memory, threads, cast(str, run_dir), precision)
         self._settings = given._replace(tuning=cast(str, tuning)).checked()
-        self._stays: list[tuple[int, stack.Stay]] = []
+        self._scopes: list[tuple[int, stack.Scope]] = []
         self._used = False
 
     @uncompiled
     def __enter__(self) -> None:
         self._used = True
-        self._stays.append((threading.get_ident(), stack.enter(self._settings)))
+        self._scopes.append((threading.get_ident(), stack.enter(self._settings)))
 
     @uncompiled
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         alerts.add_remedy(error)
-        stays = self._stays[:]
+        scopes = self._scopes[:]
         # A generator may be finished by another thread than the one that started it.
-        mine = next((pair for pair in reversed(stays) if pair[0] == threading.get_ident()), stays[-1])
-        self._stays.remove(mine)
+        mine = next((pair for pair in reversed(scopes) if pair[0] == threading.get_ident()), scopes[-1])
+        self._scopes.remove(mine)
         stack.leave(mine[1])
 
     def __call__(self, function: _F) -> _F:

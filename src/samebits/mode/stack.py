@@ -1,4 +1,7 @@
-"""The stack of stays in the mode. The top one's settings are in force; each knows how to undo itself."""
+"""The mode's open scopes: one for each `reproducible` block, `set_seed` or launch.
+
+The top one's settings are in force; each knows how to undo itself.
+"""
 
 import atexit
 import os
@@ -60,7 +63,7 @@ def _spare_matmuls() -> None:
 
 
 @dataclass(eq=False)
-class Stay:
+class Scope:
     settings: Settings
     # Made by `set_seed` or the launcher: it ends only with the block around it, or with the process.
     lasting: bool
@@ -74,28 +77,28 @@ class Stay:
     thread: int = field(default_factory=threading.get_ident)
 
 
-_stays: list[Stay] = []
+_scopes: list[Scope] = []
 _lock = threading.RLock()
 # Variables whose readers may have looked while the mode's value was in force.
 _read_in_time: set[str] = set()
 
 
 def settings() -> Settings | None:
-    return next((stay.settings for stay in _stays[-1:]), None)
+    return next((scope.settings for scope in _scopes[-1:]), None)
 
 
 def count_dataset(kind: object) -> int:
     """How many of this kind took the mode's seed before."""
-    _stays[-1].datasets[kind] += 1
-    return _stays[-1].datasets[kind] - 1
+    _scopes[-1].datasets[kind] += 1
+    return _scopes[-1].datasets[kind] - 1
 
 
-def enter(settings: Settings, *, lasting: bool = False, seed: bool = True, owns_report: bool = True) -> Stay:
+def enter(settings: Settings, *, lasting: bool = False, seed: bool = True, owns_report: bool = True) -> Scope:
     with _lock:
         added = environment.defaults(os.environ) if settings.deterministic else {}
         late = _late_settings() if settings.deterministic else []
-        stay = Stay(settings, lasting, _Before())
-        _stays.append(stay)
+        scope = Scope(settings, lasting, _Before())
+        _scopes.append(scope)
         try:
             os.environ.update(added)
             if "CUBLAS_WORKSPACE_CONFIG" in added:
@@ -105,53 +108,55 @@ def enter(settings: Settings, *, lasting: bool = False, seed: bool = True, owns_
             _apply(settings)
             _place_backward()
             if settings.precision is not None:
-                stay.precision = precision_stack.hold(dict.fromkeys(tf32.KINDS, settings.precision))
+                scope.precision = precision_stack.hold(dict.fromkeys(tf32.KINDS, settings.precision))
             if settings.run_dir is not None:
-                stay.reporter = Reporter(settings, owns_report)
+                scope.reporter = Reporter(settings, owns_report)
             for message in late + (patches.gaps if settings.deterministic else []):
                 findings.warn_once(message)
             # Last, since the imports above may draw random numbers the first time only.
             if seed:
                 seeding.seed_run(settings.seed)
-                stay.block = streams.enter_mode(settings.seed, lasting)
+                scope.block = streams.enter_mode(settings.seed, lasting)
         except BaseException:
-            _remove(stay)
+            _remove(scope)
             raise
-        if lasting and len(_stays) > 1 and _stays[-2].lasting and _stays[-2].reporter is None:
+        if lasting and len(_scopes) > 1 and _scopes[-2].lasting and _scopes[-2].reporter is None:
             # Calling set_seed in a loop must not grow the stack.
-            below = _stays.pop(-2)
-            stay.before, stay.warned_ops, stay.precision = below.before, below.warned_ops, below.precision
-        return stay
+            below = _scopes.pop(-2)
+            scope.before, scope.warned_ops, scope.precision = below.before, below.warned_ops, below.precision
+        return scope
 
 
-def leave(stay: Stay) -> None:
+def leave(scope: Scope) -> None:
     with _lock:
         try:
             # What `set_seed` put on top ends with this block.
-            if all(above.lasting for above in _stays[_stays.index(stay) + 1 :]):
-                _check_undisturbed(_stays[-1].settings)
+            if all(above.lasting for above in _scopes[_scopes.index(scope) + 1 :]):
+                _check_undisturbed(_scopes[-1].settings)
         finally:
-            _remove(stay)
+            _remove(scope)
 
 
-def suspend(stay: Stay) -> Callable[[], None]:
-    """Put back what was in force before a stay, and return how to go on with it and the blocks that are open in it."""
+def suspend(scope: Scope) -> Callable[[], None]:
+    """Put back what was in force before a scope, and return how to go on with it and the blocks that are open in it."""
     with _lock:
-        start = _stays.index(stay)
-        others = (at for at in range(start, len(_stays)) if _stays[at].thread != stay.thread and not _stays[at].lasting)
-        end = next(others, len(_stays))
-        own, inside = _stays[start:end], _Before()
+        start = _scopes.index(scope)
+        others = (
+            at for at in range(start, len(_scopes)) if _scopes[at].thread != scope.thread and not _scopes[at].lasting
+        )
+        end = next(others, len(_scopes))
+        own, inside = _scopes[start:end], _Before()
         hold_precision = precision_stack.suspend([each.precision for each in own if each.precision is not None])
         _take_off(start, end)
 
     def resume() -> None:
         with _lock:
-            stay.before = _Before()
+            scope.before = _Before()
             for each in own:
                 each.thread = threading.get_ident()
                 if each.block is not None:
                     each.block.resume()
-            _stays.extend(own)
+            _scopes.extend(own)
             inside.restore()
             hold_precision()
             _place_backward()
@@ -163,9 +168,9 @@ def suspend(stay: Stay) -> Callable[[], None]:
 
 def flush() -> None:
     """Bring the open reports up to date, in a process that may end with no exit handlers."""
-    for stay in tuple(_stays):
-        if stay.reporter is not None:
-            stay.reporter.flush()
+    for scope in tuple(_scopes):
+        if scope.reporter is not None:
+            scope.reporter.flush()
 
 
 def _apply(settings: Settings) -> None:
@@ -193,50 +198,50 @@ def _apply(settings: Settings) -> None:
             cudnn_attention=False,
             gemm_tuning=False,
         ).apply()
-    elif len(_stays) > 1 and _stays[-2].settings.deterministic:
-        level.current = _stays[0].before.level
-        _stays[0].before.flags.apply()
+    elif len(_scopes) > 1 and _scopes[-2].settings.deterministic:
+        level.current = _scopes[0].before.level
+        _scopes[0].before.flags.apply()
         findings.note("warnings", "The mode was suspended by deterministic=False, so the run may not repeat.")
 
 
 def _place_backward() -> None:
-    own = [stay for stay in _stays if stay.thread == threading.get_ident()]
+    own = [scope for scope in _scopes if scope.thread == threading.get_ident()]
     backward_thread.keep(bool(own) and own[-1].settings.deterministic)
 
 
-def _remove(stay: Stay) -> None:
-    start = _stays.index(stay)
-    end = next((i for i in range(start + 1, len(_stays)) if not _stays[i].lasting), len(_stays))
-    if stay.settings.deterministic:
+def _remove(scope: Scope) -> None:
+    start = _scopes.index(scope)
+    end = next((i for i in range(start + 1, len(_scopes)) if not _scopes[i].lasting), len(_scopes))
+    if scope.settings.deterministic:
         _read_in_time.update(rule.name for rule in environment.RULES if rule.already_read())
     try:
-        if stay.reporter is not None:
-            stay.reporter.close()
+        if scope.reporter is not None:
+            scope.reporter.close()
     finally:
-        for each in reversed(_stays[start:end]):
+        for each in reversed(_scopes[start:end]):
             if each.precision is not None:
                 precision_stack.release(each.precision)
         _take_off(start, end)
 
 
 def _take_off(start: int, end: int) -> None:
-    before = _stays[start].before
-    for each in reversed(_stays[start:end]):
+    before = _scopes[start].before
+    for each in reversed(_scopes[start:end]):
         if each.block is not None:
             each.block.suspend()
-    del _stays[start:end]
-    if start < len(_stays):
+    del _scopes[start:end]
+    if start < len(_scopes):
         # Another thread's block is still open. It stays in force, and takes over the undoing.
-        _stays[start].before = before
+        _scopes[start].before = before
     else:
         before.restore()
     _place_backward()
-    if not _stays:
+    if not _scopes:
         alerts.watch(None)
 
 
 def _late_settings() -> list[str]:
-    in_force = any(stay.settings.deterministic for stay in _stays)
+    in_force = any(scope.settings.deterministic for scope in _scopes)
     late = [
         f"{rule.name} comes too late to act: {rule.reader}. Set {rule.name}={rule.default or 1} before Python starts, "
         "enter the mode earlier, or use `samebits run`."
@@ -272,16 +277,16 @@ def _check_undisturbed(settings: Settings) -> None:
 
 
 def _on_varying_op(op: str) -> bool:
-    stays = tuple(_stays)
-    if not stays or not stays[-1].settings.deterministic:
+    scopes = tuple(_scopes)
+    if not scopes or not scopes[-1].settings.deterministic:
         return False
     findings.note("nondeterministic_ops", op)
-    if not stays[-1].settings.warn_only:
+    if not scopes[-1].settings.warn_only:
         # Native code set PyTorch's warn_only, and expects PyTorch's warning.
         return False
-    if not any(op in stay.warned_ops for stay in stays):
-        for stay in stays:
-            stay.warned_ops.add(op)
+    if not any(op in scope.warned_ops for scope in scopes):
+        for scope in scopes:
+            scope.warned_ops.add(op)
         findings.warn(
             f"{op} does not have a deterministic implementation and ran because of warn_only, so this run may not "
             "repeat. Use another op, or run this one on the CPU if it is a GPU op."
@@ -291,13 +296,13 @@ def _on_varying_op(op: str) -> bool:
 
 @atexit.register
 def _finish() -> None:
-    if _stays:
+    if _scopes:
         alerts.print_remedy_at_exit()
-        _check_undisturbed(_stays[-1].settings)
-    for stay in reversed(_stays):
-        if stay.reporter is not None:
-            stay.reporter.close()
-            stay.reporter = None
+        _check_undisturbed(_scopes[-1].settings)
+    for scope in reversed(_scopes):
+        if scope.reporter is not None:
+            scope.reporter.close()
+            scope.reporter = None
 
 
 def _forget_other_threads() -> None:

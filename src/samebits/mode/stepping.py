@@ -36,7 +36,7 @@ class _Call:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._stay: stack.Stay | None = None
+        self._scope: stack.Scope | None = None
         self._resume: Callable[[], None] | None = None
         self._streams: dict[str, Any] | None = None
         self._ended = False
@@ -71,27 +71,27 @@ class _Call:
 
     @uncompiled
     def _come_in(self) -> None:
-        if self._stay is None:
-            self._stay = stack.enter(self._settings)
+        if self._scope is None:
+            self._scope = stack.enter(self._settings)
         elif self._resume is not None:
             self._resume()
             self._resume = None
 
     @uncompiled
     def _go_out(self) -> None:
-        assert self._stay is not None
+        assert self._scope is not None
         self.jobs = {job for job in self.jobs if not job.done()}
         if self._ended:
-            stack.leave(self._stay)
+            stack.leave(self._scope)
         elif not self.jobs:
             stack.flush()
-            self._resume = stack.suspend(self._stay)
+            self._resume = stack.suspend(self._scope)
 
     def __enter__(self) -> "_Call":
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._stay is not None:
+        if self._scope is not None:
             with self.step():
                 self._ended = True
 
@@ -109,7 +109,7 @@ class _Around(_Call):
             raise
 
     def __exit__(self, *_: object) -> None:
-        if self._stay is not None and not sys.is_finalizing():
+        if self._scope is not None and not sys.is_finalizing():
             self._ended = True
             self._go_out()
 

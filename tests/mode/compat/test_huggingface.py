@@ -12,8 +12,7 @@ import pytest
 import torch
 
 import samebits
-from samebits.mode.compat.huggingface import hooks
-from samebits.mode.compat.huggingface import replacements as stand_ins
+from samebits.mode.compat.huggingface import hooks, replacements
 from samebits.runtime import level, libraries
 from samebits.tools.bench.areas.language.models import language_model
 from tests.harness import DEVICES, counting, overridden
@@ -160,8 +159,8 @@ def test_packed_sequences_are_kept_apart():
 def test_a_packed_scan_ends_in_the_state_of_each_rows_last_sequence():
     x, dt, A, B = torch.randn(2, 6, 2, 4), torch.rand(2, 6, 2), -torch.rand(2), torch.randn(2, 6, 1, 4)
     seq_idx = (torch.arange(6) >= 4).int().expand(2, -1)
-    packed = stand_ins.scan(x, dt, A, B, B, 16, return_final_states=True, seq_idx=seq_idx)[1]
-    last = stand_ins.scan(x[:, 4:], dt[:, 4:], A, B[:, 4:], B[:, 4:], 16, return_final_states=True)[1]
+    packed = replacements.scan(x, dt, A, B, B, 16, return_final_states=True, seq_idx=seq_idx)[1]
+    last = replacements.scan(x[:, 4:], dt[:, 4:], A, B[:, 4:], B[:, 4:], 16, return_final_states=True)[1]
     torch.testing.assert_close(packed, last)
 
 

@@ -20,7 +20,7 @@ def by_rule(configs: Sequence[Any]) -> list[Any]:
 
 
 class Chooser:
-    """The choices of one stay in the mode. With `save`, what the table lacks is timed and added to it."""
+    """The choices of one scope of the mode. With `save`, what the table lacks is timed and added to it."""
 
     def __init__(self, path: str | None = None, save: bool = False) -> None:
         self.path = None if path is None else Path(path).resolve()
@@ -93,7 +93,7 @@ class Chooser:
         return FormatError(f"The tuning table {self.path} doesn't match this run: {problem}. {tuning.REMEDY}")
 
     def within(self, path: str | None, save: bool) -> "Chooser":
-        """For a stay inside this one. It chooses anew, so that its report lists all that it uses."""
+        """For a scope inside this one. It chooses anew, so that its report lists all that it uses."""
         # A script that names its table can be run to make that table.
         if path is not None and not (self.save and Path(path).resolve() == self.path):
             return Chooser(path, save)

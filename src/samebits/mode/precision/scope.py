@@ -3,19 +3,36 @@
 import functools
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 from torch import jit, nn
 
 from samebits.errors import SettingError
-from samebits.mode import findings, pinning
+from samebits.mode import findings
+from samebits.mode.pinning import ModuleHooks
+from samebits.mode.precision import backward, modules
 from samebits.mode.precision import stack as precision_stack
 from samebits.mode.settings import checked_precision
 from samebits.runtime import graphs
 from samebits.runtime.flags import uncompiled
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+
+
+class Pin:
+    """`remove()` frees the module again."""
+
+    def __init__(self, module: nn.Module, choice: Mapping[str, str]) -> None:
+        hooks = ModuleHooks(choice)
+        self._handles = [
+            module.register_forward_pre_hook(hooks.before),
+            module.register_forward_hook(hooks.after, always_call=True, prepend=True),
+        ]
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
 
 
 class precision:
@@ -49,12 +66,12 @@ class precision:
     @uncompiled
     def __enter__(self) -> None:
         self._used = True
-        pinning.end_interrupted_calls()
+        modules.end_interrupted_calls()
         self._held.append((threading.get_ident(), precision_stack.hold(self._choice)))
 
     @uncompiled
     def __exit__(self, *_: object) -> None:
-        pinning.end_interrupted_calls()
+        modules.end_interrupted_calls()
         held = self._held[:]
         mine = next((pair for pair in reversed(held) if pair[0] == threading.get_ident()), held[-1])
         self._held.remove(mine)
@@ -74,12 +91,12 @@ class precision:
             first = graphs.next_node_number()
             with self:
                 result = function(*args, **kwargs)
-            pinning.pin_backward(pinning.results_of(result, [*args, *kwargs.values()]), first, self._choice)
+            backward.apply(backward.results_of(result, [*args, *kwargs.values()]), first, self._choice)
             return result
 
         return cast(_F, call)
 
-    def pin(self, module: nn.Module) -> pinning.Pin:
+    def pin(self, module: nn.Module) -> Pin:
         """Give every call of a module this precision, forward and backward. The result's `remove()` undoes it."""
         self._used = True
         if not isinstance(module, nn.Module):
@@ -88,7 +105,7 @@ class precision:
             raise TypeError("A TorchScript module takes no pin. Call it in a function that precision decorates.")
         if type(module).forward is nn.Module.forward and "forward" not in vars(module):
             raise TypeError(f"A {type(module).__name__} is never called, so a pin would do nothing. Pin its members.")
-        return pinning.Pin(module, self._choice)
+        return Pin(module, self._choice)
 
     def __del__(self) -> None:
         if not self._used:

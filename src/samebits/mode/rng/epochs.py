@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from typing import Protocol, TypedDict
+from typing import Any, Protocol, TypedDict
 
 import msgspec
 import torch

@@ -12,7 +12,7 @@ from samebits.mode import environment, machine
 from samebits.runtime import tf32
 from samebits.tools.doctor import hardware
 from samebits.tools.doctor.experiments import EXPERIMENTS
-from samebits.tools.doctor.result import DoctorResult, Experiment, Finding
+from samebits.tools.doctor.result import DoctorFinding, DoctorResult, Experiment
 from samebits.version import NUMERICS_VERSION, TESTED_TORCH, __version__
 
 _REPORT_IT = "Use a tested release of torch, and report this with the output of `samebits doctor --json`."
@@ -33,12 +33,12 @@ def doctor() -> DoctorResult:
             except Exception as error:
                 problem = f"The experiment {name!r} could not run: {type(error).__name__}: {error}"
                 findings.append(
-                    Finding("failure", name, problem, f"If the GPU is full, free it. Otherwise: {_REPORT_IT}")
+                    DoctorFinding("failure", name, problem, f"If the GPU is full, free it. Otherwise: {_REPORT_IT}")
                 )
                 continue
             experiments.append(Experiment(name, outcome.summary, outcome.values))
             if outcome.fault is not None:
-                findings.append(Finding("error", name, f"The experiment {name!r} {outcome.fault}.", _REPORT_IT))
+                findings.append(DoctorFinding("error", name, f"The experiment {name!r} {outcome.fault}.", _REPORT_IT))
     levels = {finding.level for finding in findings}
     return DoctorResult(
         verdict="unhealthy" if "error" in levels else "inconclusive" if "failure" in levels else "healthy",
@@ -62,19 +62,19 @@ def _fingerprint() -> dict[str, Any]:
     }
 
 
-def _findings() -> Iterator[Finding]:
+def _findings() -> Iterator[DoctorFinding]:
     for found in environment.findings(os.environ):
-        yield Finding("error" if found.breaks_determinism else "warning", found.name, found.problem, found.fix)
+        yield DoctorFinding("error" if found.breaks_determinism else "warning", found.name, found.problem, found.fix)
     if ".".join(str(torch.__version__).split(".")[:2]) not in TESTED_TORCH:
         problem = f"samebits has not been tested with torch {torch.__version__}."
-        yield Finding("warning", "torch", problem, f"Upgrade samebits, or use torch {' or '.join(TESTED_TORCH)}.")
+        yield DoctorFinding("warning", "torch", problem, f"Upgrade samebits, or use torch {' or '.join(TESTED_TORCH)}.")
     yield from hardware.findings()
     if torch.backends.cudnn.benchmark:
         problem = "torch.backends.cudnn.benchmark is on, so convolutions are chosen by timing."
-        yield Finding("warning", "cudnn.benchmark", problem, "Enter the mode afterwards, which switches it off.")
+        yield DoctorFinding("warning", "cudnn.benchmark", problem, "Enter the mode afterwards, which switches it off.")
     if environment.hash_seed() is None:
         problem = "The hash seed is random, so sets of strings change their order from run to run."
-        yield Finding("note", "PYTHONHASHSEED", problem, "Use `samebits run`, or set PYTHONHASHSEED=0.")
+        yield DoctorFinding("note", "PYTHONHASHSEED", problem, "Use `samebits run`, or set PYTHONHASHSEED=0.")
 
 
 @contextmanager

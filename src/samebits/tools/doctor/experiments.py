@@ -107,7 +107,7 @@ def thread_count(_: torch.device) -> Outcome:
             results.append(torch.stack([x[start:].sum() for start in range(8)]))
     same = all(equal_bytes(result, results[0]) for result in results)
     summary = f"CPU sums {'are the same' if same else 'differ'} on 1, 2 and 4 threads"
-    return Outcome(summary + ("" if same else "; pin the count to repeat a run elsewhere"), {"sensitive": not same})
+    return Outcome(summary + ("" if same else "; fix the count to repeat a run elsewhere"), {"sensitive": not same})
 
 
 def golden_digests(device: torch.device) -> Outcome:

@@ -7,41 +7,41 @@ import torch
 from samebits.mode.compat import devices
 from samebits.ops._core import backend
 from samebits.runtime import cudnn
-from samebits.tools.doctor.result import Finding
+from samebits.tools.doctor.result import DoctorFinding
 
 _CHECK_IT = "Run `samebits check` on your script before you rely on it."
 
 
-def findings() -> Iterator[Finding]:
+def findings() -> Iterator[DoctorFinding]:
     for name in devices.unvouched():
         problem = f"Ops on the {name} device may vary with no error, so the mode raises when it is used."
-        yield Finding("warning", name, problem, devices.REMEDY)
+        yield DoctorFinding("warning", name, problem, devices.REMEDY)
     if torch.cuda.is_available():
         found = (_of_gpu(torch.device("cuda", index)) for index in range(torch.cuda.device_count()))
         yield from dict.fromkeys(finding for each in found for finding in each)
 
 
-def _of_gpu(device: torch.device) -> Iterator[Finding]:
+def _of_gpu(device: torch.device) -> Iterator[DoctorFinding]:
     if fault := backend.triton_fault(device.index):
         problem = (
             "samebits' GPU kernels can't run. The mode takes PyTorch's deterministic kernels where there are any, "
             "and far slower plain-torch ones elsewhere."
         )
-        yield Finding("warning", "triton", problem, f"{fault}.")
+        yield DoctorFinding("warning", "triton", problem, f"{fault}.")
     if torch.version.hip:
         problem = "samebits' kernels are compiled for ROCm in its tests, but have never run on it."
-        yield Finding("warning", "rocm", problem, _CHECK_IT)
+        yield DoctorFinding("warning", "rocm", problem, _CHECK_IT)
         return
     major, minor = torch.cuda.get_device_capability(device)
     name = f"sm_{major}{minor}"
     if backend.before_ampere(device):
         problem = f"On {name}, grouped products and recurrences take plain-torch paths, which are slower."
-        yield Finding("note", name, problem, "For speed, use a GPU of compute capability 8.0 or later.")
+        yield DoctorFinding("note", name, problem, "For speed, use a GPU of compute capability 8.0 or later.")
     if major == 10:
         problem = f"On {name}, Triton's tcgen05 products can race. samebits' kernels avoid them; others' may not."
-        yield Finding("note", name, problem, "If another package's Triton kernel varies, set DISABLE_MMA_V5=1.")
+        yield DoctorFinding("note", name, problem, "If another package's Triton kernel varies, set DISABLE_MMA_V5=1.")
     if major != 9:
-        yield Finding("note", name, f"samebits' kernels have run on Hopper only, and not on {name}.", _CHECK_IT)
+        yield DoctorFinding("note", name, f"samebits' kernels have run on Hopper only, and not on {name}.", _CHECK_IT)
     if cudnn.generation(device) is not None and (cudnn.frontend_release() or ()) < cudnn.LEAST_FRONTEND:
         problem = f"{cudnn.PACKAGE} is missing or too old, so attention's backward pass is slower and has other bits."
-        yield Finding("warning", cudnn.PACKAGE, problem, f"pip install --upgrade {cudnn.PACKAGE}")
+        yield DoctorFinding("warning", cudnn.PACKAGE, problem, f"pip install --upgrade {cudnn.PACKAGE}")

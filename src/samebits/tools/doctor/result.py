@@ -7,7 +7,7 @@ from samebits.tools._text import printable
 
 
 @dataclass(frozen=True)
-class Finding:
+class DoctorFinding:
     # An error keeps runs from repeating. A failure is an experiment that could not run.
     level: Literal["error", "failure", "warning", "note"]
     name: str
@@ -28,7 +28,7 @@ class DoctorResult:
 
     verdict: Literal["healthy", "unhealthy", "inconclusive"]
     fingerprint: dict[str, Any]
-    findings: tuple[Finding, ...]
+    findings: tuple[DoctorFinding, ...]
     device: str
     """Where the experiments ran."""
     experiments: tuple[Experiment, ...]

@@ -1,6 +1,6 @@
-"""Puts our stand-ins where transformers looks a function up at each call, so models that exist already get them too.
+"""Puts our replacements where transformers looks a function up at each call, so existing models get them too.
 
-Like the ATen overrides, hooks stay for the life of the process and pass every call on while the switch is off.
+Like the ATen overrides, hooks stay for the life of the process and pass every call on outside the mode.
 """
 
 import functools
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from samebits._patching import Patcher
 from samebits.mode import findings
-from samebits.mode.compat.huggingface import replacements as stand_ins
+from samebits.mode.compat.huggingface import replacements
 from samebits.ops._core import backend
 from samebits.runtime import level, libraries, transforms
 
@@ -26,18 +26,18 @@ Condition = Callable[[dict[str, Any]], bool]
 # Functions that transformers sets apart for kernel packages to replace.
 _REPLACEABLE: dict[str, dict[str, Function]] = {
     "qwen3_next": {
-        "causal_conv1d_fn": stand_ins.convolution,
-        "torch_chunk_gated_delta_rule": stand_ins.delta_rule,
+        "causal_conv1d_fn": replacements.convolution,
+        "torch_chunk_gated_delta_rule": replacements.delta_rule,
     },
     "mamba2": {
-        "causal_conv1d_fn": stand_ins.convolution,
-        "mamba2_chunk_scan": stand_ins.scan,
-        "mamba2_split_conv1d_scan_combined": stand_ins.whole_mixer,
+        "causal_conv1d_fn": replacements.convolution,
+        "mamba2_chunk_scan": replacements.scan,
+        "mamba2_split_conv1d_scan_combined": replacements.whole_mixer,
     },
 }
 
 
-# What the functions that we stand in for call in their turn. A user who has replaced one of these wants it to run.
+# What the functions that we replace call in their turn. A user who has replaced one of these wants it to run.
 _HELPERS = ("fixed_cross_entropy", "grouped_mm_experts_forward", "_grouped_linear", "_grouped_mm", "l2norm")
 _CROSS_ENTROPY_TAKES = ["source", "target", "num_items_in_batch", "ignore_index", "kwargs"]
 # Before this release, whether packed sequences are kept apart depends on the packages that are installed.
@@ -67,7 +67,7 @@ def _hook_loss(module: Any) -> None:
     inner = getattr(losses, "fixed_cross_entropy", stock)
     # It gets the keywords that are left over, so a new one would not show in the loss's own parameters.
     known = not _is_stock(inner) or list(inspect.signature(inner).parameters) == _CROSS_ENTROPY_TAKES
-    hook = _hooked(stock, stand_ins.causal_loss, lambda _: losses_intact() and torch_intact(), known=known)
+    hook = _hooked(stock, replacements.causal_loss, lambda _: losses_intact() and torch_intact(), known=known)
 
     def loss_function(self: Any) -> Any:
         found = choose(self)
@@ -84,7 +84,7 @@ def _hook_experts(module: Any) -> None:
     options = getattr(getattr(module, "use_experts_implementation", None), "__kwdefaults__", None) or {}
     flags = {name: False for name, value in options.items() if isinstance(value, bool)}
     if "has_gate" in flags and hasattr(interface, "register") and _is_stock(interface.get(default)):
-        ours, intact = stand_ins.experts_with(flags | {"has_gate": True, "is_concatenated": True}), _intact(module)
+        ours, intact = replacements.experts_with(flags | {"has_gate": True, "is_concatenated": True}), _intact(module)
         interface.register(default, _hooked(interface[default], ours, lambda _: intact()))
 
 
@@ -159,7 +159,7 @@ def _takes_what_it_takes(ours: Function, theirs: Function) -> bool:
         ]
         for f in (ours, theirs)
     )
-    if ours is stand_ins.whole_mixer:
+    if ours is replacements.whole_mixer:
         return its[:1] == mine[:1]  # It computes nothing.
     return mine[: len(its)] == its and all(default is not inspect.Parameter.empty for _, default in mine[len(its) :])
 
@@ -171,4 +171,4 @@ def _are_ours(*arguments: object) -> bool:
     # Without our kernels, the model's own code is quicker than our references, and repeats too.
     if not torch.compiler.is_compiling() and backend.lacks_kernels(tensors[0]):
         return False
-    return stand_ins.are_plain(*tensors) and not transforms.transformed()
+    return replacements.are_plain(*tensors) and not transforms.transformed()

@@ -1,0 +1,58 @@
+"""The calls of pinned modules that are under way, each holding its module's precision."""
+
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import Any, NamedTuple
+
+from samebits.mode.precision import backward
+from samebits.mode.precision import stack as precision_stack
+from samebits.runtime import graphs
+
+
+class _Call(NamedTuple):
+    owner: object
+    held: precision_stack.Held
+    first_node: int
+    frame: FrameType | None
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.calls: list[_Call] = []
+
+
+_thread = _Thread()
+
+
+def _module_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is graphs.MODULE_CALL:
+            yield frame
+        frame = frame.f_back
+
+
+def end_interrupted_calls() -> None:
+    """PyTorch calls no hook after Ctrl-C, so a pin that it interrupted is still in force."""
+    calls = _thread.calls
+    while calls and calls[-1].frame is not None and calls[-1].frame not in _module_frames():
+        precision_stack.release(calls.pop().held)
+
+
+def begin_call(owner: object, choice: Mapping[str, str]) -> None:
+    end_interrupted_calls()
+    frame = next(_module_frames(), None)
+    _thread.calls.append(_Call(owner, precision_stack.hold(choice), graphs.next_node_number(), frame))
+
+
+def end_call(owner: object, choice: Mapping[str, str], args: Any, output: Any) -> None:
+    end_interrupted_calls()
+    # An earlier hook may have raised before ours ran.
+    for call in reversed(_thread.calls):
+        if call.owner is owner:
+            _thread.calls.remove(call)
+            precision_stack.release(call.held)
+            backward.apply(backward.results_of(output, args), call.first_node, choice)
+            return
