@@ -50,7 +50,7 @@ def _patch_if_present(
         else:
             action(patcher, sys.modules[next(iter(needs))])
 
-    patcher.when_imported(package, place)
+    patcher.when_imported(package, place, needs[package].split()[0] if package in needs else None)
 
 
 def need_to_compile(names: private.Names) -> None:

@@ -21,7 +21,7 @@ from samebits.tools.record.plan import Plan
 
 _LEGEND = (
     "A waiting patch is placed when its module is imported; --import MODULE shows the outcome. One with no place does "
-    "not fit this release.\nA few more are made on demand: for an event loop, a split TF32 choice, or by `check`."
+    "not fit this release.\nA few more are made on demand, such as those of `check`'s experiments and sandbox."
 )
 
 
