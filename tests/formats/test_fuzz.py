@@ -279,7 +279,7 @@ def test_json_beyond_a_limit_is_refused_quickly(tmp_path, read, data, message):
     ("change", "message"),
     [
         (lambda state: state["numpy"].update(buffer_pos=-(10**9)), "position is -1000000000"),
-        (lambda state: state["numpy"].update(buffer=[0] * 10**7), "length <= 4096"),
+        (lambda state: state["numpy"].update(buffer=[0] * 4097), "length <= 4096"),
         (lambda state: state["python"].update(gauss_next="x"), "gauss_next is 'x'"),
         (lambda state: state.update(rank=nested(10**4)), "limit of 16 levels"),
     ],

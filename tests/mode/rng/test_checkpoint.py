@@ -57,7 +57,7 @@ def nested(depth):
     ("change", "message"),
     [
         (lambda s: torch.get_rng_state(), "Tensor is not an RNG state"),
-        (lambda s: s | {"format_version": 2}, "format_version 2.*Upgrade"),
+        (lambda s: s | {"format_version": 2}, "format_version is 2.*Upgrade"),
         (lambda s: {k: v for k, v in s.items() if k != "numpy"}, "numpy is missing"),
         (lambda s: s | {"gpus": {"cuda:99": s["torch"]}}, r"saved with the GPUs \['cuda:99'\]"),
         (lambda s: s | {"rank": 1}, "saved by rank 1, but this is rank 0"),
