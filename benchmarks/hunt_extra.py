@@ -1,6 +1,6 @@
 """Calls that OpInfo lacks or that can't be enlarged from it: the sparse ops above all.
 
-`CALLS` maps a name to a function that takes `Inputs` and returns a `Probe`.
+`CALLS` maps a name to a function that takes a `Draw` and returns a `Call`.
 """
 
 from dataclasses import replace
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from samebits.tools.probe.survey.call import Probe, Unavailable, backward, forward
+from samebits.ops._core.calls import Call, Unavailable, backward, forward
 
 COO, CSR, CSC, BSR = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr
 
@@ -22,8 +22,8 @@ def side_of(draw):
 def uncoalesced(draw, *dense):
     """A few rows and columns hold most entries, and many entries coincide."""
     side, count = side_of(draw), draw.scaled(2**19) // (dense[0] if dense else 1)
-    where = torch.stack([draw.index(count, side, "zipf"), draw.index(count, side, "zipf")])
-    return torch.sparse_coo_tensor(where, draw.normal(count, *dense), (side, side, *dense))
+    where = torch.stack([draw.index(count, size=side), draw.index(count, size=side)])
+    return torch.sparse_coo_tensor(where, draw.values(count, *dense), (side, side, *dense))
 
 
 def matrix(draw, layout=COO):
@@ -37,11 +37,11 @@ def smaller(draw):
 
 
 def tall(draw, width=32):
-    return draw.normal(side_of(draw), width)
+    return draw.values(side_of(draw), width)
 
 
 def sampled_addmm(draw):
-    return Probe(torch.sparse.sampled_addmm, (matrix(draw, CSR), *(x.requires_grad_() for x in factors(draw))), True)
+    return Call(torch.sparse.sampled_addmm, (matrix(draw, CSR), *(x.requires_grad_() for x in factors(draw))), True)
 
 
 def factors(draw):
@@ -66,10 +66,10 @@ def semi_structured(draw, backend):
         raise Unavailable("needs a GPU")
     keep = torch.tensor([1, 0, 1, 0], device=draw.device).repeat(256, 4096)
     weight = getattr(torch.sparse, f"SparseSemiStructuredTensor{backend}").from_dense(
-        (draw.normal(*keep.shape) * keep).half()
+        (draw.values(*keep.shape) * keep).half()
     )
     # A long inner dimension, which a library might split.
-    return forward(lambda x: functional.linear(x, weight), draw.normal(128, keep.size(1), dtype=torch.float16))
+    return forward(lambda x: functional.linear(x, weight), draw.values(128, keep.size(1), dtype=torch.float16))
 
 
 def sparse_embedding(draw, optimizer):
@@ -80,38 +80,38 @@ def sparse_embedding(draw, optimizer):
         optimizer(table.parameters(), lr=0.1).step()
 
     count = draw.scaled(2**16)
-    return forward(step, table, draw.index(count, 61), draw.normal(count, 32))
+    return forward(step, table, draw.index(count, size=61, skewed=False), draw.values(count, 32))
 
 
 def segment_reduce(draw, reduce, *width):
     count = draw.scaled(2**16)
-    lengths = draw.index(count, 50, "zipf").bincount()
-    return backward(lambda x, n: torch.segment_reduce(x, reduce, lengths=n), draw.normal(count, *width), lengths)
+    lengths = draw.index(count, size=50).bincount()
+    return backward(lambda x, n: torch.segment_reduce(x, reduce, lengths=n), draw.values(count, *width), lengths)
 
 
 def recurrent(draw, kind):
     network = kind(64, 128, num_layers=2, bidirectional=True, device=draw.device)
-    return backward(lambda x, network: network(x)[0], draw.normal(draw.scaled(64), 32, 64), network)
+    return backward(lambda x, network: network(x)[0], draw.values(draw.scaled(64), 32, 64), network)
 
 
 def cudnn_ctc(draw):
     """PyTorch picks cuDNN for int32 labels on the CPU and inputs of one length."""
     labels, frames, letters = torch.randint(1, 4, (32 * 60,), dtype=torch.int32), [200] * 32, [60] * 32
-    return backward(lambda x: functional.ctc_loss(x.log_softmax(2), labels, frames, letters), draw.normal(200, 32, 8))
+    return backward(lambda x: functional.ctc_loss(x.log_softmax(2), labels, frames, letters), draw.values(200, 32, 8))
 
 
 def affine_grid(draw):
     size = (2, 3, draw.scaled(512), 512)
-    return backward(lambda theta: functional.affine_grid(theta, size, align_corners=True), draw.normal(2, 2, 3))
+    return backward(lambda theta: functional.affine_grid(theta, size, align_corners=True), draw.values(2, 2, 3))
 
 
 def scatter_scalar(draw, reduce):
-    index = draw.index(draw.scaled(2**20), 4001)
-    return forward(lambda x, at: x.scatter(0, at, 1.0001, reduce=reduce), draw.normal(4001), index)
+    index = draw.index(draw.scaled(2**20), size=4001, skewed=False)
+    return forward(lambda x, at: x.scatter(0, at, 1.0001, reduce=reduce), draw.values(4001), index)
 
 
 def clip_norm(draw):
-    return forward(nn.utils.get_total_norm, [draw.normal(draw.scaled(2**20) + size) for size in range(5)])
+    return forward(nn.utils.get_total_norm, [draw.values(draw.scaled(2**20) + size) for size in range(5)])
 
 
 def unary(op, make=matrix, grad=True):
@@ -120,7 +120,7 @@ def unary(op, make=matrix, grad=True):
 
 def binary(op, first, second, grad=False):
     def build(draw):
-        return Probe(op, tuple(x.requires_grad_(grad) for x in (first(draw), second(draw))), grad)
+        return Call(op, tuple(x.requires_grad_(grad) for x in (first(draw), second(draw))), grad)
 
     return build
 
@@ -146,7 +146,9 @@ CALLS = {
     "sparse to csr, uncoalesced": unary(lambda x: x.to_sparse_csr(), uncoalesced, False),
     "sparse norm": unary(torch.norm, uncoalesced, False),
     "sparse index_select": binary(
-        lambda x, at: x.index_select(1, at).coalesce(), matrix, lambda draw: draw.index(512, side_of(draw))
+        lambda x, at: x.index_select(1, at).coalesce(),
+        matrix,
+        lambda draw: draw.index(512, size=side_of(draw), skewed=False),
     ),
     "sparse mask": binary(lambda x, mask: x.sparse_mask(mask), square, uncoalesced),
     "sparse + dense, uncoalesced": binary(torch.add, square, uncoalesced),

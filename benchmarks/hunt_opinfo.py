@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from samebits.tools.probe.survey.call import Probe
+from samebits.ops._core.calls import Call
 
 # Their results are memory that nothing has written.
 UNINITIALISED = {
@@ -97,7 +97,7 @@ def variants(op, sample, elements, number):
         sample[1]["max_seqlen_k"] = int(ends.diff().max())
 
     def probe_of(sample, output):
-        return Probe(call, sample, backward=output is not None and output.differentiable)
+        return Call(call, sample, backward=output is not None and output.differentiable)
 
     if any(part in op.full_name for part in BATCH_ONLY):
         ways = [partial(along, lambda x: [0] if x.dim() > 1 else [])]

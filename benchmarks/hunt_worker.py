@@ -5,6 +5,7 @@ import runpy
 import time
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -16,12 +17,12 @@ from torch.utils._pytree import tree_leaves
 
 import samebits
 import samebits.catalog
+from samebits.ops._core.calls import Unavailable, forward
+from samebits.ops._core.draws import RandomDraw
 from samebits.runtime import usage
 from samebits.tools.bench.measure import summary
 from samebits.tools.bench.results import is_refusal
-from samebits.tools.bench.workload import Inputs
-from samebits.tools.probe.survey.call import Unavailable, forward
-from samebits.tools.probe.survey.jobs import CALLS
+from samebits.tools.probe.survey.jobs import call_for
 from samebits.tools.probe.trial import CallRaised, Trial
 from samebits.values.tally import Tally
 
@@ -32,7 +33,7 @@ LISTED = {"raises": "refused", "varies": "varies"}
 
 class Task(NamedTuple):
     record: Record
-    # Takes the record, and yields calls: each a Probe, and whether it is large enough for threads to race.
+    # Takes the record, and yields calls: each a Call, and whether it is large enough for threads to race.
     calls: Callable
     weight: float = 1
 
@@ -55,12 +56,13 @@ def planted(draw):
         x.view(torch.int32)[-1] ^= next(runs) % 2
         return x
 
-    return forward(call, draw.normal(draw.scaled(2**20)))
+    return forward(call, draw.values(draw.scaled(2**20)))
 
 
 def tasks_of(options, device):
-    draw = Inputs(device, options.elements / 2**20)
+    draw = RandomDraw(device=device, scale=options.elements / 2**20)
     listed = {entry.name: LISTED.get(entry.under_mode, "") for entry in samebits.catalog.entries()}
+    ours = {name: partial(call_for, name) for name in listed}
     for source in options.source:
         if source == "opinfo":
             for name, dtype, calls, weight in hunt_opinfo.tasks(options, device):
@@ -68,7 +70,7 @@ def tasks_of(options, device):
                 yield Task(Record(name, source, dtype, expected=expected), calls, weight)
             continue
         path = Path(__file__).with_name("hunt_extra.py") if source == "extra" else Path(source)
-        for name, build in (CALLS if source == "catalog" else runpy.run_path(str(path))["CALLS"]).items():
+        for name, build in (ours if source == "catalog" else runpy.run_path(str(path))["CALLS"]).items():
             expected = listed[name] if source == "catalog" else ""
             yield Task(Record(name, Path(source).name, "as built", expected=expected), partial(single, build, draw))
 
@@ -128,7 +130,7 @@ class Prober:
         except Exception as error:
             self.check_device(error)
             if call.backward and record.source == "opinfo":  # Some ops, such as eig, reject a random gradient.
-                return self.probe_call(call._replace(backward=False), large, record)
+                return self.probe_call(replace(call, backward=False), large, record)
             return record.note("could not run", summary(error))
         record.stock_varied = "yes" if varied or record.stock_varied == "yes" else "no"
         try:
@@ -168,7 +170,7 @@ def prepare(options):
         raise ValueError(f"no op has {' or '.join(map(repr, options.names))} in its name")
     if device.type == "cpu":
         resource.setrlimit(resource.RLIMIT_DATA, (CPU_MEMORY, resource.getrlimit(resource.RLIMIT_DATA)[1]))
-    draw = Inputs(device, options.elements / 2**20)
+    draw = RandomDraw(device=device, scale=options.elements / 2**20)
     tasks.insert(0, Task(Record(PLANTED, "hunt", "float32"), partial(single, planted, draw)))
     for task in tasks:
         task.record.device = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"

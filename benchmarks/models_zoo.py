@@ -9,8 +9,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from samebits.tools.bench.areas.language.models import language_model
-from samebits.tools.bench.workload import Inputs, needed
+from samebits.ops._core.calls import needed
+from samebits.ops._core.draws import RandomDraw
+from samebits.tools.bench.models import language_model
 
 
 def deeplabv3(device, small):
@@ -142,7 +143,7 @@ def language(kind, device, small):
 
     def loss():
         # Skewed, so that there is something to learn.
-        tokens = Inputs(device, 1).index(batch * length, network.config.vocab_size, "zipf").view(batch, length)
+        tokens = RandomDraw(device=device).index(batch, length, size=network.config.vocab_size)
         return network(tokens, labels=tokens, use_cache=False).loss
 
     return network, loss

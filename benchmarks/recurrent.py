@@ -17,11 +17,10 @@ from importlib.util import find_spec
 import torch
 from torch.nn import functional
 
-from samebits.tools.bench.areas.language import recurrent
-from samebits.tools.bench.workload import Inputs
+from samebits.ops._core.draws import RandomDraw
+from samebits.ops.sequence.samples import delta_layer, mamba_layer
 
-OURS = {"gated_delta_rule": recurrent.delta, "mamba2_scan": recurrent.mamba}
-INPUTS = {"gated_delta_rule": recurrent.delta_inputs, "mamba2_scan": recurrent.mamba_inputs}
+LAYERS = {"gated_delta_rule": delta_layer, "mamba2_scan": mamba_layer}
 COLUMNS = ["op", "batch x time", "library", "pass", "ms", "peak MiB", "difference", "note"]
 
 
@@ -69,16 +68,15 @@ def measure(call):
 
 def rows(op, library, batch):
     torch.manual_seed(0)
-    inputs = [x.requires_grad_() for x in INPUTS[op](Inputs(torch.device("cuda"), 1), batch)]
-    fn, ours = (OURS if library == "samebits" else RIVAL)[op], torch.no_grad()(OURS[op])
+    call = LAYERS[op](RandomDraw(device="cuda"), batch, plain=False)
+    inputs, fn, ours = call.args, call.fn if library == "samebits" else RIVAL[op], torch.no_grad()(call.fn)
     forward, start = torch.no_grad()(fn), [op, "x".join(map(str, inputs[0].shape[:2])), library]
     figures = measure(lambda: forward(*inputs))
     expected = ours(*inputs)
     difference = (forward(*inputs) - expected).abs().max() / expected.abs().max()
     yield [*start, "forward", *figures, f"{difference:.1e}", ""]
-    upstream = torch.randn_like(expected)
     try:
-        yield [*start, "both", *measure(lambda: torch.autograd.grad(fn(*inputs), inputs, upstream)), "", ""]
+        yield [*start, "both", *measure(lambda: torch.autograd.grad(fn(*inputs), inputs, call.upstream)), "", ""]
     except RuntimeError as error:  # It refuses its backward on Hopper with some releases of Triton.
         yield [*start, "both", "", "", "", str(error).splitlines()[0]]
 
@@ -102,7 +100,7 @@ def main():
 
     print(f"# {torch.cuda.get_device_name()}, torch {torch.__version__}, --configs {args.configs}")
     write.writerow(COLUMNS)
-    for op in OURS:
+    for op in LAYERS:
         for library in ("samebits", "fla"):
             note = None if find_spec(library) else "not installed"
             try:

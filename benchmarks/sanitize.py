@@ -17,7 +17,7 @@ from threading import Lock
 
 import stress
 
-from tests.shapes import kernel_names
+from tests.samples import kernel_names
 
 TOOLS = ("initcheck", "racecheck", "memcheck")
 # Triton makes a call's first launch, we make the second, and the third is replayed.

@@ -22,65 +22,51 @@ if not torch.cuda.device_count():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from samebits.ops._core.calls import forward
+from samebits.ops._core.draws import Draw
 from samebits.ops._core.kernels.launch import Kernel
 from samebits.tools.probe.busy import busy_streams
-from tests.cases import CASES, Draw
 from tests.harness import digest, kernels_on_cpu, overridden
 from tests.interpreter import keep_comparisons_boolean
-from tests.shapes import CALLS, NOT_ON_A_CPU, Sizes, kernel_names
+from tests.samples import ANY_SHAPE, NOT_ON_A_CPU, SMALL, Sizes, kernel_names, label, output
 
 # Calls between looks at their outputs. A wait after each would leave the GPU to the busy streams for most of the time.
 BURST = 50
 
 
-class Drawn:
-    """A `Draw` that copies its first inputs from then on, since making them takes far longer than the kernels."""
-
-    wide = False
-
-    def __init__(self, name, device):
-        self.device, self.draw, self.inputs, self.at = device, Draw(name, device), [], 0
-
-    def again(self):
-        self.at = 0
-        return self
-
-    def _next(self, kind, *args, **options):
-        if self.at == len(self.inputs):
-            self.inputs.append(getattr(self.draw, kind)(*args, **options))
-        self.at += 1
-        return self.inputs[self.at - 1].clone()
-
-    def __getattr__(self, kind):
-        return partial(self._next, kind)
-
-
 def all_calls(shapes, device):
-    def shaped(call, seed, draw):
-        return call(draw, Sizes(seed, any_width=True, odd=True, scale=0.3 if device == "cpu" else 1))
+    """By name, functions that draw a call's inputs."""
 
-    odd = {f"{name} #{seed}": partial(shaped, call, seed) for name, call in CALLS.items() for seed in range(shapes)}
-    return {case.name: case.call for case in CASES} | odd
+    def small(sample):
+        return sample(Draw(sample.name, device))
+
+    def shaped(name, seed):
+        sizes = Sizes(seed, any_width=True, odd=True, scale=0.3 if device == "cpu" else 1)
+        return sizes.build(ANY_SHAPE[name], Draw(f"{name} #{seed}", device))
+
+    odd = {f"{name} #{seed}": partial(shaped, name, seed) for name in ANY_SHAPE for seed in range(shapes)}
+    return {label(sample): partial(small, sample) for sample in SMALL} | odd
 
 
 def bytes_of(x):
     return x.detach().resolve_conj().contiguous().flatten().view(torch.uint8)
 
 
-def repeat(name, call, device, repeats):
+def repeat(call, repeats):
     """The number of distinct outputs, and the seconds of the first call, which compiles."""
-    draw, start = Drawn(name, device), time.perf_counter()
-    first = call(draw)
+    start = time.perf_counter()
+    first = output(call)
     outputs, seconds = {digest(first)}, time.perf_counter() - start
     for done in range(1, repeats, BURST):
-        burst = [call(draw.again()) for _ in range(min(BURST, repeats - done))]
+        burst = [output(call) for _ in range(min(BURST, repeats - done))]
         differ = (torch.stack([bytes_of(x) for x in burst]) != bytes_of(first)).any(1).tolist()
         outputs.update(digest(x) for x, differs in zip(burst, differ, strict=True) if differs)
     return len(outputs), seconds
 
 
-def colliding(draw):
-    return draw.values(5, 8).index_add_(0, draw.index(100_001, size=5), draw.values(100_001, 8))
+def colliding(device):
+    draw = Draw("control", device)
+    return forward(torch.index_add, draw.values(5, 8), 0, draw.index(100_001, size=5), draw.values(100_001, 8))
 
 
 def run(names, shapes, device, repeats, busy):
@@ -94,7 +80,7 @@ def run(names, shapes, device, repeats, busy):
     with ExitStack() as stack:
         if busy:
             stack.enter_context(busy_streams())
-            if repeat("control", colliding, device, 50)[0] == 1:
+            if repeat(colliding(device), 50)[0] == 1:
                 print("PyTorch's own index_add did not vary here, so one output proves nothing.", file=sys.stderr)
                 statuses.add(2)
         if device == "cpu":
@@ -104,7 +90,7 @@ def run(names, shapes, device, repeats, busy):
         stack.enter_context(mock.patch.object(Kernel, "__call__", noting))
         for name in names:
             try:
-                outputs, first = repeat(name, calls[name], device, repeats)
+                outputs, first = repeat(calls[name](), repeats)
             except Exception as error:
                 print(f"{name} failed: {error!r}", file=sys.stderr)
                 statuses.add(2)
@@ -142,7 +128,7 @@ def choose(parser, options):
     for word in options.names or [""]:
         found = {word} if word in calls else {name for name in calls if word in name}
         if not found:
-            parser.error(f"no call's name holds {word!r}; see tests/cases and tests/shapes.py")
+            parser.error(f"no call's name holds {word!r}; a name is an op's and then one of its samples'")
         chosen |= found
     return [name for name in calls if name in chosen]
 

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from samebits.version import NUMERICS_VERSION
-from tests.cases import CASES
 from tests.harness import digest, overridden
+from tests.samples import SMALL, is_portable, run
 
 if __name__ == "__main__":
     import torchvision  # noqa: F401  Without it, its ops would lose their digests.
@@ -13,7 +13,8 @@ if __name__ == "__main__":
     path = Path(__file__).with_name("golden.json")
     old = json.loads(path.read_text())
     with overridden():
-        digests = {case.name: digest(case()) for case in CASES if case.portable}
+        digests = {sample.name: digest(run(sample)) for sample in SMALL if is_portable(sample)}
+    digests = {name: digests[name] for name in old["digests"] | digests if name in digests}  # in the old order
     changed = [name for name, value in digests.items() if old["digests"].get(name, value) != value]
     if changed and old["numerics_version"] == NUMERICS_VERSION:
         raise SystemExit(f"The bits of {changed} changed. If that is meant, raise NUMERICS_VERSION.")

@@ -2,15 +2,18 @@
 
 import csv
 import pkgutil
+import tomllib
+from dataclasses import fields
+from importlib import import_module
 
 import pytest
 import torch
 
 from samebits import catalog
+from samebits.catalog import lookup
 from samebits.ops._core import registry
+from samebits.ops._core.samples import any_shape, full_size, probed, samples, small
 from samebits.tools.bench import targets
-from samebits.tools.probe.survey.jobs import CALLS
-from tests.cases import CASES
 from tests.catalog import regenerate
 
 ENTRIES = catalog.entries()
@@ -39,8 +42,23 @@ def test_every_overridden_schema_is_listed_by_its_entry():
         assert (row.name, f"{library or 'aten'}.{name.split('.')[0].rstrip('_')}") in listed
 
 
-def test_every_entry_has_one_name_and_a_call_to_probe():
-    assert sorted(entry.name for entry in ENTRIES) == sorted(CALLS)
+def test_each_family_has_samples_of_its_own_entries_and_no_others():
+    listed = []
+    for path in (regenerate.ROOT / "src/samebits/ops").glob("*/catalog.toml"):
+        names = list(tomllib.loads(path.read_text()))
+        assert sorted(import_module(f"samebits.ops.{path.parent.name}.samples").SAMPLES) == sorted(names)
+        listed += names
+    assert sorted(listed) == sorted(entry.name for entry in ENTRIES) == sorted({x.op for x in samples(probed)})
+
+
+@pytest.mark.parametrize("use", [any_shape, probed, full_size])
+def test_an_ops_samples_have_distinct_names(use):
+    assert len({(sample.op, sample.name) for sample in samples(use)}) == len(samples(use))
+
+
+def test_no_key_is_misspelt():
+    known = {field.name for field in fields(catalog.Entry)} - {"name", "costs"} | {"sparse", "bench", "family"}
+    assert {key for row in lookup.rows().values() for key in row} == known
 
 
 @each(ENTRIES)
@@ -71,16 +89,12 @@ def test_names_exist_in_pytorch(entry):
 
 
 @each(OURS)
-def test_our_entry_has_a_bit_exact_case_and_a_benchmark_row(entry):
+def test_our_entry_has_a_small_sample_and_a_benchmark_row(entry):
     assert entry.costs
-    if entry.name == "attention":
-        return  # The bits are cuDNN's. tests/gpu/test_attention.py checks them.
-    need_package(entry)  # Its cases exist only with it.
-    cases = [case for case in CASES if case.path.startswith(f"{entry.name}/")]
-    assert cases
-    # A portable case is one whose bits a golden digest pins, on every device.
-    portable = any(case.portable for case in cases)
-    assert ("across_devices" in entry.promises, "across_releases" in entry.promises) == (portable, portable)
+    # Attention's bits are cuDNN's, and its own GPU tests check them.
+    assert entry.name == "attention" or any(sample.op == entry.name for sample in samples(small))
+    # The first promise gives its samples golden digests, which hold it to the second.
+    assert ("across_devices" in entry.promises) == ("across_releases" in entry.promises)
 
 
 def test_costs_are_the_measured_ones_and_no_others():

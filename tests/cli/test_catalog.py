@@ -15,8 +15,8 @@ from click.testing import CliRunner
 
 from samebits import catalog
 from samebits.cli import main, surveys
+from samebits.ops._core.calls import forward
 from samebits.tools.probe.survey import jobs
-from samebits.tools.probe.survey.call import forward
 
 QUICK = ["--device", "cpu", "--runs", "2"]
 
@@ -51,7 +51,9 @@ assert not {"torch", "numpy"} & set(sys.modules)
 
 def test_listing_has_every_entry_and_fits_a_terminal():
     lines = samebits("catalog").stdout.splitlines()
-    assert sorted(line.split()[0] for line in lines if line.startswith(" ")) == sorted(jobs.CALLS)
+    assert sorted(line.split()[0] for line in lines if line.startswith(" ")) == sorted(
+        x.name for x in catalog.entries()
+    )
     assert max(map(len, lines)) <= 120
 
 
@@ -112,7 +114,7 @@ class TestVerdicts:
     @pytest.mark.parametrize("command", [["probe"], ["catalog", "--measure"]])
     def test_variation_under_the_mode_exits_with_1(self, command, monkeypatch):
         calls = itertools.count()
-        monkeypatch.setitem(jobs.CALLS, "put", lambda draw: forward(lambda x: x + next(calls), draw.normal(3)))
+        monkeypatch.setattr(jobs, "call_for", lambda _, draw: forward(lambda x: x + next(calls), draw.values(3)))
         done = samebits(*command, "put", *QUICK)
         assert done.exit_code == 1
         assert "disagrees" in done.stdout

@@ -24,7 +24,7 @@ STAND_IN = """\
 echo "$PYTORCH_NO_CUDA_MEMORY_CACHING $2 $7" >> "${0%/*}/given"
 /bin/cat "${0%/*}/printed"
 """
-ENDED = '"median #0",3,1,0.1\n'
+ENDED = '"median ties #0",3,1,0.1\n'
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def sanitize(script, capfd, monkeypatch, tmp_path):
         program.write_text(STAND_IN)
         program.chmod(0o755)
         monkeypatch.setenv("PATH", str(tmp_path))
-        status = script("sanitize").main(["median #0", *arguments])
+        status = script("sanitize").main(["median ties #0", *arguments])
         return status, list(csv.reader(capfd.readouterr().out.splitlines()))[1:]
 
     return run
@@ -50,7 +50,9 @@ def test_each_sanitizer_gets_the_script_with_no_caching_allocator(sanitize, scri
 def test_a_clean_call_has_a_line_for_each_tool(sanitize):
     status, rows = sanitize(ENDED)
     assert status == 0
-    assert [row[:3] for row in rows] == [[tool, "median #0", "0"] for tool in ("initcheck", "racecheck", "memcheck")]
+    assert [row[:3] for row in rows] == [
+        [tool, "median ties #0", "0"] for tool in ("initcheck", "racecheck", "memcheck")
+    ]
 
 
 def test_reports_are_counted_by_kernel_and_only_ours_fail(sanitize):

@@ -1,4 +1,4 @@
-"""Compiles the cases' launches for one GPU, and prints what their code holds as JSON.
+"""Compiles the samples' launches for one GPU, and prints what their code holds as JSON.
 
     python -m tests.ops.compile_ahead TARGET EXTENT
 
@@ -25,12 +25,13 @@ from triton.runtime.jit import mangle_type
 from samebits import ops
 from samebits.ops._core.kernels.columns import column_sum
 from samebits.ops._core.kernels.launch import DotKernel, Kernel, options_for
+from samebits.ops._core.samples import typical
 from samebits.ops.digest.kernels import digest
 from samebits.ops.moe.kernels import grouped
 from samebits.ops.sequence.kernels import recurrent
 from samebits.runtime import level
-from tests.cases import CASES
 from tests.harness import kernels_on_cpu, overridden
+from tests.samples import SMALL, run
 
 INEXACT = ("fused multiply-add", "flush to zero", "approximate division")
 # Kernels whose bits we promise on one device only.
@@ -98,17 +99,17 @@ def note_uncarried(found):
 
 # PyTorch's CPU forward writes through indices that it gets from index_add, so that one must really run.
 @mock.patch("torch.embedding_bag", mock.patch.object(level, "all_on_cpu", False)(torch.embedding_bag))
-def launches(cases, key_widths):
+def launches(samples, key_widths):
     seen = []
     with mock.patch.object(Kernel, "__call__", lambda *launch: seen.append(launch)), kernels_on_cpu(), overridden():
         # Only half types reach the tensor cores, and only wide keys fill shared memory.
         for width in key_widths:
             x = torch.zeros(1, 64, 1, width, dtype=torch.bfloat16, requires_grad=True)
             ops.gated_delta_rule(x, x, x, x[..., 0].float(), x[..., 0].float())[0].sum().backward()
-        for case in cases:
+        for sample in samples:
             # Nothing runs, so keys must not be left as whatever memory held.
             with mock.patch("torch.Tensor.new_empty", lambda self, *size, **kind: self.new_zeros(*size, **kind)):
-                case()
+                run(sample)
         digest.adder(torch.zeros(1, dtype=torch.int64), digest.key_table(torch.device("cpu")))(16, 1, 0)
         for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
             column_sum(torch.zeros(8, dtype=dtype), torch.zeros(3, 8, dtype=dtype), 3)
@@ -131,7 +132,7 @@ def chosen_launches(target, extent):
     # Where the tensor cores or the shared memory call for care.
     widths = [] if target not in ("sm_100", "gfx942") else [128, 256] if extent == "launches" else [128]
     with mock.patch.object(recurrent, "ROCM", TARGETS[target][0].backend == "hip"):
-        seen = launches([case for case in CASES if case.sample or extent == "launches"], widths)
+        seen = launches([sample for sample in SMALL if sample.use is typical or extent == "launches"], widths)
     seen = [launch for launch in seen if is_wanted(launch[0], target, extent)]
     return seen if extent == "launches" else {launch[0]: launch for launch in reversed(seen)}.values()
 

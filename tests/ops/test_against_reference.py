@@ -5,16 +5,16 @@ import os
 import pytest
 import torch
 
-from tests.cases import CASES
 from tests.harness import assert_same_bits, digest, kernels_on_cpu, overridden
 from tests.ops.test_references import GOLDEN
+from tests.samples import SMALL, is_portable, label, path, run
 
 pytest.importorskip("triton")
-each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+each_sample = pytest.mark.parametrize("sample", SMALL, ids=label)
 
 
-def assert_matches(case, actual, expected):
-    if case.portable:
+def assert_matches(sample, actual, expected):
+    if is_portable(sample):
         return assert_same_bits(actual, expected)
     # The same order of operations, with another library's exp, log or matrix product.
     eps, scale = torch.finfo(expected.dtype).eps, float(expected[expected.isfinite()].abs().max())
@@ -24,27 +24,27 @@ def assert_matches(case, actual, expected):
 
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="the GPU runs these kernels instead")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the infinities that we feed it
-@each_case
-def test_interpreted(case):
+@each_sample
+def test_interpreted(sample):
     with overridden():
-        expected = case()
+        expected = run(sample)
     with overridden(fill_memory=True) as ran, kernels_on_cpu():  # so that reading unwritten scratch shows
-        actual = case()
-    assert ran[case.path]
-    assert_matches(case, actual, expected)
+        actual = run(sample)
+    assert ran[path(sample)]
+    assert_matches(sample, actual, expected)
 
 
 @pytest.mark.gpu
-@each_case
-def test_on_gpu(case):
+@each_sample
+def test_on_gpu(sample):
     with overridden():
-        expected = case()
+        expected = run(sample)
     # Triton launches the first call, we launch the second, and the third is replayed.
     digests = set()
     for _ in range(3):
         with overridden(fill_memory=True) as ran:
-            actual = case("cuda")
-        assert ran[case.path]
-        assert_matches(case, actual, expected)
+            actual = run(sample, "cuda")
+        assert ran[path(sample)]
+        assert_matches(sample, actual, expected)
         digests.add(digest(actual))
-    assert digests == {GOLDEN["digests"][case.name] if case.portable else digest(actual)}
+    assert digests == {GOLDEN["digests"][sample.name] if is_portable(sample) else digest(actual)}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from samebits import ops
-from tests.cases import Draw
+from samebits.ops._core.draws import Draw
 from tests.harness import assert_same_bits
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.shapes import kernel_names
+from tests.samples import kernel_names
 
 pytest.importorskip("triton")
 

@@ -9,10 +9,10 @@ from unittest import mock
 import pytest
 import torch
 
+from samebits.ops._core.draws import Draw
 from samebits.runtime import level
-from tests.cases import Draw
 from tests.harness import kernels_on_cpu, overridden
-from tests.shapes import CALLS, NOT_ON_A_CPU, Sizes, kernel_names
+from tests.samples import ANY_SHAPE, NOT_ON_A_CPU, Sizes, kernel_names, output
 
 triton = pytest.importorskip("triton")
 SHAPES = int(os.environ.get("SHAPES", "100"))
@@ -59,19 +59,19 @@ class Zeros(Draw):
         return torch.zeros(shape, dtype=dtype)
 
 
-def counts(name, shapes, **options):
+def counts(name, shapes):
     with variants() as found:
         for seed in range(shapes):
-            CALLS[name](Zeros(name), Sizes(seed, **options))
+            output(Sizes(seed).build(ANY_SHAPE[name], Zeros(name)))
     return {kernel_names()[kernel]: len(each) for kernel, each in found.items()}
 
 
 def test_each_kernel_has_few_variants():
-    found = {(name, kernel): count for name in CALLS for kernel, count in counts(name, SHAPES).items()}
+    found = {(name, kernel): count for name in ANY_SHAPE for kernel, count in counts(name, SHAPES).items()}
     assert {key: count for key, count in found.items() if count > MOST_VARIANTS} == {}
     assert {kernel for _, kernel in found} == set(kernel_names().values()) - NOT_ON_A_CPU
 
 
 def test_a_length_that_is_a_constant_is_seen():
     with mock.patch("samebits.ops.statistics.kernels.median.block_for", lambda size, most: size):
-        assert counts("median", SHAPES)["median._select"] > MOST_VARIANTS
+        assert counts("median ties", SHAPES)["median._select"] > MOST_VARIANTS

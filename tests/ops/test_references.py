@@ -1,4 +1,4 @@
-"""Tier 1: the references, reached through the override table, against float64 and the golden digests."""
+"""Tier 1: the references, reached through the overrides, against float64 and the golden digests."""
 
 import json
 from importlib.util import find_spec
@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from samebits.version import NUMERICS_VERSION
-from tests.cases import CASES
 from tests.harness import digest, overridden
+from tests.samples import SMALL, is_portable, label, path, run
 
 GOLDEN = json.loads((Path(__file__).parents[1] / "golden.json").read_text())
-each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+each_sample = pytest.mark.parametrize("sample", SMALL, ids=label)
 
 
 @pytest.fixture(autouse=True)
@@ -24,13 +24,13 @@ def one_thread():
     torch.set_num_threads(before)
 
 
-@each_case
-def test_matches_pytorch_in_float64(case):
+@each_sample
+def test_matches_pytorch_in_float64(sample):
     with overridden() as ran:
-        ours = case()
+        ours = run(sample)
     # Picking rows has no reference but PyTorch itself.
-    assert ran[case.path.replace("/small", "/segment")] or case.path.endswith("/rows")
-    exact = case(wide=True)
+    assert ran[path(sample).replace("/small", "/segment")] or path(sample).endswith("/rows")
+    exact = run(sample, wide=True)
     if not (ours.is_floating_point() or ours.is_complex()):
         assert torch.equal(ours, exact)
         return
@@ -44,13 +44,13 @@ def test_matches_pytorch_in_float64(case):
         assert torch.equal(wide[zero].signbit(), exact[zero].signbit())
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.portable], ids=lambda case: case.name)
-def test_golden_digest(case):
+@pytest.mark.parametrize("sample", [sample for sample in SMALL if is_portable(sample)], ids=label)
+def test_golden_digest(sample):
     with overridden():
-        assert digest(case()) == GOLDEN["digests"][case.name], "bits changed: raise NUMERICS_VERSION"
+        assert digest(run(sample)) == GOLDEN["digests"][sample.name], "bits changed: raise NUMERICS_VERSION"
 
 
 def test_golden_digests_belong_to_this_numerics_version():
     assert GOLDEN["numerics_version"] == NUMERICS_VERSION
-    names = sorted(case.name for case in CASES if case.portable)
+    names = sorted(sample.name for sample in SMALL if is_portable(sample))
     assert names == sorted(name for name in GOLDEN["digests"] if find_spec("torchvision") or "roi_" not in name)

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from samebits.ops._core import backend
-from tests.cases import CASES
 from tests.harness import digest, overridden
+from tests.samples import SMALL, label, path, run
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::samebits.SamebitsWarning")]
 
@@ -24,14 +24,14 @@ def no_triton(monkeypatch):
 
 
 @pytest.mark.usefixtures("no_triton")
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_every_case_still_repeats_and_is_right(case, monkeypatch):
+@pytest.mark.parametrize("sample", SMALL, ids=label)
+def test_every_sample_still_repeats_and_is_right(sample, monkeypatch):
     # Earlier tests may have left recipes that replay our kernels.
     monkeypatch.setattr("samebits.runtime.replay.current_device", lambda: None)
     with overridden():
-        expected, results = case(), [case("cuda") for _ in range(5)]
+        expected, results = run(sample), [run(sample, "cuda") for _ in range(5)]
     assert len(set(map(digest, results))) == 1
-    if case.path.startswith("topk/"):
+    if path(sample).startswith("topk/"):
         return  # PyTorch's own, which takes others of equal values
     if not expected.is_floating_point() and not expected.is_complex():
         assert torch.equal(results[0].cpu(), expected)

@@ -10,10 +10,10 @@ import click
 from samebits.catalog import Entry
 from samebits.cli.conventions import echo
 from samebits.tools.bench.worker import Worker
-from samebits.tools.probe.survey.findings import Finding, Settings
+from samebits.tools.probe.survey.findings import ProbedEntry, Settings
 from samebits.tools.probe.survey.runner import Survey
 
-Render = Callable[[dict[str, Any], Sequence[Finding]], Iterator[str]]
+Render = Callable[[dict[str, Any], Sequence[ProbedEntry]], Iterator[str]]
 
 device_option = click.option(
     "--device", type=click.Choice(["cuda", "cpu"]), help="Where to probe. By default the GPU, where there is one."
@@ -24,7 +24,7 @@ def runs_option(default: int) -> Callable[[Callable[..., None]], Callable[..., N
     return click.option("--runs", type=click.IntRange(min=2), help=f"Calls to compare each way; {default} by default.")
 
 
-def run(entries: Sequence[Entry], settings: Settings, render: Render, as_json: bool) -> list[Finding]:
+def run(entries: Sequence[Entry], settings: Settings, render: Render, as_json: bool) -> list[ProbedEntry]:
     """Probes the entries in a child process, and prints what it found."""
     worker = Worker()
     try:

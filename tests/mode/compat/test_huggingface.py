@@ -14,7 +14,7 @@ import torch
 import samebits
 from samebits.mode.compat.huggingface import hooks, replacements
 from samebits.runtime import level, libraries
-from samebits.tools.bench.areas.language.models import language_model
+from samebits.tools.bench.models import language_model
 from tests.harness import DEVICES, counting, overridden
 
 pytestmark = pytest.mark.skipif(find_spec("transformers") is None, reason="needs transformers")
@@ -337,7 +337,7 @@ def test_dynamo_leaves_our_ops_out_of_exports_and_function_transforms():
 
 IMPORT_ORDER = """
 import sys, torch, samebits
-from samebits.tools.bench.areas.language.models import language_model
+from samebits.tools.bench.models import language_model
 from samebits.runtime import level, usage
 
 level.all_on_cpu = True

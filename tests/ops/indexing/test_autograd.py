@@ -9,7 +9,7 @@ import torch
 import samebits
 from samebits import ops
 from samebits.ops._core import paths
-from tests.cases import Draw
+from samebits.ops._core.draws import Draw
 from tests.harness import DEVICES, assert_same_bits, counting, overridden
 
 

@@ -1,4 +1,4 @@
-"""Tier 4: full-size calls with colliding indices repeat on a busy GPU, where stock PyTorch's do not."""
+"""Tier 4 for scatters and sparse products, beyond what test_full_size.py asks of every op."""
 
 import os
 import subprocess
@@ -8,12 +8,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
 
 import samebits
 from samebits import ops
 from samebits.runtime import replay
 from tests.harness import assert_same_bits, counting
-from tests.ops.gpu_checks import assert_a_graph_replays, assert_no_host_sync, assert_repeats_where_pytorch_varies
+from tests.samples import full_sized, on_gpu
 
 pytestmark = pytest.mark.gpu
 
@@ -26,102 +27,33 @@ def skewed(terms, size):
     return (size ** torch.rand(terms, device="cuda")).long() - 1
 
 
-def matrix(layout, side=1 << 14, count=1 << 21):
-    where = torch.stack([skewed(count, side), skewed(count, side).flip(0)])
-    return torch.sparse_coo_tensor(where, randn(count), (side, side)).coalesce().to_sparse(layout=layout)
+SAMPLES = full_sized("indexing", "sparse")
 
 
-def adding(terms, size, width):
-    return lambda src, i: src.new_zeros(size, width).index_add_(0, i, src), randn(terms, width), skewed(terms, size)
-
-
-def gradient(fn):
-    def call(x, i, upstream):
-        x = x.detach().requires_grad_()
-        return torch.autograd.grad(fn(x, i), x, upstream)[0]
-
-    return call
-
-
-def reducing(how):
-    def call(src, i):
-        return src.new_ones(999, 32).scatter_reduce_(0, i[:, None].expand(-1, 32), src, how)
-
-    return call, 1 + randn(200_000, 32) / 1000, skewed(200_000, 999)
-
-
-CALLS = {
-    "index_add/segment": lambda: adding(300_001, 5003, 64),
-    "index_add/fixed_point": lambda: adding(1_000_003, 5003, 3),
-    "index_add/small": lambda: adding(10_001, 2003, 16),
-    "scatter_reduce/segment mean": lambda: reducing("mean"),
-    "scatter_reduce/segment prod": lambda: reducing("prod"),
-    "scatter/last_write": lambda: (
-        lambda src, i: src.new_zeros(5003).scatter_(0, i, src), randn(1 << 21), skewed(1 << 21, 5003)
-    ),
-    "put/fixed_point": lambda: (
-        lambda src, i: src.new_zeros(5003).put_(i, src, True), randn(1 << 20), skewed(1 << 20, 5003)
-    ),
-    "index_add/segment of index_select": lambda: (
-        gradient(lambda x, i: x.index_select(0, i)), randn(999, 32), skewed(1 << 18, 999), randn(1 << 18, 32)
-    ),
-    "scatter_add/fixed_point of gather": lambda: (
-        gradient(lambda x, i: x.gather(1, i)), randn(64, 99), skewed(1 << 20, 99).view(64, -1), randn(64, 1 << 14)
-    ),
-    "index_add/fixed_point of to_dense": lambda: (
-        lambda values, i: torch.sparse_coo_tensor(i, values, (99, 99)).to_dense(),
-        randn(1 << 20), skewed(1 << 21, 99).view(2, -1),
-    ),
-    "sparse_mm/segment csr vector": lambda: (torch.mv, matrix(torch.sparse_csr), randn(1 << 14)),
-    "sparse_mm/segment csc matrix": lambda: (torch.mm, matrix(torch.sparse_csc), randn(1 << 14, 64)),
-    "sparse_mm/segment coo matrix": lambda: (torch.mm, matrix(torch.sparse_coo), randn(1 << 14, 64)),
-}  # fmt: skip
-each_call = pytest.mark.parametrize("name", CALLS)
-
-
-def build(name):
-    torch.manual_seed(0)
-    return CALLS[name]()
-
-
-@each_call
-def test_one_output_where_pytorch_has_many(name):
-    assert_repeats_where_pytorch_varies(name.split()[0], *build(name))
-
-
-@each_call
-def test_as_accurate_as_pytorch(name):
-    fn, *args = build(name)
+def test_the_last_write_wins():
+    fn, src, index = on_gpu(SAMPLES["scatter scalars"])
     with samebits.reproducible():
-        ours = fn(*args)
-    if "last_write" in name:
-        src, index = args
-        last = index.new_full(ours.shape, -1).scatter_reduce_(0, index, torch.arange(len(src), device="cuda"), "amax")
-        assert torch.equal(ours, torch.where(last < 0, 0, src[last]))
-        return
-    exact = fn(*(x.double() if x.is_floating_point() else x for x in args))
-    assert (ours - exact).norm() <= max(2 * (fn(*args) - exact).norm(), 4 * 2**-23 * exact.norm())
+        ours = fn(src, index)
+    last = index.new_full(ours.shape, -1).scatter_reduce_(0, index, torch.arange(len(src), device="cuda"), "amax")
+    assert torch.equal(ours, torch.where(last < 0, 0, src[last]))
 
 
-@pytest.mark.parametrize("name", [name for name in CALLS if "to_dense" not in name])
-def test_no_host_sync_and_graph_capture(name):
-    call = build(name)
-    assert_no_host_sync(*call)
-    assert_a_graph_replays(*call)
+def flipped(index):
+    return index[:, :1].flip(0).expand_as(index) if 0 in index.stride() else index.flip(0)
 
 
-@pytest.mark.parametrize("name", [name for name in CALLS if "to_dense" not in name])
+@pytest.mark.parametrize("name", [name for name in SAMPLES if "to_dense" not in name and "bag" not in name])
 def test_a_replayed_call_reads_its_own_arguments(name):
     from samebits.ops._core.kernels.launch import Kernel
 
-    fn, *args = build(name)
-    negated = [x if x.layout != torch.strided else -x if x.is_floating_point() else x.flip(0) for x in args]
+    fn, *args = on_gpu(SAMPLES[name])
+    negated = [x if x.layout != torch.strided else -x if x.is_floating_point() else flipped(x) for x in args]
     with samebits.reproducible():
         with mock.patch.object(replay, "current_device", lambda: -1):
             expected = fn(*negated)
         fn(*args), fn(*args)
         with mock.patch.object(Kernel, "__call__", autospec=True, side_effect=Kernel.__call__) as launch:
-            assert_same_bits(fn(*negated), expected)
+            assert_same_bits(*tree_leaves([fn(*negated), expected]))
     assert launch.call_count == ("index_select" in name)  # picking rows is not replayed
 
 

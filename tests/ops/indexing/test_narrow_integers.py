@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from samebits import ops
-from tests.cases import Draw
+from samebits.ops._core.draws import Draw
 from tests.harness import kernels_on_cpu
 
 WAYS = ["reference", "interpreted", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from samebits import ops
 from samebits.ops._core import paths
-from tests.cases import Draw
+from samebits.ops._core.draws import Draw
 from tests.harness import assert_same_bits, counting, overridden
 
 shapes = st.lists(st.integers(1, 5), min_size=1, max_size=4)

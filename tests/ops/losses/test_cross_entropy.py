@@ -15,7 +15,7 @@ from samebits import ops
 from samebits.ops.losses import logits as fused
 from samebits.ops.losses import projection
 from samebits.ops.losses.reference.cross_entropy import Objective
-from tests.cases.vocabulary import plain_loss
+from samebits.ops.losses.samples import plain_loss
 from tests.harness import DEVICES, assert_same_bits, counting, kernels_on_cpu
 from tests.ops.gpu_checks import assert_a_graph_replays, assert_no_host_sync
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.cases import Draw
+from samebits.ops._core.draws import Draw
 from tests.harness import DEVICES, assert_same_bits, overridden
 
 each_device = pytest.mark.parametrize("device", DEVICES)

@@ -10,11 +10,12 @@ import torch
 
 import samebits
 from samebits import ops
+from samebits.ops.moe.samples import multiply, permute, unpermute
+from samebits.ops.sequence.samples import convolve
 from samebits.runtime import level
-from tests.cases.causal_conv import convolve
-from tests.cases.moe import gradients, multiply, permute, unpermute
 from tests.harness import assert_same_bits, counting
 from tests.ops.gpu_checks import assert_a_graph_replays, assert_no_host_sync, assert_repeats_where_pytorch_varies
+from tests.samples import gradients
 
 pytestmark = pytest.mark.gpu
 EXPERTS, K = 32, 8

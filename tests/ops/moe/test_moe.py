@@ -8,9 +8,10 @@ from torch.autograd import gradcheck, gradgradcheck
 
 from samebits import ops
 from samebits.ops._core import backend
-from tests.cases.moe import gradients, multiply, permute, unpermute
+from samebits.ops.moe.samples import multiply, permute, unpermute
 from tests.harness import assert_same_bits, counting, overridden
 from tests.paths import device  # noqa: F401
+from tests.samples import gradients
 
 # ruff: noqa: F811
 

@@ -11,7 +11,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 
-from tests.cases import Draw
+from samebits.ops._core.draws import Draw
 from tests.harness import assert_same_bits, kernels_on_cpu, overridden
 
 aten = torch.ops.aten

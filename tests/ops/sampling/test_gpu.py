@@ -1,4 +1,4 @@
-"""Tier 4: full-size backward passes of sampling ops repeat on a busy GPU, where stock PyTorch's do not."""
+"""Tier 4 for sampling ops, beyond what test_full_size.py asks of every op."""
 
 import subprocess
 import sys
@@ -11,117 +11,27 @@ import torch.nn.functional as F
 import samebits
 from samebits.runtime import replay
 from tests.harness import assert_same_bits, counting, overridden
-from tests.ops.gpu_checks import assert_a_graph_replays, assert_no_host_sync, assert_repeats_where_pytorch_varies
+from tests.samples import full_sized, on_gpu
 
 pytestmark = pytest.mark.gpu
 
-
-def randn(*shape):
-    return torch.randn(*shape, device="cuda")
+SAMPLES = full_sized("sampling")
 
 
-def torchvision(name):
-    return getattr(pytest.importorskip("torchvision.ops"), name)
-
-
-def sampling(shape, points, spread=0.6, layout=torch.contiguous_format, align_corners=False, **options):
-    def call(x, grid):
-        return F.grid_sample(x, grid, align_corners=align_corners, **options)
-
-    # On a lattice that float32 holds exactly and that avoids pixels, so that float64 picks the same ones.
-    grid = ((randn(shape[0], *points, len(points)) * spread * 2048).floor() + 0.5) / 2048
-    return call, [randn(*shape).contiguous(memory_format=layout), grid], []
-
-
-def pooling(op, shape=(2, 64, 50, 68), count=300, side=40, bins=7, **options):
-    corner, extent = (torch.randint(1, most * 4, (count, 2), device="cuda") / 4 for most in (20, side))
-    rois = torch.cat([torch.randint(shape[0], (count, 1), device="cuda"), corner, corner + extent], 1)
-    pool = torchvision(op)
-    return lambda x, rois: pool(x, rois, bins, **options), [randn(*shape)], [rois]
-
-
-def deforming(groups, shared):
-    def call(x, offset, weight, bias, mask):
-        return torchvision("deform_conv2d")(x, offset, weight, bias, padding=1, mask=mask)
-
-    offset = ((randn(4, 18 * shared, 40, 48) * 512).floor() + 0.5) / 256
-    return call, [randn(4, 64, 40, 48), offset, randn(32, 64 // groups, 3, 3), randn(32), offset[:, ::2].cos()], []
-
-
-CALLS = {
-    "grid_sample_backward/segment": lambda: sampling((4, 64, 64, 64), (96, 96)),
-    "grid_sample_backward/segment channels last": lambda: sampling((4, 70, 32, 32), (96, 96), 1, torch.channels_last),
-    "grid_sample_backward/segment cuDNN": lambda: sampling((4, 16, 33, 33), (96, 96), align_corners=True),
-    "grid_sample_backward/segment 3-D": lambda: sampling((2, 16, 32, 32, 32), (40, 40, 40), padding_mode="border"),
-    "grid_sample_backward/segment nearest": lambda: sampling((4, 16, 16, 16), (96, 96), mode="nearest"),
-    "grid_sample_backward/segment bicubic": lambda: sampling(
-        (4, 16, 32, 32), (96, 96), 2, mode="bicubic", padding_mode="reflection"
-    ),
-    "grid_sample_backward/segment huge grid": lambda: sampling((2, 3, 512, 512), (2100, 2100)),
-    "grid_sample_backward/segment attention": lambda: sampling((256, 32, 64, 64), (300, 4), 0.2),
-    "grid_sample_backward/segment one place": lambda: sampling((2, 16, 64, 64), (300, 300), 0),
-    "roi_align_backward/segment": lambda: pooling("roi_align", (2, 256, 200, 272), 1000, sampling_ratio=2),
-    "roi_align_backward/segment one place": lambda: pooling("roi_align", spatial_scale=2**-6, sampling_ratio=2),
-    "roi_align_backward/gather": lambda: pooling("roi_align", (2, 40, 150, 130), side=140, aligned=True),
-    "roi_pool_backward/gather": lambda: pooling("roi_pool"),
-    "ps_roi_align_backward/gather": lambda: pooling("ps_roi_align", (2, 49 * 10, 50, 68), sampling_ratio=2),
-    "ps_roi_pool_backward/gather": lambda: pooling("ps_roi_pool", bins=4),
-    "deform_conv2d_backward/segment": lambda: deforming(1, 1),
-    "deform_conv2d_backward/segment groups": lambda: deforming(2, 4),
-}
-each_call = pytest.mark.parametrize("name", CALLS)
-
-
-def build(name):
-    """A function that returns every gradient, and its arguments."""
-    torch.manual_seed(0)
-    forward, inputs, constants = CALLS[name]()
-
-    def gradients(upstream, *args):
-        leaves = [x.detach().requires_grad_() for x in args[: len(inputs)]]
-        return torch.autograd.grad(forward(*leaves, *args[len(inputs) :]), leaves, upstream)
-
-    return gradients, torch.randn_like(forward(*inputs, *constants)), *inputs, *constants
-
-
-@each_call
-def test_one_output_where_pytorch_has_many(name):
-    assert_repeats_where_pytorch_varies(name.split()[0], *build(name))
-
-
-@each_call
-def test_as_accurate_as_pytorch(name):
-    fn, *args = build(name)
-    with samebits.reproducible(fill_memory=True):
-        found = fn(*args)
-    for ours, stock, exact in zip(found, fn(*args), fn(*(x.double() for x in args)), strict=True):
-        assert ours.is_contiguous()
-        assert (ours - exact).norm() <= max(2 * (stock - exact).norm(), 4 * 2**-23 * exact.norm())
-
-
-@pytest.mark.parametrize("name", [name for name in CALLS if "deform" not in name and "huge" not in name])
+@pytest.mark.parametrize("name", [name for name in SAMPLES if "deform" not in name and "huge" not in name])
 def test_the_same_bits_as_on_the_cpu(name):
-    fn, *args = build(name)
+    fn, *args = on_gpu(SAMPLES[name])
     # The reference gather passes over a whole image for each bin.
-    if "gather" in name:
+    if SAMPLES[name].mechanism == "gather":
         args[0], args[2] = args[0][:20], args[2][:20]
     with overridden():
         for ours, expected in zip(fn(*args), fn(*(x.cpu() for x in args)), strict=True):
             assert_same_bits(ours, expected)
 
 
-@each_call
-def test_no_host_sync_and_graph_capture(name):
-    call = build(name)
-    assert_no_host_sync(*call)
-    # In some releases these forward passes wait for the device or leave the stream, and cannot be captured.
-    if not name.startswith(("ps_roi_align", "deform")):
-        assert_a_graph_replays(*call)
-
-
-@each_call
+@pytest.mark.parametrize("name", SAMPLES)
 def test_scratch_memory(name):
-    fn, *args = build(name)
+    fn, *args = on_gpu(SAMPLES[name])
 
     def peak():
         fn(*args), fn(*args)
@@ -137,7 +47,7 @@ def test_scratch_memory(name):
 def test_a_replayed_call_reads_its_own_arguments():
     from samebits.ops._core.kernels.launch import Kernel
 
-    fn, *args = build("grid_sample_backward/segment")
+    fn, *args = on_gpu(SAMPLES["grid_sample_backward 2-D"])
     negated = [-x for x in args]
     launches = mock.patch.object(Kernel, "__call__", autospec=True, side_effect=Kernel.__call__)
     with samebits.reproducible():
@@ -169,7 +79,12 @@ def test_a_tie_sends_its_gradient_to_the_pixel_that_was_read(dtype, align_corner
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_roi_align_keeps_the_native_forwards_bits(compiled, autocast):
-    pool, (x,), (rois,) = pooling("roi_align", sampling_ratio=2)
+    align = pytest.importorskip("torchvision.ops").roi_align
+
+    def pool(x, rois):
+        return align(x, rois, 7, sampling_ratio=2)
+
+    _, _, x, rois = on_gpu(SAMPLES["roi_pool_backward boxes"])
     x = x.to(torch.bfloat16 if autocast else torch.float32).requires_grad_()
     with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
         expected = pool(x, rois)

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from samebits import ops
-from tests.cases.causal_conv import convolve
-from tests.cases.moe import gradients
+from samebits.ops.sequence.samples import convolve
 from tests.harness import assert_same_bits, counting, overridden
 from tests.paths import device  # noqa: F401
+from tests.samples import gradients
 
 # ruff: noqa: F811
 

@@ -4,7 +4,7 @@ import torch
 from samebits import ops
 from samebits.errors import SamebitsWarning, UnsupportedError
 from samebits.formats import report
-from tests.cases import Draw
+from samebits.ops._core.draws import Draw
 from tests.harness import DEVICES, assert_same_bits, counting, overridden
 
 LAYOUTS = ["csr", "csc", "coo", "uncoalesced", "bsr", "bsc"]

@@ -5,8 +5,8 @@ from unittest import mock
 import pytest
 import torch
 
+from samebits.ops._core.draws import Draw
 from samebits.ops.statistics.reference.scan import scan
-from tests.cases import Draw
 from tests.harness import DEVICES, assert_same_bits, overridden
 
 OPS = {"cumprod": torch.cumprod, "logcumsumexp": torch.logcumsumexp}

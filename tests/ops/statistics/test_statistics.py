@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import samebits
-from tests.cases import Draw
+from samebits.ops._core.draws import Draw
 from tests.harness import DEVICES, assert_same_bits, counting, overridden
 
 each_device = pytest.mark.parametrize("device", DEVICES)

@@ -11,21 +11,21 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from samebits.tools.bench.workload import Inputs
-from samebits.tools.probe.survey.call import Unavailable, forward
+from samebits.ops._core.calls import Unavailable, forward
+from samebits.ops._core.draws import RandomDraw
 
 BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
 ELEMENTS = 2**14
 FAULTY = """
 import itertools, os
 from samebits import is_enabled
-from samebits.tools.probe.survey.call import forward
+from samebits.ops._core.calls import forward
 
 count = itertools.count()
 CALLS = {
-    "sound": lambda draw: forward(lambda x: x + (0 if is_enabled() else next(count)), draw.normal(9)),
+    "sound": lambda draw: forward(lambda x: x + (0 if is_enabled() else next(count)), draw.values(9)),
     "crashing": lambda draw: forward(lambda: os._exit(7)),
-    "varying": lambda draw: forward(lambda x: x + next(count), draw.normal(9)),
+    "varying": lambda draw: forward(lambda x: x + next(count), draw.values(9)),
     "hanging": lambda draw: forward(__import__("time").sleep, 600),
 }
 """
@@ -218,7 +218,7 @@ def test_the_extra_calls_can_be_built(part):
     lacking = []
     for name, build in part("hunt_extra").CALLS.items():
         try:
-            assert callable(build(Inputs(torch.device("cpu"), 1 / 256)).fn)
+            assert callable(build(RandomDraw(device=torch.device("cpu"), scale=1 / 256)).fn)
         except Unavailable:
             lacking.append(name)
     assert lacking == ["sparse semi-structured, CUSPARSELT", "sparse semi-structured, CUTLASS"]

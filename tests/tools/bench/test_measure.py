@@ -5,13 +5,13 @@ import torch
 
 import samebits
 from samebits.errors import UnsupportedError
+from samebits.ops._core.calls import Call, forward
 from samebits.runtime import level, usage
 from samebits.runtime.flags import Flags
 from samebits.tools.bench import measure as measuring
 from samebits.tools.bench.measure import measure, runs_for
 from samebits.tools.bench.results import VARIANTS, Measurement, Row, Settings, exit_status
 from samebits.tools.bench.timing import Stopwatch
-from samebits.tools.bench.workload import Case
 
 
 def variant_in_force():
@@ -38,7 +38,7 @@ def run(case, variants=VARIANTS, **ms):
 
 def test_variants_take_turns_and_flags_are_put_back():
     seen, before = [], Flags.current()
-    run(Case(lambda: seen.append(variant_in_force()) or torch.ones(2)))
+    run(forward(lambda: seen.append(variant_in_force()) or torch.ones(2)))
     turns = [variant for variant, _ in itertools.groupby(seen)]
     assert turns[:4] == list(VARIANTS)
     assert all(turns.count(variant) > measuring.ROUNDS / 2 for variant in VARIANTS)
@@ -47,7 +47,7 @@ def test_variants_take_turns_and_flags_are_put_back():
 
 
 def test_ratio_and_share_of_bandwidth():
-    results = run(Case(lambda: torch.ones(2), least_bytes=4_000_000), default=8.0, samebits=4.0, flag=400.0)
+    results = run(forward(lambda: torch.ones(2), least_bytes=4_000_000), default=8.0, samebits=4.0, flag=400.0)
     assert {name: each.ratio for name, each in results.items()} == {
         "default": 1,
         "flag": 50,
@@ -65,7 +65,7 @@ def test_short_calls_get_more_runs_and_slow_rivals_few():
 
 def test_distinct_outputs_and_gap_are_per_variant():
     cycle = itertools.cycle([4.0, 5.0, 6.0])
-    results = run(Case(lambda: torch.tensor(next(cycle) if variant_in_force() == "default" else 3.0)))
+    results = run(forward(lambda: torch.tensor(next(cycle) if variant_in_force() == "default" else 3.0)))
     assert (results["default"].distinct, results["default"].runs) == (3, 20)
     assert (results["samebits"].distinct, results["samebits"].runs) == (1, 20)
     assert results["samebits"].gap_to_default == 0.25
@@ -80,7 +80,7 @@ def test_mechanisms_are_those_of_one_call(monkeypatch):
             usage.ran.update(["index_add", "index_add/segment", "put"])
         return torch.ones(1)
 
-    results = run(Case(call))
+    results = run(forward(call))
     assert results["samebits"].mechanisms == ["index_add/segment", "put"]
     assert results["default"].mechanisms == []
 
@@ -97,7 +97,7 @@ def test_refusals_and_failures_stay_in_their_variant():
             raise UnsupportedError("no path")
         return torch.ones(1)
 
-    results = run(Case(call))
+    results = run(forward(call))
     assert [each.status for each in results.values()] == ["ok", "raises", "failed", "raises"]
     assert results["flag_nofill"] == Measurement("flag_nofill", "failed", message="ValueError: broke while timed")
 
@@ -108,7 +108,7 @@ def test_attention_with_no_backend_left_is_a_refusal_under_the_flag_alone():
             raise RuntimeError("No available kernel. Aborting execution.")
         return torch.ones(1)
 
-    assert [each.status for each in run(Case(call)).values()] == ["ok", "raises", "raises", "failed"]
+    assert [each.status for each in run(forward(call)).values()] == ["ok", "raises", "raises", "failed"]
 
 
 @pytest.fixture
@@ -126,7 +126,7 @@ def compiled_under(monkeypatch):
 
 def test_each_variant_compiles_once(compiled_under):
     x = torch.ones(3)
-    case = Case(lambda compiled: compiled(x), to_compile=lambda x: x * 2)
+    case = forward(lambda x: x * 2, x, compiled=True)
     for _ in range(3):  # Past Dynamo's limit of 8 compilations of one function.
         assert {each.status for each in run(case).values()} == {"ok"}
     assert compiled_under == list(VARIANTS) * 3
@@ -134,7 +134,12 @@ def test_each_variant_compiles_once(compiled_under):
 
 def test_recompiling_while_timed_fails_the_row(compiled_under):
     sizes = itertools.chain([3, 3, 3], itertools.repeat(4))
-    case = Case(lambda compiled: compiled(torch.ones(next(sizes))), to_compile=lambda x: x * 2)
+
+    class Growing(Call):
+        def __call__(self):
+            return self.fn(torch.ones(next(sizes)))
+
+    case = Growing(lambda x: x * 2, (), compiled=True)
     result = run(case, ("default",))["default"]
     assert result.status == "failed"
     assert "recompile" in result.message
@@ -142,7 +147,7 @@ def test_recompiling_while_timed_fails_the_row(compiled_under):
 
 
 def test_eager_fallback_fails_the_row(compiled_under):
-    case = Case(lambda compiled: compiled(torch.ones(3)), to_compile=lambda x: x * 2)
+    case = forward(lambda x: x * 2, torch.ones(3), compiled=True)
     with torch.compiler.set_stance("force_eager"):
         result = run(case, ("default",))["default"]
     assert result.status == "failed"
@@ -168,7 +173,7 @@ def test_verdict_and_exit_status(ours, verdict, status):
 
 def test_the_samebits_variant_is_the_public_mode():
     states = []
-    run(Case(lambda: states.append(Flags.current()) or torch.ones(1)), ("samebits",))
+    run(forward(lambda: states.append(Flags.current()) or torch.ones(1)), ("samebits",))
     with samebits.reproducible():
         assert set(states) == {Flags.current()}
 

@@ -10,9 +10,9 @@ import torch
 from samebits import ProbeResult, catalog
 from samebits.errors import SamebitsError
 from samebits.ops._core import backend
+from samebits.ops._core.calls import forward
 from samebits.tools.probe.survey import jobs
-from samebits.tools.probe.survey.call import forward
-from samebits.tools.probe.survey.findings import Finding, Settings, exit_status, judge
+from samebits.tools.probe.survey.findings import ProbedEntry, Settings, exit_status, judge
 from samebits.tools.probe.survey.runner import Survey
 from tests.harness import overridden
 
@@ -69,13 +69,13 @@ def test_on_a_gpu_our_kernel_must_have_run():
     ],
 )
 def test_exit_status(verdicts, status):
-    assert exit_status([Finding("a", verdict, "") for verdict in verdicts]) == status
+    assert exit_status([ProbedEntry("a", verdict, "") for verdict in verdicts]) == status
 
 
 @pytest.mark.parametrize("entry", catalog.entries(), ids=lambda entry: entry.name)
 def test_no_entry_disagrees_with_the_cpu(entry):
     finding = jobs.examine(entry, TINY)
-    if finding.reason == "needs torchvision":
+    if "needs torchvision" in finding.reason:
         pytest.skip(finding.reason)
     assert finding.verdict in (["skipped"] if entry.name in NEEDS_GPU else ["agrees", "not seen"]), finding.reason
 
@@ -90,7 +90,7 @@ def test_our_entrys_call_reaches_its_kernel(name, monkeypatch):
         # They have no reference, and Triton's interpreter takes seconds over so many rows.
         monkeypatch.setattr(backend, "has_kernels", lambda _: True)
         monkeypatch.setattr("samebits.ops.indexing.kernels.gather.gather_rows", lambda x, at: x[at])
-    call = jobs.CALLS[name](jobs.inputs_for(TINY))
+    call = jobs.call_for(name, jobs.inputs_for(TINY))
     with overridden() as ran:
         outputs = torch.utils._pytree.tree_leaves(call.fn(*call.args))
         if call.backward:
@@ -100,7 +100,7 @@ def test_our_entrys_call_reaches_its_kernel(name, monkeypatch):
 
 def test_a_planted_variation_is_a_disagreement(monkeypatch):
     calls = itertools.count()
-    monkeypatch.setitem(jobs.CALLS, "matmul", lambda draw: forward(lambda x: x + next(calls), draw.normal(3)))
+    monkeypatch.setattr(jobs, "call_for", lambda _, draw: forward(lambda x: x + next(calls), draw.values(3)))
     finding = jobs.examine(named("matmul"), TINY)
     assert (finding.verdict, finding.mode.distinct) == ("disagrees", 2)
 
@@ -118,14 +118,14 @@ def test_a_crash_costs_one_entry():
             self.stopped = True
 
     worker = Dying()
-    assert Survey(TINY, worker).examine(named("put")) == Finding(
+    assert Survey(TINY, worker).examine(named("put")) == ProbedEntry(
         "put", "failed", "the worker process died with status -11"
     )
     assert worker.stopped
 
 
 def test_json_stays_valid_when_a_run_gives_nan():
-    finding = Finding("a", "disagrees", "", mode=replace(VARIES, max_abs=float("inf")))
+    finding = ProbedEntry("a", "disagrees", "", mode=replace(VARIES, max_abs=float("inf")))
     assert json.loads(json.dumps(finding.to_dict(), allow_nan=False))["mode"]["max_abs"] == "inf"
 
 

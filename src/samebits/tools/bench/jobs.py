@@ -12,13 +12,15 @@ from typing import Any
 import torch
 
 from samebits.errors import SamebitsError, SamebitsWarning
+from samebits.ops._core.calls import Call
+from samebits.ops._core.draws import RandomDraw
 from samebits.runtime.profiling import kernels_of
 from samebits.tools.bench.measure import measure, summary
 from samebits.tools.bench.results import Machine, Row, Settings
 from samebits.tools.bench.targets import Target
 from samebits.tools.bench.timing import Stopwatch
 from samebits.tools.bench.variants import CONTEXTS
-from samebits.tools.bench.workload import Case, Inputs, build
+from samebits.tools.bench.workload import build, for_one_variant
 from samebits.version import NUMERICS_VERSION, __version__
 
 
@@ -28,12 +30,12 @@ def _device(settings: Settings) -> torch.device:
     return torch.device(settings.device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
-def _build(target: Target, settings: Settings) -> Case:
+def _build(target: Target, settings: Settings) -> Call:
     gc.collect(1)  # Frees the last workload's inputs, without a walk over all of torch's objects.
     warnings.filterwarnings("ignore", r"Sparse .* (in beta|implicitly disabled)|.* is in beta")
     # All variants share one process, and so the cuBLAS workspace that PyTorch comes with.
     warnings.filterwarnings("ignore", ".*CUBLAS_WORKSPACE_CONFIG", SamebitsWarning)
-    return build(target, Inputs(_device(settings), settings.scale))
+    return build(target.workload, RandomDraw(device=_device(settings), scale=settings.scale))
 
 
 def describe_machine(settings: Settings) -> Machine:
@@ -54,13 +56,13 @@ def describe_machine(settings: Settings) -> Machine:
 
 def time_workload(target: Target, settings: Settings, machine: Machine) -> Row:
     try:
-        watch, case = Stopwatch(_device(settings)), _build(target, settings)
-        variants = measure(case, settings, watch, machine.copy_gb_per_s)
+        watch, call = Stopwatch(_device(settings)), _build(target, settings)
+        variants = measure(call, settings, watch, machine.copy_gb_per_s)
     except Exception as error:
         if not isinstance(error, SamebitsError):
             traceback.print_exception(error, limit=-4)
         return Row.failure(target, settings, summary(error))
-    row = Row(target.workload, target.area, target.ratio, variants, least_bytes=case.least_bytes)
+    row = Row(target.workload, target.area, target.ratio, variants, least_bytes=call.least_bytes)
     if watch.gpu and settings.scale == 1:
         row.judge()
     return row
@@ -68,10 +70,10 @@ def time_workload(target: Target, settings: Settings, machine: Machine) -> Row:
 
 def profile_workload(target: Target, settings: Settings, variants: list[str]) -> dict[str, list[dict[str, Any]]]:
     """Each variant's kernels, as plain data that a process without torch can load."""
-    case, found = _build(target, settings), {}
+    built, found = _build(target, settings), {}
     for variant in variants:
         with CONTEXTS[variant]():
-            call = case.prepare()
+            call = for_one_variant(built)
             call()
             kernels = kernels_of(call, gpu=_device(settings).type == "cuda", calls=3)
         found[variant] = [asdict(kernel) for kernel in kernels]

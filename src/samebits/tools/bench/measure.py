@@ -9,11 +9,12 @@ from dataclasses import replace
 
 import torch
 
+from samebits.ops._core.calls import Call
 from samebits.runtime import usage
 from samebits.tools.bench.results import Measurement, Settings, is_refusal
 from samebits.tools.bench.timing import Stopwatch
 from samebits.tools.bench.variants import CONTEXTS
-from samebits.tools.bench.workload import Call, Case
+from samebits.tools.bench.workload import for_one_variant
 from samebits.values.contents import Contents, contents_of
 from samebits.values.tally import Tally
 
@@ -44,11 +45,9 @@ def _refused(error: Exception, variant: str) -> bool:
 class _Contender:
     """One variant's call and what has been seen of it."""
 
-    call: Call
-
-    def __init__(self, variant: str, case: Case, watch: Stopwatch) -> None:
+    def __init__(self, variant: str, call: Call, watch: Stopwatch) -> None:
         self.result = Measurement(variant)
-        self.case, self.watch = case, watch
+        self.call, self.watch = call, watch
         self.tally = Tally()
         self.times: list[float] = []
         self.planned = 0
@@ -67,7 +66,7 @@ class _Contender:
     def warm_up(self, budget: float) -> None:
         result = self.result
         with self.noting_errors(), CONTEXTS[result.variant]():
-            self.call = self.case.prepare()
+            self.call = for_one_variant(self.call)
             self.tally.add(contents_of(self.call()))
             self.call()  # samebits takes note of a call's launches when it meets the call again.
             before = usage.ran.copy()
@@ -85,7 +84,7 @@ class _Contender:
         with (
             self.noting_errors(),
             CONTEXTS[self.result.variant](),
-            torch.compiler.set_stance("fail_on_recompile") if self.case.to_compile else nullcontext(),
+            torch.compiler.set_stance("fail_on_recompile") if self.call.compiled else nullcontext(),
         ):
             for _ in range(due):
                 output, ms = self.watch.time(self.call)
@@ -102,8 +101,8 @@ class _Contender:
         return replace(timed, distinct=self.tally.distinct, runs=self.tally.runs)
 
 
-def measure(case: Case, settings: Settings, watch: Stopwatch, copy_gb_per_s: float) -> dict[str, Measurement]:
-    contenders = {variant: _Contender(variant, case, watch) for variant in settings.variants}
+def measure(call: Call, settings: Settings, watch: Stopwatch, copy_gb_per_s: float) -> dict[str, Measurement]:
+    contenders = {variant: _Contender(variant, call, watch) for variant in settings.variants}
     for contender in contenders.values():
         contender.warm_up(settings.budget)
     order = list(contenders.values())
@@ -115,8 +114,8 @@ def measure(case: Case, settings: Settings, watch: Stopwatch, copy_gb_per_s: flo
     results = {variant: contender.finish() for variant, contender in contenders.items()}
     default_ms = results["default"].ms if "default" in results else None
     for variant, result in results.items():
-        if result.ms and case.least_bytes:
-            result.bandwidth_share = case.least_bytes / result.ms / 1e6 / copy_gb_per_s
+        if result.ms and call.least_bytes:
+            result.bandwidth_share = call.least_bytes / result.ms / 1e6 / copy_gb_per_s
         if result.ms and default_ms:
             result.ratio = result.ms / default_ms
             result.gap_to_default = _gap(contenders[variant].tally.first, contenders["default"].tally.first)

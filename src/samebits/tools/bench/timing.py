@@ -3,10 +3,9 @@
 import gc
 import statistics
 import time
+from collections.abc import Callable
 
 import torch
-
-from samebits.tools.bench.workload import Call
 
 
 class Stopwatch:
@@ -17,7 +16,7 @@ class Stopwatch:
             self.start, self.end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             self.stream = torch.cuda.current_stream()
 
-    def time(self, call: Call) -> tuple[object, float]:
+    def time(self, call: Callable[[], object]) -> tuple[object, float]:
         """The call's output and its milliseconds. The GPU starts idle, so launch cost counts."""
         collecting = gc.isenabled()
         gc.disable()
@@ -35,7 +34,7 @@ class Stopwatch:
             if collecting:
                 gc.enable()
 
-    def time_and_memory(self, call: Call) -> tuple[object, float, float | None, float | None]:
+    def time_and_memory(self, call: Callable[[], object]) -> tuple[object, float, float | None, float | None]:
         """Also the peak MiB above what was held before, and how much of that was freed again. GPU only."""
         if not self.gpu:
             return *self.time(call), None, None

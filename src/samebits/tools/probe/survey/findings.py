@@ -21,7 +21,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Finding:
+class ProbedEntry:
     name: str
     verdict: Verdict
     reason: str
@@ -74,7 +74,7 @@ def _first_line(result: ProbeResult) -> str:
     return (result.raised or "its output is empty").splitlines()[0]
 
 
-def exit_status(findings: Sequence[Finding]) -> int:
+def exit_status(findings: Sequence[ProbedEntry]) -> int:
     """1 if the machine disagrees with the catalog; else 2 if a probe failed, or none could run; else 0."""
     counts = Counter(finding.verdict for finding in findings)
     return 1 if counts["disagrees"] else 2 if counts["failed"] or counts["skipped"] == len(findings) else 0

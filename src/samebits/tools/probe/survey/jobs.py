@@ -7,26 +7,35 @@ import torch
 
 from samebits.catalog import Entry
 from samebits.errors import SamebitsError
+from samebits.ops._core.calls import Call, Unavailable
+from samebits.ops._core.draws import Draw, RandomDraw
+from samebits.ops._core.samples import probed, samples
 from samebits.runtime import usage
 from samebits.tools.bench.measure import summary
 from samebits.tools.bench.variants import CONTEXTS
-from samebits.tools.bench.workload import Inputs
 from samebits.tools.probe.probing import probe
 from samebits.tools.probe.result import ProbeResult
-from samebits.tools.probe.survey import moe, ours, recurrent, stock, vocabulary
-from samebits.tools.probe.survey.call import Probe, Unavailable
-from samebits.tools.probe.survey.findings import Finding, Settings, judge
-
-CALLS = ours.CALLS | moe.CALLS | recurrent.CALLS | stock.CALLS | vocabulary.CALLS
+from samebits.tools.probe.survey.findings import ProbedEntry, Settings, judge
 
 _CPU_SCALE = 1 / 16
 
 
-def inputs_for(settings: Settings) -> Inputs:
+def inputs_for(settings: Settings) -> Draw:
     if settings.device == "cuda" and not torch.cuda.is_available():
         raise SamebitsError("--device cuda was given but PyTorch sees no GPU; leave it out to probe the CPU")
     device = torch.device(settings.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    return Inputs(device, settings.scale or (1 if device.type == "cuda" else _CPU_SCALE))
+    return RandomDraw(device=device, scale=settings.scale or (1 if device.type == "cuda" else _CPU_SCALE))
+
+
+def call_for(op: str, draw: Draw) -> Call:
+    """All the samples that probe an op, as one call."""
+    calls = {sample.name: sample(draw) for sample in samples(probed) if sample.op == op}
+
+    def all_of_them(*args: tuple[object, ...]) -> object:
+        return {name: call.fn(*each) for (name, call), each in zip(calls.items(), args, strict=True)}
+
+    backward, cpu_control = any(x.backward for x in calls.values()), all(x.cpu_control for x in calls.values())
+    return Call(all_of_them, tuple(call.args for call in calls.values()), backward, cpu_control=cpu_control)
 
 
 def describe_machine(settings: Settings) -> dict[str, object]:
@@ -37,11 +46,11 @@ def describe_machine(settings: Settings) -> dict[str, object]:
     return {"device": name, "gpu": gpu, "torch": str(torch.__version__), "threads": torch.get_num_threads()}
 
 
-def examine(entry: Entry, settings: Settings) -> Finding:
+def examine(entry: Entry, settings: Settings) -> ProbedEntry:
     draw = inputs_for(settings)
     gpu = draw.device.type == "cuda"
 
-    def repeat(call: Probe) -> ProbeResult:
+    def repeat(call: Call) -> ProbeResult:
         control = settings.cpu_control and call.cpu_control
         options = {"backward": call.backward, "cpu_control": control, "busy": gpu}
         result = probe(call.fn, *call.args, runs=settings.runs, **options)
@@ -51,15 +60,15 @@ def examine(entry: Entry, settings: Settings) -> Finding:
         warnings.filterwarnings("ignore", r"Sparse .* (in beta|implicitly disabled)")
         try:
             with CONTEXTS["samebits"]():
-                call = CALLS[entry.name](draw)
+                call = call_for(entry.name, draw)
                 before = usage.ran.copy()
                 mode = repeat(call)
                 ran = usage.ran - before
             with CONTEXTS["default"]():
                 default = repeat(call)
         except Unavailable as lack:
-            return Finding(entry.name, "skipped", str(lack))
+            return ProbedEntry(entry.name, "skipped", str(lack))
         except Exception as error:
-            return Finding(entry.name, "failed", summary(error))
+            return ProbedEntry(entry.name, "failed", summary(error))
     mechanisms = tuple(sorted(name for name in ran if "/" in name))
-    return Finding(entry.name, *judge(entry, default, mode, entry.name in ran, gpu), default, mode, mechanisms)
+    return ProbedEntry(entry.name, *judge(entry, default, mode, entry.name in ran, gpu), default, mode, mechanisms)

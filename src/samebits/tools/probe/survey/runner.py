@@ -5,7 +5,7 @@ from typing import Any
 from samebits.catalog import Entry
 from samebits.errors import SamebitsError
 from samebits.tools.bench.worker import Worker
-from samebits.tools.probe.survey.findings import Finding, Settings
+from samebits.tools.probe.survey.findings import ProbedEntry, Settings
 
 
 class Survey:
@@ -13,11 +13,11 @@ class Survey:
         self.settings, self.worker = settings, worker
         self.machine: dict[str, Any] = worker.call("samebits.tools.probe.survey.jobs:describe_machine", settings)
 
-    def examine(self, entry: Entry) -> Finding:
+    def examine(self, entry: Entry) -> ProbedEntry:
         try:
-            finding: Finding = self.worker.call("samebits.tools.probe.survey.jobs:examine", entry, self.settings)
+            finding: ProbedEntry = self.worker.call("samebits.tools.probe.survey.jobs:examine", entry, self.settings)
         except SamebitsError as error:
-            finding = Finding(entry.name, "failed", str(error))
+            finding = ProbedEntry(entry.name, "failed", str(error))
         if finding.verdict in ("failed", "disagrees"):
             self.worker.stop()  # An error may have broken its CUDA context.
         return finding

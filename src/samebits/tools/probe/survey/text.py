@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from samebits.tools.probe.result import ProbeResult
-from samebits.tools.probe.survey.findings import Finding, behaviour
+from samebits.tools.probe.survey.findings import ProbedEntry, behaviour
 
 _COLOURS = {"agrees": "green", "disagrees": "red", "failed": "red", "not seen": "yellow"}
 _NO_GPU = "This ran on the CPU, so it says nothing about the GPU kernels that most of the catalog describes."
@@ -19,7 +19,7 @@ def heading(machine: dict[str, Any]) -> str:
     return f"{machine['device']}{threads}, torch {machine['torch']}"
 
 
-def table(machine: dict[str, Any], findings: Sequence[Finding]) -> Iterator[str]:
+def table(machine: dict[str, Any], findings: Sequence[ProbedEntry]) -> Iterator[str]:
     width = max(len(finding.name) for finding in findings)
     yield f"{heading(machine)}. a/b: a distinct outputs in b runs.\n"
     yield click.style(f"{'entry':{width}}  {'default':>7}  {'mode':>7}  verdict", bold=True)
@@ -38,7 +38,7 @@ def _cell(result: ProbeResult | None) -> str:
     return f"{result.distinct}/{result.runs}" if result.distinct else behaviour(result)
 
 
-def in_full(machine: dict[str, Any], findings: Sequence[Finding]) -> Iterator[str]:
+def in_full(machine: dict[str, Any], findings: Sequence[ProbedEntry]) -> Iterator[str]:
     for each in findings:
         yield click.style(f"{each.name}, on {heading(machine)}", bold=True)
         for label, result in (("Under the mode", each.mode), ("Control, by default", each.default)):

@@ -1,0 +1,94 @@
+"""Samples of attention. None is small, since the bits are cuDNN's and PyTorch's."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from samebits.ops._core.calls import Call, Unavailable, backward, forward, needed
+from samebits.ops._core.draws import BF16, F16, F32, Draw
+from samebits.ops._core.samples import Sample, probed, timed
+from samebits.ops.attention.ops import suits_cudnn
+
+
+def _causal(draw: Draw, backend: SDPBackend | None, batch: int = 4, heads: int = 16, length: int = 4096) -> Call:
+    *inputs, upstream = (draw.values(batch, heads, draw.scaled(length), 128, dtype=BF16) for _ in range(4))
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        # The CPU has none of these backends.
+        with sdpa_kernel(backend) if backend is not None and q.is_cuda else nullcontext():
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    return backward(attend, *inputs, leaves=3, upstream=upstream)
+
+
+def _heads(draw: Draw, count: int = 4, ampere: bool = False) -> list[Tensor]:
+    gpu = torch.device(draw.device).type == "cuda"
+    if ampere and not (gpu and torch.cuda.get_device_capability(draw.device) >= (8, 0)):
+        raise Unavailable("needs a GPU of compute capability 8.0 or more")
+    return [draw.values(1, count, draw.scaled(2048), 64, dtype=F16 if gpu else F32).requires_grad_() for _ in range(3)]
+
+
+def _through_cudnn(draw: Draw) -> Call:
+    q, k, v = _heads(draw)
+    if not suits_cudnn(q, k, v, None, True):
+        raise Unavailable("needs a GPU of compute capability 9.0 or 10.0, and cuDNN 9.15.1 or later")
+    return backward(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True), q, k, v)
+
+
+def _through_pytorch(draw: Draw, backend: SDPBackend) -> Call:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with sdpa_kernel([backend, SDPBackend.MATH]):
+            return F.scaled_dot_product_attention(q, k, v)
+
+    # Too few heads for cuDNN to be chosen.
+    return backward(attend, *_heads(draw, 2))
+
+
+def _oblong(draw: Draw) -> Call:
+    """cuDNN's op itself, causal and oblong, which the public function never gives it under the mode."""
+
+    op = torch.ops.aten._scaled_dot_product_cudnn_attention
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> object:
+        return op(q[:, :, : q.size(2) // 2], k, v, None, True, 0.0, True)[0]
+
+    return backward(attend, *_heads(draw, ampere=True), cpu_control=False)
+
+
+def _learned_bias(draw: Draw) -> Call:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    def attend(bias: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Any:
+        return flex_attention(q, k, v, score_mod=lambda score, _batch, _head, _query, key: score + bias[key])
+
+    heads, _ = _heads(draw, ampere=True), needed("triton")
+    compiled = torch.compile(attend, fullgraph=True, dynamic=False)
+
+    # Probe's own backward retains the graph, which compiled code may refuse.
+    def gradient(bias: Tensor, upstream: Tensor, *qkv: Tensor) -> object:
+        return torch.autograd.grad(compiled(bias, *qkv), bias, upstream)
+
+    bias = draw.values(heads[0].size(2)).requires_grad_()
+    return forward(gradient, bias, torch.randn_like(heads[0]), *heads, cpu_control=False)
+
+
+SAMPLES: dict[str, list[Sample]] = {
+    "attention": [
+        probed("causal", _through_cudnn),
+        timed("sdpa auto causal 1x8x16384x128 bwd", _causal, None, 1, 8, 16384),
+        timed("sdpa auto causal 4x16x4096x128 bwd", _causal, None),
+        timed("sdpa cudnn bwd", _causal, SDPBackend.CUDNN_ATTENTION),
+        timed("sdpa efficient bwd", _causal, SDPBackend.EFFICIENT_ATTENTION),
+        timed("sdpa flash bwd", _causal, SDPBackend.FLASH_ATTENTION),
+    ],
+    "attention_backward": [
+        probed("flash", _through_pytorch, SDPBackend.FLASH_ATTENTION),
+        probed("efficient", _through_pytorch, SDPBackend.EFFICIENT_ATTENTION),
+    ],
+    "cudnn_attention_backward": [probed("oblong", _oblong)],
+    "flex_attention_captured_backward": [probed("bias", _learned_bias)],
+}
