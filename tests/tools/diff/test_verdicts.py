@@ -285,7 +285,7 @@ def test_other_ops_inside_one_line_are_no_branch(diff_of):
 
 def test_aligning_looks_at_each_event_a_few_times(tmp_path, monkeypatch):
     looks = []
-    for name in ("_likeness", "changes_of"):
+    for name in ("_identity", "changes_of"):
         look = getattr(alignment, name)
         monkeypatch.setattr(alignment, name, lambda *events, look=look: looks.append(1) or look(*events))
     for run in (0, 1):

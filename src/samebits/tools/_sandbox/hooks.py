@@ -8,10 +8,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from samebits._patching import imports
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher
 from samebits.tools._sandbox.changes import WRITING, Action, Change
 
+_patch = Patcher("sandbox", "save a file before native code writes it")
 # The path of the supervisor's socket.
 ADDRESS = "SAMEBITS_SANDBOX_SOCKET"
 
@@ -29,20 +29,20 @@ _EVENTS: dict[str, tuple[Action, list[tuple[int, int | None]]]] = {
     "os.chown": ("attributes", [(0, 3)]),
     "os.utime": ("attributes", [(0, 3)]),
 }
-# Functions that open a file in native code: module, class, function, and the path's position and keyword.
+# Functions that open a file in native code: module, function, and the path's position and keyword.
 _WRITERS = (
-    ("torch.serialization", "_open_zipfile_writer_file", "__init__", 1, "name"),
-    ("torch.jit._script", "RecursiveScriptModule", "save", 1, "f"),
-    ("safetensors", None, "serialize_file", 1, "filename"),
-    ("pyarrow.parquet", "ParquetWriter", "__init__", 1, "where"),
+    ("torch.serialization", "_open_zipfile_writer_file.__init__", 1, "name"),
+    ("torch.jit._script", "RecursiveScriptModule.save", 1, "f"),
+    ("safetensors", "serialize_file", 1, "filename"),
+    ("pyarrow.parquet", "ParquetWriter.__init__", 1, "where"),
 )
 
 
 def start() -> None:
     address = os.environ[ADDRESS]
     sys.addaudithook(partial(_audit, address))
-    for module, *writer in _WRITERS:
-        imports.after_import(module, partial(_watch, address, *writer))
+    for module, name, position, keyword in _WRITERS:
+        _patch.wrap(module, name, partial(_write, address, position, keyword))
 
 
 def _audit(address: str, event: str, arguments: tuple[Any, ...]) -> None:
@@ -64,14 +64,13 @@ def _audit(address: str, event: str, arguments: tuple[Any, ...]) -> None:
         _tell(address, Change(action, *paths))
 
 
-def _watch(address: str, owner: str | None, name: str, position: int, keyword: str, module: Any) -> None:
-    def write(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        path = args[position] if len(args) > position else kwargs.get(keyword)
-        if isinstance(path, str | os.PathLike):
-            _before_native(address, os.fsdecode(path))
-        return original(*args, **kwargs)
-
-    wrap(module if owner is None else getattr(module, owner), name, write)
+def _write(
+    address: str, position: int, keyword: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    path = args[position] if len(args) > position else kwargs.get(keyword)
+    if isinstance(path, str | os.PathLike):
+        _before_native(address, os.fsdecode(path))
+    return original(*args, **kwargs)
 
 
 def _before_native(address: str, name: str) -> None:

@@ -38,7 +38,8 @@ class Modules:
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and frame.f_code is not BACKWARD_CALL:
             if frame.f_code is MODULE_CALL:
-                running.append(frame.f_locals["self"])
+                # Its first argument, by position.
+                running.append(frame.f_locals[MODULE_CALL.co_varnames[0]])
             frame = frame.f_back
         path, weights = "", False
         for module in reversed(running):

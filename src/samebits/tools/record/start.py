@@ -9,18 +9,18 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from samebits._patching import imports
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher, imports
 from samebits.errors import SamebitsError
 from samebits.formats.trace.frames import SUFFIX
 from samebits.launcher import handover
 from samebits.mode.settings import current_rank
 from samebits.tools.record import current, hooks, places, state, written
 from samebits.tools.record import plan as plans
-from samebits.tools.record.folder import claimed_by_rank, ranks_in_environment
 from samebits.tools.record.plan import Plan
 from samebits.tools.record.session import Session
 from samebits.tools.record.watch import arrays, clock, draws, files, native, order, rewriting, system_entropy, threads
+
+_patch = Patcher("recorder", "end the trace of a process that skips its exit handlers")
 
 
 def start() -> None:
@@ -38,9 +38,9 @@ def start() -> None:
         rewriting.install()
     if plan.clock is not None and not hooks.session.helper:
         clock.replay = clock.Replay(plan.clock, depth, plan.shift_clock)
-    imports.after_import("multiprocessing.process", lambda module: wrap(module.BaseProcess, "_bootstrap", _work))
+    _patch.wrap("multiprocessing.process", "BaseProcess._bootstrap", _work)
     imports.after_import("torch", lambda _: imports.after_own_imports(_begin_with_torch))
-    wrap(os, "_exit", _exit)
+    _patch.wrap(os, "_exit", _exit)
     atexit.register(lambda: finish("crashed" if hasattr(sys, "last_value") else "finished"))
 
 
@@ -151,10 +151,16 @@ def record(path: str | os.PathLike[str], *, level: str = "op", steps: str | rang
 
 @contextmanager
 def recording(plan: Plan) -> Iterator[None]:
+    # It imports the trace's reader, which the processes of a recorded command don't need.
+    from samebits.tools.record.folder import claimed_by_rank, ranks_in_environment
+
     if hooks.session is not None:
         raise SamebitsError(f"A recording to {hooks.session.plan.path} is under way. End it before starting another.")
     rank = current_rank()
-    with claimed_by_rank(plan.path, rank, _world_size()) as folder, _recording(plan, folder, rank):
+    with (
+        claimed_by_rank(plan.path, rank, _world_size() or ranks_in_environment()) as folder,
+        _recording(plan, folder, rank),
+    ):
         yield
 
 
@@ -174,12 +180,10 @@ def _recording(plan: Plan, folder: str, rank: int) -> Iterator[None]:
         finish(end)
 
 
-def _world_size() -> int:
+def _world_size() -> int | None:
     import torch.distributed as group
 
-    if group.is_available() and group.is_initialized():
-        return int(group.get_world_size())
-    return ranks_in_environment()
+    return group.get_world_size() if group.is_available() and group.is_initialized() else None
 
 
 def mark_step(*values: object) -> None:

@@ -6,21 +6,22 @@ import shutil
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from samebits.formats.results.fields import Summary
-from samebits.formats.results.summary import summarise
 from samebits.formats.trace.caches import is_cache
 from samebits.tools.record import state
 from samebits.tools.record.session import Session
 from samebits.tools.record.watch import files
+
+if TYPE_CHECKING:
+    from samebits.formats.results.fields import Summary
 
 _FILES_PER_FRAME = 64
 _NUMBER = re.compile(rb"(^|[,;\t])\s*[-+.\d]+\s*([,;\t]|$)")
 
 
 def record(session: Session) -> None:
-    """Those since the last call."""
+    """Add the files that were written since the last call."""
     files.flush()
     written, session.written = session.written, {}
     # Workers add to a shared file in turns that timing decides.
@@ -37,8 +38,11 @@ def record(session: Session) -> None:
         session.write({"files": rows[first : first + _FILES_PER_FRAME]})
 
 
-def _summary(session: Session, path: str, start: int, paths: frozenset[str]) -> Summary:
+def _summary(session: Session, path: str, start: int, paths: frozenset[str]) -> "Summary":
     """Of what this run wrote, without what earlier runs left in the file."""
+    # Every process of a command imports this module as it starts, and many write no file.
+    from samebits.formats.results.summary import summarise
+
     if not start:
         return summarise(Path(path), session.evidence, paths)
     with open(path, "rb") as file, tempfile.NamedTemporaryFile() as own:

@@ -5,23 +5,19 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from samebits._patching.imports import after_import
+from samebits._patching import Patcher
 from samebits.tools.record import hooks, places, source, state
 from samebits.tools.record.places import Place
-from samebits.tools.record.watch.builtin import wrap_builtin
 
+_patch = Patcher("recorder", "note arrays that are left uninitialised")
 _MOST_SAMPLES = 1 << 16
 # The latest ones, each with its first address, its size, and a sample of what it held at first.
 _allocated: deque[tuple[weakref.ref[Any], int, int, Place, Any]] = deque(maxlen=64)
 
 
 def install() -> None:
-    after_import("numpy", _watch)
-
-
-def _watch(numpy: Any) -> None:
     for name in ("empty", "empty_like"):
-        wrap_builtin(numpy, name, _empty)
+        _patch.wrap_builtin("numpy", name, _empty)
 
 
 def _empty(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

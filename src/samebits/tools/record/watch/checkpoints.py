@@ -10,35 +10,33 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import Optimizer
 
-from samebits._patching.imports import after_import
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher
 from samebits.formats.trace.model import LINK
 from samebits.tools.record import current, hooks, nests, places, state
 from samebits.tools.record.memory import tensors_in
 from samebits.tools.record.watch import files
-from samebits.tools.record.watch.builtin import rebind, wrap_builtin
 from samebits.values.contents import Contents
 
+_patch = Patcher("recorder", "record what a script saves and loads")
 Function = Callable[..., Any]
 # How the contents of a value name the Mersenne Twister's words, as each library hands them out.
 _STATES = {"tuple of 625": "random", "list of 625": "random", "ndarray uint32 (624,)": "numpy", "list of 624": "numpy"}
 
 
 def install() -> None:
-    wrap(torch, "save", partial(_save, "torch.save", ("obj", "f")))
-    wrap(torch, "load", _load)
-    wrap_builtin(os, "symlink", _link)
-    after_import("safetensors.torch", _watch_safetensors)
+    _patch.wrap(torch, "save", partial(_save, "torch.save", ("obj", "f")))
+    _patch.wrap(torch, "load", _load)
+    _patch.wrap_builtin(os, "symlink", _link)
+    _patch.when_imported("safetensors.torch", _watch_safetensors)
     for kind, part in ((nn.Module, "model"), (Optimizer, "optimizer"), (LRScheduler, "scheduler")):
         for name in ("state_dict", "load_state_dict"):
-            wrap(kind, name, partial(_noted, name, part))
+            _patch.wrap(kind, name, partial(_noted, name, part))
 
 
 def _watch_safetensors(module: Any) -> None:
-    originals = {name: getattr(module, name) for name in ("save_file", "load_file")}
-    wrap(module, "save_file", partial(_save, "safetensors.save", ("tensors", "filename")))
-    wrap(module, "load_file", _load)
-    rebind(module, originals)
+    _patch.wrap(module, "save_file", partial(_save, "safetensors.save", ("tensors", "filename")))
+    _patch.wrap(module, "load_file", _load)
+    _patch.rebind(module, ["save_file", "load_file"])
 
 
 def _save(name: str, parameters: tuple[str, str], original: Function, /, *args: Any, **kwargs: Any) -> Any:

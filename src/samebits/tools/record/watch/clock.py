@@ -12,11 +12,12 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from samebits._patching import Patcher
 from samebits.mode.settings import current_rank
 from samebits.tools.record import hooks, places, state
 from samebits.tools.record.places import Place
-from samebits.tools.record.watch.builtin import rebind, wrap_builtin
 
+_patch = Patcher("recorder", "note and replay readings of the clock and the process id")
 _CLOCKS = [name + unit for name in ("time", "perf_counter", "monotonic", "process_time") for unit in ("", "_ns")]
 # Replayed seconds are multiples of this, so that shifting them changes no bit of a duration.
 _TICK = 2.0**-20
@@ -29,11 +30,10 @@ _latest: dict[Place, float] = {}
 
 
 def install() -> None:
-    originals = {name: getattr(time, name) for name in _CLOCKS}
     for name in _CLOCKS:
-        wrap_builtin(time, name, partial(_read, name))
-    wrap_builtin(os, "getpid", _process_id)
-    rebind(time, originals, _is_users_module)
+        _patch.wrap_builtin(time, name, partial(_read, name))
+    _patch.wrap_builtin(os, "getpid", _process_id)
+    _patch.rebind(time, _CLOCKS, _is_users_module)
 
 
 def _is_users_module(names: dict[str, Any]) -> bool:

@@ -11,15 +11,12 @@ from typing import Any, TypeVar
 from xxhash import xxh3_64_hexdigest
 
 from samebits._patching import Patcher
-from samebits._patching.imports import after_import
-from samebits._patching.wrapping import wrap
 from samebits.formats.trace.redacting import disguised
 from samebits.launcher import callers, entropy, shared_random
 from samebits.mode.rng import streams
 from samebits.tools.record import hooks, places, state
 from samebits.tools.record.places import Place
 from samebits.tools.record.watch import clock
-from samebits.tools.record.watch.builtin import wrap_builtin
 
 _T = TypeVar("_T")
 _NOT_DRAWS = ("seed", "getstate", "setstate", "get_state", "set_state", "get_bit_generator", "set_bit_generator")
@@ -35,11 +32,11 @@ _patch = Patcher("recorder", "note who seeds each generator and who draws from i
 
 
 def install() -> None:
-    after_import("random", _watch_random)
-    after_import("numpy.random", _watch_numpy)
+    _patch.when_imported("random", _watch_random)
+    _patch.when_imported("numpy.random", _watch_numpy)
     if streams.process is not None:
         assume_seeded()
-        wrap(shared_random.LibraryFunction, "_function", _librarys_function)
+        _patch.wrap(shared_random.LibraryFunction, "_function", _librarys_function)
 
 
 def assume_seeded() -> None:
@@ -172,10 +169,10 @@ def _state_digest(value: Any) -> str:
     return fingerprint(value)
 
 
-def _draw_global(library: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _draw_global(library: str, generator: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     if hooks.session is None or state.is_compiling():
         return original(*args, **kwargs)
-    return python_draw(library, original.__self__, hooks.users_line(), lambda: original(*args, **kwargs))
+    return python_draw(library, generator, hooks.users_line(), lambda: original(*args, **kwargs))
 
 
 def _get_state(library: str, seed: Callable[[int], object], original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -195,7 +192,7 @@ def _librarys_function(choose: Callable[[Any], Any], function: Any) -> Any:
 def _watch_functions(library: str, module: Any, generator: object) -> None:
     for name, function in list(vars(module).items()):
         if getattr(function, "__self__", None) is generator and name not in _NOT_DRAWS and not name.startswith("_"):
-            wrap_builtin(module, name, partial(_draw_global, library))
+            _patch.wrap_builtin(module, name, partial(_draw_global, library, generator))
 
 
 def _forget_random() -> None:
@@ -211,8 +208,8 @@ def _watch_random(random: Any) -> None:
 
     entropy.intercept_random(_patch, random, choose)
     _watch_functions("random", random, random._inst)
-    wrap_builtin(random, "getstate", partial(_get_state, "random", random.seed))
-    wrap_builtin(random, "setstate", partial(restored, "random"))
+    _patch.wrap_builtin(random, "getstate", partial(_get_state, "random", random.seed))
+    _patch.wrap_builtin(random, "setstate", partial(restored, "random"))
     if streams.process is None and hasattr(os, "register_at_fork"):
         # `random` reseeds itself from the operating system in a forked child.
         os.register_at_fork(after_in_child=_forget_random)
@@ -242,7 +239,7 @@ def _watch_numpy(random: Any) -> None:
     entropy.intercept_legacy_seeds(_patch, random, legacy_seed)
     entropy.intercept_numpy(_patch, random, lambda: unseeded("numpy"))
     _watch_functions("numpy", random, random.mtrand._rand)
-    wrap_builtin(random, "seed", seeding(is_global=True))
-    wrap_builtin(random, "default_rng", seeding(is_global=False))
-    wrap_builtin(random, "get_state", partial(_get_state, "numpy", random.seed))
-    wrap_builtin(random, "set_state", partial(restored, "numpy"))
+    _patch.wrap_builtin(random, "seed", seeding(is_global=True))
+    _patch.wrap_builtin(random, "default_rng", seeding(is_global=False))
+    _patch.wrap_builtin(random, "get_state", partial(_get_state, "numpy", random.seed))
+    _patch.wrap_builtin(random, "set_state", partial(restored, "numpy"))

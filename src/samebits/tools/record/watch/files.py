@@ -11,60 +11,58 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from samebits._patching.imports import after_import
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher
 from samebits.formats.trace.redacting import disguised
 from samebits.tools.record import hooks, places, state
 from samebits.tools.record.session import Writing
-from samebits.tools.record.watch.builtin import rebind, wrap_builtin
 
+_patch = Patcher("recorder", "note the files that a run writes and reads, and their random names")
 Function = Callable[..., Any]
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _PATHS = (str, bytes, os.PathLike)
 _MOST_NAMES = 1024
 _MOST_FOLDERS = 32
-# Calls that open a file in native code: module, class, function, and the place of the path among the arguments.
+# Calls that open a file in native code: module, function, and the place of the path among the arguments.
 _NATIVE_WRITERS = (
-    ("pyarrow.parquet", "ParquetWriter", "__init__", 1),
-    ("pandas", "DataFrame", "to_parquet", 1),
-    ("pyarrow.feather", "", "write_feather", 1),
-    ("polars", "DataFrame", "write_parquet", 1),
-    ("polars", "DataFrame", "write_csv", 1),
-    ("polars", "DataFrame", "write_ipc", 1),
-    ("h5py", "File", "__init__", 1),
-    ("sqlite3", "", "connect", 0),
-    ("safetensors.numpy", "", "save_file", 1),
-    ("torch.jit", "RecursiveScriptModule", "save", 1),
-    ("torch.jit", "", "save", 1),
-    ("torch.export", "", "save", 1),
+    ("pyarrow.parquet", "ParquetWriter.__init__", 1),
+    ("pandas", "DataFrame.to_parquet", 1),
+    ("pyarrow.feather", "write_feather", 1),
+    ("polars", "DataFrame.write_parquet", 1),
+    ("polars", "DataFrame.write_csv", 1),
+    ("polars", "DataFrame.write_ipc", 1),
+    ("h5py", "File.__init__", 1),
+    ("sqlite3", "connect", 0),
+    ("safetensors.numpy", "save_file", 1),
+    ("torch.jit", "RecursiveScriptModule.save", 1),
+    ("torch.jit", "save", 1),
+    ("torch.export", "save", 1),
 )
 _leftovers: frozenset[str] = frozenset()
 _open_files: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def install() -> None:
-    original = io.open
-    wrap_builtin(io, "open", _open)
+    _patch.wrap_builtin(io, "open", _open)
     # In `builtins` too. Python's import system keeps the original.
-    rebind(io, {"open": original}, lambda names: names.get("__name__") not in ("_io", "_frozen_importlib_external"))
-    wrap_builtin(os, "open", _open_descriptor)
-    wrap_builtin(os, "mkdir", _make_folder)
+    _patch.rebind(io, ["open"], lambda names: names.get("__name__") not in ("_io", "_frozen_importlib_external"))
+    _patch.wrap_builtin(os, "open", _open_descriptor)
+    _patch.wrap_builtin(os, "mkdir", _make_folder)
     for name in ("rename", "replace"):
-        wrap_builtin(os, name, _rename)
-    for module, owner, name, at in _NATIVE_WRITERS:
-        after_import(module, partial(_watch_writer, owner, name, at))
-    wrap_builtin(os, "system", _run_program)
-    after_import("subprocess", lambda module: wrap(module.Popen, "__init__", _run_program))
-    after_import("uuid", lambda module: wrap(module, "uuid4", _uuid))
-    after_import("secrets", lambda module: wrap(module, "token_hex", _token))
-    after_import("secrets", lambda module: wrap(module, "token_urlsafe", _token))
+        _patch.wrap_builtin(os, name, _rename)
+    for module, name, at in _NATIVE_WRITERS:
+        _patch.wrap(module, name, partial(_write_natively, name, at))
+    _patch.wrap_builtin(os, "system", _run_program)
+    _patch.wrap("subprocess", "Popen.__init__", _run_program)
+    _patch.wrap("uuid", "uuid4", _uuid)
+    _patch.wrap("secrets", "token_hex", _token)
+    _patch.wrap("secrets", "token_urlsafe", _token)
 
 
 def watch_leftovers(listing: str) -> None:
     global _leftovers
     _leftovers = frozenset(json.loads(Path(listing).read_bytes()))
     # A cache is often found from Python, and then read in native code.
-    wrap_builtin(os, "stat", _stat)
+    _patch.wrap_builtin(os, "stat", _stat)
 
 
 def _real(path: Any) -> str | None:
@@ -153,16 +151,13 @@ def _stat(original: Function, /, path: Any, **options: Any) -> Any:
     return original(path, **options)
 
 
-def _watch_writer(owner: str, name: str, at: int, module: Any) -> None:
-    def write(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        path = args[at] if at < len(args) else None
-        # A database is opened for both.
-        if name == "connect" or owner == "File":
-            reading(path)
-        writing(path)
-        return original(*args, **kwargs)
-
-    wrap(getattr(module, owner) if owner else module, name, write)
+def _write_natively(name: str, at: int, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    path = args[at] if at < len(args) else None
+    # A database or an HDF5 file is opened for both.
+    if name in ("connect", "File.__init__"):
+        reading(path)
+    writing(path)
+    return original(*args, **kwargs)
 
 
 def _run_program(original: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -7,8 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from samebits._patching import Patcher, ignore
-from samebits._patching.imports import after_import
-from samebits._patching.wrapping import wrap
 from samebits.formats.trace.model import COMPILED, LOOSE, UNCOMPARED
 from samebits.mode.compat import patches
 from samebits.runtime import generators, private, watching
@@ -17,6 +15,7 @@ from samebits.tools.record.current import active
 from samebits.tools.record.event_log import flatten
 from samebits.tools.record.memory import Reading
 
+_patch = Patcher("recorder", "record kernels that the dispatcher doesn't show")
 Function = Callable[..., Any]
 _LAUNCHERS = (
     ("triton.runtime.jit", "JITFunction"),
@@ -29,22 +28,19 @@ _LAUNCHERS = (
 @functools.cache
 def install() -> None:
     for module, name in _LAUNCHERS:
-        after_import(module, functools.partial(_wrap_method, name, "run", _triton))
+        _patch.wrap(module, f"{name}.run", _triton)
     module, name, method = watching.RUN_COMPILED
-    Patcher("recorder", "record compiled graphs", if_missing=ignore).wrap(module, f"{name}.{method}", _compiled)
+    # Where a release lacks it, recording compiled code is refused.
+    Patcher(_patch.owner, _patch.reason, ignore).wrap(module, f"{name}.{method}", _compiled)
     patches.before_compiling(_refuse_unseen_graphs)
     if hooks.session is not None and hooks.session.plan.thorough:
-        wrap(Tensor, "data_ptr", _data_ptr)
+        _patch.wrap(Tensor, "data_ptr", _data_ptr)
 
 
 def _refuse_unseen_graphs() -> None:
     module, name, method = watching.RUN_COMPILED
     if current.recorder is not None:
         private.require("Recording compiled code", {module: f"{name}.{method}"})
-
-
-def _wrap_method(owner: str, name: str, replacement: Function, module: Any) -> None:
-    wrap(getattr(module, owner), name, replacement)
 
 
 def _triton(original: Function, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -6,20 +6,21 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher
 from samebits.runtime import watching
 from samebits.tools.record import current, hooks, state
 from samebits.tools.record.watch import torch_draws
 
+_patch = Patcher("recorder", "record batches, and note each loader's settings")
 Function = Callable[..., Any]
 _MOST_PASSES = 10_000
 
 
 def install() -> None:
-    wrap(*watching.NEXT_BATCH, _next_batch)
-    wrap(*watching.WORKER_LOOP, _worker_loop)
-    wrap(DataLoader, "__init__", _make_loader)
-    wrap(DataLoader, "__iter__", _begin_pass)
+    _patch.wrap(*watching.NEXT_BATCH, _next_batch)
+    _patch.wrap(*watching.WORKER_LOOP, _worker_loop)
+    _patch.wrap(DataLoader, "__init__", _make_loader)
+    _patch.wrap(DataLoader, "__iter__", _begin_pass)
 
 
 def _loading(original: Function, loader: Any) -> Any:

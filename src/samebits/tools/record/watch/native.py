@@ -6,10 +6,10 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from samebits._patching.imports import after_import
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher
 from samebits.tools.record import hooks, places, state
 
+_patch = Patcher("recorder", "note results whose order changes from run to run")
 Function = Callable[..., Any]
 # Methods of polars, and the `maintain_order` that fixes the order. Those with None have their result sorted.
 _POLARS: dict[str, dict[str, object]] = {
@@ -21,14 +21,10 @@ _POLARS: dict[str, dict[str, object]] = {
 
 
 def install() -> None:
-    after_import("polars", _watch_polars)
-    after_import("tokenizers", lambda module: wrap(module.Tokenizer, "get_vocab", _vocabulary))
-
-
-def _watch_polars(polars: Any) -> None:
+    _patch.wrap("tokenizers", "Tokenizer.get_vocab", _vocabulary)
     for kind, methods in _POLARS.items():
         for name, keep in methods.items():
-            wrap(getattr(polars, kind), name, partial(_polars, name, keep))
+            _patch.wrap("polars", f"{kind}.{name}", partial(_polars, name, keep))
 
 
 def _polars(name: str, keep: object, original: Function, /, *args: Any, **kwargs: Any) -> Any:

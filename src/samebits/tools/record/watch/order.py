@@ -5,19 +5,19 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from samebits._patching import Patcher
-from samebits._patching.imports import after_import
-from samebits._patching.wrapping import wrap
 from samebits.launcher import listing
 from samebits.mode.rng import streams
 from samebits.tools.record import hooks
 from samebits.tools.record.places import Place
 from samebits.tools.record.watch.draws import fingerprint
 
+_patch = Patcher("recorder", "note the order of directory listings and of finished tasks")
+
 
 def install() -> None:
-    listing.install(Patcher("recorder", "note the order of directory listings"), _arrange)
-    after_import("concurrent.futures", lambda module: wrap(module, "as_completed", _as_completed))
-    after_import("multiprocessing.pool", lambda module: wrap(module.Pool, "imap_unordered", _imap_unordered))
+    listing.install(_patch, _arrange)
+    _patch.wrap("concurrent.futures", "as_completed", _as_completed)
+    _patch.wrap("multiprocessing.pool", "Pool.imap_unordered", _imap_unordered)
 
 
 def note_order(kind: str, place: Place | None, items: list[Any]) -> None:

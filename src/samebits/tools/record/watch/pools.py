@@ -7,33 +7,25 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from samebits._patching.imports import after_import
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher
 from samebits.launcher import handover
 from samebits.runtime import watching
 from samebits.tools.record import current, hooks, state, written
 
+_patch = Patcher("recorder", "record ops in other threads and in workers")
 Function = Callable[..., Any]
 
 
 def install() -> None:
-    wrap(threading.Thread, "start", _start_thread)
-    after_import("concurrent.futures.thread", lambda module: wrap(module.ThreadPoolExecutor, "submit", _submit_here))
-    after_import("concurrent.futures.process", lambda module: wrap(module.ProcessPoolExecutor, "submit", _submit_away))
-    after_import("multiprocessing.process", lambda module: wrap(module.BaseProcess, "start", _start_process))
-    after_import("multiprocessing.queues", lambda module: wrap(module.Queue, "put", _sending))
-    after_import("multiprocessing.connection", _watch_connections)
-    after_import("multiprocessing.pool", _watch_pool)
-
-
-def _watch_connections(module: Any) -> None:
+    _patch.wrap(threading.Thread, "start", _start_thread)
+    _patch.wrap("concurrent.futures.thread", "ThreadPoolExecutor.submit", _submit_here)
+    _patch.wrap("concurrent.futures.process", "ProcessPoolExecutor.submit", _submit_away)
+    _patch.wrap("multiprocessing.process", "BaseProcess.start", _start_process)
+    _patch.wrap("multiprocessing.queues", "Queue.put", _sending)
     for name in ("send", "send_bytes"):
-        wrap(module.Connection, name, _sending)
-
-
-def _watch_pool(module: Any) -> None:
+        _patch.wrap("multiprocessing.connection", f"Connection.{name}", _sending)
     for name in ("apply_async", "_map_async", "imap", "imap_unordered"):
-        wrap(module.Pool, name, _give_to_pool)
+        _patch.wrap("multiprocessing.pool", f"Pool.{name}", _give_to_pool)
 
 
 def _sending(original: Function, /, *args: Any, **kwargs: Any) -> Any:

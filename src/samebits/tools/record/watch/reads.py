@@ -6,22 +6,21 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher
 from samebits.formats.trace.model import CLOCK
 from samebits.runtime import watching
 from samebits.tools.record import current, hooks, places, state, times
 from samebits.tools.record.memory import Reading, always_compared, hash_text, marked
 from samebits.tools.record.recording import Recorder
 
+_patch = Patcher("recorder", "record the values that leave torch")
 Function = Callable[..., Any]
 
 
 def install() -> None:
     for names, read in ((("tolist", "numpy", "__repr__"), _whole), (("item", "__float__", "__int__"), _number)):
         for name in names:
-            wrap(Tensor, name, partial(read, name))
-            # pickle looks a function up by these.
-            vars(Tensor)[name].__module__, vars(Tensor)[name].__qualname__ = "torch", f"Tensor.{name}"
+            _patch.wrap(Tensor, name, partial(read, name))
 
 
 def _watcher(tensor: Tensor) -> Recorder | None:

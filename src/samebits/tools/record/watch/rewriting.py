@@ -15,12 +15,13 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType, SimpleNamespace
 from typing import Any
 
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher
 from samebits.tools.record import hooks, places, source, state
 from samebits.tools.record.places import Place
 from samebits.tools.record.watch import clock, draws, threads
 from samebits.tools.record.watch.order import note_order
 
+_patch = Patcher("recorder", "compile the user's files with hooks, for an experiment")
 _NAME = "__samebits__"
 _WALKERS = frozenset(
     """list tuple enumerate zip iter map filter sum join extend fromkeys fromiter array chain deque islice reduce dict
@@ -42,8 +43,8 @@ _work: Counter[tuple[str, int]] = Counter()
 
 
 def install() -> None:
-    setattr(builtins, _NAME, SimpleNamespace(walk=_walk, method=_method, seed=_seed, test=_test, turn=_turn))
-    wrap(SourceFileLoader, "get_code", _get_code)
+    _patch.set(builtins, _NAME, SimpleNamespace(walk=_walk, method=_method, seed=_seed, test=_test, turn=_turn))
+    _patch.wrap(SourceFileLoader, "get_code", _get_code)
     sys.addaudithook(_run_script)
 
 

@@ -7,13 +7,12 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from samebits._patching.imports import after_import
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher
 from samebits.tools.record import hooks, places
 from samebits.tools.record.places import Place
 from samebits.tools.record.watch import draws
-from samebits.tools.record.watch.builtin import wrap_builtin
 
+_patch = Patcher("recorder", "note requests for the operating system's randomness")
 # Frames to skip in search of the caller. Not the launcher's: an unseeded NumPy generator is a suspect of its own.
 _SKIPPED_MODULES = ("samebits.tools.record.watch.", "samebits._patching.wrapping.", "random.", "secrets.", "uuid.")
 # Numba's compiled code asks `os.urandom` for a whole state of this size at its first draw.
@@ -23,9 +22,9 @@ _jitted: list[Place] = []
 
 
 def install() -> None:
-    wrap_builtin(os, "urandom", _urandom)
-    after_import("random", lambda random: setattr(random, "_urandom", os.urandom))
-    after_import("numba.core.dispatcher", lambda module: wrap(module.Dispatcher, "compile", _compile))
+    _patch.wrap_builtin(os, "urandom", _urandom)
+    _patch.replace("random", "_urandom", lambda _: os.urandom)
+    _patch.wrap("numba.core.dispatcher", "Dispatcher.compile", _compile)
 
 
 def _urandom(original: Callable[[int], bytes], size: int) -> bytes:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from samebits._patching.imports import after_import
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher
 from samebits.tools.record import hooks, places
 from samebits.tools.record.places import Place
 
+_patch = Patcher("recorder", "note results that are gathered in the order they finish")
 Function = Callable[..., Any]
 # A thread may be waiting for one that starts later.
 _PATIENCE_SECONDS = 1
@@ -20,17 +20,13 @@ _lists: dict[int, tuple[object, threading.Thread]] = {}
 
 
 def install() -> None:
-    after_import("queue", _watch_queue)
-    after_import("multiprocessing.queues", lambda module: wrap(module.Queue, "get", _get_from_processes))
-    if hooks.session is not None and hooks.intervenes("serial", ""):
-        wrap(threading.Thread, "start", _start_alone)
-        after_import("multiprocessing.process", lambda module: wrap(module.BaseProcess, "start", _start_alone))
-        after_import("concurrent.futures.thread", lambda module: wrap(module.ThreadPoolExecutor, "submit", _submit))
-
-
-def _watch_queue(module: Any) -> None:
-    wrap(module.Queue, "put", _put)
-    wrap(module.Queue, "get", _get)
+    _patch.wrap("queue", "Queue.put", _put)
+    _patch.wrap("queue", "Queue.get", _get)
+    _patch.wrap("multiprocessing.queues", "Queue.get", _get_from_processes)
+    if hooks.intervenes("serial", ""):
+        _patch.wrap(threading.Thread, "start", _start_alone)
+        _patch.wrap("multiprocessing.process", "BaseProcess.start", _start_alone)
+        _patch.wrap("concurrent.futures.thread", "ThreadPoolExecutor.submit", _submit)
 
 
 def _put(original: Function, queue: object, /, *args: Any, **kwargs: Any) -> Any:

@@ -5,33 +5,40 @@ from typing import Any, TypeVar
 
 import torch
 
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher
 from samebits.formats.trace.redacting import disguised
 from samebits.ops.digest.reference.digest import digest_at
-from samebits.runtime import generators
 from samebits.runtime.watching import address_of
 from samebits.tools.record.places import Place
 from samebits.tools.record.schemas import Schema
 from samebits.tools.record.watch.draws import draw, restored, seeded, unseeded
 
+_patch = Patcher("recorder", "note who seeds and restores torch's generators")
 _T = TypeVar("_T")
 
 
 def install() -> None:
-    manual_seed, fresh_seed, set_state = torch.Generator.manual_seed, torch.Generator.seed, torch.Generator.set_state
+    # Taken before our patch, so that an experiment's seed isn't noted as the script's.
+    manual_seed = torch.Generator.manual_seed
 
-    def seed(self: torch.Generator) -> int:
+    def seed(original: Callable[..., int], self: torch.Generator) -> int:
         chosen = unseeded("torch")
-        return fresh_seed(self) if chosen is None else manual_seed(self, chosen).initial_seed()
+        return original(self) if chosen is None else manual_seed(self, chosen).initial_seed()
 
-    generators.replace_method("seed", seed)
-    generators.replace_method(
-        "manual_seed", lambda self, seed: manual_seed(self, seeded("torch", seed, self is torch.default_generator))
-    )
-    generators.replace_method("set_state", lambda self, value: restored(_name_of(self), set_state, self, value))
+    _patch.wrap(torch.Generator, "seed", seed)
+    _patch.wrap(torch.Generator, "manual_seed", _manual_seed)
+    _patch.wrap(torch.Generator, "set_state", _set_state)
     # A GPU's generator takes its seed later, when CUDA starts.
     for name in ("manual_seed", "manual_seed_all"):
-        wrap(torch.cuda, name, lambda original, seed: original(seeded("torch gpu", seed, is_global=True)))
+        _patch.wrap(torch.cuda, name, lambda original, seed: original(seeded("torch gpu", seed, is_global=True)))
+
+
+def _manual_seed(original: Callable[..., _T], self: torch.Generator, seed: int) -> _T:
+    return original(self, seeded("torch", seed, self is torch.default_generator))
+
+
+def _set_state(original: Callable[..., _T], self: torch.Generator, value: torch.Tensor) -> _T:
+    return restored(_name_of(self), original, self, value)
 
 
 def generator_of(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Generator | None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from samebits._patching.wrapping import wrap
+from samebits._patching import Patcher
 from samebits.runtime import graphs, watching
 from samebits.runtime.flags import uncompiled
 from samebits.tools.record import current, hooks, places, state
@@ -19,6 +19,7 @@ from samebits.tools.record.current import active
 from samebits.tools.record.recording import Recorder
 from samebits.tools.record.watch import checkpoints, loaders, pools, reads, torch_draws
 
+_patch = Patcher("recorder", "record losses, and note settings and process groups")
 Function = Callable[..., Any]
 _OBJECT_COLLECTIVES = (
     *("all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list"),
@@ -33,16 +34,16 @@ def install() -> None:
         watch.install()
     register_optimizer_step_pre_hook(uncompiled(_before_step))
     register_optimizer_step_post_hook(uncompiled(_after_step))
-    wrap(*watching.RUN_BACKWARD, _backward)
+    _patch.wrap(*watching.RUN_BACKWARD, _backward)
     for owner, name in watching.SETTERS:
-        wrap(owner, name, functools.partial(_setting, name))
+        _patch.wrap(owner, name, functools.partial(_setting, name))
     if torch.distributed.is_available():
-        wrap(torch.nn.parallel.DistributedDataParallel, "__init__", _make_ddp)
+        _patch.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", _make_ddp)
         for module in (torch.distributed, torch.distributed.distributed_c10d):
-            wrap(module, "init_process_group", _join_group)
+            _patch.wrap(module, "init_process_group", _join_group)
             # Pickles hold names and times.
             for name in _OBJECT_COLLECTIVES:
-                wrap(module, name, _unwatched)
+                _patch.wrap(module, name, _unwatched)
 
 
 def _unwatched(original: Function, /, *args: Any, **kwargs: Any) -> Any:
