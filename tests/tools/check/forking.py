@@ -1,10 +1,12 @@
-"""Starts a check's runs as forks of a process that has imported torch, which takes ten times as long as a run.
+"""Starts recorded runs as forks of a process that has imported torch, which takes ten times as long as a run.
 
 A hash seed or a thread count can only be set at the start, so there is one such process for each environment. Unlike
 in a fresh process, the hooks come after torch's import, and all runs of one environment have the same addresses.
 """
 
 import atexit
+import functools
+import importlib
 import json
 import os
 import signal
@@ -18,22 +20,28 @@ from types import SimpleNamespace
 
 # Importing torch depends on none of these.
 _READ_LATER = ("SAMEBITS_", "PYTHONPATH", "PYTEST_", "TMPDIR")
+# What each run would import. None of them places a hook as it is imported.
+_PRELOADED = (
+    *("samebits.mode.stack", "samebits.launcher.start", "samebits.formats.results.formats"),
+    *(f"samebits.tools.record.{name}" for name in ("start", "recording", "watch.training", "watch.kernels")),
+)
 
 
 class Forks(ExitStack):
-    def __init__(self):
+    def __init__(self, *modules):
+        """`modules` are other slow imports that the runs will make."""
         super().__init__()
-        self._servers = {}
+        self._servers, self._modules = {}, modules
 
     def sandbox(self, _):
-        """Stands in for `Sandbox`, which can't hold a fork of an older process. It guards the working folder alone."""
+        """Replaces `Sandbox`, which can't hold a fork of an older process. It guards the working folder alone."""
         return nullcontext(SimpleNamespace(unprotected=[], run=self._undone))
 
     def _undone(self, argv, environ, log, store, on_top_of):
         before, folders = _files(), set(Path.cwd().rglob("*/"))
         _lay(before | {Path(path): file and file.read_bytes() for path, file in on_top_of.items()})
         start = _files()
-        status = self._run(argv, environ, log)
+        status = self.run(argv, environ, log)
         end = _files()
         _lay(dict.fromkeys(end) | before)
         for folder in sorted(set(Path.cwd().rglob("*/")) - folders, reverse=True):
@@ -42,13 +50,13 @@ class Forks(ExitStack):
         _lay({stored: end[Path(path)] for path, stored in changed.items()})
         return SimpleNamespace(status=status, written=changed | dict.fromkeys(map(str, start.keys() - end.keys())))
 
-    def _run(self, argv, environ, log):
+    def run(self, argv, environ, log):
         assert argv[0] == sys.executable
         at_start = {name: value for name, value in environ.items() if not name.startswith(_READ_LATER)}
         key = frozenset(at_start.items())
         if key not in self._servers:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            command = [argv[0], __file__, Path(find_spec("samebits").origin).parents[1]]
+            command = [argv[0], __file__, Path(find_spec("samebits").origin).parents[1], *self._modules]
             self._servers[key] = self.enter_context(subprocess.Popen(command, env=at_start, **pipes))
         # One that is interrupted is not used again, since its answer would pass for the next run's.
         server = self._servers.pop(key)
@@ -108,7 +116,12 @@ if __name__ == "__main__":
     import gc
 
     sys.path[0] = sys.argv[1]
-    import samebits.ops  # noqa: F401
+    for name in (*_PRELOADED, *sys.argv[2:]):
+        importlib.import_module(name)
+    # Listing them takes longer than most runs, and gives the same each time.
+    machine = sys.modules["samebits.mode.machine"]
+    machine.packages = functools.cache(machine.packages)
+    machine.packages()
 
     # Or each fork's first collection copies all that was imported.
     gc.freeze()

@@ -29,9 +29,17 @@ from tests.tools.check.forking import Forks
 SCRIPTS = Path(__file__).parent / "scripts"
 FAULTS, GPU_FAULTS = SCRIPTS / "faults.py", SCRIPTS / "gpu_faults.py"
 CHECK = [sys.executable, "-m", "samebits", "check"]
+TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+]
 # Its check rewrites the script, and reruns it under the launcher.
 FRESH = "popped_set"
-# For each kind, the fault that is checked again with the advice followed. tests/compare/test_advice.py has the others.
+# For each kind, the fault that is checked again with the advice followed. diff/test_advice.py has the others.
 FOLLOWS_ADVICE = {
     "unseeded": "unseeded_in_worker",
     "entropy": "system_random",
@@ -162,7 +170,7 @@ def test_three_causes_are_found_in_order_within_12_runs(forked_check, temporary)
 
 
 def test_a_difference_that_stays_away_confirms_nothing(forked_check, tmp_path, temporary):
-    """The stand-in for the sandbox doesn't guard the temporary folder, so it can stand for a server."""
+    """Forked runs keep what they write in the temporary folder, so it can play the part of a server."""
     (tmp_path / "once.py").write_text(f"""
 import os, random, torch
 bystander = random.Random().random()
@@ -228,15 +236,23 @@ def test_an_op_that_varies_is_replayed_and_gets_a_reproducer(check, tmp_path):
     assert found["cause"]["op"] == "faults.shaky.default" and "50 distinct" in found["cause"]["evidence"][0]
     assert "shaky(x)" in (tmp_path / "page.html").read_text("utf-8")
     # As its comment says, the reproducer of an extension's op needs that extension.
-    define = "import torch, runpy, time; torch.library.custom_op('faults::shaky', lambda x: x + time.time() % 1, "
-    define += f"mutates_args=(), schema='(Tensor x) -> Tensor'); runpy.run_path({found['cause']['reproducer']!r})"
+    define = "import torch, runpy, time; torch.library.define('faults::shaky', '(Tensor x) -> Tensor'); "
+    define += "torch.library.impl('faults::shaky', 'cpu', lambda x: x + time.time() % 1); "
+    define += f"runpy.run_path({found['cause']['reproducer']!r})"
     done = subprocess.run([sys.executable, "-c", define], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (1, "50 distinct outputs in 50 runs\n"), done.stderr
 
 
-def test_a_fault_is_traced_to_its_rank(check):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-    found = check("--runs", "2", "--", *torchrun, SCRIPTS / "ranks.py")
+def test_ranks_of_torchrun_are_compared(check):
+    found = check("--runs", "2", "--", *TORCHRUN, SCRIPTS / "ranks.py", "fixed")
+    assert (found["verdict"], found["compared"]["ranks"], found["compared"]["steps"]) == ("identical", 2, 4), found
+
+
+def test_a_fault_is_traced_to_its_rank(check, forked_check, pytestconfig):
+    if pytestconfig.getoption("--fresh-processes"):
+        found = check("--runs", "2", "--", *TORCHRUN, SCRIPTS / "ranks.py")
+    else:
+        found = forked_check("--runs", "2", SCRIPTS / "ranks.py")
     assert_cause(found, SCRIPTS / "ranks.py", "ranks", "unseeded")
     assert (found["cause"]["rank"], found["cause"]["step"]) == (1, 2)
     assert "reached rank 0 through c10d.allreduce_" in found["notes"][0]

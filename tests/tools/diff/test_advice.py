@@ -10,13 +10,16 @@ import sys
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import samebits
+from samebits.cli import main
 from samebits.tools.diff.kinds import ADVICE, Kind
 from tests.recordings import Training, line_of
+from tests.tools.check.forking import Forks
 from tests.tools.check.test_check import FOLLOWS_ADVICE
 
 ROWS = torch.arange(32.0).view(8, 4) / 32
@@ -223,7 +226,7 @@ def record(folder, name, *words, **variables):
 
 
 RANKS = """
-import os, sys, torch, torch._dynamo, torch.distributed as group
+import os, sys, torch, torch.distributed as group
 size, cap = int(sys.argv[1]), float(sys.argv[2])
 rank = next((rank for rank in range(1, size) if not os.fork()), 0)
 group.init_process_group("gloo", init_method=f"file://{sys.argv[3]}", rank=rank, world_size=size)
@@ -231,8 +234,9 @@ torch.manual_seed(0)
 net = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(3)))
 model = torch.nn.parallel.DistributedDataParallel(net, bucket_cap_mb=cap)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-for _ in range(3):
-    model(torch.randn(12, 64).chunk(size)[rank]).square().mean().backward()
+for step in range(3):
+    x = torch.randn(12, 64).chunk(size)[rank] + (os.getpid() if (rank, step, sys.argv[4]) == (1, 2, "fault") else 0)
+    model(x).square().mean().backward()
     optimizer.step()
 group.destroy_process_group()
 for _ in range(size - 1 if rank == 0 else 0):
@@ -240,13 +244,31 @@ for _ in range(size - 1 if rank == 0 else 0):
 """
 
 
-def test_buckets_and_the_number_of_ranks(tmp_path):
+@pytest.fixture
+def forked_record(tmp_path, monkeypatch):
+    """`samebits record`, whose script runs in a fork of a process that has imported torch and its compiler."""
+
+    def become(target, environ):
+        sys.exit(forks.run(target.argv, dict(environ), tmp_path / "output.log"))
+
+    def record(name, *words):
+        done = CliRunner().invoke(main, ["record", "-o", name, *map(str, words)], catch_exceptions=False)
+        assert done.exit_code == 0, done.stderr or (tmp_path / "output.err").read_text()
+        return tmp_path / name
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("samebits.launcher.command.become", become)
+    with Forks("torch._dynamo") as forks:
+        yield record
+
+
+def test_buckets_and_the_number_of_ranks(forked_record, tmp_path):
     (tmp_path / "ranks.py").write_text(RANKS)
     numbers = itertools.count()
 
-    def run(size, cap, *options):
+    def run(size, cap, *options, variant="usual"):
         name = f"run{next(numbers)}"
-        return record(tmp_path, name, *options, "ranks.py", size, cap, tmp_path / f"{name}.store")
+        return forked_record(name, *options, "ranks.py", size, cap, tmp_path / f"{name}.store", variant)
 
     usual = run(3, 25)
     cause = samebits.diff(usual, run(3, 0.01)).cause
@@ -256,6 +278,9 @@ def test_buckets_and_the_number_of_ranks(tmp_path):
     cause = samebits.diff(usual, run(2, 25)).cause
     assert (cause.kind, cause.line) == ("world_size", 5)
     assert samebits.diff(usual, run(3, 25)).verdict == "identical"
+    found = samebits.diff(usual, run(3, 25, variant="fault"))
+    assert (found.first_difference.rank, found.first_difference.step) == (1, 2)
+    assert "reached ranks 0, 2 through c10d.allreduce_" in found.notes[0], str(found)
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs AVX2")

@@ -194,10 +194,10 @@ def set_in_a_library():
 
 
 def varying_op():
-    @torch.library.custom_op("faults::shaky", mutates_args=())
-    def shaky(x: torch.Tensor) -> torch.Tensor:
-        return x + (0 if FIXED else noise()) / 2**24
-
+    # `custom_op` would import the compiler.
+    torch.library.define("faults::shaky", "(Tensor x) -> Tensor")
+    torch.library.impl("faults::shaky", "cpu", lambda x: x + (0 if FIXED else noise()) / 2**24)
+    shaky = torch.ops.faults.shaky
     train([shaky(x) for x in rows()])  # varying_op
 
 
