@@ -2,14 +2,11 @@
 
 import copy
 import ctypes
-import gc
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from samebits.errors import SamebitsError
 
 
 def cuda_usable() -> bool:
@@ -92,16 +89,3 @@ def save_gpu_generators() -> Callable[[], None]:
 
 def _sets_generator(queued: tuple[Callable[[], None], list[str]]) -> bool:
     return getattr(queued[0], "__module__", None) == "torch.cuda.random"
-
-
-def replace_method(name: str, method: Callable[..., Any]) -> None:
-    """Replace a method of `torch.Generator`."""
-    # pickle looks a method up by these.
-    method.__module__, method.__name__, method.__qualname__ = "torch", name, f"Generator.{name}"
-    # The class is a static C type, closed to setattr, and a subclass would miss the generators that torch makes.
-    gc.get_referents(vars(torch.Generator))[0][name] = method
-    ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))(torch.Generator)
-    if getattr(torch.Generator, name) is not method:
-        raise SamebitsError(
-            f"samebits can't take over Generator.{name}() in torch {torch.__version__}. Upgrade samebits."
-        )
