@@ -26,7 +26,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_source_names_pages_that_exist():
-    files = (ROOT / "src").rglob("*.py")
+    files = [path for path in (ROOT / "src").rglob("*") if path.suffix in (".py", ".toml")]
     named = {page for path in files for page in re.findall(r"docs/[\w/-]+\.md", path.read_text(encoding="utf-8"))}
     assert named
     assert named <= set(MANUAL)
