@@ -3,7 +3,7 @@ import re
 import pytest
 
 from tests.docs import regenerate
-from tests.docs.pages import MANUAL, PAGES, ROOT, prose, text_of
+from tests.docs.pages import MANUAL, PAGES, ROOT, blocks, prose, text_of
 
 
 def anchors(page):
@@ -35,3 +35,11 @@ def test_the_source_names_pages_that_exist():
 @pytest.mark.parametrize("page", regenerate.GENERATED)
 def test_generated_parts_are_up_to_date(page):
     assert text_of(page) == regenerate.GENERATED[page](page), "run python -m tests.docs.regenerate"
+
+
+def test_the_op_that_the_architecture_shows_is_the_real_one():
+    (shown,) = blocks("docs/internals/architecture.md", "py")
+    for part in shown.split("\n\n"):
+        comment, *lines = part.splitlines()
+        source = (ROOT / "src/samebits/ops/statistics" / comment.split()[1]).read_text().splitlines()
+        assert lines and set(lines) <= set(source), comment

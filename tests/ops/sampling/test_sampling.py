@@ -201,7 +201,7 @@ def test_bad_calls_are_left_to_pytorch():
         {"grid": grid[0]}, {"grid": grid.float()}, {"grid": grid.to("meta")}, {"input": x[:, :, :0]}, {"mode": 3},
         {"padding": -1}, {**volumes, "axes": 3, "mode": 3},
     ):  # fmt: skip
-        assert grid_sample.backward(*{**good, **bad}.values(), False, (True, True)) is None, bad
+        assert grid_sample.backward(**good | bad, align_corners=False, wanted=(True, True)) is None, bad
 
 
 @pytest.mark.parametrize(("size", "mode"), [((3, 4), "bilinear"), ((3, 4), "bicubic"), ((2, 3, 2), "bilinear")])
@@ -270,5 +270,5 @@ def test_a_backward_call_does_nothing_that_replay_cannot_repeat():
         watcher.launched(args[: kernel.tensors], print)
 
     with kernels_on_cpu(), mock.patch.object(Kernel, "__call__", launch), watcher:
-        served = grid_sample.backward(2, grad, x, grid, 0, 0, False, (True, True))
+        served = grid_sample.backward(grad, x, grid, 0, 0, False, (True, True), axes=2)
     assert [watcher.tensors[place.at].shape for place in watcher.recipe(served).result] == [x.shape, grid.shape]
