@@ -1,7 +1,6 @@
 import pickle
 import threading
 import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +10,8 @@ import samebits
 from samebits.errors import UnsupportedError
 from samebits.formats import report
 from samebits.mode import overrides
+from samebits.ops._core import registry
+from samebits.ops._core.native import native
 from samebits.ops.attention import guards as attention
 from samebits.runtime import dispatch, flags
 
@@ -20,8 +21,7 @@ REMEDY = "pass warn_only=True to samebits.reproducible"
 def unpool(dims=2):
     """An op with no deterministic path: PyTorch's kernel, without ours before it."""
     x = torch.ones((1, 1) + (2,) * dims)
-    with mock.patch.object(overrides._thread, "inside", True):
-        return getattr(F, f"max_unpool{dims}d")(x, torch.zeros_like(x, dtype=torch.long), 2)
+    return native(getattr(F, f"max_unpool{dims}d"), x, torch.zeros_like(x, dtype=torch.long), 2)
 
 
 def test_the_strict_error_names_the_op_and_our_remedy_once():
@@ -30,6 +30,13 @@ def test_the_strict_error_names_the_op_and_our_remedy_once():
         with samebits.reproducible(), samebits.reproducible():
             unpool()
     assert str(caught.value).count(REMEDY) == 1
+
+
+def test_an_override_that_passes_a_call_on_adds_the_remedy_at_once():
+    override = next(each for each in registry.overrides() if each.schema == "max_unpool2d")
+    kernel = overrides._kernel(override, override.schema, lambda: None, "CPU", lambda keys: unpool())
+    with samebits.reproducible(), pytest.raises(RuntimeError, match=REMEDY):
+        kernel(None)
 
 
 def test_the_remedy_reaches_the_cause_of_another_error():

@@ -103,6 +103,10 @@ def _fail(error: BaseException) -> NoReturn:
 
     if isinstance(error, SystemExit | KeyboardInterrupt):
         raise error
+    if "torch" in sys.modules:
+        from samebits.mode import alerts
+
+        alerts.add_remedy(error)
     # Python's own display reads no lines from linecache. The first frame is IPython's.
     traceback.print_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
     sys.exit(1)
