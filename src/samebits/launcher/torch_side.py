@@ -57,7 +57,9 @@ def _hide_from_compiler(dynamo: Any) -> None:
 def _seed_fresh_generators() -> None:
     def seed(self: torch.Generator) -> int:
         value = (entropy.fresh("torch") or int.from_bytes(os.urandom(8))) % 2**63
-        self.manual_seed(value)
+        # It is no seed of the script's, so nothing else may follow it.
+        with global_generators.quietly():
+            self.manual_seed(value)
         return value
 
     # `torch.seed()` and `torch.cuda.seed()` end here too.
