@@ -40,6 +40,8 @@ def test_the_script_and_its_workers_are_under_the_mode(first):
     assert shown["workers_in_mode"] and not shown["benchmark"]
     assert shown["own"] == [random.Random(123).random(), np.random.RandomState(123).rand()]
     assert len(set(shown["samples"])) == 12 and len(set(shown["fresh"])) == 4
+    # What a seed draws must not change from one release to the next.
+    assert shown["fresh"] == [213870093088855964, 3623144165247796760, 4395063344826129533, 0.8521899580955505]
     found = report.read(folder)
     assert (found["seed"], found["hash_seed"], found["threads"], found["launcher"]) == (7, 12, 1, True)
     assert ["unpool" in op for op in found["nondeterministic_ops"]] == [True], "a worker's op is missing"

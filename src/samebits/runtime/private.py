@@ -37,7 +37,7 @@ ALWAYS: Names = {
         _len_torch_dispatch_stack DisableTorchFunction DispatchKeySet.raw_repr
         DispatchKey.ADInplaceOrView DispatchKey.AutogradFunctionality
         _dispatch_has_computed_kernel_for_dispatch_key _dispatch_has_kernel _dispatch_keys _parse_dispatch_key
-        _dispatch_has_kernel_for_dispatch_key _get_privateuse1_backend_name
+        _dispatch_has_kernel_for_dispatch_key _get_privateuse1_backend_name _jit_get_schemas_for_operator
         _get_cudnn_allow_tf32 _get_cudnn_enabled _get_deterministic_fill_uninitialized_memory _get_sdp_priority_order
         _get_fp32_precision_getter _set_cublas_allow_tf32 _set_cudnn_allow_tf32 _set_cudnn_benchmark
         _set_cudnn_deterministic _set_cudnn_enabled _set_deterministic_algorithms
@@ -61,7 +61,11 @@ OPS = (
         for prefix in ("", "_scaled_dot_product")
         for name in ("flash", "efficient")
     ),
-    *("_cudnn_attention_backward", "_scaled_dot_product_cudnn_attention_backward"),
+    *(
+        "_cudnn_attention_backward",
+        "_scaled_dot_product_cudnn_attention",
+        "_scaled_dot_product_cudnn_attention_backward",
+    ),
 )
 
 RECORDING: Names = {

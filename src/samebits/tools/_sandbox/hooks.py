@@ -41,6 +41,10 @@ _WRITERS = (
 def start() -> None:
     address = os.environ[ADDRESS]
     sys.addaudithook(partial(_audit, address))
+    watch_writers(address)
+
+
+def watch_writers(address: str) -> None:
     for module, name, position, keyword in _WRITERS:
         _patch.wrap(module, name, partial(_write, address, position, keyword))
 

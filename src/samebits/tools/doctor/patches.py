@@ -21,7 +21,7 @@ from samebits.tools.record.plan import Plan
 
 _LEGEND = (
     "A waiting patch is placed when its module is imported; --import MODULE shows the outcome. One with no place does "
-    "not fit this release.\nA few more are made on demand, such as those of `check`'s experiments and sandbox."
+    "not fit this release.\nA few more are made on demand, such as those of `check`'s experiments."
 )
 
 
@@ -56,6 +56,7 @@ def _in_this_process(modules: Sequence[str]) -> list[Patch]:
     import samebits
     from samebits.mode.rng import passes
     from samebits.runtime import dispatch
+    from samebits.tools._sandbox import hooks
 
     passes.install()
     for module in modules:
@@ -63,6 +64,8 @@ def _in_this_process(modules: Sequence[str]) -> list[Patch]:
     of_mode = dict(dispatch._kernels)
     with samebits.precision("ieee"), samebits.audit_precision():
         of_audit = {place: kernel for place, kernel in dispatch._kernels.items() if kernel is not of_mode.get(place)}
+    # Last, since there is no supervisor for them to tell.
+    hooks.watch_writers("")
     return [
         *inventory(),
         *(Patch(_op(*place), "mode", "override an op at the dispatcher", "placed") for place in of_mode),
