@@ -12,7 +12,7 @@ import torch
 
 import samebits
 from samebits.errors import FormatError
-from samebits.formats import report, report_schema
+from samebits.formats import report, report_schema, variables
 from samebits.launcher import like
 from samebits.mode import environment
 from samebits.runtime import tf32, usage
@@ -112,7 +112,7 @@ def test_unknown_fields_are_ignored_at_every_level(tmp_path):
 
 
 def test_all_that_the_mode_records_is_known_to_the_reader():
-    assert set(report_schema.VARIABLES) == set(environment.RECORDED)
+    assert {rule.name for rule in environment.RULES} <= set(variables.PORTABLE)
     assert set(report_schema.TF32_FIELDS) == set(tf32.settings())
 
 

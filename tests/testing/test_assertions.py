@@ -1,4 +1,5 @@
 import itertools
+import types
 
 import pytest
 import torch
@@ -98,3 +99,9 @@ def test_rows_that_depend_on_their_batch_fail(fn, when):
 def test_bad_calls_are_refused(call, message):
     with pytest.raises(samebits.SamebitsError, match=message):
         call()
+
+
+def test_a_batch_that_cannot_be_sliced_is_refused_and_not_blamed_on_the_function():
+    batch = types.SimpleNamespace(x=torch.arange(4.0))
+    with pytest.raises(samebits.SamebitsError, match="The batch has sizes"):
+        assert_batch_invariant(lambda batch: batch.x * 2, batch)

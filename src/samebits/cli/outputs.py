@@ -11,7 +11,7 @@ from samebits.errors import SettingError
 _HEAD_BYTES = 1024
 
 
-class Kind(NamedTuple):
+class OutputFile(NamedTuple):
     name: str
     # How such a file begins, in every release.
     head: bytes
@@ -46,8 +46,8 @@ def _is_stream(path: Path) -> bool:
     return str(path) in ("/dev/stdout", "/dev/stderr") or path.is_fifo() or path.is_char_device()
 
 
-PAGE = Kind("a page that samebits wrote", rb"<!doctype html>.*Content-Security-Policy.*<title>samebits: ")
-TIMINGS = Kind("a table that `samebits bench` wrote", rb"workload,area,variant,status,ms,")
+PAGE = OutputFile("a page that samebits wrote", rb"<!doctype html>.*Content-Security-Policy.*<title>samebits: ")
+TIMINGS = OutputFile("a table that `samebits bench` wrote", rb"workload,area,variant,status,ms,")
 
 
 def write_page(path: Path, page: str) -> None:

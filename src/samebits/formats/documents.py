@@ -16,7 +16,7 @@ TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
 _T = TypeVar("_T")
 
 
-class Format(NamedTuple):
+class JsonFormat(NamedTuple):
     name: str
     version: int
     # For messages: what the file is, and what to do about one that can't be used.

@@ -9,7 +9,7 @@ from xxhash import xxh32_hexdigest
 from samebits.formats import documents
 from samebits.formats.schemas import checked
 
-FORMAT = documents.Format("samebits-golden", 1, "golden digests", "Restore it, or remove it.")
+FORMAT = documents.JsonFormat("samebits-golden", 1, "golden digests", "Restore it, or remove it.")
 _MOST_NAME = 80
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from samebits.formats import documents
 
-FORMAT = documents.Format(
+FORMAT = documents.JsonFormat(
     "samebits-report", 1, "a report", "Give the reproducibility_report.json that a run with a run_dir wrote."
 )
 # What a run adds to as it goes. Each is a sorted list of distinct strings, so that processes can merge theirs.

@@ -5,41 +5,16 @@ from typing import Any, TypedDict
 import msgspec
 
 from samebits.formats.schemas import Text, checked
+from samebits.formats.variables import RECORDED
 
-# The fields of `tf32` and of `environment`. A test holds them equal to what the mode records.
+# A test holds these equal to what the mode records.
 TF32_FIELDS = (
     *("float32_matmul_precision", "cudnn_allow_tf32", "generic.all"),
     *(f"{backend}.{op}" for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
     *("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction", "allow_fp16_accumulation"),
 )
-VARIABLES = (
-    "CUBLAS_WORKSPACE_CONFIG",
-    "NCCL_ALGO",
-    "NVTE_ALLOW_NONDETERMINISTIC_ALGO",
-    "FLASH_ATTENTION_DETERMINISTIC",
-    "MAMBA_DETERMINISTIC",
-    "CAUSAL_CONV1D_DETERMINISTIC",
-    "OMP_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "CUBLASLT_WORKSPACE_SIZE",
-    "NCCL_PROTO",
-    "NVIDIA_TF32_OVERRIDE",
-    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
-    "TRITON_F32_DEFAULT",
-    "MKL_CBWR",
-    "MKL_ENABLE_INSTRUCTIONS",
-    "ONEDNN_MAX_CPU_ISA",
-    "ATEN_CPU_CAPABILITY",
-    "CUDA_LAUNCH_BLOCKING",
-    "CUDA_VISIBLE_DEVICES",
-    "PYTHONHASHSEED",
-    "WORLD_SIZE",
-    *("SLURM_ARRAY_TASK_ID", "PBS_ARRAY_INDEX", "PBS_ARRAYID", "SGE_TASK_ID", "LSB_JOBINDEX"),
-    *("AWS_BATCH_JOB_ARRAY_INDEX", "JOB_COMPLETION_INDEX"),
-)
 _Tf32 = TypedDict("_Tf32", dict.fromkeys(TF32_FIELDS, Any), total=False)  # type: ignore[misc]
-_Environment = TypedDict("_Environment", dict.fromkeys(VARIABLES, Text), total=False)  # type: ignore[misc]
+_Environment = TypedDict("_Environment", dict.fromkeys(RECORDED, Text), total=False)  # type: ignore[misc]
 
 
 class _AtStart(msgspec.Struct):

@@ -13,7 +13,7 @@ from samebits.formats import documents
 from samebits.formats.schemas import checked
 
 REMEDY = "Make a new one with `samebits run --save-tuning FILE`."
-FORMAT = documents.Format("samebits-tuning", 1, "a tuning table", REMEDY)
+FORMAT = documents.JsonFormat("samebits-tuning", 1, "a tuning table", REMEDY)
 
 Config = dict[str, Any]
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from samebits.errors import FormatError, SettingError
 from samebits.formats.report import Report, file_name
+from samebits.formats.variables import ARRAY_VARIABLES, PORTABLE
 from samebits.mode import environment
 from samebits.mode.settings import Settings, checked_integer, rank_from_environment
 
@@ -66,14 +67,14 @@ def run_dir_beside(path: str, run_dir: str) -> str:
 def variables(earlier: Report, environ: Mapping[str, str]) -> dict[str, str]:
     """`environ` with the earlier run's values. Only listed names are taken, whatever else the file holds."""
     recorded = {name: value for name, value in earlier["at_start"]["environment"].items() if value.isprintable()}
-    taken = {name: value for name, value in environ.items() if name not in environment.PORTABLE}
-    for name in environment.PORTABLE:
+    taken = {name: value for name, value in environ.items() if name not in PORTABLE}
+    for name in PORTABLE:
         # A value that the mode refuses here gives way to the default, and shows among the differences.
         if name in recorded and not environment.faults({name: recorded[name]}):
             taken[name] = recorded[name]
     # The tasks of an array that are all given one report must still differ from each other.
-    if not any(name in environ for name in environment.ARRAY_VARIABLES):
-        taken |= {name: recorded[name] for name in environment.ARRAY_VARIABLES if name in recorded}
+    if not any(name in environ for name in ARRAY_VARIABLES):
+        taken |= {name: recorded[name] for name in ARRAY_VARIABLES if name in recorded}
     if earlier["hash_seed"] is not None:
         taken["PYTHONHASHSEED"] = str(earlier["hash_seed"])
     taken.pop("ATEN_CPU_CAPABILITY", None)
@@ -95,7 +96,7 @@ def differences(earlier: Report, now: Report) -> list[str]:
         {
             "threads": start["threads"],
             **{f"tf32 {name}": value for name, value in start["tf32"].items()},
-            **{name: start["environment"].get(name) for name in environment.PORTABLE + environment.ARRAY_VARIABLES},
+            **{name: start["environment"].get(name) for name in PORTABLE + ARRAY_VARIABLES},
         }
         for start in (earlier["at_start"], now["at_start"])
     )

@@ -5,8 +5,8 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from samebits.formats.variables import ARRAY_VARIABLES
 from samebits.launcher import handover
-from samebits.mode.environment import ARRAY_VARIABLES
 from samebits.mode.rng import streams
 from samebits.mode.settings import rank_from_environment
 

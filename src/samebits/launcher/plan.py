@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from samebits.errors import FormatError, SettingError
 from samebits.formats import report, tuning
+from samebits.formats.variables import RECORDED, THREAD_VARIABLES
 from samebits.launcher import command, libraries, like, progress
 from samebits.launcher.handover import Run
-from samebits.mode import environment
 from samebits.mode.settings import Settings
 
 
@@ -37,7 +37,7 @@ def make(
     environ = dict(os.environ) if earlier is None else like.variables(earlier, os.environ)
     if "threads" in options:
         # NumPy's BLAS has a thread pool of its own.
-        environ |= dict.fromkeys(environment.THREAD_VARIABLES, str(settings.threads))
+        environ |= dict.fromkeys(THREAD_VARIABLES, str(settings.threads))
     own = _own_packages(target, packages or (() if earlier is None else earlier["seeded_packages"]))
     run = Run(settings, None if earlier is None else earlier["at_start"]["tf32"], own)
     environ = command.prepare(run, environ, target.argv)
@@ -80,7 +80,7 @@ def _table(path: str, save: bool) -> str:
 
 def _foresee(run: Run, environ: Mapping[str, str], target: command.Command) -> report.Report:
     """The report that the command would write. This process is about to be replaced, so it can take on its settings."""
-    for name in environment.RECORDED:
+    for name in RECORDED:
         os.environ.pop(name, None)
         if name in environ:
             os.environ[name] = environ[name]

@@ -1,4 +1,4 @@
-"""The environment variables that decide whether a run repeats: one table of rules, and the list that reports hold."""
+"""The environment variables that decide whether a run repeats, as one table of rules."""
 
 import ctypes
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from samebits.errors import SettingError
+from samebits.formats.variables import RECORDED
 from samebits.mode import nvml
 
 # Who sums floats across ranks under `samebits run`: "exact" for samebits, "native" for NCCL and gloo.
@@ -143,42 +144,6 @@ def findings(environ: Mapping[str, str]) -> list[VariableFault]:
         for name, judge, fix, breaks in judges
         if environ.get(name) and (problem := judge(environ[name]))
     ]
-
-
-THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-# The number of a task in a job array: of SLURM, PBS, Torque, Grid Engine, LSF, AWS Batch and Kubernetes.
-ARRAY_VARIABLES = (
-    "SLURM_ARRAY_TASK_ID",
-    "PBS_ARRAY_INDEX",
-    "PBS_ARRAYID",
-    "SGE_TASK_ID",
-    "LSB_JOBINDEX",
-    "AWS_BATCH_JOB_ARRAY_INDEX",
-    "JOB_COMPLETION_INDEX",
-)
-# Variables that change bits and mean the same on any machine: `samebits run --like` takes these over.
-PORTABLE = (
-    *(rule.name for rule in RULES),
-    *THREAD_VARIABLES,
-    "CUBLASLT_WORKSPACE_SIZE",
-    "NCCL_PROTO",
-    "NVIDIA_TF32_OVERRIDE",
-    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
-    "TRITON_F32_DEFAULT",
-    "MKL_CBWR",
-    "MKL_ENABLE_INSTRUCTIONS",
-    "ONEDNN_MAX_CPU_ISA",
-)
-# A report holds these and no others, so that it never holds a secret.
-RECORDED = (
-    *PORTABLE,
-    *ARRAY_VARIABLES,
-    "ATEN_CPU_CAPABILITY",
-    "CUDA_LAUNCH_BLOCKING",
-    "CUDA_VISIBLE_DEVICES",
-    "PYTHONHASHSEED",
-    "WORLD_SIZE",
-)
 
 
 def recorded() -> dict[str, str]:

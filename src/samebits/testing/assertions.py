@@ -11,7 +11,7 @@ from torch import Tensor
 from samebits.errors import SamebitsError, SettingError
 from samebits.mode.rng.checkpoint import rng_state, set_rng_state
 from samebits.mode.settings import checked_integer
-from samebits.runtime.inspection import map_tensors
+from samebits.runtime.inspection import map_tensors, tensors_among
 from samebits.testing.tracing import compare_calls
 from samebits.tools.probe.probing import probe
 from samebits.tools.probe.trial import CallRaised, Trial
@@ -82,7 +82,7 @@ def assert_resumable(
                 held = build()
                 load(held, checkpoint)
             mark_step(step(held, number))
-        # Buffers, such as running statistics, that no later op has read.
+        # Buffers, such as running statistics, that no later op has read. A checkpoint may hold whole modules.
         mark_step([x for x in tensors_in(save(held)) if x.dtype != torch.uint8])
 
     try:
@@ -106,7 +106,7 @@ def assert_batch_invariant(fn: Callable[[Any], object], batch: Any, /, *, dim: i
         dim: The batch's dimension, in inputs and outputs.
     """
     __tracebackhide__ = True
-    sizes = {x.shape[dim] if -x.dim() <= dim < x.dim() else 0 for x in tensors_in(batch)}
+    sizes = {x.shape[dim] if -x.dim() <= dim < x.dim() else 0 for x in tensors_among(batch)}
     if len(sizes) != 1 or min(sizes) < 2:
         raise SettingError(f"The batch has sizes {sorted(sizes)} in dim {dim}; give tensors of one size, 2 or more.")
     count, start = sizes.pop(), rng_state()

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import samebits
+from samebits.formats.variables import PORTABLE
 from samebits.mode import environment
 from samebits.runtime import tf32
 from samebits.runtime.flags import Flags
@@ -16,7 +17,7 @@ from tests.harness import counting
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
-    for name in environment.PORTABLE:
+    for name in PORTABLE:
         monkeypatch.delenv(name, raising=False)
 
 

@@ -1,4 +1,4 @@
-"""Loads a pickle without importing or calling anything that it names: each class or function is a stand-in."""
+"""Loads a pickle without importing or calling anything that it names: a placeholder takes each name's place."""
 
 import pickle
 from collections.abc import Callable, Iterable

@@ -16,6 +16,7 @@ from samebits.formats.results.evidence import Evidence
 from samebits.formats.trace.caches import is_cache
 from samebits.formats.trace.reading import Trace
 from samebits.formats.trace.redacting import Arguments
+from samebits.formats.variables import THREAD_VARIABLES
 from samebits.launcher import plan as launch_plan
 from samebits.launcher.command import Command
 from samebits.mode import environment
@@ -136,5 +137,5 @@ class Runner:
             environ["PYTHONHASHSEED"] = str(condition.hash_seed)
         if condition.threads is not None and "threads" not in (condition.launcher or {}):
             # Or MKL lowers the count to that of the cores.
-            environ |= dict.fromkeys(environment.THREAD_VARIABLES, str(condition.threads)) | {"MKL_DYNAMIC": "FALSE"}
+            environ |= dict.fromkeys(THREAD_VARIABLES, str(condition.threads)) | {"MKL_DYNAMIC": "FALSE"}
         return environ, hidden

@@ -37,17 +37,17 @@ def busy_streams(device: torch.device | None = None) -> Iterator[None]:
 def _feed(device: int, started: threading.Event, stop: threading.Event) -> None:
     torch.cuda.set_device(device)
     lengths = random.Random(0)  # The global generators belong to the code under test.
-    lanes = []
+    queues = []
     for _ in range(_STREAMS):
         with torch.cuda.stream(stream := torch.cuda.Stream()):
-            lanes.append((stream, torch.cuda.Event(), torch.ones(_ELEMENTS, device=device)))
+            queues.append((stream, torch.cuda.Event(), torch.ones(_ELEMENTS, device=device)))
     while not stop.is_set():
-        for stream, drained, buffer in lanes:
+        for stream, drained, buffer in queues:
             drained.synchronize()  # Bounds the queue. The other streams have work meanwhile.
             with torch.cuda.stream(stream):
                 for _ in range(_BURST):
                     buffer[: lengths.randrange(1, _ELEMENTS)].cos_()
                 drained.record(stream)
         started.set()
-    for _, drained, _ in lanes:
+    for _, drained, _ in queues:
         drained.synchronize()
