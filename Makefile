@@ -16,7 +16,7 @@ demo: install
 test: install
 	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && cd "$$folder" && \
 	"$(CURDIR)/$(BIN)/python" -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder \
-		--installed -o pythonpath=. $(ARGS) "$(CURDIR)/tests"
+		--installed -o pythonpath=. $(ARGS) "$(CURDIR)/tests" "$(CURDIR)/benchmarks/tests"
 
 libraries: install
 	$(INSTALL) -r pyproject.toml --extra libraries

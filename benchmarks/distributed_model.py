@@ -1,8 +1,10 @@
 """Counts the bytes and messages of one float32 all-reduce on many GPUs, ours and a ring's, and prints CSV.
 
 It is arithmetic, not a measurement. The all-gathers are taken to be rings, and the all-to-all to be direct sends.
+For another bucket and other numbers of ranks: python benchmarks/distributed_model.py ELEMENTS RANKS ...
 """
 
+import sys
 from typing import NamedTuple
 
 from samebits.distributed.pieces import ALIGNMENT
@@ -38,6 +40,7 @@ def ours(elements, ranks):
 
 if __name__ == "__main__":
     print("algorithm", "bytes", "ranks", *Traffic._fields, sep=",")
-    for ranks in (2, 8, 16, 64, 256, 1024):
+    elements, *sizes = map(int, sys.argv[1:] or (BUCKET, 2, 8, 16, 64, 256, 1024))
+    for ranks in sizes:
         for name, traffic in (("ring", ring), ("samebits", ours)):
-            print(name, 4 * BUCKET, ranks, *traffic(BUCKET, ranks), sep=",")
+            print(name, 4 * elements, ranks, *traffic(elements, ranks), sep=",")

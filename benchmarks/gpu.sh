@@ -10,10 +10,10 @@ export PYTHONPATH=src${PYTHONPATH:+:$PYTHONPATH}
 "$python" benchmarks/recording.py --csv benchmarks/results/recording.csv
 "$python" benchmarks/auditing.py > benchmarks/results/auditing.csv
 "$python" benchmarks/distributed.py --gpu > benchmarks/results/distributed_gpu.csv
-"$python" benchmarks/hunt.py --csv benchmarks/results/hunt.csv --seconds 500
+"$python" benchmarks/sweep.py --csv benchmarks/results/sweep.csv --seconds 500
 "$python" benchmarks/models.py --csv benchmarks/results/models.csv
 "$python" benchmarks/cross_entropy.py > benchmarks/results/cross_entropy.csv
 "$python" benchmarks/recurrent.py > benchmarks/results/recurrent.csv
-"$python" benchmarks/stress.py > benchmarks/results/stress.csv
-"$python" benchmarks/sanitize.py --workers 6 > benchmarks/results/sanitize.csv
+"$python" -m tests.endurance.stress > benchmarks/results/stress.csv
+"$python" -m tests.endurance.sanitize --workers 6 > benchmarks/results/sanitize.csv
 "$python" -m samebits bench --csv "${CSV:-benchmarks/results/ops.csv}" "$@"

@@ -1,4 +1,4 @@
-"""Looks for ops that vary or are refused under the mode: python benchmarks/hunt.py --csv RESULTS.csv
+"""The OpInfo sweep, for ops that vary or are refused under the mode: python benchmarks/sweep.py --csv RESULTS.csv
 
 Probes PyTorch's OpInfo database with enlarged inputs, the sparse ops and the catalog's calls, in several processes.
 Exits with 1 if an op varies, is refused or breaks under the mode and the catalog doesn't say so, and with 2 if the
@@ -21,7 +21,7 @@ from pathlib import Path
 
 import psutil
 from arguments import positive, prepare_csv
-from hunt_record import FAULTS, GAPS, OUTCOMES, PLANTED, Record
+from sweep_record import FAULTS, GAPS, OUTCOMES, PLANTED, Record
 
 from samebits.mode import environment
 
@@ -32,9 +32,9 @@ MOST_RESTARTS = 3  # in a row, of a worker that dies before it is ready
 def serve(pipe, options):
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
     os.environ.update(environment.defaults(os.environ))  # Before the import below starts CUDA.
-    import hunt_worker
+    import sweep_worker
 
-    hunt_worker.serve(pipe, options)
+    sweep_worker.serve(pipe, options)
 
 
 class Worker:
@@ -54,7 +54,7 @@ class Worker:
         self.pipe.close()
 
 
-class Hunt:
+class Sweep:
     def __init__(self, options, write, done):
         self.options, self.write, self.done = options, write, done
         self.end = time.monotonic() + options.seconds
@@ -78,7 +78,7 @@ class Hunt:
             for worker in self.workers:
                 worker.stop()
             for worker in self.busy():
-                self.write(worker.record.stopped("timed out", "the hunt's time ran out"))
+                self.write(worker.record.stopped("timed out", "the sweep's time ran out"))
             for record, _ in self.queue or ():
                 self.write(record)
 
@@ -151,11 +151,11 @@ def parse():
     add("names", nargs="*", help="only ops with one of these in their name")
     add("--csv", type=Path, required=True, help="a line for each op and dtype, written as each ends")
     add("--resume", action="store_true", help="keep the CSV's settled lines, and probe only the other ops")
-    add("--source", action="append", help=f"{', '.join(SOURCES)} or a file like hunt_extra.py; may be repeated")
+    add("--source", action="append", help=f"{', '.join(SOURCES)} or a file like sweep_extra.py; may be repeated")
     add("--dtypes", default="float32,bfloat16", help="for OpInfo (default: %(default)s)")
     add("--device", choices=["cuda", "cpu"], help="by default the GPU, where there is one")
     add("--workers", type=positive(int), default=min(max(cores * 3 // 4, 1), 12), help="default: %(default)s")
-    add("--seconds", type=positive(float), default=170, help="for the whole hunt (default: %(default)s)")
+    add("--seconds", type=positive(float), default=170, help="for the whole sweep (default: %(default)s)")
     add("--limit", type=positive(float), default=90, help="seconds for one sample (default: %(default)s)")
     add("--runs", type=positive(int), default=5, help="calls to compare for an OpInfo sample (default: %(default)s)")
     add("--elements", type=positive(int), default=2**20, help="to enlarge inputs to (default: %(default)s)")
@@ -169,13 +169,13 @@ def parse():
     try:
         earlier = read(options.csv) if options.resume else []
     except (OSError, ValueError, TypeError, csv.Error) as error:
-        parser.error(f"can't resume from {options.csv} ({error}); give the CSV of an earlier hunt, or drop --resume")
+        parser.error(f"can't resume from {options.csv} ({error}); give the CSV of an earlier sweep, or drop --resume")
     prepare_csv(parser, options.csv)
     return options, earlier
 
 
 def read(path):
-    """An earlier hunt's lines, without the planted op, which is probed in every run."""
+    """An earlier sweep's lines, without the planted op, which is probed in every run."""
     with path.open(encoding="utf-8-sig", newline="") as file:
         records = [Record(**line) for line in csv.DictReader(file)]
     return [replace(record, samples=int(record.samples)) for record in records if record.op != PLANTED]
@@ -205,7 +205,7 @@ def main():
         for record in kept.values():
             write(record)
         try:
-            Hunt(options, write, kept).run()
+            Sweep(options, write, kept).run()
         except SystemExit as reason:
             print(f"Error: {reason}", file=sys.stderr)
             return 2

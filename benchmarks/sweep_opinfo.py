@@ -25,7 +25,7 @@ UNINITIALISED = {
     *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
     *("resize_", "resize_as_"),
 }
-# Their integers are offsets or pivots, which are invalid once repeated, and which the kernels trust. hunt_extra.py has
+# Their integers are offsets or pivots, which are invalid once repeated, and which the kernels trust. sweep_extra.py has
 # large calls of those that add.
 NOT_ENLARGED = ("_segment_reduce", "_attention_forward", "lu_solve", "lu_unpack", "ldl_solve")
 # The first kernels trust that the weights have as many channels as the input. The last takes minutes on a large matrix.

@@ -1,4 +1,4 @@
-"""What the hunt notes of one op and dtype: a line of its CSV. Needs no torch."""
+"""What the sweep notes of one op and dtype: a line of its CSV. Needs no torch."""
 
 from dataclasses import dataclass, replace
 

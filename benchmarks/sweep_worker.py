@@ -1,4 +1,4 @@
-"""The hunt's worker process: probes each op that it is sent, under the mode and as stock PyTorch."""
+"""The sweep's worker process: probes each op that it is sent, under the mode and as stock PyTorch."""
 
 import resource
 import runpy
@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import hunt_opinfo
+import sweep_opinfo
 import torch
-from hunt_record import PLANTED, Record
+from sweep_record import PLANTED, Record
 from torch.utils._pytree import tree_leaves
 
 import samebits
@@ -65,11 +65,11 @@ def tasks_of(options, device):
     ours = {name: partial(call_for, name) for name in listed}
     for source in options.source:
         if source == "opinfo":
-            for name, dtype, calls, weight in hunt_opinfo.tasks(options, device):
-                expected = "varies" if name in hunt_opinfo.UNINITIALISED else ""
+            for name, dtype, calls, weight in sweep_opinfo.tasks(options, device):
+                expected = "varies" if name in sweep_opinfo.UNINITIALISED else ""
                 yield Task(Record(name, source, dtype, expected=expected), calls, weight)
             continue
-        path = Path(__file__).with_name("hunt_extra.py") if source == "extra" else Path(source)
+        path = Path(__file__).with_name("sweep_extra.py") if source == "extra" else Path(source)
         for name, build in (ours if source == "catalog" else runpy.run_path(str(path))["CALLS"]).items():
             expected = listed[name] if source == "catalog" else ""
             yield Task(Record(name, Path(source).name, "as built", expected=expected), partial(single, build, draw))
@@ -148,7 +148,7 @@ class Prober:
             record.note("no variation seen" if large else "could not be enlarged")
         record.samples += 1
         record.with_backward += call.backward
-        record.largest_input = max(record.largest_input, hunt_opinfo.largest(call.args))
+        record.largest_input = max(record.largest_input, sweep_opinfo.largest(call.args))
 
 
 def prepare(options):
@@ -171,7 +171,7 @@ def prepare(options):
     if device.type == "cpu":
         resource.setrlimit(resource.RLIMIT_DATA, (CPU_MEMORY, resource.getrlimit(resource.RLIMIT_DATA)[1]))
     draw = RandomDraw(device=device, scale=options.elements / 2**20)
-    tasks.insert(0, Task(Record(PLANTED, "hunt", "float32"), partial(single, planted, draw)))
+    tasks.insert(0, Task(Record(PLANTED, "sweep", "float32"), partial(single, planted, draw)))
     for task in tasks:
         task.record.device = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
         task.record.torch = str(torch.__version__)

@@ -59,7 +59,7 @@ NO_BROWSER = (
 def pytest_addoption(parser):
     parser.addoption("--installed", action="store_true", help="Fail if samebits is imported from the checkout.")
     parser.addoption("--fresh-processes", action="store_true", help="Start every run of `samebits check` afresh.")
-    parser.addoption("--every-launch", action="store_true", help="Compile every launch of the cases for every GPU.")
+    parser.addoption("--every-launch", action="store_true", help="Compile every launch of the samples for every GPU.")
 
 
 def pytest_configure(config):

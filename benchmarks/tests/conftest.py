@@ -1,11 +1,15 @@
+import os
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 
+import samebits
 
-@pytest.fixture
+
+@pytest.fixture(autouse=True)
 def script(monkeypatch):
-    """Imports one of the benchmarks."""
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    """Imports one of the scripts. Child processes get the same samebits as this one."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[1])
+    monkeypatch.setenv("PYTHONPATH", str(Path(samebits.__file__).parents[1]), prepend=os.pathsep)
     return import_module

@@ -2,8 +2,6 @@
 
 import csv
 import sys
-from importlib import import_module
-from pathlib import Path
 from pkgutil import resolve_name
 
 import pytest
@@ -11,14 +9,11 @@ import torch
 
 import samebits
 
-BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
-
 
 @pytest.fixture
-def part(monkeypatch):
-    monkeypatch.syspath_prepend(BENCHMARKS)
+def part(script):
     with samebits.reproducible(deterministic=False):  # Leaving it ends what `set_seed` begins.
-        yield import_module
+        yield script
 
 
 def ends(digests="aabb", peak=100.0, starts="ssss"):

@@ -1,10 +1,9 @@
-"""benchmarks/hunt.py and its parts."""
+"""benchmarks/sweep.py and its parts."""
 
 import csv
 import subprocess
 import sys
 from argparse import Namespace
-from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,7 +13,7 @@ import torch
 from samebits.ops._core.calls import Unavailable, forward
 from samebits.ops._core.draws import RandomDraw
 
-BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
+BENCHMARKS = Path(__file__).parents[1]
 ELEMENTS = 2**14
 FAULTY = """
 import itertools, os
@@ -32,17 +31,11 @@ CALLS = {
 
 
 @pytest.fixture
-def part(monkeypatch):
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    return import_module
-
-
-@pytest.fixture
-def probed(part):
+def probed(script):
     """Probes calls in this process, and gives their record."""
 
     def probe(calls, source="opinfo"):
-        record, worker = part("hunt_record").Record("op", source, "float32"), part("hunt_worker")
+        record, worker = script("sweep_record").Record("op", source, "float32"), script("sweep_worker")
         prober = worker.Prober(SimpleNamespace(send=lambda _: None), Namespace(runs=2), torch.device("cpu"))
         prober.probe_op(worker.Task(record, calls), record, seconds=60)
         return record
@@ -50,15 +43,15 @@ def probed(part):
     return probe
 
 
-def hunt(*words):
-    return subprocess.run([sys.executable, BENCHMARKS / "hunt.py", *words], capture_output=True, text=True)
+def sweep(*words):
+    return subprocess.run([sys.executable, BENCHMARKS / "sweep.py", *words], capture_output=True, text=True)
 
 
 def test_it_catches_variation_and_survives_a_crash_and_a_hang(tmp_path):
     (tmp_path / "calls.py").write_text(FAULTY)
-    path = tmp_path / "hunt.csv"
+    path = tmp_path / "sweep.csv"
     small = ["--device=cpu", "--workers=1", "--limit=2", "--elements=64", "--runs=2"]
-    done = hunt("--source", tmp_path / "calls.py", "--csv", path, *small)
+    done = sweep("--source", tmp_path / "calls.py", "--csv", path, *small)
     assert done.returncode == 1, done.stderr
     assert [(row["op"], row["outcome"], row["stock_varied"]) for row in csv.DictReader(path.open())] == [
         ("planted control", "varies", "yes"),
@@ -73,7 +66,7 @@ def test_it_catches_variation_and_survives_a_crash_and_a_hang(tmp_path):
     # With the faults mended and the sound op broken, only what was unsettled is probed again.
     mended = "CALLS |= dict.fromkeys(CALLS, CALLS['sound']) | {'sound': CALLS['varying']}"
     (tmp_path / "calls.py").write_text(FAULTY + mended)
-    done = hunt("--source", tmp_path / "calls.py", "--csv", path, "--resume", *small)
+    done = sweep("--source", tmp_path / "calls.py", "--csv", path, "--resume", *small)
     assert done.returncode == 0, done.stdout + done.stderr
     assert [row["op"] for row in csv.DictReader(path.open())] == [
         "sound",
@@ -85,35 +78,35 @@ def test_it_catches_variation_and_survives_a_crash_and_a_hang(tmp_path):
 
 
 @pytest.mark.parametrize(("outcome", "status"), [(None, 1), ("not reached", 1), ("no variation seen", 0)])
-def test_a_resumed_hunt_keeps_a_fault_that_it_has_not_cleared(outcome, status, part, tmp_path, monkeypatch):
-    script, path = part("hunt"), tmp_path / "hunt.csv"
+def test_a_resumed_sweep_keeps_a_fault_that_it_has_not_cleared(outcome, status, script, tmp_path, monkeypatch):
+    main, path = script("sweep"), tmp_path / "sweep.csv"
     path.write_text("op,source,dtype,outcome,samples\nop,extra,float32,varies,1\n")
 
     def run(self):
-        self.write(script.Record(script.PLANTED, "", "", "varies"))
+        self.write(main.Record(main.PLANTED, "", "", "varies"))
         if outcome:
-            self.write(script.Record("op", "extra", "float32", outcome))
+            self.write(main.Record("op", "extra", "float32", outcome))
 
-    monkeypatch.setattr(script.Hunt, "run", run)
-    monkeypatch.setattr(script.signal, "signal", lambda *_: None)
-    monkeypatch.setattr(sys, "argv", ["hunt", "--resume", f"--csv={path}"])
-    assert script.main() == status
+    monkeypatch.setattr(main.Sweep, "run", run)
+    monkeypatch.setattr(main.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(sys, "argv", ["sweep", "--resume", f"--csv={path}"])
+    assert main.main() == status
     assert ("op,extra,float32,varies" in path.read_text()) == bool(status)
 
 
-def test_a_hunt_on_the_cpu_settles_nothing_for_the_gpu(part):
-    script = part("hunt")
-    cpu, gpu = (script.Record("op", "extra", "float32", device=device) for device in ("CPU", "NVIDIA H200"))
+def test_a_sweep_on_the_cpu_settles_nothing_for_the_gpu(script):
+    main = script("sweep")
+    cpu, gpu = (main.Record("op", "extra", "float32", device=device) for device in ("CPU", "NVIDIA H200"))
     worker = SimpleNamespace(pipe=SimpleNamespace(recv=lambda: ("ready", [(gpu, 1)])))
     with pytest.raises(SystemExit, match="another kind of device"):
-        script.Hunt(Namespace(seconds=1, csv="hunt.csv"), None, {cpu.key(): cpu}).listen(worker)
+        main.Sweep(Namespace(seconds=1, csv="sweep.csv"), None, {cpu.key(): cpu}).listen(worker)
 
 
 @pytest.mark.parametrize(
     ("word", "message"), [("--runs=1", "at least 2"), ("--source=nope", "is no file"), ("--seconds=0", "out of range")]
 )
 def test_bad_arguments(word, message, tmp_path):
-    done = hunt("--csv", tmp_path / "hunt.csv", word)
+    done = sweep("--csv", tmp_path / "sweep.csv", word)
     assert done.returncode == 2
     assert message in done.stderr
 
@@ -129,14 +122,14 @@ def test_bad_arguments(word, message, tmp_path):
         ("no variation seen", "no variation seen", "", 2),
     ],
 )
-def test_exit_status(planted, outcome, expected, status, part):
-    names = part("hunt_record")
+def test_exit_status(planted, outcome, expected, status, script):
+    names = script("sweep_record")
     records = [names.Record(names.PLANTED, "", "", planted), names.Record("op", "", "", outcome, expected)]
-    assert part("hunt").report(records) == status
+    assert script("sweep").report(records) == status
 
 
-def test_variation_that_was_seen_outlives_a_crash(part):
-    assert part("hunt_record").Record("op", "", "", "varies").stopped("crashed", "").outcome == "varies"
+def test_variation_that_was_seen_outlives_a_crash(script):
+    assert script("sweep_record").Record("op", "", "", "varies").stopped("crashed", "").outcome == "varies"
 
 
 def only_under_the_flag(error):
@@ -163,24 +156,24 @@ def test_outcome(fn, large, outcome, probed):
     assert probed(lambda _: [(forward(fn, torch.ones(3)), large)]).outcome == outcome
 
 
-def test_a_broken_device_ends_the_worker(probed, part, monkeypatch):
+def test_a_broken_device_ends_the_worker(probed, script, monkeypatch):
     def assertion(*_, **__):
         raise RuntimeError("CUDA error: device-side assert triggered")
 
     call = forward(assertion, torch.ones(3))
     monkeypatch.setattr(torch, "ones", assertion)
-    with pytest.raises(part("hunt_worker").Poisoned, match="device-side assert"):
+    with pytest.raises(script("sweep_worker").Poisoned, match="device-side assert"):
         probed(lambda _: [(call, True)])
 
 
-def enlarged(part, fn, *args, **kwargs):
+def enlarged(script, fn, *args, **kwargs):
     op = type("Op", (), {"full_name": "op", "__call__": staticmethod(fn)})()
-    return list(part("hunt_opinfo").variants(op, (args, kwargs), ELEMENTS, 0))
+    return list(script("sweep_opinfo").variants(op, (args, kwargs), ELEMENTS, 0))
 
 
-def test_enlarged_indices_collide_and_values_differ(part):
+def test_enlarged_indices_collide_and_values_differ(script):
     source = torch.randn(5, 3, requires_grad=True)
-    found = enlarged(part, torch.index_add, torch.randn(4, 3), 0, torch.tensor([0, 1, 2, 3, 1]), source)
+    found = enlarged(script, torch.index_add, torch.randn(4, 3), 0, torch.tensor([0, 1, 2, 3, 1]), source)
     assert all(large and call.backward for call, large in found)
     _, _, index, source = max((call.args[0] for call, _ in found), key=lambda args: len(args[2]))
     assert source.numel() > ELEMENTS / 2
@@ -188,35 +181,35 @@ def test_enlarged_indices_collide_and_values_differ(part):
     assert len(source.unique()) > source.numel() / 2
 
 
-def test_a_scan_gets_a_lone_row(part):
-    shapes = [call.args[0][0].shape for call, _ in enlarged(part, torch.cumsum, torch.randn(5, 5, 5), 1)]
+def test_a_scan_gets_a_lone_row(script):
+    shapes = [call.args[0][0].shape for call, _ in enlarged(script, torch.cumsum, torch.randn(5, 5, 5), 1)]
     assert any(shape.numel() == shape[1] > ELEMENTS / 2 for shape in shapes)
 
 
-def test_growth_stops_before_an_output_is_vast(part):
-    found = enlarged(part, torch.outer, torch.randn(3), torch.randn(3))
+def test_growth_stops_before_an_output_is_vast(script):
+    found = enlarged(script, torch.outer, torch.randn(3), torch.randn(3))
     assert found and all(call.args[0][0].numel() < ELEMENTS / 8 for call, _ in found)
 
 
-def test_a_sample_that_cannot_grow_is_probed_as_it_is(part):
-    ((call, large),) = enlarged(part, torch.reshape, torch.randn(2, 3), (6,))
+def test_a_sample_that_cannot_grow_is_probed_as_it_is(script):
+    ((call, large),) = enlarged(script, torch.reshape, torch.randn(2, 3), (6,))
     assert not large and call.args[0][0].shape == (2, 3)
 
 
-def test_an_op_that_varies_only_when_large_is_caught(part, probed):
+def test_an_op_that_varies_only_when_large_is_caught(script, probed):
     noise = iter(range(10**6))
 
     def planted(x):
         return x + (next(noise) if x.numel() > ELEMENTS / 2 else 0)
 
-    record = probed(lambda _: enlarged(part, planted, torch.randn(5, 5)))
+    record = probed(lambda _: enlarged(script, planted, torch.randn(5, 5)))
     assert record.outcome == "varies"
     assert record.largest_input > ELEMENTS / 2
 
 
-def test_the_extra_calls_can_be_built(part):
+def test_the_extra_calls_can_be_built(script):
     lacking = []
-    for name, build in part("hunt_extra").CALLS.items():
+    for name, build in script("sweep_extra").CALLS.items():
         try:
             assert callable(build(RandomDraw(device=torch.device("cpu"), scale=1 / 256)).fn)
         except Unavailable:

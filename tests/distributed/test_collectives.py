@@ -1,12 +1,16 @@
 """Each function that starts with an underscore runs on every rank of a group."""
 
+import csv
 import itertools
 import os
 import random
 import signal
+import subprocess
+import sys
 import time
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,7 +18,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
-from benchmarks.distributed_model import KEY_BYTES, ours
 from samebits import SamebitsError
 from samebits.distributed import (
     agreement,
@@ -202,7 +205,7 @@ def test_work_in_flight_among_delays_and_other_collectives(pool, device, path):
     pool.check(_in_flight, device, path)
 
 
-def _traffic(group):
+def _traffic(group, sent):
     ranks, elements = group.size(), 1001
     to_all, gather = (mock.Mock(wraps=function) for function in (dist.all_to_all_single, agreement.all_gather))
     with (
@@ -214,11 +217,14 @@ def _traffic(group):
             collectives.start_all_reduce(torch.ones(elements), Operation("sum"), group, async_op=True).wait()
         to_each_peer = to_all.call_args.args[1].nbytes // ranks + gather.call_args.args[1].nbytes
     assert (to_all.call_count, gather.call_count) == (1, 1)
-    assert (to_each_peer + KEY_BYTES) * (ranks - 1) == ours(elements, ranks).sent
+    # Each rank also gives 8 bytes to the all-gather that compares the calls.
+    assert (to_each_peer + 8) * (ranks - 1) == sent
 
 
 def test_the_model_of_traffic_describes_the_code(pool):
-    pool.check(_traffic, size=3)
+    model = [sys.executable, Path(__file__).parents[2] / "benchmarks" / "distributed_model.py", "1001", "3"]
+    _, ours = csv.DictReader(subprocess.check_output(model, text=True).splitlines())
+    pool.check(_traffic, int(ours["sent"]), size=3)
 
 
 def _returns_early(group):

@@ -1,4 +1,4 @@
-"""The calls of stress.py under compute-sanitizer: python benchmarks/sanitize.py [NAME ...]
+"""The calls of stress.py under compute-sanitizer: python -m tests.endurance.sanitize [NAME ...]
 
 Prints CSV: for each tool and call, a line for each place that the tool objects to, or one that is empty of them. Exits
 with 1 if it objects to a kernel of ours, and with 2 if a call did not run. Reports of other kernels are listed too,
@@ -15,8 +15,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from threading import Lock
 
-import stress
-
+from tests.endurance import stress
 from tests.samples import kernel_names
 
 TOOLS = ("initcheck", "racecheck", "memcheck")
@@ -70,7 +69,8 @@ class Sanitizer:
         command = [self.program, "--tool", tool, "--print-limit", "0", "--show-backtrace", "no"]
         command += [
             sys.executable,
-            stress.__file__,
+            "-m",
+            stress.__name__,
             "--idle",
             f"--repeats={REPEATS}",
             f"--shapes={self.shapes}",

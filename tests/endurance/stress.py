@@ -1,4 +1,4 @@
-"""Every kernel on odd shapes, many times over, while other streams are busy: python benchmarks/stress.py [NAME ...]
+"""Repeats every kernel on odd shapes while other streams are busy: python -m tests.endurance.stress [NAME ...]
 
 Prints CSV. With no GPU it is a dry run in Triton's interpreter. Exits with 1 if a call varies, and with 2 if a call
 fails or the run proves nothing.
@@ -12,15 +12,12 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import torch
-from arguments import positive
 
 if not torch.cuda.device_count():
     os.environ.setdefault("TRITON_INTERPRET", "1")
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from samebits.ops._core.calls import forward
 from samebits.ops._core.draws import Draw
@@ -115,11 +112,17 @@ def share_out(names, workers, job, whole):
     return min(statuses, default=0)
 
 
+def count(text):
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is out of range; give 1 or more")
+    return int(text)
+
+
 def parser_for(description):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("names", nargs="*", help="only the call of this name, or else those whose names hold it")
-    parser.add_argument("--shapes", type=positive(int), default=2, help="odd shapes for each call that takes any")
-    parser.add_argument("--workers", type=positive(int), default=1, help="processes to share the calls between")
+    parser.add_argument("--shapes", type=count, default=2, help="odd shapes for each call that takes any")
+    parser.add_argument("--workers", type=count, default=1, help="processes to share the calls between")
     return parser
 
 
@@ -135,7 +138,7 @@ def choose(parser, options):
 
 def main(arguments=None):
     parser = parser_for(__doc__)
-    parser.add_argument("--repeats", type=positive(int), help="1,000 on a GPU, and 2 without")
+    parser.add_argument("--repeats", type=count, help="1,000 on a GPU, and 2 without")
     parser.add_argument("--idle", action="store_true", help="leave the other streams idle")
     options = parser.parse_args(arguments)
     on_gpu = torch.cuda.is_available()

@@ -1,4 +1,4 @@
-"""benchmarks/sanitize.py, with a stand-in that prints as compute-sanitizer does."""
+"""sanitize.py, with a shell script that prints as compute-sanitizer does."""
 
 import csv
 import sys
@@ -6,6 +6,7 @@ import sys
 import pytest
 
 pytest.importorskip("triton")
+from tests.endurance.sanitize import TOOLS, main
 
 UNWRITTEN = """\
 ========= Uninitialized __global__ memory read of size 4 bytes
@@ -19,7 +20,7 @@ RACE = """\
 =========     and Read access at _scan+0x20 in scan.py:12 [4 hazards]
 """
 OURS, THEIRS = UNWRITTEN.format("_scan", " in /src/scan.py:3"), UNWRITTEN.format("void gemm<int>(T1 *)", "")
-STAND_IN = """\
+FAKE = """\
 #!/bin/sh
 echo "$PYTORCH_NO_CUDA_MEMORY_CACHING $2 $7" >> "${0%/*}/given"
 /bin/cat "${0%/*}/printed"
@@ -28,23 +29,23 @@ ENDED = '"median ties #0",3,1,0.1\n'
 
 
 @pytest.fixture
-def sanitize(script, capfd, monkeypatch, tmp_path):
+def sanitize(capfd, monkeypatch, tmp_path):
     def run(printed, *arguments):
         (tmp_path / "printed").write_text(f"========= COMPUTE-SANITIZER\n{printed}========= ERROR SUMMARY: 0 errors\n")
         program = tmp_path / "compute-sanitizer"
-        program.write_text(STAND_IN)
+        program.write_text(FAKE)
         program.chmod(0o755)
         monkeypatch.setenv("PATH", str(tmp_path))
-        status = script("sanitize").main(["median ties #0", *arguments])
+        status = main(["median ties #0", *arguments])
         return status, list(csv.reader(capfd.readouterr().out.splitlines()))[1:]
 
     return run
 
 
-def test_each_sanitizer_gets_the_script_with_no_caching_allocator(sanitize, script, tmp_path):
+def test_each_sanitizer_gets_the_script_with_no_caching_allocator(sanitize, tmp_path):
     sanitize(ENDED)
     given = (tmp_path / "given").read_text().splitlines()
-    assert given == [f"1 {tool} {sys.executable}" for tool in script("sanitize").TOOLS]
+    assert given == [f"1 {tool} {sys.executable}" for tool in TOOLS]
 
 
 def test_a_clean_call_has_a_line_for_each_tool(sanitize):

@@ -1,4 +1,4 @@
-"""benchmarks/stress.py, on a few calls."""
+"""stress.py, on a few calls."""
 
 import csv
 
@@ -9,10 +9,10 @@ from samebits.ops._core.calls import forward
 from samebits.ops._core.samples import any_shape
 
 pytest.importorskip("triton")
+from tests.endurance import stress
 
 
-def test_a_call_that_varies_or_fails_is_told_from_one_that_repeats(script, capsys, monkeypatch):
-    stress = script("stress")
+def test_a_call_that_varies_or_fails_is_told_from_one_that_repeats(capsys, monkeypatch):
     monkeypatch.setitem(stress.ANY_SHAPE, "noisy", any_shape("", lambda draw: forward(torch.rand, 3)))
     monkeypatch.setitem(stress.ANY_SHAPE, "broken", any_shape("", lambda draw: forward(lambda x: x[5], draw.values(3))))
     common = ["--shapes", "1", "--repeats", "3", "--idle", "index_add integers #0"]

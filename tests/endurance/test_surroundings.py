@@ -1,6 +1,6 @@
 """The commands in a read-only folder, with spaces and non-ASCII letters in every path, in a C locale.
 
-`tests/diagnosis` runs a whole check in this locale. EVERY_COMMAND=1 adds the slow ones here.
+`tests/tools/check` runs a whole check in this locale. EVERY_COMMAND=1 adds the slow ones here.
 """
 
 import json

@@ -15,7 +15,7 @@ from samebits.runtime import level
 from tests.harness import counting
 from tests.mode.test_scope import everything
 
-STAYS = 10_000
+SCOPES = 10_000
 # Whole numbers, so that the sums are the same under the mode and outside it.
 ROWS, INDEX = torch.arange(48.0).view(12, 4), torch.arange(12) % 3
 SUMS = ROWS.view(4, 3, 4).sum(0)
@@ -47,11 +47,11 @@ def test_ten_thousand_scopes_beside_other_threads():
 
     def come_and_go():
         # A fast machine is done before the other threads have had many turns.
-        enough = lambda stay: stay >= STAYS and all(calls[work] > 50 for work in works)  # noqa: E731
-        for stay in itertools.takewhile(lambda stay: not enough(stay), range(20 * STAYS)):
-            with samebits.reproducible(stay):
+        enough = lambda scope: scope >= SCOPES and all(calls[work] > 50 for work in works)  # noqa: E731
+        for scope in itertools.takewhile(lambda scope: not enough(scope), range(20 * SCOPES)):
+            with samebits.reproducible(scope):
                 assert samebits.is_enabled() and level.current and torch.are_deterministic_algorithms_enabled()
-            if stay in (STAYS // 2, STAYS - 1):
+            if scope in (SCOPES // 2, SCOPES - 1):
                 gc.collect()
                 blocks.append(sys.getallocatedblocks())
 
@@ -65,7 +65,7 @@ def test_ten_thousand_scopes_beside_other_threads():
     for other in others:
         other.result()
     assert everything() == before and not samebits.is_enabled()
-    assert blocks[1] - blocks[0] < STAYS / 4
+    assert blocks[1] - blocks[0] < SCOPES / 4
     assert min(calls[work] for work in works) > 50
     # Some of the other threads' calls met the mode, and some did not.
     assert calls[entering] < ran["index_add"] < calls[entering] + calls[adding]

@@ -58,6 +58,10 @@ class Zeros(Draw):
     def values(self, *shape, dtype=torch.float32, **_):
         return torch.zeros(shape, dtype=dtype)
 
+    def _words(self, shape):
+        self.calls += 1
+        return torch.randint(2**32, shape, generator=torch.Generator().manual_seed(self.calls))
+
 
 def counts(name, shapes):
     with variants() as found:
