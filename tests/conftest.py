@@ -47,7 +47,7 @@ for backend in (torch.cuda, torch.xpu, torch.mtia):
 
 # Workers take whole files, the slow ones first, so that none is left alone with a long one at the end.
 SLOW = (
-    *("tools/check/", "ops/test_compiled_code", "launcher/", "tools/diff/", "tools/bench/", "integrations/"),
+    *("tools/check/", "ops/test_compiled_", "launcher/", "tools/diff/", "tools/bench/", "integrations/"),
     *("distributed/", "ops/", "docs/", "examples/", "runtime/", "endurance/", "mode/", "tools/"),
 )
 NO_BROWSER = (

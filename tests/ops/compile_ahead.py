@@ -1,9 +1,10 @@
 """Compiles the samples' launches for one GPU, and prints what their code holds as JSON.
 
-    python -m tests.ops.compile_ahead TARGET EXTENT
+    python -m tests.ops.compile_ahead TARGET EXTENT SHARE SHARES
 
 EXTENT is `launches` for all of them, `kernels` for one of each kernel, or `particular` for one of each kernel that the
-compiler treats differently on each NVIDIA GPU: those with matrix products or atomics.
+compiler treats differently on each NVIDIA GPU: those with matrix products or atomics. Of those launches it
+compiles share number SHARE of SHARES, counted from 0.
 
 Runs in a process of its own, because the interpreter cannot be switched off again.
 """
@@ -133,8 +134,14 @@ def chosen_launches(target, extent):
     widths = [] if target not in ("sm_100", "gfx942") else [128, 256] if extent == "launches" else [128]
     with mock.patch.object(recurrent, "ROCM", TARGETS[target][0].backend == "hip"):
         seen = launches([sample for sample in SMALL if sample.use is typical or extent == "launches"], widths)
-    seen = [launch for launch in seen if is_wanted(launch[0], target, extent)]
-    return seen if extent == "launches" else {launch[0]: launch for launch in reversed(seen)}.values()
+    chosen = {}
+    for launch in seen:
+        kernel, _, warps, *args = launch
+        kinds = [getattr(x, "dtype", x is None) for x in args[: kernel.variables]]
+        variant = repr((warps, kinds, args[kernel.variables :])) if extent == "launches" else None
+        if is_wanted(kernel, target, extent):
+            chosen.setdefault((kernel, variant), launch)
+    return list(chosen.values())
 
 
 @triton.jit
@@ -148,24 +155,23 @@ def _control(out, src):
 
 
 if __name__ == "__main__":
-    (target, extent), report = sys.argv[1:], {}
+    target, extent, share, shares = sys.argv[1:]
     note_uncarried(uncarried := [])
-    for kernel, _, warps, *args in chosen_launches(target, extent):
+    chosen = chosen_launches(target, extent)
+    report = {kernel.jit.fn.__name__: [] for kernel, *_ in chosen}
+    for kernel, _, warps, *args in chosen[int(share) :: int(shares)]:
         with kernel.compiling():
             compiled = compile_launch(kernel.jit, args, kernel.tensors, kernel.variables, warps, target)
         # CUDA's logarithm is made of inexact instructions, and we promise its bits on one device only.
         logs = compiled.name in ON_ONE_DEVICE or any(isinstance(arg, str) and arg == "log_sum" for arg in args)
         allowed = INEXACT if logs else ()
-        if kernel.jit.module.startswith(
-            "samebits.ops.sequence.kernels.recurrent"
-        ):  # as are exponentials and matrix products
+        # So are the recurrences' exponentials and matrix products.
+        if kernel.jit.module.startswith("samebits.ops.sequence.kernels.recurrent"):
             allowed = INEXACT
-            report.setdefault(compiled.name, []).extend(set(re.findall(r"\.tf32", compiled.asm.get("ptx", ""))))
+            report[compiled.name].extend(set(re.findall(r"\.tf32", compiled.asm.get("ptx", ""))))
         if "tt.dot" in compiled.asm["ttir"] and not isinstance(kernel, DotKernel):
-            report.setdefault(compiled.name, []).append("a product outside DotKernel")
-        report.setdefault(compiled.name, []).extend(
-            found for found in hazards(compiled, target) if found not in allowed
-        )
+            report[compiled.name].append("a product outside DotKernel")
+        report[compiled.name].extend(found for found in hazards(compiled, target) if found not in allowed)
     floats = torch.zeros(1)
     report["_uncarried"] = sorted(set(uncarried))
     uncarried.clear()

@@ -13,8 +13,8 @@ from tests.samples import kernel_names
 pytest.importorskip("triton")
 
 # `make compile` takes every launch for every target. The extents are those of `compile_ahead`.
+# Hopper has a file of its own, since it takes as long as all of these.
 EXTENTS = {
-    "sm_90": "launches",
     "sm_75": "kernels",
     "gfx942": "kernels",
     "sm_80": "particular",
@@ -23,18 +23,11 @@ EXTENTS = {
 }
 
 
-def every_kernel():
-    return [(name.partition(".")[0], kernel) for kernel, name in kernel_names().items()]
-
-
-@pytest.mark.timeout(1200)
-@pytest.mark.parametrize("target", EXTENTS)
-def test_no_float_atomics_or_inexact_instructions(target, pytestconfig):
+def check(target, extent, share=0, shares=1):
     from tests.ops.compile_ahead import is_wanted
 
-    extent = "launches" if pytestconfig.getoption("every_launch") else EXTENTS[target]
     done = subprocess.run(
-        [sys.executable, "-m", "tests.ops.compile_ahead", target, extent],
+        [sys.executable, "-m", "tests.ops.compile_ahead", target, extent, str(share), str(shares)],
         env={**os.environ, "TRITON_INTERPRET": "0"},
         cwd=Path(__file__).parents[2],
         capture_output=True,
@@ -44,4 +37,10 @@ def test_no_float_atomics_or_inexact_instructions(target, pytestconfig):
     report = json.loads(done.stdout)
     assert report.pop("_control") == ["float atomic", "older is not carried round its loop"]
     assert report.pop("_uncarried") == []
-    assert report == {name: [] for name, kernel in every_kernel() if is_wanted(kernel, target, extent)}
+    assert report == {kernel.jit.fn.__name__: [] for kernel in kernel_names() if is_wanted(kernel, target, extent)}
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("target", EXTENTS)
+def test_no_float_atomics_or_inexact_instructions(target, pytestconfig):
+    check(target, "launches" if pytestconfig.getoption("every_launch") else EXTENTS[target])
