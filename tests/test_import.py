@@ -30,7 +30,7 @@ assert not {"torch", "numpy"} & set(sys.modules)
     )
 
 
-def test_loading_the_mode_does_not_enter_it():
+def test_loading_the_mode_does_not_enter_it_and_entering_loads_no_samples():
     python(
         SNAPSHOT
         + """
@@ -39,6 +39,9 @@ before = snapshot(), torch.initial_seed()
 from samebits import reproducible, is_enabled, rng_state, SeededDataset
 assert (snapshot(), torch.initial_seed()) == before
 assert not is_enabled() and not torch.are_deterministic_algorithms_enabled()
+with reproducible():
+    assert "samebits.ops.pooling.ops" in sys.modules
+    assert not [name for name in sys.modules if name.startswith("samebits.ops") and "samples" in name]
 """
     )
 

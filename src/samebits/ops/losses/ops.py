@@ -11,7 +11,8 @@ from samebits.ops._core.dtypes import FLOATS, INDEX_TYPES
 from samebits.ops._core.native import native
 from samebits.ops._core.paths import Rule, scatter_into
 from samebits.ops._core.registry import Served, implements
-from samebits.ops.losses.reference import ctc, pixel_loss
+from samebits.ops.losses.reference import ctc_loss
+from samebits.ops.losses.reference import nll_loss2d as nll_reference
 
 _UNREDUCED, _MEAN, _SUM = 0, 1, 2
 _ROUNDS_TO_INFINITY = 65520  # in float16
@@ -39,7 +40,7 @@ def nll_loss_2d(input: Tensor, target: Tensor, weight: Tensor | None, reduction:
     if not input.numel():
         return (input.new_full((), torch.nan if reduction == _MEAN else 0), input.new_zeros(())), "sum"
     classes, weight = target.long().contiguous().flatten(1), None if weight is None else weight.contiguous().view(-1)
-    return backend.pick(pixel_loss.pixel_loss, input)(
+    return backend.pick(nll_reference.nll_loss2d, input)(
         input.flatten(2), classes, weight, ignored, reduction == _MEAN
     ), "sum"
 
@@ -92,7 +93,7 @@ def ctc_backward(
         )
     starts = accumulate(target_lengths[:-1] if targets.dim() == 1 else [targets.size(1)] * (batch - 1), initial=0)
     numbers = torch.tensor([input_lengths, target_lengths, list(starts)], device="cpu").to(device)
-    index, shares, silent = backend.pick(ctc.shares, log_probs)(
+    index, shares, silent = backend.pick(ctc_loss.shares, log_probs)(
         log_probs, targets.to(device).reshape(-1), numbers, input_lengths, target_lengths, losses, log_alpha, blank
     )
     result = log_probs.exp().contiguous()

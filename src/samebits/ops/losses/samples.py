@@ -24,13 +24,13 @@ def _ctc(draw: Draw, batch: int, letters: int, spare_frames: int, classes: int, 
     labels = draw.index(batch, letters, size=classes - 1, skewed=False) + 1
     lengths = [torch.full((batch,), length, device=draw.device) for length in (frames, letters)]
 
-    def loss(x: Tensor, *args: Any) -> Tensor:
-        return F.ctc_loss(x.log_softmax(2), *args, reduction=reduction)  # type: ignore[misc]
+    def loss(x: Tensor, labels: Tensor, frames: Tensor, letters: Tensor) -> Tensor:
+        return F.ctc_loss(x.log_softmax(2), labels, frames, letters, reduction=reduction)
 
     return backward(loss, draw.values(frames, batch, classes), labels, *lengths, upstream=draw.upstream())
 
 
-def _nll(draw: Draw, shape: Sequence[int], dtype: torch.dtype = F32, weighted: bool = False, **options: Any) -> Call:
+def _nll(draw: Draw, /, shape: Sequence[int], dtype: torch.dtype = F32, weighted: bool = False, **options: Any) -> Call:
     batch, classes, rows, columns = draw.planes(shape)
     scores = -draw.values(batch, classes, rows, columns, dtype=dtype).abs()
     target = draw.index(batch, columns, rows, size=classes).mT
@@ -61,7 +61,7 @@ def _targets(draw: Draw, rows: int, classes: int) -> Tensor:
     return target
 
 
-def _fused(draw: Draw, classes: int, dtype: torch.dtype, overwrite: bool, rows: int = 3, **options: Any) -> Call:
+def _fused(draw: Draw, /, classes: int, dtype: torch.dtype, overwrite: bool, rows: int = 3, **options: Any) -> Call:
     loss = either(partial(ops.fused_cross_entropy, overwrite_logits=overwrite), plain_loss)
 
     # Divided, so that the loss does not set the tolerance for its gradient.

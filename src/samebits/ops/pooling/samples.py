@@ -16,7 +16,7 @@ from samebits.ops._core.draws import BF16, C64, F16, F64, Draw
 from samebits.ops._core.samples import Sample, about, any_shape, full_size, probed, racing, small, timed, typical, upto
 
 
-def _window(draw: Draw, op: Any, shape: Sequence[int], *args: Any, last: bool = False, **options: Any) -> Call:
+def _window(draw: Draw, /, op: Any, shape: Sequence[int], *args: Any, last: bool = False, **options: Any) -> Call:
     """`op(x, *args, **options)` and its gradient, with the channels last in memory if `last`."""
     kind = {key: options.pop(key) for key in ("dtype", "special") if key in options}
     x, upstream = draw.ranked(*draw.planes(shape), **kind), draw.upstream(**kind)
@@ -27,12 +27,12 @@ def _window(draw: Draw, op: Any, shape: Sequence[int], *args: Any, last: bool = 
     return backward(lambda x: op(x, *args, **options), laid_out(x), upstream=lambda y: laid_out(upstream(y)))
 
 
-def _resize(draw: Draw, mode: str, shape: Sequence[int], *size: int, **options: Any) -> Call:
+def _resize(draw: Draw, /, mode: str, shape: Sequence[int], *size: int, **options: Any) -> Call:
     """To `size`, or else by a factor of 2.5."""
     return _window(draw, F.interpolate, shape, size or None, None if size else 2.5, mode, **options)
 
 
-def _pad(draw: Draw, mode: str, shape: Sequence[int], pads: Sequence[int], **kind: Any) -> Call:
+def _pad(draw: Draw, /, mode: str, shape: Sequence[int], pads: Sequence[int], **kind: Any) -> Call:
     return _window(draw, F.pad, shape, pads, mode, **kind)
 
 
@@ -47,7 +47,7 @@ def _drawn_shifts(draw: Draw) -> Call:
     return backward(pool, x, 3, (7, 5), upstream=draw.upstream())
 
 
-def _unpool(draw: Draw, shape: Sequence[int], size: Sequence[int], by_planes: bool = False, **kind: Any) -> Call:
+def _unpool(draw: Draw, /, shape: Sequence[int], size: Sequence[int], by_planes: bool = False, **kind: Any) -> Call:
     def unpool(x: Tensor, index: Tensor) -> Any:
         # Lets a few planes stand for many, since the interpreter takes long over each. No bit depends on this.
         few = mock.patch("samebits.ops.pooling.kernels.maxima._FEWEST_PLANES", 1)

@@ -38,11 +38,12 @@ def _uniform_grid(draw: Draw, *shape: int) -> Call:
     return backward(partial(F.grid_sample, align_corners=False), x, grid, leaves=2)
 
 
-def _crowded_grid(draw: Draw, shape: Sequence[int], side: Any, spread: float = 0.6, **options: Any) -> Call:
+def _crowded_grid(draw: Draw, /, shape: Sequence[int], side: Any, spread: float = 0.6, **options: Any) -> Call:
     shape, points = draw.planes(shape), [side] * (len(shape) - 2) if isinstance(side, int) else side
     grid = _lattice(draw.values(shape[0], *points, len(points)) * spread, 2048)
     x = draw.values(*shape).contiguous(memory_format=options.pop("layout", torch.contiguous_format))
-    return backward(partial(F.grid_sample, **{"align_corners": False} | options), x, grid, leaves=2)
+    options.setdefault("align_corners", False)
+    return backward(partial(F.grid_sample, **options), x, grid, leaves=2)
 
 
 def _pool(op: str, *args: Any, **options: Any) -> Callable[..., Tensor]:
@@ -50,21 +51,21 @@ def _pool(op: str, *args: Any, **options: Any) -> Callable[..., Tensor]:
     return lambda x, boxes: pool(x, boxes, *args, **options)
 
 
-def _boxes(draw: Draw, op: str, count: int, shape: Sequence[int], dtype: torch.dtype = F32, **options: Any) -> Call:
+def _boxes(draw: Draw, /, op: str, count: int, shape: Sequence[int], dtype: torch.dtype = F32, **options: Any) -> Call:
     count, pool = draw.scaled(count), _pool(op, 2, 0.5, **options)
     near, far = draw.between(-3, 6, count, 2, dtype=dtype), draw.between(6, 22, count, 2, dtype=dtype)
     boxes = torch.cat([draw.index(count, 1, size=2, skewed=False).to(near.dtype), near, far], 1)
     return _gradients(draw, pool, draw.between(-1, 1, 2, *shape, dtype=dtype), boxes, leaves=1, dtype=dtype)
 
 
-def _equal_boxes(draw: Draw, op: str, channels: int, **options: Any) -> Call:
+def _equal_boxes(draw: Draw, /, op: str, channels: int, **options: Any) -> Call:
     x, count = draw.values(max(round(4 * draw.scale), 1), channels, 64, 64), draw.scaled(512)
     near = draw.between(0, 30, count, 2)
     boxes = torch.cat([draw.index(count, 1, size=len(x), skewed=False), near, near + 20], 1)
     return backward(_pool(op, 7, **options), x, boxes)
 
 
-def _many_boxes(draw: Draw, op: str, shape: Sequence[int], count: int = 300, side: int = 40, **options: Any) -> Call:
+def _many_boxes(draw: Draw, /, op: str, shape: Sequence[int], count: int = 300, side: int = 40, **options: Any) -> Call:
     count, pool = draw.scaled(count), _pool(op, options.pop("bins", 7), **options)
     near, extent = ((draw.index(count, 2, size=4 * most - 1, skewed=False) + 1) / 4 for most in (20, side))
     boxes = torch.cat([draw.index(count, 1, size=shape[0], skewed=False), near, near + extent], 1)

@@ -14,7 +14,7 @@ from samebits.ops._core import backend
 from samebits.ops._core.dtypes import INDEX_TYPES, INTEGERS
 from samebits.ops._core.paths import Rule, scatter_into
 from samebits.ops._core.registry import Served, implements
-from samebits.ops.statistics.reference import histogram
+from samebits.ops.statistics.reference import histc as histc_reference
 from samebits.ops.statistics.reference import median as median_reference
 from samebits.runtime.replay import replayed
 
@@ -74,7 +74,7 @@ def histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Served
         raise RuntimeError(f"torch.histc: max must be larger than min; got {end} and {start}")
     if not x.numel():
         return x.new_zeros(bins), "empty"
-    counts = backend.pick(histogram.histogram, x)(x.contiguous().view(-1), bins, float(start), float(end))
+    counts = backend.pick(histc_reference.histc, x)(x.contiguous().view(-1), bins, float(start), float(end))
     return counts.to(x.dtype), "integer"
 
 

@@ -18,7 +18,7 @@ def _byte_bins(draw: Draw, terms: int, dtype: torch.dtype) -> Call:
     return forward(torch.bincount, draw.index(terms, size=40, dtype=torch.uint8), draw.values(terms, dtype=dtype), 45)
 
 
-def _histc(draw: Draw, count: int, bins: int, low: float, high: float, factor: int = 1, **kind: Any) -> Call:
+def _histc(draw: Draw, /, count: int, bins: int, low: float, high: float, factor: int = 1, **kind: Any) -> Call:
     x = draw.values(draw.scaled(count), **kind) * factor
     return forward(torch.histc, x, bins, low, high, cpu_control=len(x) < 2**24)
 
@@ -27,7 +27,7 @@ def _median(draw: Draw, op: Any) -> Call:
     return forward(lambda x: op(x, 1).values, draw.values(5, 20, 3, special=40), signed_zeros=False)
 
 
-def _median_places(draw: Draw, op: Any, *shape: int, **kind: Any) -> Call:
+def _median_places(draw: Draw, /, op: Any, *shape: int, **kind: Any) -> Call:
     x = draw.values(*shape, **kind)
     return forward(lambda x: x.gather(1, op(x, 1, keepdim=True).indices), x, signed_zeros=False)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,19 +47,27 @@ def _embedding(draw: Draw, tokens: int, size: int, by_frequency: bool, dtype: to
     return forward(torch.ops.aten.embedding_dense_backward, upstream, index, size, 0, by_frequency)
 
 
-def _shard(draw: Draw, count: int, size: int, rows: range, width: int, by_name: bool = True, **options: Any) -> Call:
-    """Plain PyTorch sends the other shards' tokens to row 0, and zeroes what comes back."""
-    count, held, padding, dtype = draw.scaled(count), draw.scaled(len(rows)), options.get("padding"), options["dtype"]
-    size, start = (each * held // len(rows) for each in (size, rows.start))
-    tokens = draw.index(count, size=size, skewed=options["skewed"])
-    table, upstream = draw.values(held, width, dtype=dtype), draw.values(count, width, dtype=dtype)
+def _padded_shard(draw: Draw) -> Call:
+    """Row 20 has several chunks, and so do the tokens of the other shards."""
+    tokens, table = draw.index(1600, size=40), draw.values(3, 16)
+    op = either(
+        lambda table: ops.embedding_shard(tokens, table, 18, padding_idx=19),
+        lambda table: F.embedding(tokens, F.pad(table, (0, 0, 18, 19)), 19),
+    )
+    return backward(op, table, upstream=draw.upstream())
+
+
+def _shard(draw: Draw, by_name: bool) -> Call:
+    """The second of 8. Plain PyTorch sends the other shards' tokens to row 0, and zeroes what comes back."""
+    count, rows = draw.scaled(65_536), draw.scaled(16_000)
+    tokens = draw.index(count, size=8 * rows, skewed=False)
+    table, upstream = draw.values(rows, 4096, dtype=BF16), draw.values(count, 4096, dtype=BF16)
 
     def plain(table: Tensor) -> Tensor:
-        foreign = (tokens < start) | (tokens >= start + held)
-        found = F.embedding((tokens - start).masked_fill_(foreign, 0), table, padding and padding - start)
-        return found.masked_fill_(foreign[:, None], 0)
+        foreign = (tokens < rows) | (tokens >= 2 * rows)
+        return F.embedding((tokens - rows).masked_fill_(foreign, 0), table).masked_fill_(foreign[:, None], 0)
 
-    ours = either(lambda table: ops.embedding_shard(tokens, table, start, padding_idx=padding), plain)
+    ours = either(lambda table: ops.embedding_shard(tokens, table, rows), plain)
     least = bytes_of(tokens, upstream, table) + upstream.nbytes // 4
     return backward(ours if by_name else plain, table, upstream=upstream, least_bytes=least)
 
@@ -84,7 +91,7 @@ def _bags(draw: Draw, mode: str, bags: int, size: int, width: int, each: int = 1
     return _looking_up(lambda table, index: F.embedding_bag(index, table, mode=mode), *inputs)
 
 
-_EDGES, _EIGHTH = (2_000_000, 100_000), (65_536, 128_000, range(16_000, 32_000), 4096)
+_EDGES = 2_000_000, 100_000
 
 SAMPLES: dict[str, list[Sample]] = {
     "index_select": [
@@ -101,13 +108,12 @@ SAMPLES: dict[str, list[Sample]] = {
     "embedding_backward": [
         small("segment: embedding", _embedding, 600, 12, False, BF16),
         small("segment: embedding by frequency, few rows used", _embedding, 40, 9000, True),
-        # Row 20 has several chunks, and so do the tokens of the other shards.
-        small("shard: embedding shard", _shard, 1600, 40, range(18, 21), 16, padding=19, dtype=F32, skewed=True),
+        small("shard: embedding shard", _padded_shard),
         any_shape("tokens", lookup, _embed, upto(1500), 99, about(24)),
         probed("tokens", lookup, _embed, 2**16, 61, 32, skewed=False),
         timed("embedding bwd 64kx1024 zipf", lookup, _embed, 65_536, 50_000, 1024),
-        timed("embedding shard 1/8 64kx4096 bf16 bwd", _shard, *_EIGHTH, by_name=False, dtype=BF16, skewed=False),
-        timed("embedding shard 1/8 64kx4096 bf16 bwd by name", _shard, *_EIGHTH, dtype=BF16, skewed=False),
+        timed("embedding shard 1/8 64kx4096 bf16 bwd", _shard, by_name=False),
+        timed("embedding shard 1/8 64kx4096 bf16 bwd by name", _shard, by_name=True),
     ],
     "embedding_bag_backward": [
         *(small(f"segment: bag {mode}", _padded_bags, mode) for mode in ("sum", "mean")),

@@ -39,7 +39,7 @@ def _transposed(draw: Draw) -> Call:
     return _updating(Tensor.index_add_, draw.values(20, 9).T, 0, draw.index(1800, size=9)[::2], draw.values(20, 900).T)
 
 
-def _reduce(draw: Draw, how: str, terms: int, size: int, include_self: bool = True, **kind: Any) -> Call:
+def _reduce(draw: Draw, /, how: str, terms: int, size: int, include_self: bool = True, **kind: Any) -> Call:
     out, src = (draw.values(rows, 6, near_one=how == "prod", **kind) for rows in (size, terms))
     return _updating(Tensor.index_reduce_, out, 0, draw.index(terms, size=size), src, how, include_self=include_self)
 
@@ -80,7 +80,7 @@ def _put(draw: Draw) -> Call:
 
 
 def _rows(
-    draw: Draw, op: str, terms: int, size: int, *width: int, skewed: bool = False, spread: int = 0, **options: Any
+    draw: Draw, /, op: str, terms: int, size: int, *width: int, skewed: bool = False, spread: int = 0, **options: Any
 ) -> Call:
     """Into a new tensor of zeros. With a `spread` it has ones, and terms are near 1 so that products stay in range."""
     terms, shape, method = draw.scaled(terms), (draw.scaled(size), *width), getattr(Tensor, f"{op}_")

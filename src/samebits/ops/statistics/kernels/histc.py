@@ -9,7 +9,7 @@ from torch import Tensor
 from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.arithmetic import accumulator_of, divide
 from samebits.ops._core.kernels.launch import Kernel, blocks, float_bits
-from samebits.ops.statistics.reference import histogram as reference
+from samebits.ops.statistics.reference import histc as reference
 
 BLOCK, WARPS = 2048, 8
 # Few bins are fought over, so a program first counts several blocks by itself. That costs in proportion to the bins.
@@ -39,9 +39,9 @@ def _count(
         tl.atomic_add(counts + tl.arange(0, OWN), own.to(tl.int64), own > 0, sem="relaxed")
 
 
-@kernel_for(reference.histogram)
-def histogram(x: Tensor, bins: int, low: float, high: float) -> Tensor:
-    """The counts of `reference.histogram.histogram`. `x` is not empty, and there are under 2**30 bins."""
+@kernel_for(reference.histc)
+def histc(x: Tensor, bins: int, low: float, high: float) -> Tensor:
+    """The counts of `reference.histc.histc`. `x` is not empty, and there are under 2**30 bins."""
     counts, size = x.new_full((bins,), 0, dtype=torch.int64), x.size(0)
     own = next((room for room in _OWN_BINS if bins <= room), 0)
     programs = blocks(size, _ROUNDS * BLOCK)

@@ -10,8 +10,8 @@ from samebits.ops._core.kernels.arithmetic import add_pairs, store_rounded, wide
 from samebits.ops._core.kernels.launch import Kernel, blocks
 from samebits.ops._core.kernels.terms import assert_in_range
 from samebits.ops._core.reference.order import accumulator
-from samebits.ops.losses.reference import pixel_loss as reference
-from samebits.ops.losses.reference.pixel_loss import BLOCK, LANES
+from samebits.ops.losses.reference import nll_loss2d as reference
+from samebits.ops.losses.reference.nll_loss2d import BLOCK, LANES
 
 WARPS = 4
 
@@ -54,11 +54,11 @@ def _conclude(
     store_rounded(total_weight + only, count.to(wide), only == 0)
 
 
-@kernel_for(reference.pixel_loss)
-def pixel_loss(
+@kernel_for(reference.nll_loss2d)
+def nll_loss2d(
     scores: Tensor, target: Tensor, weight: Tensor | None, ignored: int, mean: bool
 ) -> tuple[Tensor, Tensor]:
-    """The bits of `reference.pixel_loss.pixel_loss`. `target` and `weight` are contiguous, and nothing is empty."""
+    """The bits of `reference.nll_loss2d.nll_loss2d`. `target` and `weight` are contiguous, and nothing is empty."""
     (_, classes, pixels), programs = scores.shape, blocks(target.numel(), BLOCK)
     sums = scores.new_empty((programs, 2), dtype=accumulator(scores.dtype))
     _add_blocks(

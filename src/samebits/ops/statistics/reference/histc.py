@@ -3,7 +3,7 @@
 from torch import Tensor
 
 
-def histogram(x: Tensor, bins: int, low: float, high: float) -> Tensor:
+def histc(x: Tensor, bins: int, low: float, high: float) -> Tensor:
     """int64 counts of a contiguous float32 or float64 vector. `low` and `high` are exact in its dtype, and count."""
     start, end = x.new_tensor([low]), x.new_tensor([high])
     inside = x[(x >= start) & (x <= end)]

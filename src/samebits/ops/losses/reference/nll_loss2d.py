@@ -10,7 +10,7 @@ from samebits.ops._core.reference.terms import in_range
 BLOCK, LANES = 512, 1024
 
 
-def pixel_loss(
+def nll_loss2d(
     scores: Tensor, target: Tensor, weight: Tensor | None, ignored: int, mean: bool
 ) -> tuple[Tensor, Tensor]:
     """The loss and the total weight, from [images, classes, pixels] and [images, pixels].

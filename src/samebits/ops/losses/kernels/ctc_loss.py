@@ -11,7 +11,7 @@ from torch import Tensor
 from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.launch import Kernel, block_for
 from samebits.ops._core.kernels.terms import assert_in_range, load_index
-from samebits.ops.losses.reference import ctc as reference
+from samebits.ops.losses.reference import ctc_loss as reference
 
 _MOST_STATES = 4096
 
@@ -63,7 +63,7 @@ def shares(
     log_probs: Tensor, targets: Tensor, numbers: Tensor, input_lengths: Sequence[int], target_lengths: Sequence[int],
     losses: Tensor, log_alpha: Tensor, blank: int,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """The results of `reference.ctc.shares`, but for the roundings of exp and log."""
+    """The results of `reference.ctc_loss.shares`, but for the roundings of exp and log."""
     (frames, batch, classes), states = log_probs.shape, 2 * max(target_lengths) + 1
     if not 1 < states <= _MOST_STATES:
         return reference.shares(log_probs, targets, numbers, input_lengths, target_lengths, losses, log_alpha, blank)
