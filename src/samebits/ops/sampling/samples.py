@@ -40,7 +40,7 @@ def _uniform_grid(draw: Draw, *shape: int) -> Call:
 
 def _crowded_grid(draw: Draw, /, shape: Sequence[int], side: Any, spread: float = 0.6, **options: Any) -> Call:
     shape, points = draw.planes(shape), [side] * (len(shape) - 2) if isinstance(side, int) else side
-    grid = _lattice(draw.values(shape[0], *points, len(points)) * spread, 2048)
+    grid = _lattice(draw.values(shape[0], draw.scaled(points[0]), *points[1:], len(points)) * spread, 2048)
     x = draw.values(*shape).contiguous(memory_format=options.pop("layout", torch.contiguous_format))
     options.setdefault("align_corners", False)
     return backward(partial(F.grid_sample, **options), x, grid, leaves=2)
