@@ -53,16 +53,17 @@ def as_text(patches: Sequence[Patch]) -> str:
 
 
 def _in_this_process(modules: Sequence[str]) -> list[Patch]:
-    import samebits
+    from samebits.mode.precision.scope import precision
     from samebits.mode.rng import passes
     from samebits.runtime import dispatch
     from samebits.tools._sandbox import hooks
+    from samebits.tools.precision.start import audit_precision
 
     passes.install()
     for module in modules:
         import_module(module)
     of_mode = dict(dispatch._kernels)
-    with samebits.precision("ieee"), samebits.audit_precision():
+    with precision("ieee"), audit_precision():
         of_audit = {place: kernel for place, kernel in dispatch._kernels.items() if kernel is not of_mode.get(place)}
     # Last, since there is no supervisor for them to tell.
     hooks.watch_writers("")
