@@ -49,7 +49,7 @@ def _topk(draw: Draw, rows: int, width: int, k: int, dtype: torch.dtype) -> Call
 def _map(draw: Draw, tokens: int, count: int) -> Call:
     weights = draw.values(tokens, 3, dtype=BF16, special=60)
     experts = draw.index(tokens, count + 1, size=2**20).argsort(stable=True)[:, :3]
-    route = either(ops.routing_map, lambda *args: [x[:, :count] for x in _dense_map(*args[:2], count + 1)])
+    route = either(ops.routing_map, lambda w, at, count: [x[:, :count] for x in _dense_map(w, at, count + 1)])
     return forward(route, weights, experts, count)
 
 

@@ -18,7 +18,7 @@ def _updating(op: Callable[..., Tensor], out: Tensor, *args: Any, **options: Any
     return forward(lambda out, *args: op(out.clone(), *args, **options), out, *args)
 
 
-def _add(draw: Draw, terms: int, size: int, width: int, outer: Sequence[int] = (), alpha: Any = 1, **kind: Any) -> Call:
+def _add(draw: Draw, /, terms: int, size: int, width: int, outer: Any = (), alpha: Any = 1, **kind: Any) -> Call:
     out, src = (draw.values(*outer, rows, width, **kind) for rows in (size, terms))
     index = draw.index(terms, size=size, dtype=torch.int32)
     return _updating(Tensor.index_add_, out, len(outer), index, src, alpha=alpha)
