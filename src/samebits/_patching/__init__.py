@@ -22,9 +22,7 @@ so a tool sees what the program asked for, and the sandbox sees what is finally 
 outside its earlier one. If other code has replaced the name in between, its replacement counts as the original.
 
 At the dispatcher, the recorder is a dispatch mode. It sees an op after any kernel at an autograd key, and before any
-at a device's key. Kernels from `samebits.runtime.dispatch.override` wrap what their key had, so on one op and key the
-latest runs first and PyTorch's own last. That is the audit's before the mode's if the mode began first, as it does
-under the launcher, and otherwise the other way round.
+at a device's key. Kernels from `samebits.runtime.dispatch.override` stack on one op and key in the same order.
 """
 
 from samebits._patching.patcher import OWNERS, Patch, Patcher, ignore, inventory

@@ -1,25 +1,36 @@
 """The private torch APIs that replacing ATen kernels and launching our own rely on."""
 
+import bisect
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wrapper
 
+from samebits._patching import OWNERS, Patch
+from samebits._patching.patcher import Owner
 from samebits.runtime import private
 
 __all__ = ["DispatchMode", "is_wrapper"]
 
 Kernel = Callable[..., Any]
 
+
+class _Stack(NamedTuple):
+    """PyTorch's kernel for an op and key, and what wraps it, from the inside out."""
+
+    native: Kernel
+    layers: list[tuple[Owner, Callable[[Kernel], Kernel]]]
+
+
+_stacks: dict[tuple[str, str], _Stack] = {}
 # Dropping a Library removes its kernels, which can crash a thread that is running one.
 _libraries: dict[str, torch.library.Library] = {}
-_kernels: dict[tuple[str, str], Kernel] = {}
 
 shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
@@ -88,18 +99,25 @@ def takes_dtype(name: str) -> bool:
     return any(argument.name == "dtype" for argument in _schemas(name)[name].arguments)
 
 
-def override(name: str, key: str, wrap: Callable[[Kernel], Kernel]) -> None:
-    """Replace an op's kernel at a dispatch key, for good, with `wrap(the kernel that was there)`.
+def override(name: str, key: str, wrap: Callable[[Kernel], Kernel], owner: Owner = "mode") -> None:
+    """Replace an op's kernel at a dispatch key, for good, with `wrap(the kernel below)`, in the order of `OWNERS`.
 
     The op is ATen's unless it names its library. Both kernels take the dispatch key set as their first argument.
     """
     if not torch._C._dispatch_has_kernel(_qualified(name)):
         raise private.refusal("samebits", [f"the op {_qualified(name)}"])
+    if (name, key) not in _stacks:
+        _stacks[name, key] = _Stack(torch.library.get_kernel(_qualified(name), key).call_boxed, [])
     # Through the dispatcher, an earlier Python kernel would lead back to the latest one under a dispatch mode.
-    kernel = wrap(_kernels.get((name, key)) or torch.library.get_kernel(_qualified(name), key).call_boxed)
-    untraced(kernel)
-    _kernels[name, key] = kernel
+    bisect.insort(_stacks[name, key].layers, (owner, wrap), key=lambda layer: OWNERS.index(layer[0]))
     _register([(name, key)])
+
+
+def inventory() -> list[Patch]:
+    places = ((f"{_qualified(name)} [{key}]", stack.layers) for (name, key), stack in _stacks.items())
+    return [
+        Patch(op, owner, "override an op at the dispatcher", "placed") for op, layers in places for owner, _ in layers
+    ]
 
 
 def _register(places: Iterable[tuple[str, str]]) -> None:
@@ -109,7 +127,10 @@ def _register(places: Iterable[tuple[str, str]]) -> None:
             library = _qualified(name).partition("::")[0]
             if library not in _libraries:
                 _libraries[library] = torch.library.Library(library, "IMPL")
-            _libraries[library].impl(name, _kernels[name, key], key, with_keyset=True, allow_override=True)
+            kernel, layers = _stacks[name, key]
+            for _, wrap in layers:
+                untraced(kernel := wrap(kernel))
+            _libraries[library].impl(name, kernel, key, with_keyset=True, allow_override=True)
 
 
 @contextmanager
@@ -120,4 +141,4 @@ def overrides_removed() -> Iterator[None]:
     try:
         yield
     finally:
-        _register(_kernels)
+        _register(_stacks)

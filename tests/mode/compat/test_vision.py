@@ -84,7 +84,7 @@ torch._dynamo.utils.has_triton = lambda: True
 sys.modules["torchvision.ops.roi_align"]._roi_align = None
 with torch._subclasses.fake_tensor.FakeTensorMode():
     print(list(roi_align(torch.empty(1, 3, 4, 4, device="cuda"), torch.empty(5, 5, device="cuda"), 2).shape))
-print(sum(schema.startswith("torchvision::") for schema, _ in samebits.runtime.dispatch._kernels))
+print(sum(schema.startswith("torchvision::") for schema, _ in samebits.runtime.dispatch._stacks))
 """
 
 

@@ -25,7 +25,7 @@ def op(monkeypatch):
     monkeypatch.setattr(registry, "_overrides", [])
     monkeypatch.setattr(registry, "_guards", [])
     monkeypatch.setattr(overrides, "_installed", set())
-    monkeypatch.setattr(dispatch, "_kernels", {})
+    monkeypatch.setattr(dispatch, "_stacks", {})
     name = f"doubled{next(_names)}"
     with torch.library._scoped_library("tests", "FRAGMENT") as library:
         for schema, kernel in {
@@ -80,6 +80,13 @@ def test_an_override_reaches_another_unless_it_asks_for_pytorchs(op, reach, call
     with overridden(warn_only=True) as ran:
         assert getattr(torch.ops.tests, op)(torch.tensor([1.0, 2.0])).tolist() == [2, 2]
     assert (ran[op], ran["put"]) == (1, calls)
+
+
+def test_the_audit_stays_outside_the_mode_whichever_came_first(op):
+    dispatch.override(f"tests::{op}", "CPU", lambda below: lambda *args: below(*args) + 10, "audit")
+    declare(op, lambda x: (3 * x, "thrice"))
+    with samebits.reproducible():
+        assert getattr(torch.ops.tests, op)(torch.ones(1)).item() == 13
 
 
 def test_every_declaration_names_an_op_that_has_a_gpu_kernel():

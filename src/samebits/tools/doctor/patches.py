@@ -62,20 +62,11 @@ def _in_this_process(modules: Sequence[str]) -> list[Patch]:
     passes.install()
     for module in modules:
         import_module(module)
-    of_mode = dict(dispatch._kernels)
     with precision("ieee"), audit_precision():
-        of_audit = {place: kernel for place, kernel in dispatch._kernels.items() if kernel is not of_mode.get(place)}
+        pass
     # Last, since there is no supervisor for them to tell.
     hooks.watch_writers("")
-    return [
-        *inventory(),
-        *(Patch(_op(*place), "mode", "override an op at the dispatcher", "placed") for place in of_mode),
-        *(Patch(_op(*place), "audit", "measure a product at the dispatcher", "placed") for place in of_audit),
-    ]
-
-
-def _op(name: str, key: str) -> str:
-    return f"{name if '::' in name else f'aten::{name}'} [{key}]"
+    return [*inventory(), *dispatch.inventory()]
 
 
 if __name__ == "__main__":

@@ -23,11 +23,11 @@ def install() -> None:
     origins.watch_switches()
     for device in ("CPU", "CUDA") if torch.backends.cuda.is_built() else ("CPU",):
         for name, op in KERNELS.items():
-            dispatch.override(name, device, functools.partial(_kernel, op))
+            dispatch.override(name, device, functools.partial(_kernel, op), "audit")
         for name, op in COMPOSITES.items():
             # The second key serves inference mode. It would change what the first falls back to, so it comes later.
             for key in (f"Autograd{device}", device):
-                dispatch.override(name, key, functools.partial(_kernel, op))
+                dispatch.override(name, key, functools.partial(_kernel, op), "audit")
 
 
 def _kernel(op: Op, native: Callable[..., Any]) -> Callable[..., Any]:
