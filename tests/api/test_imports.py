@@ -1,6 +1,9 @@
 from graphlib import TopologicalSorter
 
-import grimp
+import pytest
+
+# A machine that runs only the GPU tests may lack the linters.
+grimp = pytest.importorskip("grimp")
 
 
 def test_no_modules_import_each_other():
