@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from samebits.integrations.generators import held_by
 from samebits.mode.data import drawing_from
 from samebits.mode.rng import passes, samplers, streams
+from samebits.mode.rng.contents import generator_in
 from samebits.tools.record import state
 
 
@@ -54,5 +54,5 @@ class Collate(passes.Seeder):
         # A generator that is made in a worker can be seen only there.
         if not vars(fetcher).get("samebits_looked"):
             fetcher.samebits_looked = True
-            if held_by(fetcher.dataset, "dataset") or held_by(self.original, "collate_fn"):
+            if generator_in(fetcher.dataset, "dataset") or generator_in(self.original, "collate_fn"):
                 self.saw_generator.fill_(True)

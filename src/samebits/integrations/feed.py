@@ -12,12 +12,11 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from samebits.integrations.batches import Collate
-from samebits.integrations.generators import held_by
 from samebits.mode import findings
 from samebits.mode.data import SeededDataset
 from samebits.mode.rng import epochs, streams
+from samebits.mode.rng.contents import generator_in
 from samebits.mode.rng.samplers import ORDERLY, SHUFFLING, WRAPPERS, chain, is_among
-from samebits.runtime import loaders
 from samebits.tools.record import state
 from samebits.tools.record.digesting import digest
 
@@ -63,7 +62,8 @@ class Feed:
                     outer.dataset._sampler = OneOrder(inner)
             self._collate = loader.collate_fn = Collate(loader.collate_fn)
             self._led = [each for each in epochs.behind(loader.dataset) if each.chosen is None]
-            loaders.end_workers(loader)
+            # Persistent workers keep the `collate_fn` that they started with, so end them.
+            loader._iterator = None
 
     @property
     def is_seeded(self) -> bool:
@@ -113,7 +113,7 @@ class Feed:
                 holder._sampler = sampler
             for each in self._led:
                 each.count_again()
-            loaders.end_workers(self.loader)
+            self.loader._iterator = None
 
     def obstacles(self) -> list[str]:
         """What may keep a later run from loading the same batches."""
@@ -130,7 +130,7 @@ class Feed:
             found.append(f"samebits can't tell what {type(loader).__name__} adds to a DataLoader. Use a plain one.")
         if hasattr(loader.dataset, "load_state_dict"):
             found.append(f"{type(loader.dataset).__name__} has state. Let each sample depend on its index alone.")
-        path = held_by(loader.dataset, "dataset") or held_by(collate.original, "collate_fn")
+        path = generator_in(loader.dataset, "dataset") or generator_in(collate.original, "collate_fn")
         if path or collate.saw_generator:
             found.append(
                 f"The loader's {path or 'dataset or collate_fn'} holds a generator, whose state is not saved. Draw "

@@ -13,9 +13,9 @@ from samebits.errors import FormatError
 from samebits.formats import schemas
 from samebits.formats.documents import check_version
 from samebits.integrations.feed import Feed
-from samebits.integrations.generators import held_by
 from samebits.mode import environment, findings, machine
 from samebits.mode.rng import epochs, streams
+from samebits.mode.rng.contents import generator_in
 from samebits.mode.settings import current_rank
 from samebits.tools.record import state
 from samebits.version import NUMERICS_VERSION
@@ -54,7 +54,7 @@ def describe(model: nn.Module) -> dict[str, Any]:
 
 def obstacles(model: nn.Module) -> list[str]:
     found = []
-    if path := held_by(model, "model"):
+    if path := generator_in(model, "model"):
         found.append(f"{path} is a generator, whose state is not saved. Draw from the global generators there.")
     # Two numbers have one sum in either order.
     if _world_size() > 2 and environment.reductions != "exact" and not models.any_registered():

@@ -1,4 +1,4 @@
-"""The private torch APIs for finding and hooking the autograd nodes that a call made."""
+"""The private APIs of autograd: finding and hooking the nodes that a call made, and recording inside an op."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
@@ -50,6 +50,17 @@ def unobserved() -> Iterator[None]:
     # Only if need be, since it imports much of the compiler.
     modes = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
     with modes, torch._C.DisableTorchFunction(), hooks if saving_is_hooked() else nullcontext():
+        yield
+
+
+@contextmanager
+def recording_gradients() -> Iterator[None]:
+    """The dispatcher runs an op's body with autograd's keys masked, which `torch.enable_grad` does not undo."""
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
         yield
 
 

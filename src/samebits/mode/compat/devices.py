@@ -14,7 +14,7 @@ from samebits._patching import Patcher, ignore
 from samebits._patching.imports import after_import
 from samebits.mode import alerts
 from samebits.ops._core import registry
-from samebits.runtime import backends, dispatch, level
+from samebits.runtime import dispatch, level
 
 REMEDY = (
     "samebits vouches only for the CPU and for CUDA and ROCm GPUs. Use one of those, or pass warn_only=True to "
@@ -26,6 +26,8 @@ _OPS = (
     *("mm", "addmm", "bmm", "baddbmm", "mv", "dot", "embedding"),
     *("sum", "sum.dim_IntList", "mean", "mean.dim", "cumsum", "_softmax", "_log_softmax"),
 )
+# The dispatch keys of the backends other than the CPU's and CUDA's.
+_KEYS = ("MPS", "XPU", "XLA", "HPU", "MTIA", "IPU", "MAIA", "VE", "Lazy", "Vulkan", "PrivateUse1")
 # Packages that bring a device of their own.
 _PLUGINS = ("torch_xla", "torch_npu", "torch_mlu", "torch_musa", "torch_directml", "habana_frameworks.torch")
 
@@ -36,7 +38,7 @@ _patch = Patcher("mode", "notice a new kind of device, to refuse it", if_missing
 def install() -> None:
     """At each entry, since a backend may have been loaded since the last. It does nothing until the mode is entered."""
     _watch_for_plugins()
-    if backends.has_plugin():
+    if hasattr(torch, _device_type("PrivateUse1")):
         _watch_python_kernels()
     _guard_new_kernels()
 
@@ -45,8 +47,9 @@ def install() -> None:
 def _watch_for_plugins() -> None:
     for name in _PLUGINS:
         after_import(name, _guard_new_kernels)
-    for module, name in backends.LOADERS:
-        _patch.wrap(module, name, _load)
+    # A backend calls one of these as it is loaded.
+    _patch.wrap("torch", "_register_device_module", _load)
+    _patch.wrap("torch._lazy.ts_backend", "init", _load)
 
 
 def _load(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -68,9 +71,18 @@ def _ops() -> tuple[str, ...]:
     return (*_OPS, *(form for schema in ours for form in dispatch.forms(schema)))
 
 
+def _loaded_keys() -> list[str]:
+    makers = ("empty.memory_format", "empty_strided")
+    return [key for key in _KEYS if any(dispatch.has_own_kernel(op, key) for op in makers)]
+
+
+def _device_type(key: str) -> str:
+    return torch._C._get_privateuse1_backend_name() if key == "PrivateUse1" else key.lower()
+
+
 def _guard_new_kernels(*_: object) -> None:
-    # An op that a backend has no kernel for ends in others, and the backend may yet want its place.
-    places = [(op, key) for key in backends.other_keys() for op in _ops() if dispatch.has_own_kernel(op, key)]
+    # An op with no kernel of its own calls ops that have one, and the backend may register one for it later.
+    places = [(op, key) for key in _loaded_keys() for op in _ops() if dispatch.has_own_kernel(op, key)]
     new = [place for place in dict.fromkeys(places) if place not in _guarded]
     # First, since each registration may come back here.
     _guarded.update(new)
@@ -82,7 +94,7 @@ def _refusing(key: str, original: dispatch.Kernel) -> dispatch.Kernel:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         # Fetching a tensor from the device is harmless.
         if level.current and str(kwargs.get("device")) != "cpu":
-            alerts.refuse(f"The {backends.device_type(key)} device", REMEDY)
+            alerts.refuse(f"The {_device_type(key)} device", REMEDY)
         return original(*args, **kwargs)
 
     return kernel
@@ -90,5 +102,5 @@ def _refusing(key: str, original: dispatch.Kernel) -> dispatch.Kernel:
 
 def unvouched() -> list[str]:
     """The types of such devices that this process could use."""
-    names = map(backends.device_type, backends.other_keys())
+    names = map(_device_type, _loaded_keys())
     return [name for name in names if getattr(getattr(torch, name, None), "is_available", lambda: True)()]

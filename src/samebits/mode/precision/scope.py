@@ -10,8 +10,8 @@ from torch import jit, nn
 
 from samebits.errors import SettingError
 from samebits.mode import findings
-from samebits.mode.pinning import ModuleHooks
-from samebits.mode.precision import backward, modules
+from samebits.mode.pinning import ModuleHooks, end_interrupted_calls
+from samebits.mode.precision import backward
 from samebits.mode.precision import stack as precision_stack
 from samebits.mode.settings import checked_precision
 from samebits.runtime import graphs
@@ -66,12 +66,12 @@ class precision:
     @uncompiled
     def __enter__(self) -> None:
         self._used = True
-        modules.end_interrupted_calls()
+        end_interrupted_calls()
         self._held.append((threading.get_ident(), precision_stack.hold(self._choice)))
 
     @uncompiled
     def __exit__(self, *_: object) -> None:
-        modules.end_interrupted_calls()
+        end_interrupted_calls()
         held = self._held[:]
         mine = next((pair for pair in reversed(held) if pair[0] == threading.get_ident()), held[-1])
         self._held.remove(mine)

@@ -1,6 +1,7 @@
 """Searches the objects that a user's dataset or model holds."""
 
 import functools
+import random
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,11 +9,13 @@ from itertools import islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 _T = TypeVar("_T")
 _MOST_OBJECTS, _MOST_ITEMS = 10_000, 32
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _READING = ("__getitem__", "__getitems__", "__iter__")
 
 
@@ -32,6 +35,11 @@ def find(root: object, kinds: type[_T] | tuple[type, ...], through_code: bool = 
                 if id(part) not in seen and not isinstance(part, int | float | str | bytes | torch.Tensor):
                     seen[id(part)] = part
                     waiting.append((path + step, part))
+
+
+def generator_in(root: object, name: str) -> str | None:
+    """The path, starting with `name`, to the nearest random generator. No checkpoint saves those."""
+    return next((name + path for path, _ in find(root, _GENERATORS)), None)
 
 
 def _holds_datasets(value: Any) -> bool:

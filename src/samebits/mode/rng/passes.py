@@ -19,7 +19,7 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset
 from samebits._patching import Patcher
 from samebits.mode.rng import epochs, samplers
 from samebits.mode.rng.epochs import Epochs
-from samebits.runtime import loaders
+from samebits.runtime import private
 
 _STATE_KEY = "samebits_epochs"
 Tag = tuple[int, int]
@@ -88,11 +88,12 @@ _latest: weakref.WeakValueDictionary[int, "_Pass"] = weakref.WeakValueDictionary
 
 @cache
 def install() -> None:
-    iterator, fetchers = loaders.iterator_and_fetchers()
-    _patch.wrap(iterator, "_reset", _reset)
-    _patch.wrap(iterator, "_next_index", _next_index)
-    for fetcher in fetchers:
-        _patch.wrap(fetcher, "fetch", _fetch)
+    private.require("Seeding a DataLoader's batches", private.LOADERS)
+    _patch.wrap("torch.utils.data.dataloader", "_BaseDataLoaderIter._reset", _reset)
+    _patch.wrap("torch.utils.data.dataloader", "_BaseDataLoaderIter._next_index", _next_index)
+    # Each loads and collates one batch.
+    _patch.wrap("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch", _fetch)
+    _patch.wrap("torch.utils.data._utils.fetch", "_IterableDatasetFetcher.fetch", _fetch)
     _patch.when_imported("torchdata.stateful_dataloader", lambda module: _keep_in_state(module.StatefulDataLoader))
 
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from samebits.ops._core.reference.order import accumulator
-from samebits.runtime.autograd import recording_gradients
+from samebits.runtime.graphs import recording_gradients
 
 CHUNK = 64
 NORM_EPSILON = 1e-6
