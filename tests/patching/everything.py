@@ -34,12 +34,12 @@ def is_ours(value):
 
 
 def unlisted(before):
-    from samebits._patching.patcher import is_patched
+    from samebits._patching.patcher import _layers
 
     for label, owner, names in before.values():
         for name, value in (dict(vars(owner)) | {"__class__": type(owner)}).items():
             changed = is_code(names[name]) and value is not names[name] if name in names else is_ours(value)
-            if changed and not is_patched(owner, name):
+            if changed and (id(owner), name) not in _layers:
                 yield f"{label}.{name}"
 
 

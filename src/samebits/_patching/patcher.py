@@ -46,10 +46,6 @@ def inventory() -> list[Patch]:
     return [layer.patch for layers in tuple(_layers.values()) for layer in layers] + _unplaced
 
 
-def is_patched(target: object, name: str) -> bool:
-    return (id(target), name) in _layers
-
-
 def ignore(name: str) -> None:
     """As `if_missing`, for a patch that a release may do without."""
 

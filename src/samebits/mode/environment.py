@@ -22,8 +22,8 @@ class Rule(NamedTuple):
     # Why a value keeps runs from repeating; None for a good one.
     fault: Callable[[str], str | None]
     # Who reads it, and whether they already may have.
-    reader: str
-    already_read: Callable[[], bool]
+    reader: str = ""
+    already_read: Callable[[], bool] = lambda: False
     # Whether a bad value can change this process's bits as things stand.
     matters: Callable[[], bool] = lambda: True
 
@@ -82,13 +82,11 @@ def _imported(*modules: str) -> Callable[[], bool]:
 
 
 RULES = (
+    # It has no reader here, since the mode looks at cuBLAS's workspaces themselves.
     Rule(
         "CUBLAS_WORKSPACE_CONFIG",
         ":4096:8",
         _only(":4096:8", ":16:8", otherwise="is neither :4096:8 nor :16:8, so cuBLAS may vary between streams"),
-        # Never too late to repeat. The mode looks at the workspaces themselves.
-        "",
-        lambda: False,
     ),
     Rule("NCCL_ALGO", "Ring", _nccl_fault, "an NCCL process group already exists", _nccl_in_use, _nccl_in_use),
     Rule(
@@ -112,7 +110,7 @@ RULES = (
         "mamba_ssm is already imported, and has chosen its kernels' configurations",
         _imported("mamba_ssm"),
     ),
-    Rule("CAUSAL_CONV1D_DETERMINISTIC", None, _switched_off("causal_conv1d"), "", lambda: False),
+    Rule("CAUSAL_CONV1D_DETERMINISTIC", None, _switched_off("causal_conv1d")),
 )
 
 # Variables that don't keep a run from repeating, but change its bits or its speed unseen. `samebits doctor` says so.

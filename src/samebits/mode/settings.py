@@ -39,17 +39,15 @@ class Settings(NamedTuple):
             raise TypeError(f"tuning must be a tuning table's path or None, not {self.tuning!r}.")
         if self.reductions not in (None, *REDUCTIONS):
             raise SettingError(f'reductions is {self.reductions!r}; give "exact" or "native".')
-        return Settings(
-            checked_seed(self.seed),
-            bool(self.deterministic),
-            bool(self.warn_only),
-            bool(self.fill_memory),
-            None if self.threads is None else checked_integer("threads", self.threads, 1, MAX_THREADS),
-            None if self.run_dir is None else os.fspath(self.run_dir),
-            checked_precision("precision", self.precision),
-            None if self.tuning is None else os.fspath(self.tuning),
-            self.save_tuning,
-            self.reductions,
+        return self._replace(
+            seed=checked_seed(self.seed),
+            deterministic=bool(self.deterministic),
+            warn_only=bool(self.warn_only),
+            fill_memory=bool(self.fill_memory),
+            threads=None if self.threads is None else checked_integer("threads", self.threads, 1, MAX_THREADS),
+            run_dir=None if self.run_dir is None else os.fspath(self.run_dir),
+            precision=checked_precision("precision", self.precision),
+            tuning=None if self.tuning is None else os.fspath(self.tuning),
         )
 
 

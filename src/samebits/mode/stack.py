@@ -115,7 +115,8 @@ def enter(settings: Settings, *, lasting: bool = False, seed: bool = True, owns_
                 findings.warn_once(message)
             # Last, since the imports above may draw random numbers the first time only.
             if seed:
-                seeding.seed_run(settings.seed)
+                seeding.seed_all(settings.seed)
+                seeding.use_whole_seed(torch.default_generator)
                 scope.block = streams.enter_mode(settings.seed, lasting)
         except BaseException:
             _remove(scope)
@@ -138,7 +139,7 @@ def leave(scope: Scope) -> None:
 
 
 def suspend(scope: Scope) -> Callable[[], None]:
-    """Put back what was in force before a scope, and return how to go on with it and the blocks that are open in it."""
+    """Undo a scope and the scopes that are open inside it. Returns a function that puts them in force again."""
     with _lock:
         start = _scopes.index(scope)
         others = (
@@ -305,10 +306,6 @@ def _finish() -> None:
             scope.reporter = None
 
 
-def _forget_other_threads() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_other_threads)
+    # The thread that holds the lock may not exist in the child. `logging` resets its locks in the same way.
+    os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]

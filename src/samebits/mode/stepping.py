@@ -1,4 +1,4 @@
-"""Runs a generator or a coroutine in the mode, and its caller outside it: the two take turns with all that it sets."""
+"""Runs a generator or a coroutine in the mode, and its caller outside it. Each step swaps their flags and seeds."""
 
 import asyncio
 import copy
@@ -56,11 +56,7 @@ class _Call:
             undo.callback(self._go_out)
             undo.callback(setattr, _local, "calls", _local.calls)
             _local.calls += (self,)
-            try:
-                yield
-            except Exception as error:
-                alerts.add_remedy(error)
-                raise
+            yield
 
     def _own_streams(self, undo: ExitStack) -> None:
         """For the generators that it makes with no seed under `samebits run`."""
@@ -102,11 +98,7 @@ class _Around(_Call):
     @contextmanager
     def step(self) -> Iterator[None]:
         self._come_in()
-        try:
-            yield
-        except Exception as error:
-            alerts.add_remedy(error)
-            raise
+        yield
 
     def __exit__(self, *_: object) -> None:
         if self._scope is not None and not sys.is_finalizing():
@@ -128,17 +120,22 @@ class _Steps(Coroutine[Any, Any, Any]):
     def __init__(self, call: _Call, inner: Any) -> None:
         self._call, self._inner = call, inner
 
-    def send(self, value: Any = None) -> Any:
+    def _step(self, method: Callable[..., Any], *args: Any) -> Any:
         with self._call.step():
-            return self._inner.send(value)
+            try:
+                return method(*args)
+            except Exception as error:
+                alerts.add_remedy(error)
+                raise
+
+    def send(self, value: Any = None) -> Any:
+        return self._step(self._inner.send, value)
 
     def throw(self, *error: Any) -> Any:  # type: ignore[override]
-        with self._call.step():
-            return self._inner.throw(*error)
+        return self._step(self._inner.throw, *error)
 
     def close(self) -> None:
-        with self._call.step():
-            self._inner.close()
+        self._step(self._inner.close)
 
     def __await__(self) -> Any:
         return self

@@ -18,7 +18,7 @@ TRITON = {
     """,
     "triton.runtime.errors": "OutOfResources PTXASError",
 }
-# (module, the names in it) for the two patches to Inductor.
+# The module, and the names in it, that `forget_timings` and `choose_when_compiled` patch.
 INDUCTOR_CODE = (
     "torch._inductor.codegen.wrapper",
     """
@@ -111,7 +111,7 @@ def platform() -> tuple[str, str]:
 
 
 def forget_timings(patch: Patcher, wrapper: Any) -> None:
-    """Takes `INDUCTOR_CODE`. A user's kernel in compiled code must not load a choice that another run timed."""
+    """A user's kernel in compiled code must not load a choice that another run timed."""
 
     def guarded(define: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         if not level.current:
@@ -124,7 +124,7 @@ def forget_timings(patch: Patcher, wrapper: Any) -> None:
 
 
 def choose_when_compiled(choose: Callable[[str, list[Any]], Any], patch: Patcher, heuristics: Any) -> None:
-    """Takes `INDUCTOR_RUNTIME`. Its deterministic mode still times the configs of a user's kernel.
+    """Inductor's deterministic mode still times the configs of a user's kernel.
 
     `choose` gets the kernel's name and the configs that fit the GPU.
     """

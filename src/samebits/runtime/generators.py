@@ -9,11 +9,6 @@ import torch
 from torch import Tensor
 
 
-def cuda_usable() -> bool:
-    """Whether this process has a GPU that it may use. Unlike `torch.cuda.is_available`, it is safe before a fork."""
-    return not torch.cuda._is_in_bad_fork() and torch.cuda.device_count() > 0
-
-
 def capturing() -> bool:
     """Whether a CUDA graph is being captured, when PyTorch refuses to reseed GPU generators."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
@@ -35,7 +30,9 @@ def cpu_words() -> bytes:
 
 def gpu_states() -> dict[str, Tensor]:
     """The state of each GPU's default generator, by device name. It starts CUDA."""
-    count = torch.cuda.device_count() if cuda_usable() and torch.cuda.is_available() else 0
+    # `is_available` comes last: it initialises the driver, which a later fork can't use.
+    usable = not torch.cuda._is_in_bad_fork() and torch.cuda.device_count() > 0 and torch.cuda.is_available()
+    count = torch.cuda.device_count() if usable else 0
     return {f"cuda:{index}": torch.cuda.get_rng_state(index) for index in range(count)} | _other_states()
 
 

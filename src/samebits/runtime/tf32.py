@@ -135,20 +135,17 @@ def _track_unset() -> None:
     if not _unset:
         return
 
-    def tracking(original: Callable[[str, str, str], None]) -> Callable[[str, str, str], None]:
-        def new(backend: str, op: str, value: str) -> None:
-            original(backend, op, value)
-            _unset.discard(f"{backend}.{op}")
-            if op == "all":
-                _leave_unset(tuple(_unset))
-
-        return new
+    def new(original: Callable[[str, str, str], None], backend: str, op: str, value: str) -> None:
+        original(backend, op, value)
+        _unset.discard(f"{backend}.{op}")
+        if op == "all":
+            _leave_unset(tuple(_unset))
 
     def old(original: Callable[[bool], None], value: bool) -> None:
         original(value)
         _unset.clear()
 
-    _patch.replace(_C, "_set_fp32_precision_setter", tracking)
+    _patch.wrap(_C, "_set_fp32_precision_setter", new)
     _wrap_cudnn_switch("set", old)
 
 

@@ -24,12 +24,7 @@ _compiler_checks: list[Callable[[], None]] = []
 
 def patch(reason: str, module: str, names: str, action: Action) -> None:
     """Call `action(patcher, module)` once the module is imported, if it has these names."""
-    _patch_if_present(reason, module, {module: names}, action, lambda gone: None)
-
-
-def patch_or_warn(reason: str, package: str, needs: private.Names, action: Action, consequence: str) -> None:
-    """Call `action` with the first module of `needs`, which `package` imports."""
-    _patch_if_present(reason, package, needs, action, lambda gone: _note_gap(gone, consequence))
+    patch_or_warn(reason, module, {module: names}, action, consequence=None)
 
 
 def patch_compiler(reason: str, module: str, names: str, action: Action) -> None:
@@ -38,15 +33,13 @@ def patch_compiler(reason: str, module: str, names: str, action: Action) -> None
     need_to_compile({module: names})
 
 
-def _patch_if_present(
-    reason: str, package: str, needs: private.Names, action: Action, otherwise: Callable[[list[str]], None]
-) -> None:
+def patch_or_warn(reason: str, package: str, needs: private.Names, action: Action, consequence: str | None) -> None:
+    """Once `package` is imported, call `action` with the first module of `needs`, or warn of the `consequence`."""
     patcher = Patcher("mode", reason)
 
     def place(_: Any) -> None:
         if gone := private.missing(needs):
-            patcher.no_place(gone[0])
-            otherwise(gone)
+            _note_gap(patcher, gone, consequence)
         else:
             action(patcher, sys.modules[next(iter(needs))])
 
@@ -73,8 +66,7 @@ def _watch_compiler() -> None:
             reason, module, {module: name}, lambda patch, found: patch.wrap(found, name, _compile), consequence
         )
     else:
-        Patcher("mode", reason).no_place(module)
-        _note_gap([module], consequence)
+        _note_gap(Patcher("mode", reason), [module], consequence)
 
 
 def _compile(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -89,7 +81,10 @@ def _refuse_unpatched() -> None:
         alerts.refuse(f"torch.compile in torch {torch.__version__}", remedy)
 
 
-def _note_gap(gone: list[str], consequence: str) -> None:
+def _note_gap(patcher: Patcher, gone: list[str], consequence: str | None) -> None:
+    patcher.no_place(gone[0])
+    if consequence is None:
+        return
     lacking = f"{', '.join(gone)} with torch {torch.__version__}"
     gaps.append(f"samebits can't find {lacking}, so {consequence}. {private.REMEDY}")
     if level.current:

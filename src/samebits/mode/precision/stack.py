@@ -71,10 +71,6 @@ def suspend(choices: list[Held]) -> Callable[[], None]:
     return resume
 
 
-def _forget_other_threads() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_other_threads)
+    # The thread that holds the lock may not exist in the child. `logging` resets its locks in the same way.
+    os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]

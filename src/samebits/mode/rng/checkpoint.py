@@ -60,7 +60,7 @@ def rng_state() -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "rank": current_rank(),
         "python": {"version": version, "words": list(words), "gauss_next": gauss},
-        "numpy": _to_plain(np.random.get_state(legacy=False)),
+        "numpy": msgspec.to_builtins(np.random.get_state(legacy=False), enc_hook=lambda array: array.tolist()),
         "torch": torch.get_rng_state(),
         "gpus": generators.gpu_states(),
         "streams": None if streams.process is None else dict(streams.current().counts),
@@ -136,12 +136,6 @@ def _set_source(counts: dict[str, int], saved: _Source | None) -> None:
     source.key, source.seeds, source.counts = int(saved.key, 16), dict(saved.seeds), dict(counts)
     streams.claimed.clear()
     streams.claimed.update(saved.claimed)
-
-
-def _to_plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _to_plain(item) for key, item in value.items()}
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
 def _from_plain(value: Any) -> Any:

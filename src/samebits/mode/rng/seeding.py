@@ -25,12 +25,6 @@ def seed_all(seed: int) -> None:
         torch.manual_seed(seed)
 
 
-def seed_run(seed: int) -> None:
-    """For a seed that a person chose, which may differ from another in its high bits alone."""
-    seed_all(seed)
-    use_whole_seed(torch.default_generator)
-
-
 def use_whole_seed(generator: torch.Generator) -> torch.Generator:
     """torch fills a CPU generator's table from the seed's low 32 bits. Fill it from all of them if there are more."""
     if generator.device.type == "cpu" and (seed := generator.initial_seed()) >= 2**32:

@@ -1,4 +1,4 @@
-"""Gives transformers' language models our kernels while the switch is on."""
+"""Gives transformers' language models our kernels under the mode."""
 
 from samebits.mode.compat.huggingface.hooks import install
 
