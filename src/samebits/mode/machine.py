@@ -51,10 +51,13 @@ def changeable() -> dict[str, Any]:
 def packages() -> dict[str, Any]:
     versions: dict[str, str] = {}
     for distribution in importlib.metadata.distributions():
-        metadata = distribution.metadata
-        if metadata is not None and "Name" in metadata and "Version" in metadata:
+        # `distribution.metadata` would parse every header and the long description, which is many times slower.
+        text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or distribution.read_text("")
+        headers = (text or "").partition("\n\n")[0]
+        name, version = (re.search(rf"(?im)^{field}:[ \t]*(.*)", headers) for field in ("Name", "Version"))
+        if name and version:
             # The first on the path is the one that gets imported.
-            versions.setdefault(re.sub(r"[-_.]+", "-", metadata["Name"]).lower(), metadata["Version"])
+            versions.setdefault(re.sub(r"[-_.]+", "-", name[1]).lower(), version[1])
     versions = dict(sorted(versions.items()))
     listing = "".join(f"{name}=={version}\n" for name, version in versions.items())
     return {"package_hash": hashlib.sha256(listing.encode()).hexdigest(), "packages": versions}
