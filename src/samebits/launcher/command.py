@@ -13,6 +13,8 @@ from samebits.launcher import handover, lineage, notebook, siblings
 from samebits.mode import environment
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish")
+# How a compiled program begins on Linux and macOS. Python can run other binary files, such as zip archives.
+_PROGRAMS = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
 
 
 class Command(NamedTuple):
@@ -31,7 +33,7 @@ def resolve(words: Sequence[str]) -> Command:
         if not os.path.exists(words[0]):
             hint = f"To run the program of that name, write `-- {words[0]} ...`." if _find(words[0]) else ""
             raise SettingError(f"There is no script {words[0]!r} in {os.getcwd()}. {hint}".strip())
-        if _is_binary(words[0]):
+        if _first_line(words[0]).startswith(_PROGRAMS):
             raise SettingError(f"{words[0]!r} is a program and no Python script. Write `-- {words[0]} ...`.")
         return Command([*_interpreter(words[0]), *words], words[0])
     name, *arguments = words[1:]
@@ -50,10 +52,7 @@ def _interpreter(path: str) -> list[str]:
     if path.endswith(".ipynb"):
         notebook.check(path)
         return [sys.executable, "-m", notebook.__name__]
-    if path.endswith(".py") or not os.path.isfile(path) or not os.access(path, os.R_OK):
-        return [sys.executable]
-    with open(path, "rb") as file:
-        first = os.fsdecode(file.readline(4096))
+    first = "" if path.endswith(".py") else os.fsdecode(_first_line(path))
     named = first[2:].split() if first.startswith("#!") else ["bash"] if path.endswith((".sh", ".bash")) else []
     if not any(os.path.basename(word) in _SHELLS for word in named):
         return [sys.executable]
@@ -65,12 +64,12 @@ def _interpreter(path: str) -> list[str]:
     return [program, *named[1:]]
 
 
-def _is_binary(path: str) -> bool:
+def _first_line(path: str) -> bytes:
+    """Empty for a folder, a pipe or an unreadable file, which Python will run or complain of."""
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
-        return False
+        return b""
     with open(path, "rb") as file:
-        # Linux's and macOS's. Python can run other binary files, such as zip archives.
-        return file.read(4) in (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
+        return file.readline(4096)
 
 
 def _find(name: str) -> str | None:

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -169,15 +170,12 @@ def note_state(name: str, saved: bool) -> None:
 
 
 def watch_states(name: str, owner: Any, *functions: str) -> None:
-    def noting(saved: bool) -> Callable[..., Any]:
-        def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            note_state(name, saved)
-            return original(*args, **kwargs)
-
-        return call
+    def call(saved: bool, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        note_state(name, saved)
+        return original(*args, **kwargs)
 
     for function in functions:
-        _patch.wrap(owner, function, noting(function.startswith("get")))
+        _patch.wrap(owner, function, partial(call, function.startswith("get")))
 
 
 def _plain(value: Any) -> object:

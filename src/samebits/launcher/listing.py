@@ -2,26 +2,21 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from samebits._patching import Patcher
 
 
-class _Entries:
+class _Entries(Iterator[os.DirEntry[Any]], AbstractContextManager["_Entries"]):
     """What `os.scandir` returns: an iterator that is also a context manager."""
 
     def __init__(self, entries: list[os.DirEntry[Any]]) -> None:
         self._entries = iter(entries)
 
-    def __iter__(self) -> "_Entries":
-        return self
-
     def __next__(self) -> os.DirEntry[Any]:
         return next(self._entries)
-
-    def __enter__(self) -> "_Entries":
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.close()

@@ -43,7 +43,8 @@ def start() -> None:
     def enter_mode() -> None:
         from samebits.launcher import torch_side
 
-        torch_side.enter(run, owns_report and pid == os.getpid())
+        with global_generators.quietly():
+            torch_side.enter(run, owns_report and pid == os.getpid())
 
     listing.install(Patcher("launcher", "list directories in sorted order"))
     children.install()

@@ -21,11 +21,6 @@ _patch = Patcher("launcher", "seed torch's generators that have no seed, and fol
 
 
 def enter(run: Run, owns_report: bool) -> None:
-    with global_generators.quietly():
-        _enter(run, owns_report)
-
-
-def _enter(run: Run, owns_report: bool) -> None:
     if run.tf32 is not None:
         tf32.apply(run.tf32)
     _seed_fresh_generators()
