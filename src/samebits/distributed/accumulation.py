@@ -5,7 +5,7 @@ run of micro-batches and adds up the subtrees that lie within it. Each then fini
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -122,7 +122,10 @@ class GradientAccumulator:
         weights = [weight for weight in self._model.parameters() if weight.requires_grad]
         before = self._marks()
         forest = _Forest(self._nodes, _add_totals)
-        with _generators_restored():
+        with ExitStack() as undo:
+            # What the script draws between steps must not depend on which micro-batches this rank ran.
+            undo.callback(generators.save_gpu_generators())
+            undo.callback(seeding.save_cpu())
             for index in part(self._count, self._ranks, self._rank):
                 forest.push(_Subtree(index, index + 1), self._micro_batch(loss_of, batches, step, index, weights))
         if before != self._marks():
@@ -293,14 +296,3 @@ def _seeded(device: torch.device, *parts: object) -> Iterator[None]:
         torch.cuda.manual_seed_all(key & MAX_SEED)
     with streams.using(key):
         yield
-
-
-@contextmanager
-def _generators_restored() -> Iterator[None]:
-    """What the script draws between steps must not depend on which micro-batches this rank ran."""
-    restorers = seeding.save_cpu(), generators.save_gpu_generators()
-    try:
-        yield
-    finally:
-        for restore in restorers:
-            restore()

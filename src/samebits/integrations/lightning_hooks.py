@@ -190,7 +190,7 @@ class _Fit:
         folder = self._run_dir or os.path.join(trainer.log_dir or trainer.default_root_dir, "samebits")
         run.begin(folder, self._digests, self._resumed_at)
         if isinstance(self._saved, str):
-            saving.warn_inexact([self._saved])
+            saving.warn_inexact(self._saved)
         elif self._saved is not None:
             self._resume(self._saved)
 
@@ -198,7 +198,7 @@ class _Fit:
         place = self.place = saved["place"] or None
         saving.check(saved, self._setup())
         saving.warn_if_epoch_was_frozen(saved, self._feeds)
-        saving.warn_inexact(loop.untested(self._trainer))
+        saving.warn_inexact(*loop.untested(self._trainer))
         if place is not None:
             if len(saved["keys"]) == len(self._feeds):
                 self._keys = saved["keys"]
@@ -206,7 +206,7 @@ class _Fit:
                 if not loop.is_over(place) and saved["own_loaders"]:
                     loop.reopen(self._trainer, saved["loaders"])
                     if saved["drawn"] != [feed.drawn() for feed in self._feeds]:
-                        saving.warn_inexact([_REDRAWN])
+                        saving.warn_inexact(_REDRAWN)
             loop.settle(self._trainer, place)
             self.between_steps = True
             self._expected = (place["epoch"] + 1, 0) if loop.is_over(place) else (place["epoch"], place["batches"])
@@ -214,7 +214,7 @@ class _Fit:
             set_rng_state(saved["rng"])
         except FormatError as error:
             # Moving a run to other hardware is no mistake.
-            saving.warn_inexact([str(error)])
+            saving.warn_inexact(str(error))
 
     def begin_epoch(self) -> None:
         self.between_steps = False
@@ -226,7 +226,7 @@ class _Fit:
         run.begin_step()
         expected, self._expected, self.between_steps = self._expected, None, False
         if expected not in (None, found := (self._trainer.current_epoch, number)):
-            saving.warn_inexact([f"Lightning went on at (epoch, batch) = {found}, and not at {expected}."])
+            saving.warn_inexact(f"Lightning went on at (epoch, batch) = {found}, and not at {expected}.")
 
     def reach(self, point: str) -> None:
         if self.place is not None:

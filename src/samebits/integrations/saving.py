@@ -23,7 +23,7 @@ from samebits.version import NUMERICS_VERSION
 FORMAT = "samebits-training-state"
 FORMAT_VERSION = 1
 State = dict[str, Any]
-# The entry of a state's setup that says whether batches of equal indices are told apart. Early states lack it.
+# The entry of a state's setup that says whether batches of equal indices are told apart. States of 0.1.0 lack it.
 BY_PLACE = "seeding batches by their place"
 
 
@@ -94,7 +94,7 @@ def unpack(packed: object, fields: Mapping[str, type]) -> State | str:
     return dict(mine)
 
 
-def warn_inexact(reasons: Iterable[str]) -> None:
+def warn_inexact(*reasons: str) -> None:
     for reason in dict.fromkeys(reasons):
         message = f"This run may not continue as the unbroken one would. {reason}"
         findings.note("warnings", message)
@@ -107,9 +107,7 @@ def is_by_place(saved: State | str | None) -> bool:
 
 def warn_if_epoch_was_frozen(saved: State, feeds: Iterable[Feed]) -> None:
     if BY_PLACE not in saved["setup"] and any(feed.leads_wrapped_dataset for feed in feeds):
-        warn_inexact(
-            ["A wrapped SeededDataset follows the epoch from here on, which it did not before the checkpoint."]
-        )
+        warn_inexact("A wrapped SeededDataset follows the epoch from here on, which it did not before the checkpoint.")
 
 
 def check(saved: State, setup: dict[str, Any]) -> None:
@@ -118,4 +116,4 @@ def check(saved: State, setup: dict[str, Any]) -> None:
         for name, value in setup.items()
         if saved["setup"].get(name, value) != value
     ]
-    warn_inexact([*saved["obstacles"], *changes])
+    warn_inexact(*saved["obstacles"], *changes)

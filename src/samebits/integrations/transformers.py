@@ -143,7 +143,7 @@ class _Training:
     def resume(self, packed: object) -> None:
         args, saved = self._args, saving.unpack(packed, {"key": int})
         if isinstance(saved, str):
-            saving.warn_inexact([saved])
+            saving.warn_inexact(saved)
             return
         self._key, self._by_place = saved["key"], saving.is_by_place(saved)
         if not self._by_place:
@@ -153,14 +153,12 @@ class _Training:
         saving.check(saved, self._setup())
         epoch_done = self._state.global_step % self._steps_in_epoch == 0
         if args.ignore_data_skip and not epoch_done:
-            saving.warn_inexact(["ignore_data_skip starts the epoch over. Leave it False."])
+            saving.warn_inexact("ignore_data_skip starts the epoch over. Leave it False.")
         by_metric = args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy")
         if by_metric and epoch_done and args.eval_strategy == "epoch" and args.save_strategy not in ("epoch", "best"):
             saving.warn_inexact(
-                [
-                    "The checkpoint precedes its epoch's evaluation, which the Trainer leaves out on resuming and the "
-                    'scheduler needs. Use save_strategy="epoch".'
-                ]
+                "The checkpoint precedes its epoch's evaluation, which the Trainer leaves out on resuming and the "
+                'scheduler needs. Use save_strategy="epoch".'
             )
 
     def begin_epoch(self) -> None:
