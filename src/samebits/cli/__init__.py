@@ -7,6 +7,7 @@ import click
 from samebits.cli.bench import bench
 from samebits.cli.catalog import catalog
 from samebits.cli.check import check
+from samebits.cli.conventions import Commands
 from samebits.cli.diff import diff
 from samebits.cli.doctor import doctor
 from samebits.cli.precision import precision
@@ -16,7 +17,7 @@ from samebits.cli.run import run
 from samebits.version import __version__
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="samebits")
 def main() -> None:
     """Make PyTorch runs repeat bit for bit, at full speed."""

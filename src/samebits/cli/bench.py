@@ -73,11 +73,7 @@ def bench(
     if list_only:
         _list(chosen, as_json)
         return
-    try:
-        rows = _run(chosen, Settings(variants, device, scale, budget), csv_path, profile, as_json)
-    except (SamebitsError, OSError) as error:
-        click.echo(f"Error: {error}", err=True)
-        sys.exit(2)
+    rows = _run(chosen, Settings(variants, device, scale, budget), csv_path, profile, as_json)
     sys.exit(exit_status(rows))
 
 

@@ -6,7 +6,7 @@ import click
 
 from samebits.catalog import entries, find, text
 from samebits.cli import surveys
-from samebits.cli.conventions import echo, refusing
+from samebits.cli.conventions import echo
 from samebits.cli.verdicts import json_option
 from samebits.tools.probe.survey import findings
 from samebits.tools.probe.survey.text import table
@@ -26,14 +26,13 @@ def catalog(name: str | None, measure: bool, runs: int | None, device: str | Non
     """
     if not measure and (runs or device):
         raise click.UsageError(f"{'--runs' if runs else '--device'} is for probing; add --measure")
-    with refusing():
-        chosen = entries() if name is None else find(name)
-        if measure:
-            found = surveys.run(chosen, findings.Settings(device, runs or 20), table, as_json)
-            raise click.exceptions.Exit(findings.exit_status(found))
-        if as_json:
-            echo(json.dumps({"entries": [entry.to_dict() for entry in chosen]}, indent=2))
-        elif name is None:
-            echo("\n".join(text.listing(chosen)))
-        else:
-            echo("\n\n".join("\n".join(text.details(entry)) for entry in chosen))
+    chosen = entries() if name is None else find(name)
+    if measure:
+        found = surveys.run(chosen, findings.Settings(device, runs or 20), table, as_json)
+        raise click.exceptions.Exit(findings.exit_status(found))
+    if as_json:
+        echo(json.dumps({"entries": [entry.to_dict() for entry in chosen]}, indent=2))
+    elif name is None:
+        echo("\n".join(text.listing(chosen)))
+    else:
+        echo("\n\n".join("\n".join(text.details(entry)) for entry in chosen))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from samebits.cli.conventions import ScriptCommand, refusing
+from samebits.cli.conventions import ScriptCommand
 from samebits.cli.verdicts import EarlyVerdict, deliver, html_option, json_option
 from samebits.errors import SettingError
 
@@ -65,7 +65,7 @@ def check(
         if word not in CONDITIONS:
             raise click.BadParameter(f"can't vary {word!r}; choose from {', '.join(CONDITIONS)}", param_hint="--vary")
     options, early = Options(runs, conditions, reproducible, level, stop_after), EarlyVerdict(as_json)
-    with refusing(), processes.interruptible():
+    with processes.interruptible():
         target = command.resolve(ctx.args)
         folder = _new_folder(keep)
         reproducers: list[Path] = []

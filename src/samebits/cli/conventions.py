@@ -2,8 +2,6 @@
 
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import click
 
@@ -33,20 +31,21 @@ def echo(text: str, colour: str | None = None) -> None:
     click.echo((click.style(first, fg=colour, bold=True) if colour else first) + newline + rest)
 
 
-@contextmanager
-def refusing() -> Iterator[None]:
-    """Exit with 2, never with the 1 that means "different"."""
-    try:
-        yield
-    except (SamebitsError, OSError) as error:
-        click.echo(f"Error: {error}", err=True)
-        raise click.exceptions.Exit(2) from None
-    except KeyboardInterrupt:
-        click.echo("Interrupted.", err=True)
-        raise click.exceptions.Exit(130) from None
-    except (click.exceptions.Exit, click.Abort, click.ClickException):
-        raise
-    except Exception:
-        # A fault of our own, for which Python would exit with 1.
-        click.echo(traceback.format_exc(), err=True, nl=False)
-        raise click.exceptions.Exit(2) from None
+class Commands(click.Group):
+    """An error exits with 2, never with the 1 that means "different"."""
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except (SamebitsError, OSError) as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(2)
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(130)
+        except (click.exceptions.Exit, click.Abort, click.ClickException):
+            raise
+        except Exception:
+            # A fault of our own, for which Python would exit with 1.
+            click.echo(traceback.format_exc(), err=True, nl=False)
+            ctx.exit(2)

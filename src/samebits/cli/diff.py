@@ -4,7 +4,6 @@ from pathlib import Path
 
 import click
 
-from samebits.cli.conventions import refusing
 from samebits.cli.verdicts import deliver, html_option, json_option
 
 
@@ -20,5 +19,4 @@ def diff(a: str, b: str, as_json: bool, html: Path | None) -> None:
     """
     from samebits.tools.diff.diffing import compare_files
 
-    with refusing():
-        deliver(*compare_files(a, b), as_json, html)
+    deliver(*compare_files(a, b), as_json, html)

@@ -4,7 +4,7 @@ import json
 
 import click
 
-from samebits.cli.conventions import echo, refusing
+from samebits.cli.conventions import echo
 from samebits.cli.verdicts import json_option
 
 
@@ -20,15 +20,13 @@ def doctor(patches: bool, modules: tuple[str, ...], as_json: bool) -> None:
     if modules and not patches:
         raise click.UsageError("--import needs --patches.")
     if patches:
-        with refusing():
-            from samebits.tools.doctor.patches import as_text, collect
+        from samebits.tools.doctor.patches import as_text, collect
 
-            listed = collect(modules)
-            echo(json.dumps({"patches": [each._asdict() for each in listed]}, indent=2) if as_json else as_text(listed))
+        listed = collect(modules)
+        echo(json.dumps({"patches": [each._asdict() for each in listed]}, indent=2) if as_json else as_text(listed))
         return
-    with refusing():
-        from samebits.tools.doctor.examination import doctor
+    from samebits.tools.doctor.examination import doctor
 
-        found = doctor()
-        echo(json.dumps(found.to_dict(), indent=2) if as_json else str(found))
+    found = doctor()
+    echo(json.dumps(found.to_dict(), indent=2) if as_json else str(found))
     raise click.exceptions.Exit({"healthy": 0, "unhealthy": 1, "inconclusive": 2}[found.verdict])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from samebits.cli.conventions import ScriptCommand, echo, refusing
+from samebits.cli.conventions import ScriptCommand, echo
 from samebits.cli.outputs import write_page
 from samebits.cli.verdicts import html_option, json_option
 
@@ -37,13 +37,12 @@ def precision(ctx: click.Context, every: int | None, stop_after: int | None, as_
     from samebits.launcher import command
     from samebits.tools.precision.command import audit_command
 
-    with refusing():
-        audit, status = audit_command(command.resolve(ctx.args), every, stop_after, quiet=as_json)
-        if status:
-            audit.notes.append(f"The script ended with status {status}, so this covers only what ran until then.")
-        echo(json.dumps(audit.to_dict(), indent=2) if as_json else str(audit))
-        if html is not None:
-            write_page(html, audit.to_html())
+    audit, status = audit_command(command.resolve(ctx.args), every, stop_after, quiet=as_json)
+    if status:
+        audit.notes.append(f"The script ended with status {status}, so this covers only what ran until then.")
+    echo(json.dumps(audit.to_dict(), indent=2) if as_json else str(audit))
+    if html is not None:
+        write_page(html, audit.to_html())
     if status not in (0, -signal.SIGINT) or not audit.rows:
         ctx.exit(2)
     ctx.exit(any(advice.action == "pin" and advice.now for advice in audit.advice))

@@ -4,7 +4,6 @@ import click
 
 from samebits.catalog import find
 from samebits.cli import surveys
-from samebits.cli.conventions import refusing
 from samebits.cli.verdicts import json_option
 from samebits.tools.probe.survey import findings
 from samebits.tools.probe.survey.text import in_full
@@ -21,10 +20,9 @@ def probe(op: str, runs: int | None, device: str | None, as_json: bool) -> None:
     OP is any name that `samebits catalog` takes. Exits with 1 if it varies under the mode, is refused or disagrees
     with the catalog, and with 2 if it could not run. For a call of your own, use samebits.probe in Python.
     """
-    with refusing():
-        chosen = find(op)
-        settings = findings.Settings(device, runs or 50, cpu_control=True)
-        found = surveys.run(chosen[:1] if chosen[0].name == op else chosen, settings, in_full, as_json)
+    chosen = find(op)
+    settings = findings.Settings(device, runs or 50, cpu_control=True)
+    found = surveys.run(chosen[:1] if chosen[0].name == op else chosen, settings, in_full, as_json)
     unsafe = any(each.mode is not None and findings.behaviour(each.mode) in ("varies", "raises") for each in found)
     untold = any(each.verdict == "skipped" for each in found)
     raise click.exceptions.Exit(1 if unsafe else findings.exit_status(found) or 2 * untold)

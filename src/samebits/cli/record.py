@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from samebits.cli.conventions import ScriptCommand, refusing
+from samebits.cli.conventions import ScriptCommand
 
 
 @click.command(cls=ScriptCommand, short_help="Run a script and write its trace, for `samebits diff`.")
@@ -38,21 +38,20 @@ def record(
     from samebits.tools.record import plan
     from samebits.tools.record.folder import claim_for_command
 
-    with refusing():
-        target = command.resolve(ctx.args)
-        first, last = plan.window(level, steps)
-        environ = launch_plan.make(target, {}, None).environ if reproducible else os.environ
-        wanted = plan.Plan(claim_for_command(output, target.argv), first, last, stop_after=stop_after)
-        if stop_after is None:
-            command.become(target, wanted.environ(environ))
-        from samebits.tools._sandbox import foreground
+    target = command.resolve(ctx.args)
+    first, last = plan.window(level, steps)
+    environ = launch_plan.make(target, {}, None).environ if reproducible else os.environ
+    wanted = plan.Plan(claim_for_command(output, target.argv), first, last, stop_after=stop_after)
+    if stop_after is None:
+        command.become(target, wanted.environ(environ))
+    from samebits.tools._sandbox import foreground
 
-        # The trace's folder may hold the user's files too, so only a new one inside it is left unprotected.
-        inner = Path(tempfile.mkdtemp(prefix="unfinished-", dir=wanted.path))
-        try:
-            status = foreground.run(target.argv, wanted._replace(path=str(inner)).environ(environ), str(inner))
-        finally:
-            for stream in list(inner.iterdir()):
-                stream.rename(inner.parent / stream.name)
-            inner.rmdir()
+    # The trace's folder may hold the user's files too, so only a new one inside it is left unprotected.
+    inner = Path(tempfile.mkdtemp(prefix="unfinished-", dir=wanted.path))
+    try:
+        status = foreground.run(target.argv, wanted._replace(path=str(inner)).environ(environ), str(inner))
+    finally:
+        for stream in list(inner.iterdir()):
+            stream.rename(inner.parent / stream.name)
+        inner.rmdir()
     ctx.exit(status if status >= 0 else 128 - status)

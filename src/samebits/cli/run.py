@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from samebits.cli.conventions import ScriptCommand, refusing
+from samebits.cli.conventions import ScriptCommand
 
 
 @click.command(cls=ScriptCommand, short_help="Run a script so that it repeats, with no edit to it.")
@@ -54,16 +54,15 @@ def run(
         if options["tuning"] is not None:
             raise click.UsageError("Give --tuning or --save-tuning, not both.")
         options |= {"tuning": save_tuning, "save_tuning": True}
-    with refusing():
-        target = command.resolve(ctx.args)
-        given = {name: value for name, value in options.items() if value is not None}
-        environ, unmatched, run_dir = plan.make(target, given, like, packages)
-        if run_dir is not None and run_dir != os.path.abspath(given["run_dir"]):
-            click.echo(f"samebits: {like} keeps its report, and this run's goes to {run_dir}.", err=True)
-        if unmatched:
-            click.echo(
-                "\n  ".join([f"samebits: can't match {like} in these, so the bits may differ:", *unmatched]), err=True
-            )
-        elif like is not None:
-            click.echo(f"samebits: all that {like} records is matched.", err=True)
-        command.become(target, environ)
+    target = command.resolve(ctx.args)
+    given = {name: value for name, value in options.items() if value is not None}
+    environ, unmatched, run_dir = plan.make(target, given, like, packages)
+    if run_dir is not None and run_dir != os.path.abspath(given["run_dir"]):
+        click.echo(f"samebits: {like} keeps its report, and this run's goes to {run_dir}.", err=True)
+    if unmatched:
+        click.echo(
+            "\n  ".join([f"samebits: can't match {like} in these, so the bits may differ:", *unmatched]), err=True
+        )
+    elif like is not None:
+        click.echo(f"samebits: all that {like} records is matched.", err=True)
+    command.become(target, environ)
