@@ -26,5 +26,6 @@ at a device's key. Kernels from `samebits.runtime.dispatch.override` stack on on
 """
 
 from samebits._patching.patcher import OWNERS, Patch, Patcher, ignore, inventory
+from samebits._patching.wrapping import Function
 
-__all__ = ["OWNERS", "Patch", "Patcher", "ignore", "inventory"]
+__all__ = ["OWNERS", "Function", "Patch", "Patcher", "ignore", "inventory"]

@@ -9,10 +9,10 @@ from typing import Any, Literal, NamedTuple
 
 from samebits._patching import wrapping
 from samebits._patching.imports import after_import
+from samebits._patching.wrapping import Function
 
 Owner = Literal["sandbox", "launcher", "mode", "recorder", "audit"]
 State = Literal["placed", "waiting", "no place"]
-Function = Callable[..., Any]
 
 # From the innermost, which is next to the original, to the outermost.
 OWNERS: tuple[Owner, ...] = ("sandbox", "launcher", "mode", "recorder", "audit")

@@ -19,7 +19,7 @@ from samebits.distributed.layout import Group, group_if_any, part, rank_and_size
 from samebits.distributed.models import is_data_parallel
 from samebits.errors import SettingError, UnsupportedError
 from samebits.mode import findings
-from samebits.mode.data import _given_or_current
+from samebits.mode.data import seed_or_default
 from samebits.mode.rng import seeding, streams
 from samebits.mode.settings import MAX_SEED, checked_integer
 from samebits.ops._core.reference.columns import settle_nans
@@ -84,7 +84,7 @@ class GradientAccumulator:
         self, model: nn.Module, micro_batches: int, *, seed: int | None = None, group: Group | None = None
     ) -> None:
         _check_model(model)
-        self._model, self._seed = model, _given_or_current(seed, "GradientAccumulator()")
+        self._model, self._seed = model, seed_or_default(seed, "GradientAccumulator()")
         self._count = checked_integer("micro_batches", micro_batches, 1, MOST_MICRO_BATCHES)
         self._group = group_if_any(group, "GradientAccumulator")
         self._rank, self._ranks = rank_and_size(self._group)

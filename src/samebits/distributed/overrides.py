@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from samebits._patching import Patcher
+from samebits._patching import Function, Patcher
 from samebits.distributed import background, collectives
 from samebits.distributed.call import ALL_REDUCE, REDUCE, REDUCE_SCATTER, Call, Operation
 from samebits.distributed.layout import Group, backend_name, check_release, group_named, is_nccl
@@ -22,8 +22,6 @@ from samebits.ops._core.reference.exact import FORMATS
 from samebits.runtime import level
 from samebits.runtime.dispatch import override, untraced
 from samebits.runtime.inspection import tensors_among
-
-Function = Callable[..., Any]
 
 _everywhere = False
 _covered: weakref.WeakSet[Group] = weakref.WeakSet()

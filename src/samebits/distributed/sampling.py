@@ -8,7 +8,7 @@ from torch.utils.data import Sampler
 from samebits.distributed.accumulation import MOST_MICRO_BATCHES
 from samebits.distributed.layout import Group, group_if_any, part, rank_and_size
 from samebits.errors import SettingError
-from samebits.mode.data import _given_or_current
+from samebits.mode.data import seed_or_default
 from samebits.mode.rng import streams
 from samebits.mode.settings import MAX_SEED, checked_integer
 
@@ -50,7 +50,7 @@ class MicroBatchSampler(Sampler[list[int]]):
                 f"A step takes {micro_batches} micro-batches of {batch_size}, and the dataset has only {self._size} "
                 "samples. Lower batch_size or micro_batches."
             )
-        self._seed = _given_or_current(seed, "MicroBatchSampler()") if shuffle else None
+        self._seed = seed_or_default(seed, "MicroBatchSampler()") if shuffle else None
         rank, ranks = rank_and_size(group_if_any(group, "MicroBatchSampler"))
         self._mine = part(self._count, ranks, rank)
         self._epoch = self._skip = 0

@@ -5,13 +5,11 @@ Any other job keeps its worker's or its task's streams, so no two jobs share the
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from samebits._patching import Patcher
+from samebits._patching import Function, Patcher
 from samebits.mode.rng import streams
-
-Function = Callable[..., Any]
 
 _SEEDED = (*streams.GLOBAL_GENERATORS, "private", "gymnasium", "samebits")
 _patch = Patcher("launcher", "let a sweep's job draw what it would alone")

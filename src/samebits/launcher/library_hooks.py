@@ -5,11 +5,10 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from samebits._patching import Patcher
+from samebits._patching import Function, Patcher
 from samebits.launcher import global_generators, hydra_hooks, ray_hooks, shared_random
 from samebits.mode.rng import streams
 
-Function = Callable[..., Any]
 _patch = Patcher("launcher", "seed a library's own randomness")
 
 

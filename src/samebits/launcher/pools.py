@@ -1,14 +1,13 @@
 """Gives each task of a pool its own streams when it is submitted, since timing decides which worker will run it."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
-from samebits._patching import Patcher
+from samebits._patching import Function, Patcher
 from samebits.launcher import children, global_generators, initializers
 from samebits.mode.rng import streams
 
-Function = Callable[..., Any]
 _patch = Patcher("launcher", "give each of a pool's tasks its own random numbers")
 
 

@@ -2,15 +2,12 @@
 
 import os
 import warnings
-from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from samebits._patching import Patcher
+from samebits._patching import Function, Patcher
 from samebits.launcher import children
 from samebits.mode.rng import streams
-
-Function = Callable[..., Any]
 
 # The key travels as one more keyword argument, which the worker takes out again.
 _KEYWORD = "_samebits_key"

@@ -16,7 +16,8 @@ from samebits.mode.settings import MAX_SEED, checked_integer, checked_seed, curr
 _T = TypeVar("_T", covariant=True)
 
 
-def _given_or_current(seed: int | None, caller: str) -> int:
+def seed_or_default(seed: int | None, caller: str) -> int:
+    """The default is the mode's seed."""
     if seed is not None:
         return checked_seed(seed)
     settings = stack.settings()
@@ -28,12 +29,12 @@ def _given_or_current(seed: int | None, caller: str) -> int:
 def rank_seed(seed: int | None = None, rank: int | None = None) -> int:
     """A seed that differs on every rank. Rank 0 gets `seed` itself. The defaults are the mode's seed and this rank."""
     rank = current_rank() if rank is None else checked_integer("rank", rank, 0, 2**32 - 1)
-    return seed_for_rank(_given_or_current(seed, "rank_seed()"), rank)
+    return seed_for_rank(seed_or_default(seed, "rank_seed()"), rank)
 
 
 def make_generator(seed: int | None = None, device: torch.device | str = "cpu") -> torch.Generator:
     """A seeded generator, such as a DataLoader's, that no other code draws from. The default is the mode's seed."""
-    return seeding.use_whole_seed(torch.Generator(device).manual_seed(_given_or_current(seed, "make_generator()")))
+    return seeding.use_whole_seed(torch.Generator(device).manual_seed(seed_or_default(seed, "make_generator()")))
 
 
 def seed_worker(worker_id: int) -> None:
@@ -70,7 +71,7 @@ class SeededDataset(Dataset[_T]):
                 "For an iterable dataset, pass worker_init_fn=samebits.seed_worker and keep the worker count fixed."
             )
         self.dataset = dataset
-        self.seed = _given_or_current(seed, "SeededDataset()")
+        self.seed = seed_or_default(seed, "SeededDataset()")
         kind = self._kind()
         # Two views of one dataset must differ. Other datasets don't count, since a resumed run may skip making them.
         if seed is None and (earlier := stack.count_dataset((kind, streams.call_site()))):

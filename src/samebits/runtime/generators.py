@@ -30,7 +30,6 @@ def cpu_words() -> bytes:
 
 def gpu_states() -> dict[str, Tensor]:
     """The state of each GPU's default generator, by device name. It starts CUDA."""
-    # `is_available` comes last: it initialises the driver, which a later fork can't use.
     usable = not torch.cuda._is_in_bad_fork() and torch.cuda.device_count() > 0 and torch.cuda.is_available()
     count = torch.cuda.device_count() if usable else 0
     return {f"cuda:{index}": torch.cuda.get_rng_state(index) for index in range(count)} | _other_states()

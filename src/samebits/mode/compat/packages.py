@@ -5,14 +5,12 @@ Each is caught as it is called. A package that is merely imported, or that runs 
 
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from samebits._patching import Patcher, ignore
+from samebits._patching import Function, Patcher, ignore
 from samebits.mode import alerts
 from samebits.runtime import level, libraries
 
-Function = Callable[..., Any]
 _patch = Patcher("mode", "make a backward pass with atomics repeat, or refuse it", if_missing=ignore)
 
 

@@ -13,13 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from samebits._patching import Patcher
+from samebits._patching import Function, Patcher
 from samebits.mode import findings
 from samebits.mode.compat.huggingface import replacements
 from samebits.ops._core import backend
 from samebits.runtime import level, libraries, transforms
 
-Function = Callable[..., Any]
 # Of a call's keyword arguments.
 Condition = Callable[[dict[str, Any]], bool]
 
