@@ -14,7 +14,7 @@ import samebits
 from samebits.errors import FormatError
 from samebits.formats import report, report_schema, variables
 from samebits.launcher import like
-from samebits.mode import environment
+from samebits.mode import environment, machine
 from samebits.runtime import tf32, usage
 
 SAMPLE = Path(__file__).parent / "samples" / "report_v1.json"
@@ -144,3 +144,18 @@ def test_bad_files_are_refused_quickly(tmp_path, message):
     with pytest.raises(FormatError, match=f"r.json.*{message}"):
         report.read(tmp_path / "r.json")
     assert time.process_time() - start < 2
+
+
+def test_packages_are_named_and_numbered_as_importlib_has_them(tmp_path, monkeypatch):
+    files = {
+        "a-1.dist-info/METADATA": "Metadata-Version: 2.1\r\nname: Some_Wheel\r\nVersion: 1.2+cpu\r\n\r\nVersion: 9\r\n",
+        "b.egg-info/PKG-INFO": "Metadata-Version: 1.0\nVersion: 3\nName: an.egg\n",
+        "c-4.egg-info": "Name: one-file\nVersion: 4\n",
+        "d-5.dist-info/METADATA": "Name: unnumbered\n\nVersion: 5\n",
+        "e-6.dist-info/RECORD": "",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(text.encode())
+    monkeypatch.setattr("sys.path", [str(tmp_path)])
+    assert machine.packages()["packages"] == {"an-egg": "3", "one-file": "4", "some-wheel": "1.2+cpu"}

@@ -60,8 +60,9 @@ def test_flags_inside():
 
 
 @pytest.mark.parametrize("error", [None, ValueError, KeyboardInterrupt])
-def test_nested_blocks_restore_everything(error):
+def test_nested_blocks_restore_everything(error, restored_precision):
     draw()
+    # It also sets cuDNN's TF32 switches, which then stop following their parent.
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         before = everything()
         try:
