@@ -7,7 +7,7 @@ import sys
 import torch
 
 from samebits.formats import report
-from samebits.runtime import backends
+from samebits.mode.compat import devices
 
 SCRIPT = """
 import json, sys, warnings, torch, torch._lazy.ts_backend, samebits
@@ -60,4 +60,4 @@ def test_every_backend_of_this_release_is_served_or_refused():
     keys = {name.removeprefix("Autograd") for name in torch.DispatchKey.__members__ if name.startswith("Autograd")}
     others = keys - {"", "Other", "Functionality", "NestedTensor", "CPU", "CUDA", "HIP", "Meta"}
     # No device type leads to these two.
-    assert others - {"PrivateUse2", "PrivateUse3"} <= set(backends._KEYS) and {"MPS", "XPU"} <= others
+    assert others - {"PrivateUse2", "PrivateUse3"} <= set(devices._KEYS) and {"MPS", "XPU"} <= others
