@@ -93,8 +93,8 @@ def write(path: Path, document: Mapping[str, object]) -> None:
 
 
 @contextmanager
-def locked(directory: Path) -> Iterator[None]:
-    """Keep other processes from changing a directory's documents, where the file system has locks."""
+def locked(directory: str | Path) -> Iterator[None]:
+    """Wait for other processes that have locked the directory, where the file system has locks."""
     if os.name != "posix":
         yield
         return

@@ -5,7 +5,8 @@ import time
 
 from samebits.formats.results.comparing import compare
 from samebits.formats.results.evidence import Evidence
-from samebits.formats.results.summary import Summary, summarise
+from samebits.formats.results.fields import Summary
+from samebits.formats.results.summary import summarise
 
 
 class Run:

@@ -15,6 +15,11 @@ def float32(value):
     return struct.unpack("f", struct.pack("f", value))[0]
 
 
+def is_time(evidence, value, decimals):
+    evidence.next_file()
+    return evidence.is_time(value) if decimals is None else evidence.are_times([value], [0.5 * 10.0**-decimals])
+
+
 def training(steps=50, clock="time"):
     """Evidence with made-up readings, and each step's duration."""
     evidence, rng, durations = Evidence(), random.Random(0), []
@@ -59,8 +64,8 @@ def test_nanoseconds():
 
 def test_a_rounded_duration_needs_enough_digits():
     evidence, durations = training()
-    assert evidence.is_time(round(durations[3], 7), decimals=7)
-    assert not evidence.is_time(round(durations[3], 2), decimals=2)
+    assert is_time(evidence, round(durations[3], 7), decimals=7)
+    assert not is_time(evidence, round(durations[3], 2), decimals=2)
     # A whole column needs fewer.
     assert evidence.are_times([round(value, 3) for value in durations], [5e-4] * 50)
     assert evidence.are_times([round(64 / value) for value in durations[9::10]], [0.5] * 5)
@@ -71,7 +76,7 @@ def test_a_rounded_duration_needs_enough_digits():
 def test_chance_matches_are_rare(decimals):
     (evidence, _), rng = training(500), random.Random(1)
     values = [round(10 ** rng.uniform(-2, 3), decimals or 17) for _ in range(2000)]
-    assert sum(evidence.is_time(value, decimals=decimals) for value in values) <= (20 if decimals else 0)
+    assert sum(is_time(evidence, value, decimals) for value in values) <= (20 if decimals else 0)
 
 
 def test_a_polling_loop_fills_no_memory_and_hides_no_other_line():

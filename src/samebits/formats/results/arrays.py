@@ -4,7 +4,6 @@ import ast
 import io
 import json
 import math
-import struct
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
@@ -33,29 +32,22 @@ def strided(
         file.seek(start)
         data = file.read(reach)
     dtype = f"u{size}" if size <= 8 else f"V{size}"
-    yield from _pieces(np.ndarray(shape, dtype, data, 0, [stride * size for stride in strides]))
+    view = np.ndarray(shape, dtype, data, 0, [stride * size for stride in strides])
+    yield from (part.tobytes() for part in _slices(view))
 
 
-def _slices(array: Any) -> Iterator[Any]:
+def _slices(array: Any, index: tuple[int, ...] = ()) -> Iterator[Any]:
     """An array or an HDF5 data set, as arrays of a few megabytes in row-major order."""
-
-    def cut(index: tuple[int, ...]) -> Iterator[Any]:
-        shape = array.shape[len(index) :]
-        row = math.prod(shape[1:]) * array.dtype.itemsize
-        if not shape:
-            yield array[(*index, ...)]
-        elif row > 8 * BLOCK:
-            for at in range(shape[0]):
-                yield from cut((*index, at))
-        elif row:
-            for at in range(0, shape[0], step := 8 * BLOCK // row):
-                yield array[(*index, slice(at, at + step))]
-
-    return cut(())
-
-
-def _pieces(array: Any) -> Iterator[Buffer]:
-    return (part.tobytes() for part in _slices(array))
+    shape = array.shape[len(index) :]
+    row = math.prod(shape[1:]) * array.dtype.itemsize
+    if not shape:
+        yield array[(*index, ...)]
+    elif row > 8 * BLOCK:
+        for at in range(shape[0]):
+            yield from _slices(array, (*index, at))
+    elif row:
+        for at in range(0, shape[0], step := 8 * BLOCK // row):
+            yield array[(*index, slice(at, at + step))]
 
 
 def _read_array(array: Any, out: Collector, path: str) -> None:
@@ -116,7 +108,7 @@ def is_safetensors(head: bytes) -> bool:
 
 
 def read_safetensors(file: IO[bytes], out: Collector, path: str) -> str:
-    (size,) = struct.unpack("<Q", file.read(8))
+    size = int.from_bytes(file.read(8), "little")
     header = json.loads(file.read(size))
     # The library writes the metadata in an order that changes from process to process.
     Walker(out).visit(dict(sorted((header.pop("__metadata__", None) or {}).items())), f"{path} metadata".lstrip())

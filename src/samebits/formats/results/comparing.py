@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from samebits.formats.results.fields import WHOLE, Field, Summary, digest_of
@@ -102,9 +102,6 @@ def _renamed(a: Mapping[str, Summary], b: Mapping[str, Summary]) -> dict[str, st
     """For paths that only `a` has, the path of the same file in `b`."""
     shared = _components(a) & _components(b)
 
-    def masked_path(path: str, summary: Summary) -> Hashable:
-        return summary.masked_path
-
     def outline(path: str, summary: Summary) -> Hashable:
         # A part that both runs have names neither: it is a label, or a step.
         parts = path.split("/")
@@ -114,9 +111,15 @@ def _renamed(a: Mapping[str, Summary], b: Mapping[str, Summary]) -> dict[str, st
 
     pairs: dict[str, str] = {}
     left, right = sorted(a.keys() - b.keys()), sorted(b.keys() - a.keys())
-    for place in (masked_path, outline):
+    for place in (lambda path, summary: summary.masked_path, outline):
         for contents in (_plain_contents, _masked_contents, lambda summary: None):
-            pairs |= _matched(left, right, a, b, place, contents)
+            waiting = defaultdict(list)
+            for path in reversed(right):
+                if (where := place(path, b[path])) is not None:
+                    waiting[where, contents(b[path])].append(path)
+            for path in left:
+                if others := waiting.get((place(path, a[path]), contents(a[path]))):
+                    pairs[path] = others.pop()
             taken = set(pairs.values())
             left, right = [path for path in left if path not in pairs], [path for path in right if path not in taken]
     old, new = _only_name(left, a, shared), _only_name(right, b, shared)
@@ -148,18 +151,3 @@ def _masked_contents(summary: Summary) -> Hashable:
     return tuple(
         field.digest if field.masked is None else field.masked for field in summary.fields if field.key != WHOLE
     )
-
-
-def _matched(
-    left: list[str],
-    right: list[str],
-    a: Mapping[str, Summary],
-    b: Mapping[str, Summary],
-    place: Callable[[str, Summary], Hashable],
-    contents: Callable[[Summary], Hashable],
-) -> dict[str, str]:
-    waiting = defaultdict(list)
-    for path in reversed(right):
-        if (where := place(path, b[path])) is not None:
-            waiting[where, contents(b[path])].append(path)
-    return {path: others.pop() for path in left if (others := waiting.get((place(path, a[path]), contents(a[path]))))}

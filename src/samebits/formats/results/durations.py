@@ -85,10 +85,9 @@ class Durations:
             return []
         key, nearby = (id(start), id(end)), start.file == end.file
         self._add((key, "latest"), steps)
-        if nearby:
-            self._nearby.add(key)
-        else:
+        if not nearby:
             return [(3, steps[-1])]
+        self._nearby.add(key)
         total, count = self._totals.get(key, (0.0, 0))
         sums = list(accumulate(steps, initial=total))[1:]
         self._totals[key] = sums[-1], count + len(steps)
@@ -180,18 +179,13 @@ class Durations:
     def _sorted_tiers(self) -> list[list[float]]:
         """Ever more durations: first those of short series between lines of one file, and last all."""
         if self._tiers is None:
-            self._tiers = [
-                sorted(
-                    {
-                        duration
-                        for (sites, _), series in self._series.items()
-                        if len(series) <= most and (anywhere or sites in self._nearby)
-                        for duration in series
-                    }
-                )
-                for most, anywhere in ((1, False), (32, False), (4, True), (math.inf, True))
-            ]
+            limits = (1, False), (32, False), (4, True), (math.inf, True)
+            self._tiers = [self._tier(most, anywhere) for most, anywhere in limits]
         return self._tiers
+
+    def _tier(self, most: float, anywhere: bool) -> list[float]:
+        allowed = (series for (sites, _), series in self._series.items() if anywhere or sites in self._nearby)
+        return sorted({duration for series in allowed if len(series) <= most for duration in series})
 
     def explain_series(self, values: Sequence[float], errors: Sequence[float]) -> bool:
         """Whether rounded numbers follow one series in order, as its durations or as one integer over them."""

@@ -25,7 +25,7 @@ class Evidence:
         self.names: set[str] = set()
         self.utc_offset: int = localtime().tm_gmtoff
         self._windows = {name: [now(), now()] for name, now in _CLOCKS.items()}
-        self._open, self._loaded = True, False
+        self._open = True
         # By clock; in evidence that was joined, by "process:clock".
         self._sites: dict[str, dict[Hashable, Site]] = {}
         self._files: dict[Hashable, int] = {}
@@ -44,9 +44,8 @@ class Evidence:
         except KeyError:
             sites = self._sites.setdefault(clock, {})
             if len(sites) < _MOST_SITES:
-                sites[site] = Site(
-                    value, [value], self._files.setdefault(getattr(site, "file", None), len(self._files))
-                )
+                file = self._files.setdefault(getattr(site, "file", None), len(self._files))
+                sites[site] = Site(value, [value], file)
             return
         known.readings.append(value)
         if len(known.readings) > 2 * _MOST_READINGS:
@@ -58,16 +57,13 @@ class Evidence:
         start, end = self._windows[clock]
         return start - _SLACK, (_CLOCKS[clock]() if self._open else end) + _SLACK
 
-    def is_time(self, value: float | int, *, float32: bool = False, decimals: int | None = None) -> bool:
+    def is_time(self, value: float | int, *, float32: bool = False) -> bool:
         """Whether a number is a reading of this run's clock, a duration between two noted readings, or a rate.
 
         Durations, with their running sums and means, are looked up among the latest 200,000 or more. For a rate (an
         integer over a duration, or the reverse) only the latest 16 are tried, which keeps a miss to microseconds.
-        With `decimals` the search is that of `are_times`: wider, and slower.
+        For rounded numbers there is `are_times`, which is slower.
         """
-        if decimals is not None:
-            self.next_file()
-            return self.are_times([value], [0.5 * 10.0**-decimals if decimals else 1.0])
         if not 0 < value < 1e20:
             return False
         tolerance = FLOAT32 if float32 else EXACT
@@ -149,8 +145,7 @@ class Evidence:
     def dump(self) -> dict[str, Any]:
         """What `load` takes, fit for JSON. It ends the run's window. It holds the names, so keep it out of traces."""
         for name, window in self._windows.items():
-            if not self._loaded:
-                window[1] = _CLOCKS[name]()
+            window[1] = _CLOCKS[name]()
         self._open = False
         return {
             "windows": {name: list(window) for name, window in self._windows.items()},
@@ -166,7 +161,7 @@ class Evidence:
     def load(cls, dumps: Iterable[dict[str, Any]]) -> Evidence:
         """The evidence of all the processes of one run."""
         joined, all_dumps = cls(), list(dumps)
-        joined._open, joined._behind, joined._loaded = False, True, True
+        joined._open, joined._behind = False, True
         for process, dump in enumerate(all_dumps):
             joined.names.update(dump["names"])
             joined.utc_offset = dump["utc_offset"]

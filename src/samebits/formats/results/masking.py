@@ -9,7 +9,6 @@ from functools import lru_cache
 from samebits.formats.results.durations import CHANCE
 from samebits.formats.results.evidence import Evidence
 
-MARKS = {"time": "<time>", "name": "<name>"}
 _DAY = 86_400
 _MOST_DAYS = 40
 _MOST_PARTS = 64
@@ -83,7 +82,7 @@ class Masker:
     def _mark(self, kind: str, replaced: str) -> str:
         self.replaced.append(replaced)
         self.marks.add(kind)
-        return MARKS[kind]
+        return f"<{kind}>"
 
     def _part(self, match: re.Match[str]) -> str:
         word = match[0]
@@ -117,11 +116,8 @@ class Masker:
 
     def _number(self, match: re.Match[str]) -> str:
         number = match[0]
-        return (
-            self._mark("time", number)
-            if self.evidence.is_time(int(number) if number.isdigit() else float(number))
-            else number
-        )
+        is_time = self.evidence.is_time(int(number) if number.isdigit() else float(number))
+        return self._mark("time", number) if is_time else number
 
     def _dates(self, text: str) -> str:
         start, end = self.evidence.window()

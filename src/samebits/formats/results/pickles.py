@@ -6,18 +6,16 @@ import re
 import struct
 import uuid
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import datetime
 from typing import IO, Any
 
 from samebits.formats.results import arrays
-from samebits.formats.results.columns import Buffer, Collector, blocks
+from samebits.formats.results.columns import Collector, blocks
 from samebits.formats.results.nests import Walker
-from samebits.formats.results.unpickling import Loader, Made, Persistent, Span
+from samebits.formats.results.unpickling import LARGEST_PICKLE, Loader, Made, Persistent, Span
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-# A pickle is loaded whole. Tensors and joblib's arrays are not part of it.
-_LARGEST_PICKLE = 512 * 2**20
 _STORAGE_TYPES = {
     "Double": "float64",
     "Float": "float32",
@@ -155,9 +153,8 @@ class _Walker(Walker):
         reach = offset + 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
         if count and not (min(offset, *strides, 0) >= 0 and reach * size <= span.size):
             raise ValueError("a tensor lies outside its storage")
-        pieces: Iterator[Buffer] = iter(())
-        if count:
-            pieces = arrays.strided(self._file, span.start + offset * size, size, tuple(shape), tuple(strides))
+        start = span.start + offset * size
+        pieces = arrays.strided(self._file, start, size, tuple(shape), tuple(strides)) if count else ()
         self.out.array(path, f"{dtype} {tuple(shape)}", pieces, count, _CODES.get(dtype, ""))
 
 
@@ -170,30 +167,12 @@ def _bytes(value: Any) -> bytes:
     return value.encode("latin1") if isinstance(value, str) else bytes(memoryview(value))
 
 
-class _Limited(io.RawIOBase):
-    """Refuses to read more than a pickle may have. What is skipped doesn't count."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._left = file, _LARGEST_PICKLE
-        self.seek, self.tell, self.readline = file.seek, file.tell, file.readline  # type: ignore
-
-    def read(self, size: int = -1, /) -> bytes:
-        self._left -= size
-        if self._left < 0:
-            raise ValueError("the pickle is too large to load")
-        return self._file.read(size)
-
-
-def _load(file: IO[bytes]) -> Any:
-    return Loader(_Limited(file)).load()  # type: ignore[arg-type]
-
-
 def read(file: IO[bytes], out: Collector, path: str) -> str:
     """One pickle, several in a row, or torch's format from before zip files."""
     count = 0
     while file.read(1):
         file.seek(-1, io.SEEK_CUR)
-        value = _load(file)
+        value = Loader(file).load()
         if type(value) is int and value == _LEGACY_MAGIC:
             _read_legacy(file, out, path)
         else:
@@ -205,7 +184,8 @@ def read(file: IO[bytes], out: Collector, path: str) -> str:
 
 
 def _read_legacy(file: IO[bytes], out: Collector, path: str) -> None:
-    _load(file), _load(file)
+    # The protocol's version, and facts about the machine.
+    Loader(file).load(), Loader(file).load()
     sizes: dict[str, int] = {}
 
     class Noting(Loader):
@@ -217,9 +197,9 @@ def _read_legacy(file: IO[bytes], out: Collector, path: str) -> None:
             sizes[reference[2]] = _item_size(_storage_type(storage))
             return storage
 
-    value = Noting(_Limited(file)).load()  # type: ignore[arg-type]
+    value = Noting(file).load()
     spans = {}
-    for key in _load(file):
+    for key in Loader(file).load():
         (count,) = struct.unpack("<q", file.read(8))
         spans[key] = Span(file.tell(), count * sizes[key])
         file.seek(spans[key].size, io.SEEK_CUR)
@@ -252,7 +232,7 @@ def read_torch(archive: zipfile.ZipFile, file: IO[bytes], out: Collector, path: 
             return Span(info.header_offset + 30 + sum(struct.unpack("<HH", file.read(4))), info.file_size)
 
         if info := rest.pop(f"{folder}.pkl", None):
-            if info.file_size > _LARGEST_PICKLE:
+            if info.file_size > LARGEST_PICKLE:
                 raise ValueError("the pickle is too large to load")
             value = Loader(io.BytesIO(archive.read(info))).load()
             _Walker(out, file, locate).visit(value, path if folder == "data" else f"{path} constants")

@@ -11,8 +11,6 @@ from samebits.formats.results.fields import Field, Summary, digest_of
 from samebits.formats.results.masking import Masker
 from samebits.formats.results.text import read_string
 
-__all__ = ["Field", "Summary", "masked", "summarise", "summarise_text"]
-
 
 def summarise(stored: Path, evidence: Evidence, written: Collection[str] = (), *, path: str | None = None) -> Summary:
     """A file's values. A file that is damaged, or of no known format, counts by its bytes.
@@ -25,7 +23,7 @@ def summarise(stored: Path, evidence: Evidence, written: Collection[str] = (), *
     Raises:
         OSError: If the file can't be opened.
     """
-    # Reading a trace needs `Summary`, and none of the readers.
+    # The recorder needs `masked` in every process, and the readers only in one that wrote files.
     from samebits.formats.results import formats
 
     written = frozenset(written)

@@ -72,8 +72,9 @@ def read_arrow(file: IO[bytes], out: Collector, path: str) -> str:
     else:
         table = pa.ipc.open_stream(source)
         schema, batches = table.schema, iter(table)
-    for name, field in ((field.name, field) for field in schema):
-        Walker(out).visit([name, str(field.type), sorted((field.metadata or {}).items())], f"{path} schema".lstrip())
+    for field in schema:
+        described = [field.name, str(field.type), sorted((field.metadata or {}).items())]
+        Walker(out).visit(described, f"{path} schema".lstrip())
     for key, value in sorted((schema.metadata or {}).items()):
         out.structure.add(repr(key))
         read_string(value.decode("utf-8", "surrogateescape"), out, f"{path} metadata {key!r}".lstrip())

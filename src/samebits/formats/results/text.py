@@ -61,9 +61,8 @@ def _read_text(text: IO[str], out: Collector, path: str) -> str:
     if re.match(r"(<\?xml.*?)?<svg\b", head[:1000], re.DOTALL):
         # matplotlib salts the ids by which a picture's parts refer to each other.
         ids: dict[str, int] = {}
-        _read_lines(
-            (_SVG_ID.sub(lambda id: f"{id[1]}id{ids.setdefault(id[2], len(ids))}", line) for line in lines), out, path
-        )
+        renamed = (_SVG_ID.sub(lambda id: f"{id[1]}id{ids.setdefault(id[2], len(ids))}", line) for line in lines)
+        _read_lines(renamed, out, path)
         return "svg"
     if delimiter := _delimiter(head):
         _read_table(csv.reader(text, delimiter=delimiter, strict=True), out, path)
@@ -89,10 +88,6 @@ def _read_json(text: str, out: Collector, path: str) -> bool:
     return True
 
 
-def _is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell))
-
-
 def _delimiter(head: str) -> str | None:
     """A table has as many cells in each row, and a column of numbers. A log with commas has no such column."""
     if head.startswith("{"):
@@ -106,16 +101,15 @@ def _delimiter(head: str) -> str | None:
             continue
         rows = rows[:-1] if len(rows) > 3 else rows
         even = len(rows) > 1 and len(rows[0]) > 1 and len(set(map(len, rows))) == 1
-        if even and any(
-            any(cells) and all(map(_is_number, filter(None, cells))) for cells in zip(*rows[1:], strict=True)
-        ):
+        filled = ([cell for cell in column if cell] for column in zip(*rows[1:], strict=True))
+        if even and any(cells and all(map(_NUMBER.fullmatch, cells)) for cells in filled):
             return delimiter
     return None
 
 
 def _read_table(rows: Iterator[list[str]], out: Collector, path: str) -> None:
     names = next(rows)
-    batch = [names] if any(map(_is_number, names)) else []
+    batch = [names] if any(map(_NUMBER.fullmatch, names)) else []
     if batch:
         names = []
     out.structure.extend(names)

@@ -1,8 +1,14 @@
 """Loads a pickle without importing or calling anything that it names: a placeholder takes each name's place."""
 
+import io
+import math
 import pickle
 from collections.abc import Callable, Iterable
 from typing import IO, Any, ClassVar, NamedTuple
+
+# A pickle is loaded whole. Tensors and joblib's arrays are not part of it.
+LARGEST_PICKLE = 512 * 2**20
+_HAS_OBJECTS = 1
 
 
 class _Named(type):
@@ -63,16 +69,26 @@ class Span(NamedTuple):
     size: int
 
 
-class _Exact:
-    """Hides `peek`, with which the unpickler would read ahead, into the arrays that joblib puts between opcodes."""
+class _Limited:
+    """A file that refuses to give more than a pickle may have. What is skipped doesn't count.
+
+    It has no `peek`, with which the unpickler would read ahead, into the arrays that joblib puts between opcodes.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
-        self.read, self.readline = file.read, file.readline
+        self._file, self._left, self.readline = file, LARGEST_PICKLE, file.readline
+
+    def read(self, size: int, /) -> bytes:
+        self._left -= size
+        if self._left < 0:
+            raise ValueError("the pickle is too large to load")
+        return self._file.read(size)
 
 
 class Loader(pickle.Unpickler):
     def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(_Exact(file), encoding="latin1")
+        # What is in memory needs no limit, which would slow every opcode.
+        super().__init__(file if type(file) is io.BytesIO else _Limited(file), encoding="latin1")
         self._file = file
         self._classes: dict[str, type[Made]] = {}
 
@@ -86,23 +102,15 @@ class Loader(pickle.Unpickler):
         return Persistent(reference)
 
     def inline_array(self, state: dict[str, Any]) -> Any:
+        """joblib writes an array's bytes right after the opcodes that describe it."""
         dtype = state["dtype"]
-        if has_objects(dtype):
+        item_size, _, flags = dtype.states[0][5:8]
+        if flags & _HAS_OBJECTS:
             return Loader(self._file).load()
         if state.get("numpy_array_alignment_bytes") is not None:
             self._file.read(self._file.read(1)[0])
-        size = item_size(dtype)
-        for length in state["shape"]:
-            size *= length
+        # A plain type's size is in its name, such as "f8".
+        size = math.prod(state["shape"]) * (item_size if item_size >= 0 else int(dtype.arguments[0][1:]))
         span = Span(self._file.tell(), size)
         self._file.seek(span.start + size)
         return span
-
-
-def has_objects(dtype: Made) -> bool:
-    return bool(dtype.states[0][7] & 1)
-
-
-def item_size(dtype: Made) -> int:
-    stated: int = dtype.states[0][5]
-    return stated if stated >= 0 else int(dtype.arguments[0][1:])
