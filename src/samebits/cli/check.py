@@ -54,7 +54,10 @@ def check(
       samebits check --vary threads,listing --stop-after 50 train.py
       samebits check --html why.html -- torchrun --nproc-per-node 2 train.py
     """
-    from samebits.launcher import command
+    from samebits.launcher import command, handover
+
+    # First, since the sandbox can't be imported on Windows.
+    handover.require_bootable("samebits check")
     from samebits.tools._sandbox import processes
     from samebits.tools._sandbox.running import Sandbox
     from samebits.tools.check.checking import CONDITIONS, Check, Options

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -11,6 +12,7 @@ from click.testing import CliRunner
 import samebits
 from samebits.cli import main, outputs
 from samebits.formats.trace.frames import HEADER
+from samebits.launcher import handover
 from samebits.tools.bench.files import COLUMNS
 from samebits.tools.record.folder import claimed_by_rank
 from tests.tools.sandbox.places import python, snapshot, wait_until
@@ -130,3 +132,10 @@ def test_ctrl_c_reaches_a_script_that_would_be_cut_short_and_its_trace_is_kept(w
         os.killpg(process.pid, signal.SIGINT)
         assert process.wait() == 7
     assert "only" in streams(work) and (work / "ckpt").read_text() == "ckpt"
+
+
+def test_check_on_windows_says_what_it_needs(monkeypatch):
+    monkeypatch.setattr(handover, "os", SimpleNamespace(name="nt"))
+    monkeypatch.setitem(sys.modules, "samebits.tools._sandbox.running", None)
+    result = CliRunner().invoke(main, ["check", "train.py"])
+    assert result.exit_code == 2 and "needs Linux or macOS" in result.output
