@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from samebits.tools._sandbox import files, journal, rollback
-from samebits.tools._sandbox.changes import Change, resolve
+from samebits.tools._sandbox.messages import Change
+from samebits.tools._sandbox.syscalls import resolve
 from tests.tools.sandbox.places import snapshot
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and /dev/shm")

@@ -8,8 +8,8 @@ import sys
 from typing import NoReturn
 
 from samebits.tools._sandbox import linux, seccomp
+from samebits.tools._sandbox.messages import Request
 from samebits.tools._sandbox.overlay import Overlays
-from samebits.tools._sandbox.request import Request
 
 MOST_BYTES = 1 << 17
 

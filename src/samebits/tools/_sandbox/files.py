@@ -62,7 +62,7 @@ def copy(source: str, target: str, durable: bool = False) -> None:
     """With mode and times. A target that exists keeps its inode, and so its owner and its other names."""
     with open(source, "rb", buffering=0) as old, open(target, "wb") as new:
         found = os.fstat(old.fileno())
-        # Only the owner may, and a user can write to files of others.
+        # The target may be another user's file, which we can write to but not chmod.
         with suppress(PermissionError):
             os.chmod(target, stat.S_IMODE(found.st_mode) | stat.S_IRUSR)
         for at, length in _chunks(old.fileno()):
@@ -93,7 +93,7 @@ def same_bytes(first: str, second: str) -> bool:
 
 
 def untouched(now: str, before: str) -> bool:
-    """Writing the same bytes again counts as a change. Opening for writing alone does not."""
+    """Whether nothing wrote to the file. Writing the same bytes again counts, and only opening it does not."""
     try:
         # A write through a memory map may leave the time as it is.
         return os.stat(now).st_mtime_ns == os.stat(before).st_mtime_ns and same_bytes(now, before)
@@ -102,7 +102,7 @@ def untouched(now: str, before: str) -> bool:
 
 
 def remove_tree(folder: str) -> None:
-    """For our own folders, in which overlayfs and scripts leave some that can't be entered."""
+    """Unlike `shutil.rmtree`, it also removes folders with no permissions, which overlayfs and scripts leave."""
     with suppress(OSError):
         os.chmod(folder, 0o700)
         for entry in list(os.scandir(folder)):

@@ -12,7 +12,7 @@ from samebits.tools._sandbox.running import Sandbox
 
 
 def run(argv: Sequence[str], environ: Mapping[str, str], passing: str, quiet: bool = False) -> int:
-    """The command's exit status. Signals go to the command, and only its writes in `passing` last."""
+    """The command's exit status. Signals go to the command, and only its writes in the folder `passing` last."""
     folder = tempfile.mkdtemp(prefix="samebits-")
     try:
         with processes.interruptible(), Sandbox(folder, [passing], quiet=quiet) as sandbox:

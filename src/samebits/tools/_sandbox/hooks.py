@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from samebits._patching import Patcher
-from samebits.tools._sandbox.changes import WRITING, Action, Change
+from samebits.tools._sandbox.messages import WRITING, Action, Change
 
 _patch = Patcher("sandbox", "save a file before native code writes it")
 # The path of the supervisor's socket.

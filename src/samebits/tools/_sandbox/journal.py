@@ -1,8 +1,8 @@
 """Keeps each file safe before its first change, in a folder that outlives a crash.
 
-The folder has a list of what each name stood for, and for some inodes a hard link (.link), a copy (.copy), or a note
-that it lost a name and no link could be made (.gone). An entry is made before a call that may yet fail, so it says
-what was, and never what happened.
+The folder's `entries` file lists what each path was. A file is saved under its inode: as a hard link (.link) before it
+loses a name, and as a copy (.copy) before its bytes change. Where no link can be made it is copied, and marked (.gone).
+An entry is written before a call that may yet fail, so it says what was there, and never what happened.
 """
 
 import fcntl
@@ -13,11 +13,12 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import NamedTuple
 
+from samebits.formats.documents import locked
 from samebits.tools._sandbox import files
-from samebits.tools._sandbox.changes import Change
+from samebits.tools._sandbox.messages import Change
 
 HEARTBEAT_SECONDS = 0.02
 
@@ -65,18 +66,6 @@ def home(lasting: bool = True) -> str:
     raise PermissionError(13, f"no journal can be kept in {homes()[0]}; set XDG_STATE_HOME to a writable folder")
 
 
-@contextmanager
-def locked(folder: str) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        # Some network file systems have no locks.
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
-
-
 def read(folder: str, offset: int = 0) -> Iterator[tuple[Entry, int]]:
     """Each whole entry, and the offset of its end."""
     with suppress(FileNotFoundError), open(f"{folder}/entries", "rb") as file:
@@ -93,32 +82,35 @@ def read(folder: str, offset: int = 0) -> Iterator[tuple[Entry, int]]:
 
 class Journal:
     def __init__(self, mark: str) -> None:
+        """`mark` is the value of `processes.MARK` in this run's processes."""
         self.mark = mark
         # Made at the first change.
         self.folder: str | None = None
-        # Files with several names, which must be mended even if the run removes the name that it used.
+        # By inode, a descriptor of each hard-linked file. Its bytes must come back even if the run removes this name.
         self.held: dict[str, int] = {}
         # The paths in each folder that need no further entry.
         self._listed: dict[str, set[str]] = {}
         self._inodes: set[str] = set()
+        # For each other run: how far its entries have been read, and the first for each path.
         self._others: dict[str, tuple[int, dict[str, Entry]]] = {}
 
     def is_threatened_by(self, change: Change) -> bool:
+        """Whether the change would move or alter the journal itself."""
         if change.action in ("move", "swap") and files.within(self._open(), [change.path]):
             return True
         return self.folder is not None and any(files.within(path, [self.folder]) for path in change[1:] if path)
 
     def before(self, change: Change) -> None:
+        """Save all that it takes to undo the change."""
         action, path, to = change
         found = files.look(path)
-        needs_leave = {"write": path, "remove": os.path.dirname(path), "move": os.path.dirname(path)}.get(action)
-        if found is not None and needs_leave is not None and not os.access(needs_leave, os.W_OK):
+        must_be_writable = {"write": path, "remove": os.path.dirname(path), "move": os.path.dirname(path)}.get(action)
+        if found is not None and must_be_writable is not None and not os.access(must_be_writable, os.W_OK):
             # The kernel will refuse it.
             return
         if to is None:
-            if action == "write" and found is not None and not stat.S_ISREG(found.st_mode):
-                return
-            if action in ("write", "create") if found is None else action != "create":
+            may_succeed = action in ("write", "create") if found is None else action != "create"
+            if may_succeed and (action != "write" or found is None or stat.S_ISREG(found.st_mode)):
                 self._keep(path, name=action == "remove", contents=action == "write")
         elif action == "link":
             if found is not None:
@@ -171,7 +163,7 @@ class Journal:
                 except OSError:
                     unlinked = True
             if contents or unlinked:
-                self._borrow(inode)
+                self._share_saved(inode)
                 if not os.path.exists(f"{saved}.copy"):
                     files.copy(path, f"{saved}.part", durable=True)
                     os.rename(f"{saved}.part", f"{saved}.copy")
@@ -181,8 +173,8 @@ class Journal:
             if unlinked:
                 os.close(os.open(f"{saved}.gone", os.O_CREAT, 0o600))
 
-    def _borrow(self, inode: str) -> None:
-        """Take over what other runs have saved of a file."""
+    def _share_saved(self, inode: str) -> None:
+        """Link what other runs have saved of a file into this journal, since the file itself may hold their changes."""
         home, own = os.path.split(self._open())
         for name in self._others:
             for saved in (f"{inode}.{suffix}" for suffix in ("link", "copy", "gone")):
@@ -190,7 +182,7 @@ class Journal:
                     files.link_or_copy(f"{home}/{name}/{saved}", f"{home}/{own}/{saved}")
 
     def _from_other_run(self, path: str) -> Entry | None:
-        """What another run has changed must not pass for the user's file."""
+        """The entry of a run that is under way and changed this path first. Only that says how the user had it."""
         home, own = os.path.split(self._open())
         names = [name for name in os.listdir(home) if name.startswith("run-") and name != own]
         self._others = {name: self._others.get(name, (0, {})) for name in names}
@@ -199,7 +191,7 @@ class Journal:
                 first.setdefault(entry.path, entry)
                 self._others[name] = end, first
             if path in first:
-                self._borrow(first[path].inode)
+                self._share_saved(first[path].inode)
                 return None if first[path].moved_to else first[path]
         return None
 
@@ -214,7 +206,7 @@ class Journal:
                 with open(f"{folder}/run.json", "w") as file:
                     json.dump({"host": os.uname().nodename, "mark": self.mark}, file)
             self.folder = folder
-            threading.Thread(target=_beat, args=(f"{folder}/run.json",), daemon=True).start()
+            threading.Thread(target=_heartbeat, args=(f"{folder}/run.json",), daemon=True).start()
         return self.folder
 
     def _add(self, entry: Entry, durable: bool) -> None:
@@ -241,7 +233,7 @@ def _sync(folder: str) -> None:
     os.close(descriptor)
 
 
-def _beat(path: str) -> None:
+def _heartbeat(path: str) -> None:
     """After a crash, this file's time tells the run's changes from the user's later ones."""
     with suppress(FileNotFoundError):
         while True:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from samebits.tools._sandbox.files import within
 
-# Others are touched only if the run is sure to use them, since a network mount may hang.
+# Other file systems get an overlay only if the run is sure to use them, since a network mount may hang.
 _LOCAL = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "overlay", "tmpfs", "ramfs")
 _MOST_FOLDERS = 64
 

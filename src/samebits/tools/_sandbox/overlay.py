@@ -5,10 +5,11 @@ import stat
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from samebits.tools._sandbox import files, linux, mounts
-from samebits.tools._sandbox.changes import Change
 from samebits.tools._sandbox.files import look, within
+from samebits.tools._sandbox.messages import Change
 
 
 def map_ids(pid: int) -> None:
@@ -17,15 +18,10 @@ def map_ids(pid: int) -> None:
         try:
             with open(f"/proc/self/{table}") as ours:
                 ranges = "".join(f"{first} {first} {count}\n" for first, _, count in map(str.split, ours))
-            _write(f"/proc/{pid}/{table}", ranges)
+            Path(f"/proc/{pid}/{table}").write_text(ranges)
         except PermissionError:
-            _write(f"/proc/{pid}/setgroups", "deny")
-            _write(f"/proc/{pid}/{table}", f"{own} {own} 1")
-
-
-def _write(path: str, text: str) -> None:
-    with open(path, "wb", buffering=0) as file:
-        file.write(text.encode())
+            Path(f"/proc/{pid}/setgroups").write_text("deny")
+            Path(f"/proc/{pid}/{table}").write_text(f"{own} {own} 1")
 
 
 class Overlays:
@@ -47,7 +43,7 @@ class Overlays:
         folders = [folder for folder in self.layout.folders if not within(folder, self.passing)]
         modes = {folder: _mode_for_us(folder) for folder in folders}
         try:
-            # Root keeps its privileges that way.
+            # Without a user namespace if we may, since root would lose its privileges in one.
             linux.unshare(linux.CLONE_NEWNS)
         except PermissionError:
             linux.unshare(linux.CLONE_NEWNS | linux.CLONE_NEWUSER)
@@ -87,7 +83,7 @@ class Overlays:
         """Called in the supervisor, which stays outside the namespace."""
         self.mounted = mounted
         if mounted:
-            # This outlives the namespace.
+            # A descriptor keeps the tmpfs readable after the namespace has gone.
             self._memory = f"/proc/self/fd/{os.open(f'/proc/{pid}/root{self._memory}', os.O_PATH)}"
             with open(f"/proc/{pid}/uid_map") as ranges:
                 self._own_ids_only = ranges.read().split()[2:] == ["1"]
@@ -119,12 +115,13 @@ class Overlays:
                     return True
             elif action == "remove":
                 continue
-            # The copy in the upper folder would part from the file's other names, or from the pipe's other end.
+            # An overlay writes to a copy, which the file's other hard links, or a pipe's reader, would not see.
             elif action == "link" or (action == "write" and (found.st_nlink > 1 or not stat.S_ISREG(found.st_mode))):
                 return True
         return False
 
     def written(self, store: str) -> Iterator[tuple[str, str | None]]:
+        """Each changed file, and where in `store` its new bytes are put. None for one that was removed."""
         for folder in self.mounted:
             yield from _written(f"{self._layer(folder)}/upper", folder, store, hidden=False)
 

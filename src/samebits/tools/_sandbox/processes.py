@@ -4,14 +4,14 @@ import os
 import signal
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 import psutil
 
 # In the environment of every process of a run, by which orphans are found.
 MARK = "SAMEBITS_SANDBOX_MARK"
 GRACE_SECONDS = 3
-_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hasattr(signal, "SIGHUP") else []))
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def _alive(process: psutil.Process) -> bool:
@@ -24,9 +24,8 @@ def _alive(process: psutil.Process) -> bool:
 @contextmanager
 def handling(handler: "signal._HANDLER") -> Iterator[None]:
     # One that is ignored, as under nohup, stays so.
-    before = {
-        each: signal.signal(each, handler) for each in _ENDING_SIGNALS if signal.getsignal(each) != signal.SIG_IGN
-    }
+    numbers = [each for each in _ENDING_SIGNALS if signal.getsignal(each) != signal.SIG_IGN]
+    before = {each: signal.signal(each, handler) for each in numbers}
     try:
         yield
     finally:
@@ -34,11 +33,9 @@ def handling(handler: "signal._HANDLER") -> Iterator[None]:
             signal.signal(each, old)
 
 
-@contextmanager
-def interruptible() -> Iterator[None]:
+def interruptible() -> AbstractContextManager[None]:
     """Treat a request to end as Ctrl-C, so that the script's processes are ended first."""
-    with handling(signal.default_int_handler):
-        yield
+    return handling(signal.default_int_handler)
 
 
 def family(mark: str | None) -> list[psutil.Process]:

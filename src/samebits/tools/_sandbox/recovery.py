@@ -6,13 +6,13 @@ import os
 import stat
 import sys
 import time
-from contextlib import suppress
 
+from samebits.formats.documents import locked
 from samebits.tools._sandbox import files, journal, processes, rollback
 
 # How long after the last heartbeat a change still counts as the run's.
 _SLACK_SECONDS = 5 * journal.HEARTBEAT_SECONDS
-# Locks may not reach another host that shares the home folder.
+# Locks may not reach another host that shares the home folder. Its run counts as dead after this long a silence.
 _SILENT_SECONDS = 300
 
 
@@ -23,7 +23,7 @@ def recover() -> None:
     for home in filter(journal.is_ours, journal.homes()):
         for folder in (os.path.join(home, name) for name in os.listdir(home) if name.startswith("run-")):
             try:
-                with journal.locked(home):
+                with locked(home):
                     lines = _recover(folder)
             except OSError as error:
                 lines = [f"Can't undo an interrupted run, whose journal is {folder}: {error}."]
@@ -38,15 +38,15 @@ def _recover(folder: str) -> list[str]:
         with open(f"{folder}/entries", "r+b") as entries:
             try:
                 fcntl.flock(entries, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                sure = run["host"] == os.uname().nodename
+                surely_dead = run["host"] == os.uname().nodename
             except BlockingIOError:
                 return []
             except OSError:
-                sure = False
+                surely_dead = False
     except (FileNotFoundError, ValueError):
         # Just finished, or never begun.
         return []
-    if not sure and time.time() - last_beat < _SILENT_SECONDS:
+    if not surely_dead and time.time() - last_beat < _SILENT_SECONDS:
         return []
     time.sleep(max(min(last_beat - time.time(), 0) + _SLACK_SECONDS, 0))
     if os.stat(f"{folder}/run.json").st_mtime != last_beat:
@@ -57,21 +57,16 @@ def _recover(folder: str) -> list[str]:
     aside = f"{rollback.kept_folder(folder)}/after"
 
     def set_aside(path: str) -> None:
-        # Times are good evidence of whose bytes these are, and no proof.
+        # The times suggest that the run wrote these bytes, but it may have been the user.
         if files.is_file(path):
             os.makedirs(os.path.dirname(aside + path), exist_ok=True)
             files.copy(path, aside + path)
 
     left = rollback.retire(folder, rollback.undo(folder, leave=later, set_aside=set_aside))
     where = f" What it wrote is in {aside}." if os.path.isdir(aside) else ""
-    return [
-        f"A run was interrupted before its changes to files were undone. They are undone now.{where}",
-        *rollback.explain(left),
-    ]
+    return [f"A run was interrupted before its changes to files were undone. They are undone now.{where}", *left]
 
 
 def _changed_after(path: str, moment: float) -> bool:
-    with suppress(OSError):
-        found = os.lstat(path)
-        return not stat.S_ISDIR(found.st_mode) and found.st_ctime > moment
-    return False
+    found = files.look(path)
+    return found is not None and not stat.S_ISDIR(found.st_mode) and found.st_ctime > moment

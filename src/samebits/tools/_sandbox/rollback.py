@@ -7,10 +7,11 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from samebits.formats.documents import locked
 from samebits.tools._sandbox import files, journal
 from samebits.tools._sandbox.journal import Entry, inode_of, is_inode
 
-_MOST_BYTES_TO_PART = 1 << 28
+_MOST_BYTES_TO_COPY = 1 << 28
 
 
 def finish(kept: journal.Journal, store: str | None) -> tuple[dict[str, str | None], list[str]]:
@@ -26,18 +27,18 @@ def finish(kept: journal.Journal, store: str | None) -> tuple[dict[str, str | No
             written = {path: store + path for path in _store(kept.folder, entries, present, store)}
     except OSError as error:
         problems.append(f"Can't keep what the run wrote: {error}.")
-    with journal.locked(os.path.dirname(kept.folder)):
-        problems += explain(retire(kept.folder, undo(kept.folder, held=kept.held)))
+    with locked(os.path.dirname(kept.folder)):
+        problems += retire(kept.folder, undo(kept.folder, held=kept.held))
     try:
-        _part_from_real_files(written)
+        _copy_linked_files(written)
     except OSError as error:
         problems.append(f"Can't keep what the run wrote: {error}.")
     return written | dict.fromkeys(_touched_files(entries) - present), problems
 
 
-def _part_from_real_files(written: dict[str, str | None]) -> None:
-    """The files of a folder that the run moved were stored as hard links. Only a data set stays so."""
-    room = _MOST_BYTES_TO_PART
+def _copy_linked_files(written: dict[str, str | None]) -> None:
+    """The files of a moved folder were stored as links to the real ones. Copy them, up to a limit that spares data."""
+    room = _MOST_BYTES_TO_COPY
     for path, stored in list(written.items()):
         if stored is None or (found := os.lstat(stored)).st_nlink == 1:
             continue
@@ -81,7 +82,10 @@ def undo(
     leave: Collection[str] = (),
     set_aside: Callable[[str], None] = lambda _: None,
 ) -> dict[Entry, str]:
-    """The entries that could not be undone, and why. `set_aside` gets each file before it loses its bytes."""
+    """Returns the entries that could not be undone, and why.
+
+    `held` is `Journal.held`. Paths in `leave` stay as they are. `set_aside` gets each file before it loses its bytes.
+    """
     rows = list(journal.read(folder))
     failed: dict[tuple[str, str], tuple[Entry, str]] = {}
     moved = {entry.inode for entry, _ in rows if entry.moved_to}
@@ -146,7 +150,7 @@ def _restore(entry: Entry, saved: str, set_aside: Callable[[str], None]) -> None
                     raise
                 return
         elif kind == stat.S_IFREG and not has_link and not os.path.exists(f"{saved}.gone"):
-            # The run never took this name, so another program did.
+            # The run never removed this name, so another program replaced the file.
             return
         else:
             set_aside(path)
@@ -199,28 +203,20 @@ def _restore_attributes(entry: Entry) -> None:
             os.utime(entry.path, ns=entry.times, follow_symlinks=False)
 
 
-def retire(folder: str, failed: Mapping[Entry, str]) -> list[tuple[str, str, str | None]]:
-    """Remove the journal. Returns each path that isn't as before, why, and where its old bytes are kept."""
-    kept = kept_folder(folder)
-    left: list[tuple[str, str, str | None]] = []
+def retire(folder: str, failed: Mapping[Entry, str]) -> list[str]:
+    """Remove the journal, but keep the old bytes of what was not restored. Returns a sentence for each such path."""
+    problems = []
     for entry, why in failed.items():
-        saved = next(filter(os.path.exists, (f"{folder}/{entry.inode}.{end}" for end in ("copy", "link"))), None)
-        if saved is not None:
-            files.link_or_copy(saved, f"{kept}/before{entry.path}")
-        left.append((entry.path, why, saved and f"{kept}/before{entry.path}"))
+        problems.append(f"{entry.path} was not restored: {why}.")
+        if saved := next(filter(os.path.exists, (f"{folder}/{entry.inode}.{end}" for end in ("copy", "link"))), None):
+            files.link_or_copy(saved, kept := f"{kept_folder(folder)}/before{entry.path}")
+            problems[-1] += f" Its earlier bytes are in {kept}."
     os.unlink(f"{folder}/entries")
     files.remove_tree(folder)
-    return left
+    return problems
 
 
 def kept_folder(folder: str) -> str:
-    """For the bytes that only the user may discard."""
+    """Where bytes go that can be neither put back nor discarded without asking the user."""
     parent, name = os.path.split(folder)
     return os.path.join(parent, name.replace("run-", "kept-", 1))
-
-
-def explain(left: list[tuple[str, str, str | None]]) -> list[str]:
-    return [
-        f"{path} was not restored: {why}." + (f" Its earlier bytes are in {saved}." if saved else "")
-        for path, why, saved in left
-    ]

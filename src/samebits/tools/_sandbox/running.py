@@ -20,7 +20,7 @@ from samebits.errors import SamebitsError, SettingError
 from samebits.launcher import handover
 from samebits.tools._sandbox import files, journal, processes, recovery
 from samebits.tools._sandbox.bytecode import Bytecode
-from samebits.tools._sandbox.request import Answer, Request
+from samebits.tools._sandbox.messages import Answer, Request
 
 WAY = "SAMEBITS_SANDBOX"
 _WAYS = ("overlay", "journal", "python")
@@ -68,6 +68,7 @@ class Sandbox:
         for folder in self._passing:
             os.makedirs(folder, exist_ok=True)
         where = "to files"
+        # Whether to use overlays and seccomp, best first.
         trials = {"overlay": [(True, True), (False, True), (True, False)], "journal": [(False, True)], "python": []}
         for self._overlay, self._seccomp in trials[way] if sys.platform == "linux" else ():
             answer = self._ask(self._request(None, {}, Path(os.devnull), self._folder, {}))
@@ -107,7 +108,7 @@ class Sandbox:
         """
         store.mkdir(parents=True, exist_ok=True)
         earlier = {path: None if file is None else os.path.abspath(file) for path, file in on_top_of.items()}
-        # Input that has been read can't be given to a second start.
+        # A run under overlays may have to start again, and piped input can't be read twice.
         if log is None and self._seccomp and _reads_a_stream():
             self._overlay = False
         if not self._seccomp:
@@ -144,8 +145,8 @@ class Sandbox:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        """With no overlay on it, two runs in one working folder would see each other's files."""
-        # A sandbox inside another has the outer one's turn.
+        """Wait for other runs in this working folder. With no overlay on it, they would see each other's files."""
+        # Inside another sandbox, the outer one holds the lock already.
         if (self._overlay and self._covers_cwd) or processes.MARK in os.environ:
             yield
             return

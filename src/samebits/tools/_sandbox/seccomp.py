@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from samebits.tools._sandbox import linux, syscalls
-from samebits.tools._sandbox.changes import WRITING, Change
+from samebits.tools._sandbox.messages import WRITING, Change
 
 # The architecture's code in a filter, and the number of seccomp(2).
 _MACHINES = {"x86_64": (0xC000003E, 317), "aarch64": (0xC00000B7, 277)}

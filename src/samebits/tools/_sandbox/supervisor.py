@@ -12,27 +12,25 @@ import time
 from contextlib import suppress
 
 from samebits.tools._sandbox import child, files, hooks, linux, mounts, overlay, processes, rollback, seccomp
-from samebits.tools._sandbox.changes import Change
 from samebits.tools._sandbox.journal import Journal
-from samebits.tools._sandbox.request import Answer, Request
+from samebits.tools._sandbox.messages import Answer, Change, Request
 
 
 def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     caller = socket.socket(fileno=descriptor)
-    line = _read_line(caller)
-    if line:
+    if line := _read_line(caller):
         request = Request(*json.loads(line))
         answer = Supervisor(request, caller).run()
         try:
             caller.sendall(json.dumps(answer).encode() + b"\n")
         except OSError:
             files.remove_tree(request.scratch)
-            print(*(f"samebits: {problem}\n" for problem in answer.problems), sep="", end="", file=sys.stderr)
+            sys.stderr.writelines(f"samebits: {problem}\n" for problem in answer.problems)
 
 
 def _read_line(source: socket.socket) -> bytes:
-    """Takes nothing that follows the line."""
+    """Reads no further than the line's end, since the next message may be for another reader."""
     line = b""
     while not line.endswith(b"\n"):
         if not (ahead := source.recv(child.MOST_BYTES, socket.MSG_PEEK)):
@@ -51,6 +49,7 @@ class Supervisor:
         # "stop" gives the run time to end, and "kill" gives it none.
         self.ending: str | None = None
         self.needs_journal = False
+        # What the run created in the folders whose changes are not undone.
         self._passed: list[str] = []
         self._poll = select.poll()
         # For Python's hooks, where there is no seccomp.
@@ -75,7 +74,6 @@ class Supervisor:
             child.become(self.request, self.overlays, other_end)
         other_end.close()
         self._listen()
-        written: dict[str, str | None] = {}
         try:
             self._start(line)
             while self.status is None and self.ending is None:
@@ -148,7 +146,7 @@ class Supervisor:
         def make(folder: str) -> None:
             if folder != "/":
                 make(os.path.dirname(folder))
-                # It may have been a link, which would lead the file astray.
+                # If it is a symbolic link, the file would land in another folder.
                 if not files.is_folder(root + folder):
                     remove(folder)
                     if not self._before(Change("create", folder)):

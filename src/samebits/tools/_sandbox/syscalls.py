@@ -11,10 +11,10 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from samebits.tools._sandbox.changes import WRITING, Action, Change, resolve
+from samebits.tools._sandbox.messages import WRITING, Action, Change
 
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW, _RENAME_EXCHANGE = -100, 0x100, 0x400, 2
-_PATH_MAX = 4096
+_PATH_MAX, _MOST_LINKS = 4096, 40
 
 # Which arguments hold the descriptor that a path starts from, and the path.
 _Name = tuple[int | None, int | None]
@@ -114,3 +114,25 @@ def _decode(call: Call, pid: int, arguments: Sequence[int], memory: int) -> Chan
     elif action == "move" and flags & _RENAME_EXCHANGE:
         action = "swap"
     return Change(action, path(call.path, follow), None if call.to is None else path(call.to, False))
+
+
+def resolve(path: str, follow: bool, pid: int) -> str:
+    """Like `os.path.realpath`, but in the mounts of another process and with its /proc/self."""
+    done, left, links = "", path.rstrip("/").split("/")[::-1], 0
+    while left:
+        name = left.pop()
+        if name == "..":
+            done = done.rpartition("/")[0]
+        elif done == "/proc" and name in ("self", "thread-self"):
+            done = f"/proc/{pid}"
+        elif name not in ("", "."):
+            try:
+                target = os.readlink(f"/proc/{pid}/root{done}/{name}") if left or follow else None
+            except OSError:
+                target = None
+            if target is None or links == _MOST_LINKS:
+                done = f"{done}/{name}"
+            else:
+                done, links = "" if target.startswith("/") else done, links + 1
+                left += target.split("/")[::-1]
+    return done or "/"

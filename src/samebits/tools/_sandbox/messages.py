@@ -1,6 +1,21 @@
-"""What the supervisor is asked, and what it answers. Each is one line of JSON."""
+"""What the caller, the supervisor and the command tell each other. Each message is one line of JSON."""
 
-from typing import NamedTuple
+import os
+from typing import Literal, NamedTuple
+
+# "write" changes or creates the contents, "create" fails if the name exists, and "attributes" are mode, owner, times.
+Action = Literal["write", "create", "remove", "attributes", "move", "swap", "link"]
+
+WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+
+
+class Change(NamedTuple):
+    """What the command is about to do to a file."""
+
+    action: Action
+    path: str
+    # The new name, for "move", "swap" and "link".
+    to: str | None = None
 
 
 class Request(NamedTuple):
@@ -9,9 +24,11 @@ class Request(NamedTuple):
     environ: dict[str, str]
     # Files for stdout and stderr. None shares the caller's, and its place in the terminal.
     logs: tuple[str, str] | None
+    # Folders: for the files that the command writes, for the overlays, and those whose changes are not undone.
     store: str
     scratch: str
     passing: list[str]
+    # An earlier run's `written`, to start from.
     on_top_of: dict[str, str | None]
     overlay: bool
     seccomp: bool
