@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import samebits
 from samebits.cli import main
-from samebits.tools.diff.kinds import ADVICE, Kind
+from samebits.tools.diff.suspect import Kind
 from tests.recordings import Training, line_of
 from tests.tools.check.forking import Forks
 from tests.tools.check.test_check import FOLLOWS_ADVICE
@@ -301,4 +301,4 @@ def test_instruction_sets_on_a_cpu(tmp_path):
 def test_each_kind_has_advice_that_a_test_follows():
     # `kernel` and `tf32` take a GPU: see test_a_gpu_kernel_is_named and test_tf32_is_named.
     elsewhere = {"edited", "buckets", "world_size", "environment", "kernel", "tf32"}
-    assert set(Kind) == set(ADVICE) == {case[1] for case in CASES} | set(FOLLOWS_ADVICE) | elsewhere
+    assert {kind.name.lower() for kind in Kind} == {case[1] for case in CASES} | set(FOLLOWS_ADVICE) | elsewhere

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from samebits.formats.trace.redacting import relative
 from samebits.mode import environment
@@ -19,8 +19,8 @@ from samebits.tools.check.runs import Condition, Run, Runner
 from samebits.tools.check.trial import DURATIONS, Trial
 from samebits.tools.diff import environments
 from samebits.tools.diff.conclusion import UNEXPLAINED, conclude
-from samebits.tools.diff.kinds import Kind
 from samebits.tools.diff.result import DiffResult
+from samebits.tools.diff.suspect import Kind
 from samebits.tools.diff.traces import Comparison
 from samebits.tools.record.plan import Plan
 
@@ -160,12 +160,8 @@ class Check:
             self.notes.append(f"Numbers that the script printed differ {why}.")
             self._watches_printing = False
             return None
-        if (
-            not experiments.diagnoses
-            and experiments.times
-            and experiments.remaining is None
-            and not self._replays_clock
-        ):
+        only_times = experiments.times and not experiments.diagnoses and experiments.remaining is None
+        if only_times and not self._replays_clock:
             self.notes.append(f"Set aside as times, since they match once the clock is replayed: {_where(found)}.")
             self.notes += found.files.notes
             self._replays_clock, self._found = True, None
@@ -189,11 +185,8 @@ class Check:
         trial = self._as_written(first.condition, second)
         trial.printed = printed
         certain = all(diagnosis.confirmed for diagnosis in self._diagnoses) and not experiments.may_match_by_chance
-        return self._different(
-            self._rerun_under_launcher(
-                trial, conditions, runs=2 if certain else 4, came_back=experiments.remaining is not None
-            )
-        )
+        came_back = experiments.remaining is not None
+        return self._different(self._rerun_under_launcher(trial, conditions, 2 if certain else 4, came_back))
 
     def _rerun_under_launcher(
         self, trial: Trial, conditions: Conditions | None, runs: int, came_back: bool = False
@@ -227,7 +220,8 @@ class Check:
         assert found is not None and found.difference is not None
         # A changed condition comes after what differs with no change.
         changed = (Kind.LEFTOVER_FILE, Kind.THREADS, Kind.WORKERS)
-        diagnoses = sorted(self._diagnoses, key=lambda each: (each.suspect.kind in changed, _when(each.comparison)))
+        diagnoses = sorted(self._diagnoses, key=lambda each: each.comparison.known_difference.when)
+        diagnoses.sort(key=lambda each: each.suspect.kind in changed)
         result = conclude(found)
         for closer in [each.comparison for each in diagnoses[:1] if not found.difference.with_ops]:
             if closer.difference is not None and closer.difference.step == found.difference.step:
@@ -248,19 +242,18 @@ class Check:
         return replace(result, notes=notes, varied=tuple(varied), not_varied=(*left, *_NEVER_VARIED))
 
     def _failed(self, run: Run, what: str = "") -> Answer:
-        summary = (
-            f"run {run.log.parent.name.removeprefix('run')}{f', with other {what},' if what else ''} {run.failure}"
-        )
+        changed = f", with other {what}," if what else ""
+        summary = f"run {run.log.parent.name.removeprefix('run')}{changed} {run.failure}"
         result = DiffResult(verdict="inconclusive", summary=summary, error=summary, notes=tuple(self.notes))
         return Answer(result, log=run.log)
 
 
-def _repeat(trial: Trial, purpose: str, runs: int, **changed: object) -> Comparison | str:
+def _repeat(trial: Trial, purpose: str, runs: int, **changed: Any) -> Comparison | str:
     """The first comparison that isn't identical, or else the last; or how a run failed."""
     trial.forget_clock()
-    first = trial.run(purpose, 0, **changed)  # type: ignore[arg-type]
+    first = trial.run(purpose, 0, **changed)
     for _ in range(runs - 1):
-        run = first if first.failure else trial.run(purpose, 1, against=first, **changed)  # type: ignore[arg-type]
+        run = first if first.failure else trial.run(purpose, 1, against=first, **changed)
         if run.failure:
             return run.failure
         if (found := trial.compare(first, run)).verdict != "identical":
@@ -268,19 +261,10 @@ def _repeat(trial: Trial, purpose: str, runs: int, **changed: object) -> Compari
     return found
 
 
-def _when(found: Comparison) -> tuple[float, tuple[int, int]]:
-    assert found.difference is not None
-    return found.difference.when
-
-
 def _where(found: Comparison) -> str:
-    assert found.difference is not None
-    site = found.difference.form.site
-    return (
-        f"values in {listed(found.files.paths)}"
-        if found.files.path or not site
-        else f"values at {relative(site.file)}:{site.line}"
-    )
+    if found.files.path or not (site := found.known_difference.form.site):
+        return f"values in {listed(found.files.paths)}"
+    return f"values at {relative(site.file)}:{site.line}"
 
 
 def _new_hash_seed() -> int:

@@ -10,8 +10,7 @@ from samebits.tools.check.trial import Trial
 from samebits.tools.diff import environments, sources
 from samebits.tools.diff.clues import Clues
 from samebits.tools.diff.explain import suspects_of
-from samebits.tools.diff.kinds import Kind
-from samebits.tools.diff.suspect import Suspect
+from samebits.tools.diff.suspect import Kind, Suspect
 from samebits.tools.diff.traces import Comparison
 
 
@@ -46,19 +45,17 @@ class Conditions:
             self.notes.append(f"A run on top of an earlier one's files read {shown}{where}, and computed the same.")
 
     def _blame_leftover(self, found: Comparison, paths: dict[str, str]) -> None:
-        assert found.difference is not None
         reference = self.reference
         notes = Clues(found).notes("leftover") or Clues(found, whole=True).notes("leftover")
         # The file that was read last, at the first line that used it.
         path = min(notes, key=lambda note: note.value != "read").subject if notes else None
-        uses = sorted(
-            (note for note in notes if note.subject == path), key=lambda note: (note.value != "read", note.time)
-        )
+        uses = [note for note in notes if note.subject == path]
+        uses.sort(key=lambda note: (note.value != "read", note.time))
         alone = {paths[path]: reference.written[paths[path]]} if path else reference.written
         confirmed = self._differs_on_top_of(alone)
         what = reference.arguments.path(paths[path]) if path and confirmed else "files"
         confirmed = confirmed or (alone != reference.written and self._differs_on_top_of(reference.written))
-        site = uses[0].site if uses else found.difference.form.site
+        site = uses[0].site if uses else found.known_difference.form.site
         evidence = ["Confirmed: runs from the same files match, and two on top of an earlier run's differ from them."]
         suspect = Suspect(Kind.LEFTOVER_FILE, site, f"read {what}, which an earlier run wrote")
         self.diagnoses.append(Diagnosis(suspect, found, confirmed, evidence * confirmed))
@@ -81,14 +78,8 @@ class Conditions:
             trial.plan = plan
             confirmed = not again.failure and trial.compare(run, again).verdict == "identical"
             evidence = [f"Confirmed: runs with the same {what} match, and with other {what} differ."]
-            self.diagnoses.append(
-                Diagnosis(
-                    _suspect(what, trial.compare(reference, again) if confirmed else found),
-                    found,
-                    confirmed,
-                    evidence * confirmed,
-                )
-            )
+            suspect = _suspect(what, trial.compare(reference, again) if confirmed else found)
+            self.diagnoses.append(Diagnosis(suspect, found, confirmed, evidence * confirmed))
             self.varied.append(what)
             self.changes |= change
         elif found.doubt is not None:
@@ -102,9 +93,8 @@ class Conditions:
 
 
 def _suspect(what: str, found: Comparison) -> Suspect:
-    assert found.difference is not None
     if what == "workers":
         return sources.loader_draw(Clues(found))
     # NumPy's threads can change data before torch sees it.
-    fallback = Suspect(Kind.THREADS, found.difference.form.site, "got values that depend on the thread count")
+    fallback = Suspect(Kind.THREADS, found.known_difference.form.site, "got values that depend on the thread count")
     return next((each for each in suspects_of(found) if each.kind == Kind.THREADS), fallback)

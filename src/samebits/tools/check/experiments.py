@@ -9,16 +9,14 @@ from itertools import chain
 
 from samebits.formats.trace.model import MARKS
 from samebits.tools._text import counted
-from samebits.tools.check import outputs, replays
-from samebits.tools.check.diagnosis import Diagnosis
+from samebits.tools.check import outputs
+from samebits.tools.check.diagnosis import Diagnosis, replay
 from samebits.tools.check.runs import Run
 from samebits.tools.check.trial import CLOCK, DURATIONS, HASH_SEED, Trial
 from samebits.tools.diff import sources
 from samebits.tools.diff.clues import Clues
 from samebits.tools.diff.explain import suspects_of
-from samebits.tools.diff.kinds import Kind
-from samebits.tools.diff.streams import Difference
-from samebits.tools.diff.suspect import Intervention, Suspect, line_of
+from samebits.tools.diff.suspect import Intervention, Kind, Suspect, line_of
 from samebits.tools.diff.traces import Comparison
 
 MOST_OPS = 1_000_000
@@ -76,17 +74,14 @@ class Experiments:
         self.remaining: Comparison | None = None
         # Whether some differences are only measured times: they go away when the clock's readings are replayed.
         self.times = False
-        self.may_match_by_chance = matched_once or self._difference.changes is None or bool(self._difference.gaps)
+        self.may_match_by_chance = (
+            matched_once or found.known_difference.changes is None or bool(found.known_difference.gaps)
+        )
         self.notes: list[str] = []
         self._suspects: dict[Intervention, Suspect] = {}
         self._cleared: set[Intervention] = set()
         self._replays: dict[object, Diagnosis] = {}
         self._tests = 0
-
-    @property
-    def _difference(self) -> Difference:
-        assert self.found.difference is not None
-        return self.found.difference
 
     def run(self) -> None:
         self._find_baseline()
@@ -137,19 +132,17 @@ class Experiments:
 
     def _examine(self, found: Comparison) -> list[Suspect]:
         """A difference's suspects. Replays any op among them, and has later runs record ops around that step."""
-        assert found.difference is not None
-        if not found.difference.with_ops and (step := found.difference.step) is not None:
+        if not found.known_difference.with_ops and (step := found.known_difference.step) is not None:
             self.trial.plan = self.trial.plan._replace(first=max(step - 1, 0), last=None, most_ops=MOST_OPS)
         suspects = suspects_of(found)
         for suspect in [each for each in suspects if each.replay][:2]:
             if (key := line_of(suspect.site)) not in self._replays:
-                self._replays[key] = replays.replay(self.trial, suspect, found)
+                self._replays[key] = replay(self.trial, suspect, found)
                 self.diagnoses += [self._replays[key]] * self._replays[key].confirmed
         return suspects
 
     def _intervene_more(self, found: Comparison) -> bool:
-        assert found.difference is not None
-        plan, form, clues = self.trial.plan, found.difference.form, Clues(found)
+        plan, form, clues = self.trial.plan, found.known_difference.form, Clues(found)
         suspects = self._examine(found)
         more = [each for each in suspects if each.intervention and each.intervention.kind != "serial"]
         if not any(each.replay for each in suspects[:1]):
@@ -250,16 +243,12 @@ class Experiments:
         if found is None or (self.trial.printed and self.diagnoses):
             return None
         suspects = suspects_of(found)
-        if any(
-            diagnosis.suspect.replay and diagnosis.suspect.site == each.site
-            for diagnosis in self.diagnoses
-            for each in suspects[:1]
-        ):
+        replayed_at = [diagnosis.suspect.site for diagnosis in self.diagnoses if diagnosis.suspect.replay]
+        if suspects and suspects[0].site in replayed_at:
             return None
         # Where the difference never came back, a rare race is as likely as it was.
-        ruled_out = (
-            set(self._suspects) if self.remaining else {each for each in self._cleared if each.kind not in _RACES}
-        )
+        cleared = {each for each in self._cleared if each.kind not in _RACES}
+        ruled_out = set(self._suspects) if self.remaining else cleared
         if self.remaining is None and self.baseline is not None:
             self.notes.append("The difference did not come back in the experiments, so they confirm nothing.")
         for suspect in suspects:

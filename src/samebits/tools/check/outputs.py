@@ -4,14 +4,13 @@ import filecmp
 import os
 import tempfile
 from collections import Counter
-from pathlib import Path
 
 from samebits.formats.results.comparing import compare_fields
 from samebits.formats.results.summary import masked, summarise, summarise_text
 from samebits.formats.trace.model import Site, Written
 from samebits.formats.trace.redacting import disguised
 from samebits.tools._text import listed
-from samebits.tools.check.runs import Run
+from samebits.tools.check.runs import Run, tail
 from samebits.tools.diff import traces
 from samebits.tools.diff.files import FileChanges, Files
 from samebits.tools.diff.traces import Comparison
@@ -21,13 +20,10 @@ _MOST_TEXT_BYTES = 16 << 20
 
 
 def compare(a: Run, b: Run, printed: bool = False) -> Comparison:
-    same = {
-        path
-        for path, stored in a.results.items()
-        if path in b.results and filecmp.cmp(stored, b.results[path], shallow=False)
-    }
+    both = a.results.keys() & b.results.keys()
+    same = {path for path in both if filecmp.cmp(a.results[path], b.results[path], shallow=False)}
     notes = []
-    if shuffled := [path for path in _shared_logs(a) - same if path in b.results and _same_lines(a, b, path)]:
+    if shuffled := [path for path in sorted(_shared_logs(a) & (both - same)) if _same_lines(a, b, path)]:
         notes.append(f"Several processes added the same lines in another order: {_listed(a, shuffled)}.")
     if cached := [path for run in (a, b) for path in _library_caches(run) if path not in same]:
         notes.append(f"Libraries' caches differ, and count only where they are read: {_listed(a, cached)}.")
@@ -85,23 +81,17 @@ def _same_lines(a: Run, b: Run, path: str) -> bool:
     for run in (a, b):
         if run.results[path].stat().st_size > _MOST_TEXT_BYTES:
             return False
-        lines = _text(run.results[path]).splitlines()
+        lines = tail(run.results[path], _MOST_TEXT_BYTES).splitlines()
         sides.append(sorted(masked(line, run.evidence) for line in lines))
         if set(sides[-1]) & set(lines):
             return False
     return sides[0] == sides[1]
 
 
-def _text(path: Path) -> str:
-    with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - _MOST_TEXT_BYTES, 0))
-        return file.read().decode(errors="replace")
-
-
 def _printed_keys(a: Run, b: Run) -> frozenset[tuple[str, int]]:
     """Columns of numbers that both runs printed as often. Lines come and go with timing."""
     if len(a.trace.ordered) > 1 or filecmp.cmp(a.log, b.log, shallow=False):
         return frozenset()
-    ours, theirs = (summarise_text(_text(run.log), run.evidence, frozenset(run.results)) for run in (a, b))
+    ours, theirs = (summarise_text(tail(run.log, _MOST_TEXT_BYTES), run.evidence, run.results) for run in (a, b))
     differing = compare_fields(ours, theirs)[0]
     return frozenset((PRINTED, x.key) for x, y in differing if x and y and x.kind == "number" and x.count == y.count)

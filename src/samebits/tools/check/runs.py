@@ -84,13 +84,15 @@ def _take_evidence(folder: Path) -> Iterator[dict[str, Any]]:
         file.unlink()
 
 
+def tail(path: Path, size: int) -> str:
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - size, 0))
+        return file.read().decode(errors="replace")
+
+
 def last_output(log: Path) -> str:
-    lines = []
-    for path in filter(Path.exists, (log, log.with_suffix(".err"))):
-        with path.open("rb") as file:
-            file.seek(max(path.stat().st_size - _LOG_BYTES, 0))
-            lines += file.read().decode(errors="replace").splitlines()[-_LOG_LINES:]
-    return "\n".join(lines)
+    logs = filter(Path.exists, (log, log.with_suffix(".err")))
+    return "\n".join(line for path in logs for line in tail(path, _LOG_BYTES).splitlines()[-_LOG_LINES:])
 
 
 class Runner:
@@ -131,9 +133,8 @@ class Runner:
         if condition.launcher is not None:
             environ = launch_plan.make(self.command, condition.launcher, None).environ
         elif condition.hash_seed is not None:
-            hidden = (
-                environment.parse_hash_seed(environ.get("PYTHONHASHSEED")) is None and not condition.pass_on_hash_seed
-            )
+            is_random = environment.parse_hash_seed(environ.get("PYTHONHASHSEED")) is None
+            hidden = is_random and not condition.pass_on_hash_seed
             environ["PYTHONHASHSEED"] = str(condition.hash_seed)
         if condition.threads is not None and "threads" not in (condition.launcher or {}):
             # Or MKL lowers the count to that of the cores.

@@ -7,10 +7,9 @@ from samebits.formats.trace.model import ENTRY, SAVES, Site
 from samebits.tools._text import counted
 from samebits.tools.diff import environments, setups
 from samebits.tools.diff.explain import suspects_of
-from samebits.tools.diff.kinds import ADVICE, Kind
 from samebits.tools.diff.result import Cause, DiffResult, FirstDifference, Source
 from samebits.tools.diff.streams import Difference
-from samebits.tools.diff.suspect import Suspect
+from samebits.tools.diff.suspect import Kind, Suspect
 from samebits.tools.diff.traces import Comparison
 
 UNEXPLAINED = "The traces don't show why."
@@ -68,21 +67,20 @@ def _source(site: Site | None) -> Source | None:
 
 
 def cause_of(suspect: Suspect, found: Comparison) -> Cause:
-    difference = found.difference
-    assert difference is not None
+    difference = found.known_difference
     form = suspect.replay[0] if suspect.replay else difference.form
     sparse = any("indices" in value.label for value in form.inputs)
     # The catalog speaks of a GPU's kernels.
     listed = suspect.kind == Kind.KERNEL and True in setups.devices(found, difference)
     return Cause(
-        kind=suspect.kind.value,
+        kind=suspect.kind.name.lower(),
         file=suspect.site and suspect.site.file,
         line=suspect.site and suspect.site.line,
         op=None if form.kind == "file" else form.name,
         step=difference.step,
         rank=difference.a.rank,
         summary=suspect.summary,
-        advice=suspect.advice or ADVICE[suspect.kind],
+        advice=suspect.advice or suspect.kind.value,
         source=_source(suspect.site),
         catalog=entry_for(form.name, sparse) if listed else None,
     )

@@ -11,7 +11,6 @@ from samebits.formats.trace.reading import Trace, is_stream, stream_files
 from samebits.tools._text import counted
 from samebits.tools.diff import environments, traces
 from samebits.tools.diff.conclusion import conclude
-from samebits.tools.diff.kinds import Kind
 from samebits.tools.diff.result import DiffResult
 
 Where = str | os.PathLike[str]
@@ -47,7 +46,7 @@ def _of_traces(found: traces.Comparison) -> DiffResult:
         note = "The script ran other programs. Only `samebits check` compares the files that those write."
         return replace(result, notes=(*result.notes, note))
     may_be_times = all(found.noted("timed")) and not found.files.kinds & {"array", "file"}
-    unexplained = found.files.path is not None and result.cause is not None and result.cause.kind == Kind.DATA
+    unexplained = found.files.path is not None and result.cause is not None and result.cause.kind == "data"
     if unexplained and (may_be_times or found.files.unreadable):
         summary = f"{result.summary}, and may be times; all else matches"
         notes = (*result.notes, "`samebits check` can tell, by replaying the clock.")

@@ -8,27 +8,24 @@ from samebits.formats.trace.model import ENTRY, MARKS, SAVES, Form
 from samebits.tools.diff import paths, provenance, setups, sources, states
 from samebits.tools.diff.changes import Changes
 from samebits.tools.diff.clues import Clues
-from samebits.tools.diff.kinds import Kind
-from samebits.tools.diff.streams import Difference
-from samebits.tools.diff.suspect import Intervention, Suspect, line_of
+from samebits.tools.diff.suspect import Intervention, Kind, Suspect, line_of
 from samebits.tools.diff.traces import Comparison
 
 _OUT_OF_REACH = "Give that kernel a fixed order of writes and additions. The mode can't reach inside it."
 
 
 def suspects_of(found: Comparison) -> list[Suspect]:
-    assert found.difference is not None
     distinct: dict[object, Suspect] = {}
-    for suspect in _Explanation(found, found.difference).suspects():
+    for suspect in _Explanation(found).suspects():
         distinct.setdefault((suspect.kind, line_of(suspect.site), suspect.intervention), suspect)
     return list(distinct.values())
 
 
 class _Explanation:
-    def __init__(self, found: Comparison, difference: Difference) -> None:
-        self.found, self.difference, self.clues = found, difference, Clues(found)
-        self.form, self.resume = difference.form, states.Resume(self.clues)
-        self.direct_edits, self.other_edits = paths.edits(difference)
+    def __init__(self, found: Comparison) -> None:
+        self.found, self.difference, self.clues = found, found.known_difference, Clues(found)
+        self.form, self.resume = self.difference.form, states.Resume(self.clues)
+        self.direct_edits, self.other_edits = paths.edits(self.difference)
 
     def suspects(self) -> Iterator[Suspect]:
         found, difference, clues, form = self.found, self.difference, self.clues, self.form
@@ -61,9 +58,8 @@ class _Explanation:
                 yield Suspect(Kind.DATA, form.site, f"ran {form.name}, of which only the results are recorded here")
             yield self._kernel(form, None, 0)
         else:
-            yield from chain(
-                self.direct_edits, self._settings(), [self._kernel(form, difference.step, difference.number)]
-            )
+            yield from chain(self.direct_edits, self._settings())
+            yield self._kernel(form, difference.step, difference.number)
 
     def _sources(self, orders_first: bool = False) -> Iterator[Suspect]:
         return chain(sources.seen_to_vary(self.clues), sources.of_values(self.clues, orders_first))
@@ -130,9 +126,8 @@ class _Explanation:
 
     def _generator_state(self) -> Iterator[Suspect]:
         clues, difference = self.clues, self.difference
-        yield from chain(
-            sources.seen_to_vary(clues, "torch"), sources.unseeded(clues, "torch"), sources.shared(clues, "torch")
-        )
+        for find in (sources.seen_to_vary, sources.unseeded, sources.shared):
+            yield from find(clues, "torch")
         shifts = list(states.moved(clues, "torch"))
         yield from shifts[:-1] if self.resume.loads else ()
         yield from self.resume.generator("torch")

@@ -64,9 +64,8 @@ def compare(
         else:
             alarms.append(found)
     notes = [f"Files that differ only by time or a run's name: {listed(aside)}."] * bool(aside)
-    notes += [f"Not compared, since a resumed run skips them or writes a part: {listed(skipped)}."] * (
-        resumed and bool(skipped)
-    )
+    if resumed and skipped:
+        notes.append(f"Not compared, since a resumed run skips them or writes a part: {listed(skipped)}.")
     notes += [f"Only one run wrote these, as with a download or a cache: {listed(cached)}."] * bool(cached)
     if not alarms:
         return FileChanges(notes=notes)

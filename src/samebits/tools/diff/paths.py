@@ -7,9 +7,8 @@ from difflib import SequenceMatcher
 from samebits.formats.trace.model import Form, Site
 from samebits.formats.trace.reading import Stream
 from samebits.tools.diff.clues import Clues
-from samebits.tools.diff.kinds import Kind
 from samebits.tools.diff.streams import Difference
-from samebits.tools.diff.suspect import Suspect, line_of
+from samebits.tools.diff.suspect import Kind, Suspect, line_of
 from samebits.tools.diff.traces import Comparison, is_compiled
 
 

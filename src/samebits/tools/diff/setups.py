@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from samebits.tools.diff import environments, sources
 from samebits.tools.diff.changes import shape_of
 from samebits.tools.diff.clues import Clues
-from samebits.tools.diff.kinds import Kind
 from samebits.tools.diff.streams import Difference
-from samebits.tools.diff.suspect import Intervention, Suspect
+from samebits.tools.diff.suspect import Intervention, Kind, Suspect
 from samebits.tools.diff.traces import Comparison
 
 _RELEASES = ("pytorch_version", "numerics_version")
@@ -73,11 +72,10 @@ def sizes(found: Comparison, difference: Difference, clues: Clues) -> Iterator[S
         ranks = [int(note.value) for note in worlds if note.value.isdecimal()]
     if len(set(ranks)) > 1:
         site = next((note.site for note in clues.notes("world")), form.site)
-        yield Suspect(
-            Kind.WORLD_SIZE, site, f"ran with a world size of {ranks[0]} in one run and {ranks[1]} in the other"
-        )
-    for a, b in filter(None, [clues.settings("batching")]):
-        yield Suspect(Kind.BATCH_SIZE, a.site, f"made a loader with a batch size of {_both(a.value, b.value)}")
+        yield Suspect(Kind.WORLD_SIZE, site, f"ran with a world size of {_both(*ranks)}")
+    if (batches := clues.settings("batching")) is not None:
+        summary = f"made a loader with a batch size of {_both(batches[0].value, batches[1].value)}"
+        yield Suspect(Kind.BATCH_SIZE, batches[0].site, summary)
     if form.phase in ("collective", "backward") or form.kind == "gradients":
         if (caps := clues.settings("buckets")) is not None:
             sizes = _both(f"{caps[0].value} MiB", f"{caps[1].value} MiB")
@@ -93,14 +91,13 @@ def sizes(found: Comparison, difference: Difference, clues: Clues) -> Iterator[S
 def rows(difference: Difference) -> Iterator[Suspect]:
     """For tensors that differ in their first dimension alone."""
     forms = [event.form for event in difference.events or ()]
-    values = zip(
-        *([value for value in form.inputs + form.outputs if "[" in value.type] for form in forms), strict=False
-    )
-    shapes = [(x, y) for x, y in (map(shape_of, pair) for pair in values) if x != y]
-    if shapes and all(x and y and x[1:] == y[1:] for x, y in shapes[:1]):
-        counts = _both(str(shapes[0][0][0]), str(shapes[0][1][0]))
+    tensors = ([value for value in form.inputs + form.outputs if "[" in value.type] for form in forms)
+    shapes = (map(shape_of, pair) for pair in zip(*tensors, strict=False))
+    x, y = next(((x, y) for x, y in shapes if x != y), ([], []))
+    if x and y and x[1:] == y[1:]:
+        counts = _both(x[0], y[0])
         yield Suspect(Kind.BATCH_SIZE, difference.form.site, f"got a batch of another shape: its size is {counts}")
 
 
-def _both(first: str, second: str) -> str:
+def _both(first: object, second: object) -> str:
     return f"{first} in one run and {second} in the other"

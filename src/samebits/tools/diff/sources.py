@@ -9,8 +9,7 @@ from samebits.formats.trace.model import Note, Site
 from samebits.formats.trace.redacting import disguised
 from samebits.launcher import libraries
 from samebits.tools.diff.clues import LIBRARIES, Clues, generator_of
-from samebits.tools.diff.kinds import Kind
-from samebits.tools.diff.suspect import Intervention, Suspect, intervention_at
+from samebits.tools.diff.suspect import Intervention, Kind, Suspect, intervention_at
 
 _ORDERS = {
     "listing": (Kind.LISTING, "listed a folder, and got its entries in another order"),
@@ -25,15 +24,9 @@ def seen_to_vary(clues: Clues, library: str = "") -> Iterator[Suspect]:
     """With `library`, the generators of no other are suspects."""
     for noted, (kind, summary) in _ORDERS.items():
         for a, b in clues.changed(noted):
-            # A note's subject stands for the sorted items.
-            yield Suspect(
-                kind,
-                a.site,
-                summary,
-                intervention_at(noted, a.site),
-                run=int(b.value != b.subject),
-                mixed=clues.is_mixed(a),
-            )
+            # A note's subject stands for the sorted items, so this is a run that sorting would change.
+            run = int(b.value != b.subject)
+            yield Suspect(kind, a.site, summary, intervention_at(noted, a.site), run=run, mixed=clues.is_mixed(a))
     yield from volatile_seeds(clues, library)
     derived = any(clues.changed("derived"))
     # The seeds in a worker follow the one that its loader drew.
@@ -52,22 +45,16 @@ def _seeds(clues: Clues, kind: str, library: str) -> Iterator[tuple[Note, Note]]
 
 
 def _seed(clues: Clues, a: Note, b: Note) -> Suspect:
-    values = (
-        "another value in each run" if "#" in a.value + b.value else f"{a.value} in one run and {b.value} in the other"
-    )
+    hidden = "#" in a.value + b.value
+    values = "another value in each run" if hidden else f"{a.value} in one run and {b.value} in the other"
     kind = Kind.HASH_SEED if a.site and re.search(r"\bhash\(", a.site.text) else Kind.SEED
-    return Suspect(
-        kind,
-        a.site,
-        f"seeded {LIBRARIES.get(a.subject)} with {values}",
-        intervention_at("seed", a.site),
-        mixed=clues.is_mixed(a),
-    )
+    summary = f"seeded {LIBRARIES.get(a.subject)} with {values}"
+    return Suspect(kind, a.site, summary, intervention_at("seed", a.site), mixed=clues.is_mixed(a))
 
 
 def of_values(clues: Clues, orders_first: bool = False) -> Iterator[Suspect]:
     """Those that may have varied, of which the user's own come before a library's."""
-    orders, draws = chain(_native(clues), _completions(clues)), unseeded(clues)
+    orders, draws = _orders(clues), unseeded(clues)
     found = chain(shared(clues), *((orders, draws) if orders_first else (draws, orders)), _entropy(clues))
     yield from sorted(found, key=lambda suspect: bool(suspect.site and suspect.site.via))
     for note in clues.notes("gathered"):
@@ -75,14 +62,11 @@ def of_values(clues: Clues, orders_first: bool = False) -> Iterator[Suspect]:
         yield Suspect(Kind.COMPLETION_ORDER, note.site, summary, Intervention("serial"))
 
 
-def _native(clues: Clues) -> Iterator[Suspect]:
+def _orders(clues: Clues) -> Iterator[Suspect]:
     for note in clues.notes("native"):
         summary = f"called {note.subject}' {note.value}, whose order changes from run to run"
         advice = libraries.order_advice_for(note.subject)
         yield Suspect(Kind.ORDER, note.site, summary, intervention_at("native", note.site), advice)
-
-
-def _completions(clues: Clues) -> Iterator[Suspect]:
     for note in clues.notes("completion"):
         summary = f"took results as they finished ({note.subject})"
         yield Suspect(Kind.COMPLETION_ORDER, note.site, summary, intervention_at("completion", note.site))
@@ -138,9 +122,8 @@ def shared(clues: Clues, library: str = "") -> Iterator[Suspect]:
         users: dict[str, list[tuple[str, Note]]] = {}
         for note in reversed(notes):
             if note.kind == "draw" and note.step is not None and note.subject.startswith(library):
-                users.setdefault(note.subject, []).append(
-                    (note.value.partition(" ")[2].replace("loader", "main"), note)
-                )
+                who = note.value.partition(" ")[2].replace("loader", "main")
+                users.setdefault(note.subject, []).append((who, note))
         for drawn in users.values():
             for who, note in drawn if len({who for who, _ in drawn}) > 1 else ():
                 if who != "main":

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 from samebits.formats.trace.model import Event, Note, Site
 from samebits.tools.diff.clues import LIBRARIES, Clues, generator_of, place_of
-from samebits.tools.diff.kinds import Kind
 from samebits.tools.diff.streams import Difference
-from samebits.tools.diff.suspect import Suspect
+from samebits.tools.diff.suspect import Kind, Suspect
 
 _OWN_GENERATOR = re.compile(r"\b(default_rng|Generator|Random)\(")
 _LOADS = ("load", "load_state_dict")
@@ -115,18 +114,13 @@ def extra_draw(site: Site | None, by_loader: bool = False) -> Suspect:
 
 def _persistent_workers(clues: Clues) -> Iterator[Suspect]:
     ours, theirs = clues.by_moment("pass")
-    if any(
-        {a.value.split()[-1], theirs[key].value.split()[-1]} == {"kept", "new"}
-        for key, a in ours.items()
-        if key in theirs
-    ):
+    ways = ({a.value.split()[-1], theirs[key].value.split()[-1]} for key, a in ours.items() if key in theirs)
+    if {"kept", "new"} in ways and (notes := clues.notes("persistent")):
         summary = (
             "made a loader with persistent workers, whose generators went on in one run and began anew in the other"
         )
         advice = "Set `persistent_workers=False`, so that each pass seeds its workers."
-        yield from (
-            Suspect(Kind.RNG_STATE, note.site, summary, advice=advice) for note in clues.notes("persistent")[:1]
-        )
+        yield Suspect(Kind.RNG_STATE, notes[0].site, summary, advice=advice)
 
 
 def _state(event: Event) -> bytes:
@@ -136,9 +130,8 @@ def _state(event: Event) -> bytes:
 def recomputed(difference: Difference) -> Iterator[Suspect]:
     """Draws in a backward pass that don't repeat those of the forward pass."""
     for run, stream in enumerate((difference.a, difference.b)):
-        events = [event for gap in difference.gaps for event in gap[run]] + list(
-            (difference.events or ())[run : run + 1]
-        )
+        events = [event for gap in difference.gaps for event in gap[run]]
+        events += (difference.events or ())[run : run + 1]
         draws = [event for event in events if event.form.draws and event.form.phase == "backward"]
         if draws:
             forward = {_state(event) for event in stream if event.form.draws and event.form.phase != "backward"}

@@ -196,9 +196,8 @@ def _reads_values(form: Form) -> bool:
 
 def _only_logs(gap: Gap) -> bool:
     """Whether one run only read values where the other did something else."""
-    return any(all(_reads_values(event.form) and event.form.kind != "batch" for event in side) for side in gap) and all(
-        event.form.name not in (*MARKS, *SAVES) for event in gap.a + gap.b
-    )
+    only_reads = any(all(_reads_values(event.form) and event.form.kind != "batch" for event in side) for side in gap)
+    return only_reads and all(event.form.name not in (*MARKS, *SAVES) for event in gap.a + gap.b)
 
 
 def _are_two_arms(a: Event, b: Event) -> bool:
@@ -220,8 +219,7 @@ def compare(pair: Pair, with_files: bool) -> Outcome:
         outcome.values += count * sum(value.origin not in (*UNCOMPARED, *LOOSE, CLOCK) for value in values)
         unreadable = outcome.refused if form.name in MARKS else outcome.unreadable
         unreadable.update(value.type for value in values if value.origin == "unreadable")
-    ends = [
-        step - skip for side, skip in zip(pair[:2], pair.skipped, strict=True) for step, on in side.with_ops if not on
-    ]
+    sides = zip((pair.a, pair.b), pair.skipped, strict=True)
+    ends = [step - skipped for stream, skipped in sides for step, on in stream.with_ops if not on]
     outcome.ops_until = 0 if pair.outline else min(ends, default=None)
     return outcome

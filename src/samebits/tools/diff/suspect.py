@@ -1,9 +1,42 @@
-"""A possible cause, with the experiment that would confirm it."""
+"""A possible cause: its kind, the advice for it, and the experiment that would confirm it."""
 
+from enum import Enum, unique
 from typing import NamedTuple
 
 from samebits.formats.trace.model import Form, Site
-from samebits.tools.diff.kinds import Kind
+
+
+@unique
+class Kind(Enum):
+    """Results hold the name, in lower case. The value is the advice, unless a suspect brings its own."""
+
+    KERNEL = "Use `samebits run`, or `samebits.reproducible()`."
+    UNSEEDED = "Give it a seed, or use `samebits run`."
+    ENTROPY = "Draw from a seeded generator. `os.urandom`, `secrets` and `uuid4` take no seed."
+    SEED = "Use a seed that is the same in every run."
+    CLOCK = "Keep the clock out of the computation: count steps, or draw from a seeded generator."
+    RNG_STATE = "Save `samebits.rng_state()` with each checkpoint, and pass it to `samebits.set_rng_state`."
+    CHECKPOINT = "Save and load all that the loop changes: optimizer, scheduler, scaler and the place in the data."
+    SHARED_GENERATOR = "Give each thread, or each task, a generator of its own."
+    HASH_SEED = "Sort the set, or take a hash from `hashlib`; or use `samebits run`."
+    OBJECT_SET = "Use a list or a dict. A set of objects is ordered by address, which no seed fixes."
+    LISTING = "Sort the listing, or use `samebits run`."
+    COMPLETION_ORDER = "Collect the results in the order they were submitted."
+    ORDER = "Sort the items by a stable key."
+    DATA = "Pass this line's inputs to `samebits.digest` where they are made, to see which differs first."
+    UNINITIALISED = "Use `zeros`, or write every element before reading it."
+    THREADS = "Fix the count with `torch.set_num_threads(N)`, or use `samebits run --threads N`."
+    WORKERS = "Seed for each sample and not for each worker, as `samebits.SeededDataset` does."
+    BATCH_SIZE = "Use one batch size. A kernel adds in another order for another shape, even within a row."
+    WORLD_SIZE = "Use one number of ranks, or train with `samebits.distributed.GradientAccumulator`."
+    BUCKETS = "Use `samebits run`, whose sums don't depend on the buckets."
+    COMPILED = "Compile in both runs or in neither. Fused kernels round differently."
+    TF32 = "Give both runs the same float32 precision."
+    SETTING = "Give both runs the same setting. `samebits run --like` takes over an earlier run's."
+    ENVIRONMENT = "Use the same hardware and versions. Bits are not promised across them."
+    EDITED = "Run the same code. Even an edit that only changes rounding changes the bits."
+    CONTROL_FLOW = "Make the branch depend on the seed and the data alone."
+    LEFTOVER_FILE = "Give each run a folder of its own, or remove the file between runs."
 
 
 class Intervention(NamedTuple):

@@ -1,5 +1,6 @@
 """Compares all the streams and files of two traces, and reaches a verdict."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from samebits.formats.trace.model import COMPILED, Form
@@ -34,6 +35,12 @@ class Comparison:
     @property
     def verdict(self) -> Verdict:
         return "different" if self.difference else "inconclusive" if self.doubt else "identical"
+
+    @property
+    def known_difference(self) -> Difference:
+        """For callers that have seen that there is one."""
+        assert self.difference is not None
+        return self.difference
 
     def noted(self, kind: str) -> tuple[bool, bool]:
         first, second = (any(note.kind == kind for note in trace.notes) for trace in (self.a, self.b))
@@ -136,10 +143,10 @@ def is_compiled(trace: Trace) -> bool:
 
 def _by_process(trace: Trace) -> dict[tuple[int, int], Stream]:
     """By rank, and then by order of starting."""
-    counts: dict[int, int] = {}
+    counts: Counter[int] = Counter()
     keyed = {}
     for stream in trace.ordered:
-        counts[stream.rank] = counts.get(stream.rank, 0) + 1
+        counts[stream.rank] += 1
         keyed[stream.rank, counts[stream.rank]] = stream
     return keyed
 
@@ -189,9 +196,8 @@ def _caveats(pairs: list[Pair], outcomes: list[Outcome]) -> list[str]:
     if any(outcome.ops_until is not None for outcome in outcomes):
         some = "Some steps were" if any(outcome.ops for outcome in outcomes) else "Steps were"
         old = any(stream.version == 1 for pair in pairs for stream in pair[:2])
-        notes.append(
-            f"{some} compared by their {'' if old else 'results, '}batches, losses, gradients and weights only."
-        )
+        outline = f"{'' if old else 'results, '}batches, losses, gradients and weights"
+        notes.append(f"{some} compared by their {outline} only.")
     if any(stream.end == "stopped" for pair in pairs for stream in pair[:2]):
         notes.append(f"The script was stopped after {counted(max(each.steps for each in outcomes), 'step')}.")
     if sites := [site for outcome in outcomes for site in outcome.times]:
