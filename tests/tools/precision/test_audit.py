@@ -94,6 +94,19 @@ def test_every_kind_is_measured_in_both_passes_and_no_result_changes(device):
     assert str(audit).startswith("EMULATED") == (device == "cpu")
 
 
+@pytest.mark.parametrize("mask", ["none", "bool", "added", "causal"])
+def test_attention_is_held_against_the_same_attention_in_float64(mask):
+    query, (key, value) = torch.randn(2, 4, 24, 18, requires_grad=True), torch.randn(2, 2, 2, 24, 18)
+    seen = torch.rand(24, 24) < 0.7
+    seen[3] = False
+    given = {"bool": seen, "added": torch.randn(24, 24)}.get(mask)
+    options = {"is_causal": mask == "causal", "scale": 0.2, "enable_gqa": True}
+    with samebits.precision("tf32"), samebits.audit_precision() as audit:
+        functional.scaled_dot_product_attention(query, key, value, given, **options).square().sum().backward()
+    assert len(audit.rows) == 2 and not audit.notes
+    assert all(row.error_ieee < 1e-6 and 1e-4 < row.error_tf32 < 2e-3 for row in audit.rows), audit.rows
+
+
 def test_the_error_is_that_of_rounded_factors():
     a, b = torch.randn(2, 64, 64).unbind()
     with samebits.precision("tf32"), samebits.audit_precision() as audit:

@@ -19,6 +19,7 @@ from samebits.tools.precision.measurements import Row
 from samebits.tools.precision.measuring import Sample, thread
 from samebits.tools.precision.origins import Origin
 from samebits.tools.record import source
+from samebits.tools.record.watch.modules import Names
 
 # Calls 1, 8, 64 and so on are sampled: the cost stays bounded, and late iterations of a solver are seen too.
 _GROWTH = 8
@@ -54,7 +55,7 @@ class Auditor:
         self.skipped: Counter[str] = Counter()
         # The switches belong to the process, so no other product may start during a measurement.
         self.lock = threading.RLock()
-        self._modules = origins.Modules()
+        self._names = Names()
         self._tallies: dict[_Site, dict[object, _Tally]] = {}
         self._capable: dict[object, bool] = {}
         self._seconds: dict[object, tuple[float, float]] = {}
@@ -66,7 +67,7 @@ class Auditor:
         known = self._nodes.get(node, ()) if node is not None and op.factors else ()
         if known is None:
             return run()
-        origin = self._modules.origin()
+        origin = origins.origin(self._names)
         # Checkpointing runs forward passes again inside a backward pass.
         backward = node is not None and bool(op.factors) and not origin.module
         # The factors of a gradient don't show what the product is for.

@@ -34,9 +34,13 @@ def _conv_gradients(*args: Any) -> Any:
     return aten.convolution_backward.default(*args[:10], [*args[10][:2], False])[:2]
 
 
-def _attention(*args: Any, **options: Any) -> Any:
-    wide = args[0].dtype == torch.float64
-    return (emulation.attention if wide else aten.scaled_dot_product_attention.default)(*args, **options)
+def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, *rest: Any, **named: Any) -> Any:
+    if query.dtype != torch.float64:
+        return aten.scaled_dot_product_attention.default(query, key, value, mask, *rest, **named)
+    # PyTorch's fallback is made of plain matmuls, whose factors can be rounded. It adds its mask to the scores.
+    if mask is not None and mask.dtype == torch.bool:
+        mask = query.new_zeros(mask.shape).masked_fill(~mask, -torch.inf)
+    return aten._scaled_dot_product_attention_math.default(query, key, value, mask, *rest, **named)[0]
 
 
 # At the backend's key, where autograd and autocast have done their part.

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from operator import attrgetter
 from pathlib import Path
 
 from samebits.errors import SettingError
@@ -16,6 +17,7 @@ from samebits.tools.precision.measurements import Row
 from samebits.tools.precision.result import PrecisionAudit
 
 _LOST = "A process was killed or called os._exit, so its findings are lost."
+_IDENTITY = attrgetter("file", "line", "module", "kind", "phase", "role", "allowed_by", "capable", "emulated")
 
 
 def audit_command(
@@ -64,17 +66,7 @@ def _joined(files: list[Path]) -> PrecisionAudit:
         audit.device = audit.device or found["device"]
         audit.notes += [note for note in found["notes"] if note not in audit.notes]
         for row in (Row(**fields) for fields in found["rows"]):
-            key = (
-                row.file,
-                row.line,
-                row.module,
-                row.kind,
-                row.phase,
-                row.role,
-                row.allowed_by,
-                row.capable,
-                row.emulated,
-            )
+            key = _IDENTITY(row)
             rows[key] = max(rows.get(key, row), row, key=lambda each: each.error_tf32)
     conclude(audit, [row for row in rows.values() if row.emulated == (audit.device is None)])
     return audit

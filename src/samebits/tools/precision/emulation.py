@@ -1,7 +1,5 @@
 """TF32 without a GPU that has it: its rounding, and which calls NVIDIA's libraries would use it for."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -47,26 +45,3 @@ def attention_would_use(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """The fused float32 kernel keeps full precision. Other calls fall back to matmuls."""
     fused = query.dim() == 4 and not query.size(-1) % 4 and not value.size(-1) % 4 and query.shape[:2] == key.shape[:2]
     return not (fused and torch.backends.cuda.mem_efficient_sdp_enabled())
-
-
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    """By plain matmuls, whose operands can be rounded."""
-    if enable_gqa:
-        key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
-    scores = query @ key.mT * (query.size(-1) ** -0.5 if scale is None else scale)
-    if is_causal:
-        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-    if attn_mask is not None:
-        scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
-    hidden = scores.isneginf().all(-1, keepdim=True)
-    return scores.masked_fill(hidden, 0).softmax(-1).masked_fill(hidden, 0) @ value

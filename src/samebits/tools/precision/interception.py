@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -39,10 +40,9 @@ def _kernel(op: Op, native: Callable[..., Any]) -> Callable[..., Any]:
             return native(keys, *args, **options)
         first = args[op.factors[0] if op.factors else 0]
         # Tracing and vmap pass tensors with no values of their own.
-        if type(first) not in (Tensor, nn.Parameter) or first.is_nested or graphs.under_transform(first):
-            return native(keys, *args, **options)
+        plain = type(first) in (Tensor, nn.Parameter) and not first.is_nested and not graphs.under_transform(first)
         # Autocast reaches a recurrent layer only further in.
-        if op.kind == "rnn" and torch.is_autocast_enabled(first.device.type):
+        if not plain or (op.kind == "rnn" and torch.is_autocast_enabled(first.device.type)):
             return native(keys, *args, **options)
         if first.dtype not in _SINGLE or not first.numel() or generators.capturing():
             if first.dtype in (torch.float16, torch.bfloat16):
@@ -50,9 +50,7 @@ def _kernel(op: Op, native: Callable[..., Any]) -> Callable[..., Any]:
             return native(keys, *args, **options)
 
         def run() -> Any:
-            if not first.is_cuda:
-                return native(keys, *args, **options)
-            with running.lock:
+            with running.lock if first.is_cuda else nullcontext():
                 return native(keys, *args, **options)
 
         thread.inside = True

@@ -3,11 +3,8 @@
 import functools
 import os
 import sys
-import weakref
 from types import FrameType
 from typing import NamedTuple
-
-from torch import nn
 
 from samebits.formats.trace.redacting import relative
 from samebits.mode.precision import stack as precision_stack
@@ -16,6 +13,7 @@ from samebits.runtime.graphs import BACKWARD_CALL, MODULE_CALL
 from samebits.tools.precision.measuring import thread
 from samebits.tools.record import places
 from samebits.tools.record.places import Place
+from samebits.tools.record.watch.modules import Names
 
 _OVERRIDE = "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"
 
@@ -27,27 +25,19 @@ class Origin(NamedTuple):
     in_network: bool
 
 
-class Modules:
-    """Reads module paths off the stack. Hooks would switch fast paths off, and so change results."""
-
-    def __init__(self) -> None:
-        self._known: dict[int, tuple[weakref.ref[nn.Module], str, bool]] = {}
-
-    def origin(self) -> Origin:
-        running = []
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and frame.f_code is not BACKWARD_CALL:
-            if frame.f_code is MODULE_CALL:
-                # Its first argument, by position.
-                running.append(frame.f_locals[MODULE_CALL.co_varnames[0]])
-            frame = frame.f_back
-        path, weights = "", False
-        for module in reversed(running):
-            if id(module) not in self._known or self._known[id(module)][0]() is not module:
-                for name, inner in module.named_modules(prefix=f"{path}.{type(module).__name__}".lstrip(".")):
-                    self._known[id(inner)] = weakref.ref(inner), name, next(inner.parameters(), None) is not None
-            _, path, weights = self._known[id(module)]
-        return Origin(places.here(), path, weights)
+def origin(names: Names) -> Origin:
+    """Reads the running modules off the stack. Hooks would switch fast paths off, and so change results."""
+    running = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not BACKWARD_CALL:
+        if frame.f_code is MODULE_CALL:
+            # Its first argument, by position.
+            running.append(frame.f_locals[MODULE_CALL.co_varnames[0]])
+        frame = frame.f_back
+    path = ""
+    for module in reversed(running):
+        path = names.path(module, (path,) if path else ())
+    return Origin(places.here(), path, bool(running) and next(running[0].parameters(), None) is not None)
 
 
 # For each kind, the lines that switched TF32 on, each with the number of `precision` blocks around it.

@@ -7,8 +7,8 @@ from samebits.tools._pages.templates import filled
 from samebits.tools.precision import advice, text
 from samebits.tools.precision.measurements import Measurements, Row
 
-WIDTH, HEIGHT = 760, 360
-_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 740, 16, 310
+_WIDTH, _HEIGHT = 760, 360
+_LEFT, _RIGHT, _TOP, _BOTTOM = 80, 724, 16, 310
 _LEAST_ERROR, _LEAST_SECONDS = 1e-8, 1e-5
 _MOST_LABELS = 6
 
@@ -52,20 +52,12 @@ def page_of(audit: Measurements) -> str:
     plot = None
     if rows := audit.rows:
         errors = [max(error, _LEAST_ERROR) for row in rows for error in (row.error_tf32, row.error_ieee)]
-        x, y = Axis.over([*map(_gain, rows)], _LEFT + 16, _RIGHT - 16), Axis.over(errors, _BOTTOM, _TOP)
+        x, y = Axis.over([*map(_gain, rows)], _LEFT, _RIGHT), Axis.over(errors, _BOTTOM, _TOP)
         points: list[Point] = []
         for row, with_tf32, without in zip(rows, errors[::2], errors[1::2], strict=True):
             point = Point(row, x.at(_gain(row)), y.at(with_tf32), y.at(without), bool(advice.reason_to_pin(row)), False)
             labels = [other for other in points if other.labelled]
             clear = all(abs(other.y_tf32 - point.y_tf32) > 14 or abs(other.x - point.x) > 360 for other in labels)
             points.append(point._replace(labelled=point.pin and clear and len(labels) < _MOST_LABELS))
-        plot = {
-            "x": x,
-            "y": y,
-            "points": points[::-1],
-            "width": WIDTH,
-            "height": HEIGHT,
-            "left": _LEFT,
-            "right": _RIGHT,
-        }
+        plot = {"x": x, "y": y, "points": points[::-1], "width": _WIDTH, "height": _HEIGHT}
     return filled(__package__, audit=audit, text=text, advice=advice, plot=plot)
