@@ -1,25 +1,34 @@
-"""`samebits.testing`."""
+"""`samebits.testing`, and the parts of the pytest plugin that need torch."""
 
 import io
+import platform
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from samebits.errors import SamebitsError, SettingError
+from samebits.formats.trace.reading import Trace
+from samebits.mode import machine
 from samebits.mode.rng.checkpoint import rng_state, set_rng_state
 from samebits.mode.settings import checked_integer
 from samebits.runtime.inspection import map_tensors, tensors_among
-from samebits.testing.tracing import compare_calls
+from samebits.tools.diff import traces
+from samebits.tools.diff.conclusion import conclude
+from samebits.tools.diff.result import DiffResult
 from samebits.tools.probe.probing import probe
 from samebits.tools.probe.trial import CallRaised, Trial
 from samebits.tools.record import hooks, state
-from samebits.tools.record.memory import tensors_in
-from samebits.tools.record.start import mark_step
+from samebits.tools.record.plan import Plan
+from samebits.tools.record.start import mark_step, recording
 from samebits.values.bits import distance, equal_bytes
 from samebits.values.contents import contents_of
+from samebits.values.copies import tensors_in
+from samebits.version import NUMERICS_VERSION
 
 _State = TypeVar("_State")
 _MOST_ROWS_ALONE = 8
@@ -143,3 +152,25 @@ def assert_batch_invariant(fn: Callable[[Any], object], batch: Any, /, *, dim: i
                         raise AssertionError(f"Row {row} of {path} changes {when}{by}. The batch has {count} rows.")
     finally:
         set_rng_state(start)
+
+
+def compare_calls(calls: Sequence[Callable[[], object]]) -> DiffResult:
+    """Record the calls, and compare the first with each of the others, up to the first that isn't identical."""
+    with tempfile.TemporaryDirectory(prefix="samebits-") as folder:
+        recorded = []
+        for number, call in enumerate(calls):
+            path = Path(folder, str(number))
+            with recording(Plan(str(path), thorough=True, files=None)):
+                call()
+            recorded.append(Trace(path))
+            if number and (result := conclude(traces.compare(recorded[0], recorded[-1]))).verdict != "identical":
+                break
+    return result
+
+
+def platform_key() -> str:
+    """Names the platform that a golden digest holds for, by all that is known to change bits."""
+    software, gpu = machine.software(), machine.gpus()["device_name"]
+    hardware = [software["cpu_model"], software["cpu_instruction_set"], f"{torch.get_num_threads()} threads", gpu]
+    versions = [f"torch {torch.__version__}", f"numerics {NUMERICS_VERSION}"]
+    return ", ".join(filter(None, [f"{platform.system()} {platform.machine()}", *hardware, *versions]))

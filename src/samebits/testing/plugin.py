@@ -1,6 +1,7 @@
 """The pytest plugin. It imports no torch until a test uses its marker or its fixture."""
 
 import functools
+import inspect
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -35,11 +36,9 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 
 
 def _repeated(test: Callable[..., object], seed: int = 0, *, runs: int = 2, **mode: Any) -> Callable[..., None]:
-    import inspect
-
     from samebits.mode.scope import reproducible
     from samebits.mode.settings import checked_integer
-    from samebits.testing.tracing import compare_calls
+    from samebits.testing.assertions import compare_calls
 
     runs = checked_integer("runs", runs, 1, 1000)
     if inspect.iscoroutinefunction(test):
@@ -73,7 +72,7 @@ class Fixture:
         """Fail unless the value has the digest stored for this test and platform. Skip if none is stored."""
         __tracebackhide__ = True
         from samebits.formats import golden
-        from samebits.testing.platforms import platform_key
+        from samebits.testing.assertions import platform_key
         from samebits.tools.record import state
         from samebits.tools.record.digesting import digest
 

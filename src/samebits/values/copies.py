@@ -28,6 +28,11 @@ def reachable(value: object) -> Iterator[object]:
             stack.extend(fresh.values())
 
 
+def tensors_in(value: object) -> list[Tensor]:
+    """Also those inside modules and other objects, which pytree takes for leaves."""
+    return [item for item in reachable(value) if isinstance(item, Tensor)]
+
+
 class Copy:
     """A copy of any value. `copy.deepcopy` alone refuses non-leaf tensors and parts parameters from their views."""
 

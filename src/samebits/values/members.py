@@ -74,13 +74,8 @@ def public_name(function: Any) -> str | None:
         return f"{function.__module__}.{function.__qualname__}"
     if isinstance(function, _BUILT_IN):
         owner = getattr(function, "__self__", None)
-        if (
-            owner is not None
-            and not isinstance(owner, types.ModuleType | type)
-            and "PyCapsule" not in repr(type(owner))
-        ):
-            return None
-        return f"{getattr(function, '__module__', None)}.{function.__name__}"
+        unbound = owner is None or isinstance(owner, types.ModuleType | type) or "PyCapsule" in repr(type(owner))
+        return f"{getattr(function, '__module__', None)}.{function.__name__}" if unbound else None
     if type(function).__module__ == "torch._ops":
         return f"torch.ops.{function}"
     home = getattr(function, "__module__", None)

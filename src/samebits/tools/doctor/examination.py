@@ -32,9 +32,8 @@ def doctor() -> DoctorResult:
                 outcome = experiment(device)
             except Exception as error:
                 problem = f"The experiment {name!r} could not run: {type(error).__name__}: {error}"
-                findings.append(
-                    DoctorFinding("failure", name, problem, f"If the GPU is full, free it. Otherwise: {_REPORT_IT}")
-                )
+                fix = f"If the GPU is full, free it. Otherwise: {_REPORT_IT}"
+                findings.append(DoctorFinding("failure", name, problem, fix))
                 continue
             experiments.append(Experiment(name, outcome.summary, outcome.values))
             if outcome.fault is not None:

@@ -15,7 +15,7 @@ from samebits.mode.rng.checkpoint import rng_state, set_rng_state
 from samebits.runtime import inspection
 from samebits.runtime.profiling import kernels_of
 from samebits.values.contents import Contents, contents_of
-from samebits.values.copies import Copy, reachable
+from samebits.values.copies import Copy, tensors_in
 
 
 class CallRaised(Exception):
@@ -60,7 +60,7 @@ class Trial:
         with self._watching():
             result = self._rebuild(state)(*args)
         if self._backward:
-            outputs = [item for item in reachable(result) if isinstance(item, Tensor) and item.requires_grad]
+            outputs = [tensor for tensor in tensors_in(result) if tensor.requires_grad]
             if not outputs:
                 raise SamebitsError("backward=True, but nothing that the call returns requires grad; leave it False")
             upstream = [_random_like(output, seed) for seed, output in enumerate(outputs)]

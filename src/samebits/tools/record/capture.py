@@ -92,31 +92,29 @@ class Capture:
         with state.unwatched(), torch.no_grad():
             args, kwargs = inspection.map_tensors(Tensor.detach, (args, kwargs))
             results = schema_of(call).results if watching.is_plain_op(call) else None
+
+            def results_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+                outputs = call(*args, **kwargs)
+                return outputs[:results] if isinstance(outputs, tuple) else outputs
+
             try:
                 folder.mkdir(parents=True, exist_ok=True)
-                found = self._save(folder, call, args, kwargs, results)
-                result = probe(
-                    lambda args, kwargs: _leading(call(*args, **kwargs), results),
-                    args,
-                    kwargs,
-                    runs=RUNS,
-                    cpu_control=False,
-                )
+                found["reproducer"] = self._save(folder, call, args, kwargs, results)
+                result = probe(results_of, args, kwargs, runs=RUNS, cpu_control=False)
                 found |= dataclasses.asdict(result) | {"summary": str(result).splitlines()[0]}
             except (SamebitsError, OSError, RuntimeError) as error:
                 found["raised"] = str(error)
         Path(target["answer"]).write_text(json.dumps(found))
 
-    def _save(
-        self, folder: Path, call: Any, args: Sequence[Any], kwargs: dict[str, Any], results: int | None
-    ) -> dict[str, str]:
+    def _save(self, folder: Path, call: Any, args: Any, kwargs: dict[str, Any], results: int | None) -> str | None:
+        """Returns the script's path, if the op can be called by name."""
         from safetensors.torch import save_file
 
         listed = "".join(f"\n        {self._source(value)}," for value in args)
         named = "".join(f"\n        {key!r}: {self._source(value)}," for key, value in kwargs.items())
         save_file(self._saved, folder / "inputs.safetensors")
         if not watching.is_plain_op(call):
-            return {"inputs": str(folder / "inputs.safetensors")}
+            return None
         script = _SCRIPT.format(
             runs=RUNS,
             threads=torch.get_num_threads(),
@@ -129,7 +127,7 @@ class Capture:
             results="result" if results is None else f"tensors(result)[:{results}]",
         )
         (folder / "reproduce.py").write_text(script, encoding="utf-8")
-        return {"inputs": str(folder / "inputs.safetensors"), "reproducer": str(folder / "reproduce.py")}
+        return str(folder / "reproduce.py")
 
     def _source(self, value: Any) -> str:
         """An expression that rebuilds a value."""
@@ -152,7 +150,3 @@ class Capture:
         flat = value.as_strided((span if value.numel() else 0,), (1,))
         self._saved[name] = flat.to("cpu", copy=True).view(torch.uint8)
         return f"tensor({name!r}, {value.dtype}, {list(value.shape)}, {list(value.stride())}, {str(value.device)!r})"
-
-
-def _leading(result: Any, count: int | None) -> Any:
-    return result[:count] if isinstance(result, tuple) else result

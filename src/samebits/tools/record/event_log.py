@@ -24,19 +24,13 @@ _SCALARS: ValueRow = ("scalars", "", "op", None, "")
 _GENERATOR: ValueRow = ("generator", "", "op", None, "")
 # Place, module path and phase.
 Context = tuple[Place | None, str, str]
+Flush = Callable[["EventLog"], None]
 
 
 class EventLog:
     """One thread's events since they were last written. `flush` writes them."""
 
-    def __init__(
-        self,
-        session: Session,
-        window: object,
-        capture: Capture | None,
-        flush: Callable[["EventLog"], None],
-        ordered: bool,
-    ) -> None:
+    def __init__(self, session: Session, window: object, capture: Capture | None, flush: Flush, ordered: bool) -> None:
         self.session, self._capture, self._flush = session, capture, flush
         # Whether the order of this thread's events is fixed. Those of other threads are only tallied.
         self.ordered = ordered
@@ -232,6 +226,29 @@ class EventLog:
         rows = self.memory.rows(tensor) if block.origin == "python" else []
         self.emit("op", schema.name, context, rows, marked(self.memory.read(tensor, block), rest))
         return tensor
+
+
+class Tallies:
+    """Sums of digests, for events whose order is left to timing."""
+
+    def __init__(self) -> None:
+        self._totals: dict[tuple[int, bool], tuple[int, int]] = {}
+
+    def add(self, session: Session, forms: list[int], digests: list[int], in_task: bool) -> None:
+        at = 0
+        with session.lock:
+            for form in forms:
+                *_, inputs, outputs = session.forms[form]
+                at += len(inputs)
+                results = [digests[at + i] for i, row in enumerate(outputs) if row[2] not in (*LOOSE, CLOCK)]
+                at += len(outputs)
+                count, total = self._totals.get((form, in_task), (0, 0))
+                self._totals[form, in_task] = count + 1, (total + hash_text(repr(results))) % 2**64
+
+    def take(self) -> list[list[int]]:
+        """The rows since the last call."""
+        totals, self._totals = self._totals, {}
+        return [[form, *total, in_task] for (form, in_task), total in totals.items()]
 
 
 def flatten(values: Sequence[Any], scalars: list[Any]) -> list[Tensor]:

@@ -34,7 +34,7 @@ def claimed_by_rank(path: str | os.PathLike[str], rank: int, ranks: int) -> Iter
         locks = os.open(folder / _LOCKS, os.O_RDWR | os.O_CREAT, 0o666)
     try:
         with _writing(path), _preparing(locks):
-            if _is_held(locks, _COMMANDS, _SLOTS) or not _take(locks, _BLOCKS + rank % _SLOTS, 1):
+            if _is_held(locks, _COMMANDS, _SLOTS) or not _lock(locks, "F_TLOCK", _BLOCKS + rank % _SLOTS, 1):
                 raise _busy(path)
             own = folder / f"rank{rank}{SUFFIX}"
             if os.path.lexists(own) and not is_stream(own):
@@ -64,7 +64,7 @@ def claim_for_command(path: str | os.PathLike[str], argv: Sequence[str]) -> str:
             # The file lists those who have written to the trace. One that comes again belongs to the next job.
             again = joining and str(slot).encode() in os.pread(locks, os.fstat(locks).st_size, 0).split()
             span = (_COMMANDS, _SLOTS) if slot is None else (_COMMANDS + slot % _SLOTS, 1)
-            if again or _is_held(locks, _BLOCKS, _SLOTS) or not _take(locks, *span):
+            if again or _is_held(locks, _BLOCKS, _SLOTS) or not _lock(locks, "F_TLOCK", *span):
                 raise _busy(path)
             if not joining:
                 _move_aside(folder, stream_files(folder))
@@ -93,9 +93,8 @@ def _move_aside(folder: Path, streams: list[Path]) -> None:
     streams = [file for file in streams if is_stream(file)]
     if not streams:
         return
-    last = max(
-        (int(found[1]) for name in os.listdir(folder) if (found := re.fullmatch(r"earlier-(\d+)", name))), default=0
-    )
+    earlier = (re.fullmatch(r"earlier-(\d+)", name) for name in os.listdir(folder))
+    last = max((int(found[1]) for found in earlier if found), default=0)
     aside = folder / f"earlier-{last}"
     # Another rank may have begun to move this same trace.
     begun = aside.is_dir() and all(
@@ -139,10 +138,6 @@ def _preparing(locks: int) -> Iterator[None]:
         yield
     finally:
         _lock(locks, "F_ULOCK", 0, 1)
-
-
-def _take(locks: int, start: int, length: int) -> bool:
-    return _lock(locks, "F_TLOCK", start, length)
 
 
 def _is_held(locks: int, start: int, length: int) -> bool:

@@ -1,6 +1,7 @@
 """What is known of each tensor's memory: where its values came from, and their digests."""
 
 import ctypes
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,6 @@ from samebits.tools.record.places import Place
 from samebits.tools.record.session import ValueRow
 from samebits.values.bits import packed
 from samebits.values.contents import Contents, contents_of
-from samebits.values.copies import reachable
 
 # Smaller CPU tensors are hashed at each use: that costs no more than looking them up.
 _WORTH_KEEPING = 16384
@@ -27,29 +27,21 @@ _DENSE = (Tensor, nn.Parameter)
 Reading = tuple[ValueRow, Digest]
 
 
+@dataclass(eq=False, slots=True)
 class Block:
     """One storage. It is an attribute of the storage's object, so it can't outlive it or keep it alive."""
 
-    __slots__ = ("digests", "filled", "origin", "place", "sender", "window")
-
-    def __init__(self, window: object) -> None:
-        self.window = window
-        self.origin = "outside"
-        self.place: Place | None = None
-        self.digests: dict[tuple[int, int], Digest] = {}
-        # The views of an unwritten storage that have been written since, with their sizes.
-        self.filled: Filled | None = None
-        # The collective whose result has not been read yet.
-        self.sender: str | None = None
+    window: object
+    origin: str = "outside"
+    place: Place | None = None
+    digests: dict[tuple[int, int], Digest] = field(default_factory=dict)
+    # The views of an unwritten storage that have been written since, and their total size.
+    filled: tuple[set[object], int] | None = None
+    # The collective whose result has not been read yet.
+    sender: str | None = None
 
     def set(self, origin: str, place: Place | None) -> None:
         self.origin, self.place, self.digests, self.filled = origin, place, {}, None
-
-
-class Filled:
-    def __init__(self) -> None:
-        self.views: set[object] = set()
-        self.size = 0
 
 
 class Layout(NamedTuple):
@@ -77,11 +69,6 @@ def _layout(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> 
     if 0 in shape or order == real:
         return Layout(type_of(dtype, shape), "", shape.numel() * dtype.itemsize)
     return Layout(type_of(dtype, shape), f"({','.join(map(str, order))})", span * dtype.itemsize)
-
-
-def tensors_in(value: object) -> list[Tensor]:
-    """Also those inside modules and other objects, which pytree takes for leaves."""
-    return [item for item in reachable(value) if isinstance(item, Tensor)]
 
 
 def hash_text(text: str) -> int:
@@ -183,10 +170,8 @@ class Memory:
         with state.unwatched():
             flat = packed(tensor)
         # Not through NumPy, which would make the storage impossible to resize.
-        data, width = (
-            memoryview((ctypes.c_char * flat.nbytes).from_address(address_of(flat))),
-            flat.nbytes // len(tensor),
-        )
+        data = memoryview((ctypes.c_char * flat.nbytes).from_address(address_of(flat)))
+        width = flat.nbytes // len(tensor)
         rows = (data[at : at + width] for at in range(0, flat.nbytes, width or 1))
         return [((ROWS, "", "op", None, ""), sum(map(xxh3_64_intdigest, rows)) % 2**64)]
 
@@ -195,9 +180,9 @@ def overwrite(tensor: Tensor, block: Block) -> bool:
     """Note that an op has written all of a view. Returns whether the storage now holds no unwritten bytes."""
     if block.origin not in LOOSE:
         return True
-    filled = block.filled = block.filled or Filled()
-    view = tensor.storage_offset(), tensor.shape, tensor.stride()
-    if view not in filled.views:
-        filled.views.add(view)
-        filled.size += tensor.nbytes
-    return filled.size >= tensor.untyped_storage().nbytes()
+    views, size = block.filled or (set(), 0)
+    if (view := (tensor.storage_offset(), tensor.shape, tensor.stride())) not in views:
+        views.add(view)
+        size += tensor.nbytes
+    block.filled = views, size
+    return size >= tensor.untyped_storage().nbytes()

@@ -47,13 +47,9 @@ def read_saved(session: Session, memory: Memory, contents: Contents) -> list[Rea
         *memory.read_contents(dict(separate[:_MOST_SEPARATE]), contents.opaque),
         plain("numbers", _folded(memory, [tensor for _, tensor in separate[_MOST_SEPARATE:]])),
         *marked(plain("numbers", repr(exact)), _less_times(session, numbers, exact)),
-        *_with_names(session, "text", text),
-        *_with_names(session, "structure", structure),
+        *read_text(session, "text", text),
+        *read_text(session, "structure", structure),
     ]
-
-
-def read_link(session: Session, target: str) -> list[Reading]:
-    return _with_names(session, "text", ascii(target))
 
 
 def _less_times(session: Session, numbers: list[float], exact: list[float | str]) -> str | None:
@@ -61,7 +57,7 @@ def _less_times(session: Session, numbers: list[float], exact: list[float | str]
     return repr(others) if None in others else None
 
 
-def _with_names(session: Session, kind: str, text: str) -> list[Reading]:
+def read_text(session: Session, kind: str, text: str) -> list[Reading]:
     rest = times.without_names(session, text)
     return marked(plain(kind, text), None if rest == text else rest)
 

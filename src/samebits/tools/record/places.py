@@ -185,8 +185,3 @@ def is_librarys_frame(frame: FrameType) -> bool:
 def called_internally(depth: int) -> bool:
     """Whether the frame that far above the caller's is torch's, the standard library's or ours."""
     return _kind_of(sys._getframe(depth + 1)) == _INTERNAL
-
-
-def called_by_user(depth: int) -> bool:
-    """Whether the frame that far above the caller's is the user's."""
-    return _kind_of(sys._getframe(depth + 1)) == _USER

@@ -52,11 +52,8 @@ class Plan(NamedTuple):
 
     @classmethod
     def load(cls, text: str) -> "Plan":
-        plan = cls(**json.loads(text))
-        applied, withheld = (
-            tuple((kind, file, line) for kind, file, line in each) for each in (plan.interventions, plan.withheld)
-        )
-        return plan._replace(interventions=applied, withheld=withheld)
+        fields = json.loads(text)
+        return cls(**fields | {name: tuple(map(tuple, fields[name])) for name in ("interventions", "withheld")})
 
 
 def window(level: str | None, steps: str | range | None) -> tuple[int, int | None]:

@@ -16,12 +16,11 @@ from samebits.runtime import generators, graphs, inspection, tf32, watching
 from samebits.runtime.flags import Flags
 from samebits.tools.record import hooks, nests, places, schemas, state, times
 from samebits.tools.record.capture import Capture
-from samebits.tools.record.event_log import EventLog
+from samebits.tools.record.event_log import EventLog, Tallies
 from samebits.tools.record.hashing import resolved
 from samebits.tools.record.memory import Reading, marked, type_of
 from samebits.tools.record.places import Place
 from samebits.tools.record.session import Session
-from samebits.tools.record.tallies import Tallies
 from samebits.tools.record.watch import arrays, modules, torch_draws
 from samebits.version import NUMERICS_VERSION, __version__
 
@@ -148,15 +147,14 @@ class Recorder:
         outputs: list[Reading] = []
         with state.unwatched(), torch.no_grad():
             for label, tensor in named:
-                if watching.is_transformed(tensor):
+                if watching.is_transformed(tensor) or nn.parameter.is_lazy(tensor):
                     continue
                 plain = tensor.layout is torch.strided and not inspection.is_wrapper(tensor) and not tensor.is_nested
-                if plain and not nn.parameter.is_lazy(tensor) and not tensor.is_meta:
-                    if tensor.untyped_storage().nbytes():
-                        row = type_of(tensor.dtype, tensor.shape), "", "op", None, label
-                        outputs.append((row, log.memory.hasher.values(tensor)))
-                elif not nn.parameter.is_lazy(tensor):
+                if not plain or tensor.is_meta:
                     outputs += log.memory.read_nest(tensor.detach(), trusted=label)
+                elif tensor.untyped_storage().nbytes():
+                    row = type_of(tensor.dtype, tensor.shape), "", "op", None, label
+                    outputs.append((row, log.memory.hasher.values(tensor)))
         if outputs:
             log.emit(kind, name, (place, "", "step"), [], outputs)
 
@@ -228,16 +226,12 @@ class Recorder:
                 self._tallies.add(self.session, forms, numbers(), log.in_task)
                 return
             self._events += len(forms)
-            facts = {"with_ops": self.with_ops, "settings": _settings(), **self._description()}
+            facts = {"with_ops": self.with_ops, "settings": _settings()}
+            if not self._described:
+                facts["environment"], self._described = _environment(self.session.plan.hide_hash_seed), True
             with self.session.lock:
                 self.session.write(facts | {"ends_step": True} if ends_step else facts, forms, numbers, bool(waits))
                 self.session.step += ends_step
-
-    def _description(self) -> dict[str, Any]:
-        if self._described:
-            return {}
-        self._described = True
-        return {"environment": _environment(self.session.plan.hide_hash_seed)}
 
     def close(self, end: str) -> tuple[str, dict[str, Any]]:
         """How the stream ends, and the facts for its last frame."""

@@ -49,9 +49,6 @@ _RESULTS = {
     **dict.fromkeys(_names("_cudnn_rnn miopen_rnn mkldnn_rnn_layer"), 3),
     **dict.fromkeys(_names("_cudnn_init_dropout_state _cudnn_rnn_flatten_weight"), 0),
 }
-_STATISTICS = _names("running_mean running_var")
-_SENDS_ONLY = _names("send")
-_RECEIVES_ONLY = _names("recv_ recv_any_source_")
 
 
 class Schema:
@@ -69,7 +66,7 @@ class Schema:
         if short in _OVERWRITES or short in _READS_SHAPE:
             self.unread.add(0)
         if "batch_norm" in short and "backward" not in short:
-            self.written |= {at for name, at in self.positions.items() if name in _STATISTICS}
+            self.written |= {at for name, at in self.positions.items() if name in ("running_mean", "running_var")}
         if "rrelu" in short and "backward" not in short:
             # Its noise is left unwritten outside training.
             self.written -= {1}
@@ -95,8 +92,8 @@ class Schema:
             if space == "c10d":
                 # Their schemas mark nothing as written.
                 targets = {at for name, at in self.positions.items() if name.startswith("output")}
-                self.written = set() if short in _SENDS_ONLY else targets or {0}
-                self.unread = {0} if short in _RECEIVES_ONLY else targets
+                self.written = set() if short == "send" else targets or {0}
+                self.unread = {0} if short in ("recv_", "recv_any_source_") else targets
 
 
 _schemas: dict[int, Schema] = {}

@@ -9,7 +9,8 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from queue import Queue
+from typing import Any
 
 from samebits.formats.results.evidence import Evidence
 from samebits.formats.trace import frames
@@ -18,9 +19,6 @@ from samebits.mode.settings import current_rank
 from samebits.tools.record import places, source, state
 from samebits.tools.record.places import Place
 from samebits.tools.record.plan import Plan
-
-if TYPE_CHECKING:
-    from queue import Queue
 
 # type, order, origin, place, label
 ValueRow = tuple[str, str, str, Place | None, str]
@@ -67,7 +65,7 @@ class Session:
         self._numbers: dict[str, dict[Hashable, int]] = {"sites": {}, "values": {}, "forms": {}, "sources": {}}
         self._unwritten: dict[str, list[Any]] = {}
         self._last_facts: dict[str, Any] = {}
-        self._waiting: Queue[Callable[[], bytes]] | None = None
+        self._waiting: Queue[Callable[[], bytes] | None] | None = None
 
     def _number(self, table: str, key: Hashable, describe: Callable[[], Any]) -> int:
         numbers = self._numbers[table]
@@ -153,12 +151,10 @@ class Session:
                 self._waiting.put(lambda: frames.encode(facts, forms or [], digests()))
 
     def _start_writer(self) -> None:
-        import queue
-
-        waiting = self._waiting = queue.Queue(_MOST_FRAMES_WAITING)
+        waiting = self._waiting = Queue(_MOST_FRAMES_WAITING)
 
         def serve() -> None:
-            while (frame := waiting.get()) is not bytes:
+            while (frame := waiting.get()) is not None:
                 try:
                     self._append(frame())
                 except RuntimeError as error:
@@ -200,7 +196,7 @@ class Session:
                     Path(self._path).with_suffix(EVIDENCE).write_text(json.dumps(self.evidence.dump()))
             self.closed = True
             if self._waiting is not None:
-                self._waiting.put(bytes)
+                self._waiting.put(None)
                 self._waiting.join()
                 self._waiting = None
             if self._file is not None:

@@ -90,7 +90,3 @@ def branch(place: Place) -> int | None:
     """The line of the innermost statement or expression that decides whether this line's ops run."""
     branches = reversed(_file(place.file).branches)
     return next((line for first, last, line in branches if first <= place.line <= last), None)
-
-
-def called(call: ast.Call) -> str:
-    return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))

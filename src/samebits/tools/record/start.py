@@ -151,39 +151,27 @@ def record(path: str | os.PathLike[str], *, level: str = "op", steps: str | rang
 
 @contextmanager
 def recording(plan: Plan) -> Iterator[None]:
+    import torch.distributed as group
+
     # It imports the trace's reader, which the processes of a recorded command don't need.
     from samebits.tools.record.folder import claimed_by_rank, ranks_in_environment
 
     if hooks.session is not None:
         raise SamebitsError(f"A recording to {hooks.session.plan.path} is under way. End it before starting another.")
-    rank = current_rank()
-    with (
-        claimed_by_rank(plan.path, rank, _world_size() or ranks_in_environment()) as folder,
-        _recording(plan, folder, rank),
-    ):
-        yield
-
-
-@contextmanager
-def _recording(plan: Plan, folder: str, rank: int) -> Iterator[None]:
-    _install()
-    draws.assume_seeded()
-    linecache.checkcache()
-    hooks.session = Session(plan._replace(path=folder), name=f"rank{rank}{SUFFIX}")
-    end = "crashed"
-    try:
-        _begin_with_torch()
-        hooks.session.begin()
-        yield
-        end = "finished"
-    finally:
-        finish(end)
-
-
-def _world_size() -> int | None:
-    import torch.distributed as group
-
-    return group.get_world_size() if group.is_available() and group.is_initialized() else None
+    rank, joined = current_rank(), group.is_available() and group.is_initialized()
+    with claimed_by_rank(plan.path, rank, group.get_world_size() if joined else ranks_in_environment()) as folder:
+        _install()
+        draws.assume_seeded()
+        linecache.checkcache()
+        hooks.session = Session(plan._replace(path=folder), name=f"rank{rank}{SUFFIX}")
+        end = "crashed"
+        try:
+            _begin_with_torch()
+            hooks.session.begin()
+            yield
+            end = "finished"
+        finally:
+            finish(end)
 
 
 def mark_step(*values: object) -> None:

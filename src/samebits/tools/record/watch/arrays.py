@@ -1,5 +1,6 @@
 """Uninitialised memory that no recorded op allocates: NumPy's, and torch's inside a DataLoader."""
 
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -23,15 +24,11 @@ def install() -> None:
 def _empty(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     array = original(*args, **kwargs)
     # Libraries fill what they allocate.
-    if hooks.session is None or state.is_compiling() or not places.called_by_user(2):
+    if hooks.session is None or state.is_compiling() or not places.is_users_frame(sys._getframe(2)):
         return array
     place = hooks.users_line()
-    if (
-        place is not None
-        and _calls_empty(place)
-        and hasattr(array, "__array_interface__")
-        and not array.dtype.hasobject
-    ):
+    is_plain = hasattr(array, "__array_interface__") and not array.dtype.hasobject
+    if place is not None and is_plain and _calls_empty(place):
         if left_empty(place, "numpy"):
             array[...] = 0
         else:

@@ -1,7 +1,7 @@
 """What a script saves and loads."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -10,15 +10,14 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import Optimizer
 
-from samebits._patching import Patcher
+from samebits._patching import Function, Patcher
 from samebits.formats.trace.model import LINK
 from samebits.tools.record import current, hooks, nests, places, state
-from samebits.tools.record.memory import tensors_in
 from samebits.tools.record.watch import files
 from samebits.values.contents import Contents
+from samebits.values.copies import tensors_in
 
 _patch = Patcher("recorder", "record what a script saves and loads")
-Function = Callable[..., Any]
 # How the contents of a value name the Mersenne Twister's words, as each library hands them out.
 _STATES = {"tuple of 625": "random", "list of 625": "random", "ndarray uint32 (624,)": "numpy", "list of 624": "numpy"}
 
@@ -59,7 +58,7 @@ def _link(original: Function, /, src: Any, *args: Any, **kwargs: Any) -> None:
     """A link such as `best.pt` is a result that no file's contents show."""
     original(src, *args, **kwargs)
     if (recorder := current.active()) is not None and places.users_call(through="pathlib"):
-        recorder.result(LINK, nests.read_link(recorder.session, os.fsdecode(src)))
+        recorder.result(LINK, nests.read_text(recorder.session, "text", ascii(os.fsdecode(src))))
 
 
 def _generators_in(contents: Contents) -> Iterator[str]:

@@ -118,9 +118,10 @@ def draw(
     call: Callable[[], _T],
     describe: Callable[[], str],
     seed: Callable[[int], object],
-    save: Callable[[], Callable[[], object]],
+    get: Callable[[], Any],
+    put: Callable[[Any], object],
 ) -> _T:
-    """Make one draw. `describe` gives the generator's state, and `save` a function that brings it back."""
+    """Make one draw. `get` and `put` save and restore the generator's state, and `describe` gives a digest of it."""
     session = hooks.session
     if place is None or session is None:
         return call()
@@ -135,12 +136,12 @@ def draw(
     with _lock, state.unwatched():
         if who == "main" or not hooks.intervenes("shared", place):
             return call()
-        restore = save()
+        saved = get()
         seed(0)
         try:
             return call()
         finally:
-            restore()
+            put(saved)
 
 
 def python_draw(name: str, generator: Any, place: Place | None, call: Callable[[], _T]) -> _T:
@@ -156,11 +157,7 @@ def python_draw(name: str, generator: Any, place: Place | None, call: Callable[[
         def seed(value: int) -> None:
             put(type(bits)(value).state)
 
-    def save() -> Callable[[], object]:
-        saved = get()
-        return lambda: put(saved)
-
-    return draw(name, place, call, lambda: _state_digest(get()), seed, save)
+    return draw(name, place, call, lambda: _state_digest(get()), seed, get, put)
 
 
 def _state_digest(value: Any) -> str:
@@ -202,9 +199,7 @@ def _forget_random() -> None:
 
 def _watch_random(random: Any) -> None:
     def choose(generator: Any, seed: Any) -> Any:
-        if seed is not None:
-            return seeded("random", seed, generator is random._inst)
-        return unseeded("random")
+        return unseeded("random") if seed is None else seeded("random", seed, generator is random._inst)
 
     entropy.intercept_random(_patch, random, choose)
     _watch_functions("random", random, random._inst)

@@ -5,19 +5,17 @@ import json
 import os
 import sys
 import weakref
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from samebits._patching import Patcher
+from samebits._patching import Function, Patcher
 from samebits.formats.trace.redacting import disguised
 from samebits.tools.record import hooks, places, state
 from samebits.tools.record.session import Writing
 
 _patch = Patcher("recorder", "note the files that a run writes and reads, and their random names")
-Function = Callable[..., Any]
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _PATHS = (str, bytes, os.PathLike)
 _MOST_NAMES = 1024

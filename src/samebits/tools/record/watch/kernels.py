@@ -1,12 +1,13 @@
 """Kernels that the dispatcher doesn't show: Triton's, Inductor's, and those that are handed a tensor's address."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from samebits._patching import Patcher, ignore
+from samebits._patching import Function, Patcher, ignore
 from samebits.formats.trace.model import COMPILED, LOOSE, UNCOMPARED
 from samebits.mode.compat import patches
 from samebits.runtime import generators, private, watching
@@ -16,7 +17,6 @@ from samebits.tools.record.event_log import flatten
 from samebits.tools.record.memory import Reading
 
 _patch = Patcher("recorder", "record kernels that the dispatcher doesn't show")
-Function = Callable[..., Any]
 _LAUNCHERS = (
     ("triton.runtime.jit", "JITFunction"),
     ("triton.runtime.interpreter", "InterpretedFunction"),
@@ -95,7 +95,7 @@ def _event(name: str, call: Callable[[], Any], again: Function, args: tuple[Any,
 
 def _data_ptr(original: Function, tensor: Tensor) -> Any:
     recorder = active()
-    if recorder is not None and recorder.with_ops and places.called_by_user(2):
+    if recorder is not None and recorder.with_ops and places.is_users_frame(sys._getframe(2)):
         block = recorder.log().memory.block(tensor)
         if block is not None:
             block.set("unwritten pointer" if block.origin in LOOSE else "pointer", places.here())

@@ -1,18 +1,16 @@
 """Data loaders: their batches, their settings, and the generator that each pass draws from."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from samebits._patching import Patcher
+from samebits._patching import Function, Patcher
 from samebits.runtime import watching
 from samebits.tools.record import current, hooks, state
 from samebits.tools.record.watch import torch_draws
 
 _patch = Patcher("recorder", "record batches, and note each loader's settings")
-Function = Callable[..., Any]
 _MOST_PASSES = 10_000
 
 

@@ -1,16 +1,14 @@
 """Calls of libraries that hand data over from native code in an order that changes from run to run."""
 
 import sys
-from collections.abc import Callable
 from functools import partial
 from types import FrameType
 from typing import Any
 
-from samebits._patching import Patcher
+from samebits._patching import Function, Patcher
 from samebits.tools.record import hooks, places, state
 
 _patch = Patcher("recorder", "note results whose order changes from run to run")
-Function = Callable[..., Any]
 # Methods of polars, and the `maintain_order` that fixes the order. Those with None have their result sorted.
 _POLARS: dict[str, dict[str, object]] = {
     "DataFrame": {"group_by": True, "unique": True, "join": "left_right"},
@@ -52,6 +50,5 @@ def _vocabulary(original: Function, /, *args: Any, **kwargs: Any) -> Any:
     if frame is None or not places.is_users_frame(frame) or (place := hooks.users_line()) is None:
         return vocabulary
     hooks.note("native", place, "tokenizers", "get_vocab")
-    return (
-        dict(sorted(vocabulary.items(), key=lambda item: item[1])) if hooks.intervenes("native", place) else vocabulary
-    )
+    fixed = hooks.intervenes("native", place)
+    return dict(sorted(vocabulary.items(), key=lambda item: item[1])) if fixed else vocabulary

@@ -3,17 +3,16 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from samebits._patching import Patcher
+from samebits._patching import Function, Patcher
 from samebits.launcher import handover
 from samebits.runtime import watching
 from samebits.tools.record import current, hooks, state, written
 
 _patch = Patcher("recorder", "record ops in other threads and in workers")
-Function = Callable[..., Any]
 
 
 def install() -> None:

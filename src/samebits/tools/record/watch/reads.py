@@ -1,12 +1,11 @@
 """Values that leave torch for the script. They are recorded at either level, so an evaluation is never missed."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from samebits._patching import Patcher
+from samebits._patching import Function, Patcher
 from samebits.formats.trace.model import CLOCK
 from samebits.runtime import watching
 from samebits.tools.record import current, hooks, places, state, times
@@ -14,7 +13,6 @@ from samebits.tools.record.memory import Reading, always_compared, hash_text, ma
 from samebits.tools.record.recording import Recorder
 
 _patch = Patcher("recorder", "record the values that leave torch")
-Function = Callable[..., Any]
 
 
 def install() -> None:

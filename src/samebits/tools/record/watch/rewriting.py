@@ -16,7 +16,7 @@ from types import CodeType, SimpleNamespace
 from typing import Any
 
 from samebits._patching import Patcher
-from samebits.tools.record import hooks, places, source, state
+from samebits.tools.record import hooks, places, state
 from samebits.tools.record.places import Place
 from samebits.tools.record.watch import clock, draws, threads
 from samebits.tools.record.watch.order import note_order
@@ -55,9 +55,8 @@ class _Rewriter(ast.NodeTransformer):
 
     def _around(self, hook: str, node: ast.expr) -> ast.expr:
         function = ast.Attribute(ast.Name(_NAME, ast.Load()), hook, ast.Load())
-        return ast.copy_location(
-            ast.Call(function, [node, ast.Constant(self._file), ast.Constant(node.lineno)], []), node
-        )
+        call = ast.Call(function, [node, ast.Constant(self._file), ast.Constant(node.lineno)], [])
+        return ast.copy_location(call, node)
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         compiled = any(word in ast.unparse(decorator) for decorator in node.decorator_list for word in _COMPILERS)
@@ -83,19 +82,16 @@ class _Rewriter(ast.NodeTransformer):
 
     visit_While = visit_If
 
-    def visit_Starred(self, node: ast.Starred) -> ast.AST:
+    def visit_Starred(self, node: ast.Starred | ast.YieldFrom) -> ast.AST:
         self.generic_visit(node)
-        if isinstance(node.ctx, ast.Load):
+        if isinstance(node, ast.YieldFrom) or isinstance(node.ctx, ast.Load):
             node.value = self._around("walk", node.value)
         return node
 
-    def visit_YieldFrom(self, node: ast.YieldFrom) -> ast.AST:
-        self.generic_visit(node)
-        node.value = self._around("walk", node.value)
-        return node
+    visit_YieldFrom = visit_Starred
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        name = source.called(node)
+        name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
         # With a key, `sorted` leaves ties in the order they came.
         breaks_ties = name in ("sorted", "min", "max") and any(keyword.arg == "key" for keyword in node.keywords)
         if name in _IGNORE_ORDER and not breaks_ties:

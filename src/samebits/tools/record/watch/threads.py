@@ -1,16 +1,14 @@
 """Results that several threads or processes hand to one queue or list, in the order they finish."""
 
 import threading
-from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from samebits._patching import Patcher
+from samebits._patching import Function, Patcher
 from samebits.tools.record import hooks, places
 from samebits.tools.record.places import Place
 
 _patch = Patcher("recorder", "note results that are gathered in the order they finish")
-Function = Callable[..., Any]
 # A thread may be waiting for one that starts later.
 _PATIENCE_SECONDS = 1
 _MOST_LISTS = 1024

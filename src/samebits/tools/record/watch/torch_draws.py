@@ -73,9 +73,5 @@ def torch_draw(generator: torch.Generator, place: Place | None, call: Callable[[
     name = _name_of(generator)
     if name == "torch generator":
         name += f" with seed {disguised(str(generator.initial_seed()))}"
-
-    def save() -> Callable[[], object]:
-        saved = generator.get_state()
-        return lambda: generator.set_state(saved)
-
-    return draw(name, place, call, lambda: f"{torch_state(generator):016x}", generator.manual_seed, save)
+    seed, get, put = generator.manual_seed, generator.get_state, generator.set_state
+    return draw(name, place, call, lambda: f"{torch_state(generator):016x}", seed, get, put)

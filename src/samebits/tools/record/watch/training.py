@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from samebits._patching import Patcher
+from samebits._patching import Function, Patcher
 from samebits.runtime import graphs, watching
 from samebits.runtime.flags import uncompiled
 from samebits.tools.record import current, hooks, places, state
@@ -20,7 +20,6 @@ from samebits.tools.record.recording import Recorder
 from samebits.tools.record.watch import checkpoints, loaders, pools, reads, torch_draws
 
 _patch = Patcher("recorder", "record losses, and note settings and process groups")
-Function = Callable[..., Any]
 _OBJECT_COLLECTIVES = (
     *("all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list"),
     *("send_object_list", "recv_object_list"),
