@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 import torch
@@ -35,6 +36,8 @@ def test_an_untouched_machine_is_healthy_and_left_as_it_was():
         state = torch.get_rng_state().tolist(), torch.get_num_threads()
         return state, Flags.current(), tf32.State.current(), dict(os.environ)
 
+    # A custom op imports the compiler, which sets TORCHINDUCTOR_CACHE_DIR as it loads.
+    import_module("torch._dynamo")
     before, found = everything(), samebits.doctor()
     assert everything() == before and found.verdict == "healthy", found
     values = values_of(found)
