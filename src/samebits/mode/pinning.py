@@ -1,10 +1,12 @@
-"""The hooks of `precision(...).pin(module)`. Users' pickled models name this module, so the class must stay here."""
+"""`precision(...).pin(module)`. Users' pickled models name this module, so its classes must stay here."""
 
 import sys
 import threading
 from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
+
+from torch import nn
 
 from samebits.mode.precision import backward
 from samebits.mode.precision import stack as precision_stack
@@ -51,6 +53,21 @@ class ModuleHooks:
                 precision_stack.release(call.held)
                 backward.apply(backward.results_of(output, args), call.first_node, self.choice)
                 return
+
+
+class Pin:
+    """`remove()` frees the module again."""
+
+    def __init__(self, module: nn.Module, choice: Mapping[str, str]) -> None:
+        hooks = ModuleHooks(choice)
+        self._handles = [
+            module.register_forward_pre_hook(hooks.before),
+            module.register_forward_hook(hooks.after, always_call=True, prepend=True),
+        ]
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
 
 
 def end_interrupted_calls() -> None:

@@ -3,14 +3,14 @@
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from torch import jit, nn
 
 from samebits.errors import SettingError
 from samebits.mode import findings
-from samebits.mode.pinning import ModuleHooks, end_interrupted_calls
+from samebits.mode.pinning import Pin, end_interrupted_calls
 from samebits.mode.precision import backward
 from samebits.mode.precision import stack as precision_stack
 from samebits.mode.settings import checked_precision
@@ -18,21 +18,6 @@ from samebits.runtime import graphs
 from samebits.runtime.flags import uncompiled
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-
-
-class Pin:
-    """`remove()` frees the module again."""
-
-    def __init__(self, module: nn.Module, choice: Mapping[str, str]) -> None:
-        hooks = ModuleHooks(choice)
-        self._handles = [
-            module.register_forward_pre_hook(hooks.before),
-            module.register_forward_hook(hooks.after, always_call=True, prepend=True),
-        ]
-
-    def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
 
 
 class precision:
