@@ -192,3 +192,15 @@ def test_gpu_row_has_a_verdict_memory_and_kernels():
     assert row["verdict"] in ("met", "missed")
     assert row["kernels"]["default"]
     assert row["kernels"]["samebits"]
+
+
+def test_a_compiled_row_may_be_the_first_in_its_process():
+    code = """
+import functools, torch
+from samebits.tools.bench import jobs, results, targets
+torch.compile = functools.partial(torch.compile, backend="eager")
+settings = results.Settings(("default", "samebits"), "cpu", 0.001, 0.001)
+row = jobs.time_workload(targets.select(["compiled cumsum"])[0], settings, jobs.describe_machine(settings))
+print(*(each.status for each in row.variants.values()))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "ok ok\n"

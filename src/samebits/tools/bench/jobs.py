@@ -35,6 +35,9 @@ def _build(target: Target, settings: Settings) -> Call:
     warnings.filterwarnings("ignore", r"Sparse .* (in beta|implicitly disabled)|.* is in beta")
     # All variants share one process, and so the cuBLAS workspace that PyTorch comes with.
     warnings.filterwarnings("ignore", ".*CUBLAS_WORKSPACE_CONFIG", SamebitsWarning)
+    # The mode's first entry drops all compiled code, which would by then hold the default's.
+    with CONTEXTS["samebits"]():
+        pass
     return build(target.workload, RandomDraw(device=_device(settings), scale=settings.scale))
 
 
