@@ -1,8 +1,12 @@
 """Ways to run a call through the override table, and to compare the bits that come out."""
 
 import hashlib
+import inspect
+import subprocess
+import sys
 from collections import Counter
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -29,6 +33,19 @@ def overridden(**options):
     """The mode, with CPU calls sent through the whole table too."""
     with mock.patch.object(level, "all_on_cpu", True), samebits.reproducible(**options), counting() as ran:
         yield ran
+
+
+def in_a_fresh_process(test):
+    """For a test of state that an earlier one may have changed for good, as setting cuDNN's TF32 switches does."""
+
+    def run():
+        call = "import runpy, sys; runpy.run_path(sys.argv[1])[sys.argv[2]].test()"
+        command = [sys.executable, "-c", call, inspect.getfile(test), test.__name__]
+        done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+
+    run.test = test
+    return run
 
 
 def kernels_on_cpu():

@@ -111,7 +111,7 @@ def test_order_changes_a_plain_sum_and_not_ours(dtype):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the infinities that we feed it
 @each_float
 def test_the_kernel_interpreted(dtype):
-    kernels = pytest.importorskip("samebits.ops._core.kernels", exc_type=ImportError)
+    kernels = pytest.importorskip("samebits.ops._core.kernels.columns", exc_type=ImportError)
     hard = hard_columns(dtype, 3, each=10)
     # Float64 takes 70 digits for its whole range, so that it gets one launch of this kind.
     for divisor in (3,) if dtype == torch.float64 else (1, 3):

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import samebits
 from samebits.mode.precision import stack as precision_stack
 from samebits.runtime import tf32
+from tests.harness import in_a_fresh_process
 
 pytestmark = pytest.mark.usefixtures("restored_precision")
 cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
@@ -70,21 +71,22 @@ def test_it_works_after_the_user_has_mixed_the_switches(mix, choice):
     assert tf32.settings() == before
 
 
-@pytest.mark.parametrize("first", ["none", "ieee", "tf32"])
-@pytest.mark.parametrize("choice", [{"matmul": "tf32", "conv": "tf32", "rnn": "tf32"}, {"conv": "ieee"}])
-def test_switches_still_follow_their_parent_after_a_block(first, choice):
-    def follow():
+@in_a_fresh_process
+def test_switches_still_follow_their_parent_after_a_block():
+    def follow(first):
         seen = []
         for value in ("ieee", "tf32", "none", first):
             torch._C._set_fp32_precision_setter("generic", "all", value)
             seen.append(tf32.settings())
         return seen
 
-    expected = follow()
-    assert expected[0]["cuda.conv"] == ("ieee" if torch.__version__ >= "2.13" else "tf32")
-    with samebits.precision(**choice):
-        pass
-    assert follow() == expected
+    for first in ("none", "ieee", "tf32"):
+        for choice in ({"matmul": "tf32", "conv": "tf32", "rnn": "tf32"}, {"conv": "ieee"}):
+            expected = follow(first)
+            assert expected[0]["cuda.conv"] == ("ieee" if torch.__version__ >= "2.13" else "tf32")
+            with samebits.precision(**choice):
+                pass
+            assert follow(first) == expected, (first, choice)
 
 
 def test_half_accumulation_and_tritons_default():

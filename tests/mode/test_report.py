@@ -128,6 +128,7 @@ BAD = {
     "limit of 4 MiB": lambda: b" " * 5_000_000,
     "limit of 16 levels": lambda: b"[" * 3_000_000,
     "format_version is 2.*Upgrade": lambda: edited(format_version=2),
+    "format_version is '1'.*undamaged": lambda: edited(format_version="1"),
     "seed is '7'; expected int": lambda: edited(seed="7"),
     "at_start.threads is missing": lambda: edited(at_start={}),
     r"kernels\[0\] is 3; expected str": lambda: edited(kernels=[3]),

@@ -72,10 +72,10 @@ def is_too_deep(document: object) -> bool:
 
 def check_version(found: Mapping[str, object], newest: int) -> None:
     version = found.get("format_version")
-    if type(version) is not int or not 1 <= version <= newest:
-        raise ValueError(
-            f"its format_version is {version!r:.40}, and this samebits reads up to {newest}. Upgrade samebits."
-        )
+    if type(version) is not int or version < 1:
+        raise ValueError(f"its format_version is {version!r:.40}, which no samebits writes. Use an undamaged copy.")
+    if version > newest:
+        raise ValueError(f"its format_version is {version}, and this samebits reads up to {newest}. Upgrade samebits.")
 
 
 def write(path: Path, document: Mapping[str, object]) -> None:

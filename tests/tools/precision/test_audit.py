@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import samebits
 from samebits.tools.precision import emulation
-from tests.harness import DEVICES
+from tests.harness import DEVICES, in_a_fresh_process
 from tests.recordings import line_of
 
 pytestmark = pytest.mark.usefixtures("restored_precision")
@@ -124,7 +124,8 @@ def test_sampling_thins_out_and_shapes_may_change():
     assert [(row.calls, row.samples) for row in sorted(audit.rows, key=lambda row: row.line)] == [(100, 3), (100, 19)]
 
 
-def test_who_allowed_it(monkeypatch):
+@in_a_fresh_process
+def test_who_allowed_it():
     x = torch.randn(2, 32, 32)
 
     def allowers():
