@@ -12,8 +12,11 @@ export PYTHONPATH=src${PYTHONPATH:+:$PYTHONPATH}
 "$python" benchmarks/distributed.py --gpu > benchmarks/results/distributed_gpu.csv
 "$python" benchmarks/sweep.py --csv benchmarks/results/sweep.csv --seconds 500
 "$python" benchmarks/models.py --csv benchmarks/results/models.csv
+"$python" benchmarks/first_step.py --jobs 5 > benchmarks/results/first_step.csv || [ $? = 1 ]  # a miss is in the file
 "$python" benchmarks/cross_entropy.py > benchmarks/results/cross_entropy.csv
 "$python" benchmarks/recurrent.py > benchmarks/results/recurrent.csv
 "$python" -m tests.endurance.stress > benchmarks/results/stress.csv
 "$python" -m tests.endurance.sanitize --workers 6 > benchmarks/results/sanitize.csv
-"$python" -m samebits bench --csv "${CSV:-benchmarks/results/ops.csv}" "$@"
+# A missed target exits with 1, and must not cost the other area its run.
+"$python" -m samebits bench --area ordinary --csv benchmarks/results/ordinary.csv || [[ $? == 1 ]]
+"$python" -m samebits bench --area={sums,sparse,coverage,language} --csv "${CSV:-benchmarks/results/ops.csv}" "$@"

@@ -35,6 +35,10 @@ def ratio(line: Line) -> str:
     return time if line["distinct"] == "1" else f"{time}, varies"
 
 
+def allowed(line: Line) -> str:
+    return targets.time_allowed(float(line["target"]), float(line.get("target_extra_us") or 0))
+
+
 def cells(workload: str, variants: dict[str, Line]) -> list[str]:
     default, flag, nofill, ours = (variants.get(name, {}) for name in ("default", "flag", "flag_nofill", "samebits"))
     ran = default.get("status") == "ok"
@@ -46,7 +50,7 @@ def cells(workload: str, variants: dict[str, Line]) -> list[str]:
         ratio(flag),
         ratio(nofill),
         ratio(ours),
-        f"{ours['target']}x{verdict}" if ours.get("target") else "-",
+        allowed(ours) + verdict if ours.get("target") else "-",
         number(ours, "bandwidth_share", ".0%"),
         f"{number(default, 'peak_mib', '.0f')} / {number(ours, 'peak_mib', '.0f')}",
     ]
@@ -61,7 +65,7 @@ def caption(line: Line) -> str:
 
 
 def unmeasured(target: targets.Target) -> list[str]:
-    return [target.workload, *["-"] * 4, "not measured", f"{target.ratio:g}x", "-", "-"]
+    return [target.workload, *["-"] * 4, "not measured", targets.time_allowed(target.ratio, target.extra_us), "-", "-"]
 
 
 def by_workload(lines: list[Line]) -> dict[str, dict[str, Line]]:

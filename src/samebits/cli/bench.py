@@ -11,17 +11,19 @@ import click
 from samebits.cli.outputs import TIMINGS
 from samebits.errors import SamebitsError
 from samebits.tools.bench import files, targets, text
-from samebits.tools.bench.results import VARIANTS, Row, Settings, exit_status
+from samebits.tools.bench.results import ALL_VARIANTS, Row, Settings, exit_status
 from samebits.tools.bench.runner import Runner
 from samebits.tools.bench.worker import Worker
 
 
-def _variants(_context: click.Context, _option: click.Parameter, value: str) -> tuple[str, ...]:
+def _variants(_context: click.Context, _option: click.Parameter, value: str | None) -> tuple[str, ...]:
+    if value is None:
+        return ()
     names = [name.strip() for name in value.split(",")]
     for name in names:
-        if name not in VARIANTS:
-            raise click.BadParameter(f"no variant is called {name!r}; choose from {', '.join(VARIANTS)}")
-    return tuple(name for name in VARIANTS if name in names)
+        if name not in ALL_VARIANTS:
+            raise click.BadParameter(f"no variant is called {name!r}; choose from {', '.join(ALL_VARIANTS)}")
+    return tuple(name for name in ALL_VARIANTS if name in names)
 
 
 def _positive(_context: click.Context, _option: click.Parameter, value: float) -> float:
@@ -33,7 +35,7 @@ def _positive(_context: click.Context, _option: click.Parameter, value: float) -
 @click.command(context_settings={"show_default": True})
 @click.argument("names", nargs=-1)
 @click.option("--area", "areas", multiple=True, metavar="AREA", help="Only this area's workloads. May be repeated.")
-@click.option("--variants", default=",".join(VARIANTS), callback=_variants, metavar="A,B", help="What to time.")
+@click.option("--variants", callback=_variants, metavar="A,B", help=f"What to time, of {', '.join(ALL_VARIANTS)}.")
 @click.option("--list", "list_only", is_flag=True, help="List the workloads and their targets, and stop.")
 @click.option("--profile", is_flag=True, help="Afterwards, show the kernels of the default and samebits variants.")
 @click.option("--scale", default=Settings.scale, callback=_positive, help="Multiply row and term counts by this.")
@@ -79,12 +81,17 @@ def bench(
 
 def _list(chosen: list[targets.Target], as_json: bool) -> None:
     if as_json:
-        listed = [{"workload": each.workload, "area": each.area, "target": each.ratio} for each in chosen]
+        listed = [
+            {"workload": each.workload, "area": each.area, "target": each.ratio}
+            | {"target_extra_us": each.extra_us, "target_memory": each.memory}
+            for each in chosen
+        ]
         click.echo(json.dumps(listed, indent=2))
         return
     width = max(len(each.workload) for each in chosen)
     for each in chosen:
-        click.echo(f"{each.workload:{width}}  {each.area:8}  {each.ratio:g}x")
+        memory = f", {each.memory:g}x the memory" if each.memory else ""
+        click.echo(f"{each.workload:{width}}  {each.area:8}  {targets.time_allowed(each.ratio, each.extra_us)}{memory}")
 
 
 def _run(
@@ -106,7 +113,8 @@ def _run(
             except OSError as error:
                 raise SamebitsError(f"can't write {path} ({error.strerror}); give --csv another path") from None
             writer = files.CsvWriter(file, runner.machine)
-        table = text.Table([target.workload for target in chosen], settings.variants)
+        variants = [name for name in ALL_VARIANTS if any(name in settings.variants_for(each) for each in chosen)]
+        table = text.Table([target.workload for target in chosen], variants)
         show(text.heading(runner.machine), table.header())
         rows = []
         for target in chosen:

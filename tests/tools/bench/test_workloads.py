@@ -10,6 +10,7 @@ from samebits.errors import SamebitsError
 from samebits.ops._core.draws import RandomDraw
 from samebits.ops._core.samples import samples, timed
 from samebits.tools.bench import models, targets
+from samebits.tools.bench.ordinary.programs import PROGRAMS
 from samebits.tools.bench.workload import build
 from samebits.values.contents import contents_of
 from tests.harness import same_bytes
@@ -22,20 +23,28 @@ pytestmark = pytest.mark.filterwarnings("ignore:Sparse", "ignore:.*in beta")
 def package_for(target):
     if target.workload.startswith("pyg"):
         return "torch_geometric"
+    if target.workload.startswith("timm"):
+        return "timm"
     if target.workload.startswith("hf "):
         return "transformers"
     return "torchvision" if re.search("torchvision|roi_|deform", target.workload) else None
 
 
 def test_targets_and_builders_match():
-    assert sorted([*models.WORKLOADS, *(x.name for x in samples(timed))]) == sorted(x.workload for x in targets.load())
+    assert sorted([*models.WORKLOADS, *PROGRAMS, *(x.name for x in samples(timed))]) == sorted(
+        x.workload for x in targets.load()
+    )
     assert all(x.name in [cost.workload for cost in catalog.find(x.op)[0].costs] for x in samples(timed))
 
 
-@pytest.mark.parametrize("target", targets.load(), ids=lambda target: target.workload)
+@pytest.mark.parametrize(
+    "target", [x for x in targets.load() if x.area != "ordinary"], ids=lambda target: target.workload
+)
 def test_workload_yields_values_and_keeps_no_state(target):
     if package := package_for(target):
         pytest.importorskip(package)
+    if target.workload.startswith("flex"):
+        pytest.skip("flex_attention has no backward on the CPU")
     call = build(target.workload, SMALL)
     # With several threads, PyTorch's max_unpool races on the CPU too.
     with samebits.reproducible(deterministic=False, threads=1):

@@ -17,6 +17,8 @@ COLUMNS = [
     "verdict",
     "least_bytes",
     *(each.name for each in fields(Machine)),
+    "target_extra_us",
+    "target_memory",
 ]
 
 
@@ -36,6 +38,7 @@ class CsvWriter:
             line.update(mechanisms=" ".join(measurement.mechanisms))
             if variant == "samebits":
                 line.update(target=row.target, verdict=row.verdict)
+                line.update(target_extra_us=row.target_extra_us, target_memory=row.target_memory)
             self.writer.writerow({key: f"{v:.5g}" if isinstance(v, float) else v for key, v in line.items()})
         self.file.flush()
 

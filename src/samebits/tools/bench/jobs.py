@@ -16,10 +16,12 @@ from samebits.ops._core.calls import Call
 from samebits.ops._core.draws import RandomDraw
 from samebits.runtime.profiling import kernels_of
 from samebits.tools.bench.measure import measure, summary
+from samebits.tools.bench.ordinary.pairing import measure_program
+from samebits.tools.bench.ordinary.program import Program
 from samebits.tools.bench.results import Machine, Row, Settings
 from samebits.tools.bench.targets import Target
 from samebits.tools.bench.timing import Stopwatch
-from samebits.tools.bench.variants import CONTEXTS
+from samebits.tools.bench.variants import CONTEXTS, ORDINARY_CONTEXTS
 from samebits.tools.bench.workload import build, for_one_variant
 from samebits.version import NUMERICS_VERSION, __version__
 
@@ -30,7 +32,7 @@ def _device(settings: Settings) -> torch.device:
     return torch.device(settings.device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
-def _build(target: Target, settings: Settings) -> Call:
+def _build(target: Target, settings: Settings) -> Call | Program:
     gc.collect(1)  # Frees the last workload's inputs, without a walk over all of torch's objects.
     warnings.filterwarnings("ignore", r"Sparse .* (in beta|implicitly disabled)|.* is in beta")
     # All variants share one process, and so the cuBLAS workspace that PyTorch comes with.
@@ -60,12 +62,15 @@ def describe_machine(settings: Settings) -> Machine:
 def time_workload(target: Target, settings: Settings, machine: Machine) -> Row:
     try:
         watch, call = Stopwatch(_device(settings)), _build(target, settings)
-        variants = measure(call, settings, watch, machine.copy_gb_per_s)
+        if isinstance(call, Program):
+            row = Row.of(target, measure_program(call, settings, watch))
+        else:
+            row = Row.of(target, measure(call, settings, watch, machine.copy_gb_per_s))
+            row.least_bytes = call.least_bytes
     except Exception as error:
         if not isinstance(error, SamebitsError):
             traceback.print_exception(error, limit=-4)
         return Row.failure(target, settings, summary(error))
-    row = Row(target.workload, target.area, target.ratio, variants, least_bytes=call.least_bytes)
     if watch.gpu and settings.scale == 1:
         row.judge()
     return row
@@ -75,7 +80,7 @@ def profile_workload(target: Target, settings: Settings, variants: list[str]) ->
     """Each variant's kernels, as plain data that a process without torch can load."""
     built, found = _build(target, settings), {}
     for variant in variants:
-        with CONTEXTS[variant]():
+        with (ORDINARY_CONTEXTS if isinstance(built, Program) else CONTEXTS)[variant]():
             call = for_one_variant(built)
             call()
             kernels = kernels_of(call, gpu=_device(settings).type == "cuda", calls=3)

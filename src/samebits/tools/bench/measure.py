@@ -3,9 +3,11 @@
 import math
 import statistics
 import traceback
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from typing import Generic, TypeVar
 
 import torch
 
@@ -22,6 +24,8 @@ ROUNDS = 10
 MOST_RUNS = 200
 # Comparing disturbs the caches, more so where outputs differ, so short workloads get most of their runs without it.
 COMPARED_RUNS = 20
+
+_Work = TypeVar("_Work")
 
 
 def runs_for(variant: str, ms: float, budget: float) -> int:
@@ -42,10 +46,16 @@ def _refused(error: Exception, variant: str) -> bool:
     return is_refusal(f"{type(error).__name__}: {error}")
 
 
-class _Contender:
+def mechanisms_since(before: Counter[str]) -> list[str]:
+    """Our kernels that have run since `usage.ran` was copied."""
+    ran = sorted(usage.ran - before)
+    return [name for name in ran if not any(other.startswith(f"{name}/") for other in ran)]
+
+
+class Contender(Generic[_Work]):
     """One variant's call and what has been seen of it."""
 
-    def __init__(self, variant: str, call: Call, watch: Stopwatch) -> None:
+    def __init__(self, variant: str, call: _Work, watch: Stopwatch) -> None:
         self.result = Measurement(variant)
         self.call, self.watch = call, watch
         self.tally = Tally()
@@ -63,6 +73,17 @@ class _Contender:
             if not refused:
                 traceback.print_exception(error, limit=-4)
 
+    def finish(self) -> Measurement:
+        if self.result.status != "ok":
+            return self.result
+        low, median, high = statistics.quantiles(self.times, n=4, method="inclusive")
+        timed = replace(self.result, ms=median, ms_q1=low, ms_q3=high, timed_runs=len(self.times))
+        return replace(timed, distinct=self.tally.distinct, runs=self.tally.runs)
+
+
+class _Repeated(Contender[Call]):
+    """Of a workload with one input."""
+
     def warm_up(self, budget: float) -> None:
         result = self.result
         with self.noting_errors(), CONTEXTS[result.variant]():
@@ -71,9 +92,8 @@ class _Contender:
             self.call()  # samebits takes note of a call's launches when it meets the call again.
             before = usage.ran.copy()
             output, ms, result.peak_mib, result.scratch_mib = self.watch.time_and_memory(self.call)
-            ran = sorted(usage.ran - before)
+            result.mechanisms = mechanisms_since(before)
             self.tally.add(contents_of(output))
-            result.mechanisms = [name for name in ran if not any(other.startswith(f"{name}/") for other in ran)]
             # That call followed a garbage collection, which slows a short one severalfold.
             self.planned = runs_for(result.variant, ms if ms > 5 else self.watch.time(self.call)[1], budget)
 
@@ -93,16 +113,9 @@ class _Contender:
                     self.tally.add(contents_of(output))
                 del output  # Or the next call would have to allocate beside it.
 
-    def finish(self) -> Measurement:
-        if self.result.status != "ok":
-            return self.result
-        low, median, high = statistics.quantiles(self.times, n=4, method="inclusive")
-        timed = replace(self.result, ms=median, ms_q1=low, ms_q3=high, timed_runs=len(self.times))
-        return replace(timed, distinct=self.tally.distinct, runs=self.tally.runs)
-
 
 def measure(call: Call, settings: Settings, watch: Stopwatch, copy_gb_per_s: float) -> dict[str, Measurement]:
-    contenders = {variant: _Contender(variant, call, watch) for variant in settings.variants}
+    contenders = {variant: _Repeated(variant, call, watch) for variant in settings.variants}
     for contender in contenders.values():
         contender.warm_up(settings.budget)
     order = list(contenders.values())
@@ -118,11 +131,11 @@ def measure(call: Call, settings: Settings, watch: Stopwatch, copy_gb_per_s: flo
             result.bandwidth_share = call.least_bytes / result.ms / 1e6 / copy_gb_per_s
         if result.ms and default_ms:
             result.ratio = result.ms / default_ms
-            result.gap_to_default = _gap(contenders[variant].tally.first, contenders["default"].tally.first)
+            result.gap_to_default = gap(contenders[variant].tally.first, contenders["default"].tally.first)
     return results
 
 
-def _gap(output: Contents, reference: Contents) -> float | None:
+def gap(output: Contents, reference: Contents) -> float | None:
     """|output - reference| / |reference| over all tensors, to expose a kernel that is fast and wrong."""
     shapes = [{path: tensor.shape for path, tensor in each.tensors.items()} for each in (output, reference)]
     if shapes[0] != shapes[1]:

@@ -1,20 +1,27 @@
 """What a benchmark run is asked and what it answers. Needs no torch."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from samebits.tools.bench.targets import Target
 
+ALL_VARIANTS = ("default", "calling_thread", "flag", "flag_nofill", "samebits")
+# What is timed unless the user chooses.
 VARIANTS = ("default", "flag", "flag_nofill", "samebits")
+ORDINARY_VARIANTS = ("default", "calling_thread", "samebits")
 
 
 @dataclass(frozen=True)
 class Settings:
-    variants: tuple[str, ...] = VARIANTS
+    variants: tuple[str, ...] = ()  # Empty for those of each workload's area.
     device: str | None = None  # None picks the GPU where there is one.
     scale: float = 1.0
     budget: float = 0.15  # Seconds of timed calls for each variant of a workload.
+
+    def variants_for(self, target: Target) -> tuple[str, ...]:
+        return self.variants or (ORDINARY_VARIANTS if target.area == "ordinary" else VARIANTS)
 
 
 @dataclass
@@ -51,6 +58,9 @@ class Measurement:
     gap_to_default: float | None = None
     mechanisms: list[str] = field(default_factory=list)
     message: str | None = None
+    # For ordinary programs. samebits' ratio to `calling_thread` is what our kernels cost or gain.
+    ratio_error: float | None = None
+    ratio_to_calling_thread: float | None = None
 
 
 @dataclass
@@ -64,15 +74,30 @@ class Row:
     # By variant, when profiled: name, launches and microseconds of each kernel.
     kernels: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     profile_error: str | None = None
+    target_extra_us: float | None = None
+    target_memory: float | None = None
+
+    @classmethod
+    def of(cls, target: Target, variants: dict[str, Measurement]) -> "Row":
+        row = cls(target.workload, target.area, target.ratio, variants)
+        row.target_extra_us, row.target_memory = target.extra_us, target.memory
+        return row
 
     @classmethod
     def failure(cls, target: Target, settings: Settings, message: str) -> "Row":
-        variants = {variant: Measurement(variant, "failed", message=message) for variant in settings.variants}
-        return cls(target.workload, target.area, target.ratio, variants)
+        variants = settings.variants_for(target)
+        return cls.of(target, {variant: Measurement(variant, "failed", message=message) for variant in variants})
 
     @property
     def failed(self) -> bool:
         return any(measurement.status == "failed" for measurement in self.variants.values())
+
+    @property
+    def exceeds_memory(self) -> bool:
+        default, ours = (
+            self.variants[name].peak_mib if name in self.variants else None for name in ("default", "samebits")
+        )
+        return bool(self.target_memory and default and ours and ours > self.target_memory * default)
 
     def judge(self) -> None:
         """Sets the verdict. Only for full-size runs on a GPU, which is what the targets are about."""
@@ -82,7 +107,10 @@ class Row:
         if ours.status != "ok" or ours.distinct != 1:
             self.verdict = "missed"
         elif ours.ratio is not None:
-            self.verdict = "met" if ours.ratio <= self.target else "missed"
+            extra = (
+                self.target_extra_us / 1e3 / (self.variants["default"].ms or math.inf) if self.target_extra_us else 0
+            )
+            self.verdict = "met" if ours.ratio <= self.target + extra and not self.exceeds_memory else "missed"
 
 
 def exit_status(rows: Sequence[Row]) -> int:

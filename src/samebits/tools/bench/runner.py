@@ -1,5 +1,6 @@
 """Drives a benchmark run from a process that needs no torch."""
 
+from dataclasses import replace
 from typing import Any
 
 from samebits.errors import SamebitsError
@@ -14,8 +15,9 @@ class Runner:
         self.machine: Machine = self._job("describe_machine", settings)
 
     def time(self, target: Target) -> Row:
+        settings = replace(self.settings, variants=self.settings.variants_for(target))
         try:
-            row: Row = self._job("time_workload", target, self.settings, self.machine)
+            row: Row = self._job("time_workload", target, settings, self.machine)
             if row.failed and not self._job("device_works", self.settings):
                 self.worker.stop()
         except SamebitsError as error:

@@ -7,7 +7,7 @@ from importlib.resources import files
 
 from samebits.catalog import lookup
 
-AREAS = ("sums", "sparse", "coverage", "language")
+AREAS = ("sums", "sparse", "coverage", "language", "ordinary")
 
 
 @dataclass(frozen=True)
@@ -15,12 +15,21 @@ class Target:
     workload: str
     area: str
     ratio: float
+    extra_us: float | None = None  # Allowed on top of the ratio.
+    memory: float | None = None  # The most peak memory, as a multiple of the default's.
+
+
+def time_allowed(ratio: float, extra_us: float | None) -> str:
+    return f"{ratio:g}x+{extra_us:g}us" if extra_us else f"{ratio:g}x"
 
 
 def load() -> list[Target]:
-    """Those of whole models from targets.csv, and those of single ops from their catalog entries."""
+    """Those of whole models and programs from targets.csv, and those of single ops from their catalog entries."""
     lines = files("samebits.tools.bench").joinpath("targets.csv").read_text(encoding="utf-8").splitlines()
-    found = [Target(row["workload"], row["area"], float(row["target"])) for row in csv.DictReader(lines)]
+    found = [
+        Target(name, area, float(ratio), *(float(limit) if limit else None for limit in limits))
+        for name, area, ratio, *limits in csv.reader(lines[1:])
+    ]
     for row in lookup.rows().values():
         found += [Target(name, area, ratio) for area, named in row["bench"].items() for name, ratio in named.items()]
     return sorted(found, key=lambda target: (AREAS.index(target.area), target.workload.lower()))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import click
 
 from samebits.tools.bench.results import Machine, Measurement, Row
-from samebits.tools.bench.targets import caveats
+from samebits.tools.bench.targets import caveats, time_allowed
 
 _MOST_KERNELS = 12
 _COLOURS = {"met": "green", "missed": "red", "raises": "yellow", "failed": "red"}
@@ -25,7 +25,8 @@ class Table:
     def __init__(self, workloads: Sequence[str], variants: Sequence[str]) -> None:
         self.columns = {"workload": -max(map(len, ["workload", *workloads]))} | dict.fromkeys(variants, 17)
         if "samebits" in variants:
-            self.columns |= {"ms": 7, "target": 6, "verdict": 7, "of copy": 7, "gap": 5}
+            self.columns |= {"error": 5, "kernels": 7} if "calling_thread" in variants else {}
+            self.columns |= {"ms": 7, "target": 7, "verdict": 7, "of copy": 7, "gap": 5}
         self.columns["peak MiB"] = 11
 
     def header(self) -> str:
@@ -37,9 +38,16 @@ class Table:
         cells["peak MiB"] = "/".join(_number(peak, ".0f") for peak in peaks)
         ours = row.variants.get("samebits")
         if ours is not None:
-            cells |= {"ms": _number(ours.ms, ".3f"), "target": f"{row.target:g}x", "verdict": row.verdict or "-"}
+            cells |= {"ms": _number(ours.ms, ".3f"), "verdict": row.verdict or "-"}
+            cells |= {"target": time_allowed(row.target, row.target_extra_us)}
+            cells |= {
+                "error": _number(ours.ratio_error, ".3f"),
+                "kernels": _number(ours.ratio_to_calling_thread, ".3f"),
+            }
             cells |= {"of copy": _number(ours.bandwidth_share, ".0%"), "gap": _number(ours.gap_to_default, ".0e")}
         yield f"{self._line(cells)}  {' '.join(ours.mechanisms if ours else ())}".rstrip()
+        if row.exceeds_memory:
+            yield f"    samebits: more than {row.target_memory:g}x the default's peak memory"
         messages: dict[str, list[str]] = {}
         for name, each in row.variants.items():
             if each.message and (each.status == "failed" or each is ours):
@@ -49,8 +57,9 @@ class Table:
     def _line(self, cells: dict[str, str]) -> str:
         padded = []
         for name, width in self.columns.items():
-            text = cells[name].rjust(width) if width > 0 else cells[name].ljust(-width)
-            padded.append(click.style(text, fg=_COLOURS[cells[name]]) if cells[name] in _COLOURS else text)
+            cell = cells.get(name, "-")
+            text = cell.rjust(width) if width > 0 else cell.ljust(-width)
+            padded.append(click.style(text, fg=_COLOURS[cell]) if cell in _COLOURS else text)
         return " ".join(padded)
 
 
@@ -59,7 +68,10 @@ def footer(rows: Sequence[Row]) -> str:
     text = "No verdicts: they need a GPU, full size, and the default and samebits variants."
     if verdicts:
         text = f"{verdicts.count('met')} of {len(rows)} targets met."
-    text = "\n".join([*caveats(row.workload for row in rows), text])
+    notes = caveats(row.workload for row in rows)
+    if any("calling_thread" in row.variants for row in rows):
+        notes.append("calling_thread: the default, with backward on the calling thread. kernels: samebits over that.")
+    text = "\n".join([*notes, text])
     failures = sum(row.failed for row in rows)
     return f"\n{text} {failures} of {len(rows)} workloads failed." if failures else f"\n{text}"
 
@@ -85,7 +97,8 @@ def short_name(kernel: str) -> str:
 def _cell(each: Measurement) -> str:
     if each.status != "ok":
         return each.status
-    time = f"{each.ms:.3f}ms" if each.variant == "default" or each.ratio is None else f"{each.ratio:.2f}x"
+    digits = 2 if each.ratio_error is None else 3
+    time = f"{each.ms:.3f}ms" if each.variant == "default" or each.ratio is None else f"{each.ratio:.{digits}f}x"
     return time if each.distinct == 1 else f"[{each.distinct}/{each.runs}] {time}"
 
 

@@ -23,9 +23,26 @@ def _pytorch(deterministic: bool, fill_memory: bool) -> Iterator[None]:
         before.apply()
 
 
+@contextmanager
+def _calling_thread() -> Iterator[None]:
+    """PyTorch's default with one of the mode's settings: the backward pass stays on the thread that calls it."""
+    with CONTEXTS["default"](), torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
+@contextmanager
+def _with_cudnn_benchmark(variant: str) -> Iterator[None]:
+    with CONTEXTS[variant]():  # It puts the flags back.
+        Flags.current()._replace(cudnn_benchmark=True).apply()
+        yield
+
+
 CONTEXTS: dict[str, Callable[[], AbstractContextManager[object]]] = {
     "default": partial(_pytorch, deterministic=False, fill_memory=True),
+    "calling_thread": _calling_thread,
     "flag": partial(_pytorch, deterministic=True, fill_memory=True),
     "flag_nofill": partial(_pytorch, deterministic=True, fill_memory=False),
     "samebits": partial(reproducible, 0),
 }
+# Those who don't need repeatable results let cuDNN choose its convolutions by timing.
+ORDINARY_CONTEXTS = CONTEXTS | {name: partial(_with_cudnn_benchmark, name) for name in ("default", "calling_thread")}

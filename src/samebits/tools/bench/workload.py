@@ -1,9 +1,9 @@
-"""Builds a workload: an op's timed sample, or a step of a whole model."""
+"""Builds a workload: an op's timed sample, a step of a whole model, or an ordinary program."""
 
+import copy
 import types
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,10 +14,16 @@ from samebits.ops._core.calls import Call, bytes_of
 from samebits.ops._core.draws import Draw
 from samebits.ops._core.samples import samples, timed
 from samebits.tools.bench import models
+from samebits.tools.bench.ordinary.program import Program
+from samebits.tools.bench.ordinary.programs import PROGRAMS
+
+_Work = TypeVar("_Work", bound=Call | Program)
 
 
-def build(name: str, draw: Draw) -> Call:
+def build(name: str, draw: Draw) -> Call | Program:
     torch.manual_seed(0)
+    if name in PROGRAMS:
+        return PROGRAMS[name](draw)
     if name in models.WORKLOADS:
         return models.WORKLOADS[name](draw)
     call = {sample.name: sample for sample in samples(timed)}[name](draw)
@@ -31,12 +37,15 @@ def build(name: str, draw: Draw) -> Call:
     return call
 
 
-def for_one_variant(call: Call) -> Call:
+def for_one_variant(call: _Work) -> _Work:
     """It shares no compiled code with another variant's."""
-    return replace(call, fn=_compile_afresh(call.fn)) if call.compiled else call
+    own = copy.copy(call)
+    if call.compiled:
+        own.fn = _compile_afresh(call.fn, dynamic=isinstance(call, Program))
+    return own
 
 
-def _compile_afresh(function: Callable[..., object]) -> Callable[..., object]:
+def _compile_afresh(function: Callable[..., object], dynamic: bool) -> Callable[..., object]:
     def entry(*args: Any) -> object:
         if not torch.compiler.is_compiling():
             raise SamebitsError("torch.compile ran this workload eagerly; unset TORCH_COMPILE_DISABLE and its like")
@@ -44,4 +53,5 @@ def _compile_afresh(function: Callable[..., object]) -> Callable[..., object]:
 
     # Dynamo keeps compiled code on the code object, and its guards can't tell our variants apart.
     fresh = types.FunctionType(entry.__code__.replace(), entry.__globals__, closure=entry.__closure__)
-    return torch.compile(fresh, fullgraph=True, dynamic=False)
+    # A program is compiled as its users would, with any graph breaks that its library has.
+    return torch.compile(fresh, fullgraph=not dynamic, dynamic=dynamic)

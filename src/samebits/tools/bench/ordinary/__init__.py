@@ -1,0 +1,1 @@
+"""The `ordinary` area: programs of the kinds that people run, on inputs whose sizes keep changing."""
