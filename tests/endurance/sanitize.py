@@ -19,8 +19,8 @@ from tests.endurance import stress
 from tests.samples import kernel_names
 
 TOOLS = ("initcheck", "racecheck", "memcheck")
-# Triton makes a call's first launch, we make the second, and the third is replayed.
-REPEATS = 3
+# The first call may put its launches off while it compiles.
+REPEATS = 2
 MARK = "========= "
 PLACE = re.compile(r" at (?P<kernel>.+?)\+0x[0-9a-f]+(?: in (?P<place>\S+))?")
 NO_FINDINGS = ("COMPUTE-SANITIZER", "ERROR SUMMARY", "RACECHECK SUMMARY", "Target application returned")

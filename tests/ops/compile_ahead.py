@@ -19,13 +19,12 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 from triton.compiler.code_generator import CodeGenerator
-from triton.runtime.jit import mangle_type
 
 from samebits import ops
 from samebits.ops._core.kernels.columns import column_sum
-from samebits.ops._core.kernels.launch import DotKernel, Kernel, options_for
+from samebits.ops._core.kernels.compiling import options_for, source_of
+from samebits.ops._core.kernels.launch import DotKernel, Kernel
 from samebits.ops._core.samples import typical
 from samebits.ops.digest.kernels import digest
 from samebits.ops.moe.kernels import grouped
@@ -49,15 +48,7 @@ TARGETS = {
 
 
 def compile_launch(jit, args, tensors, variables, warps, target):
-    signature, constants, aligned = {}, {}, {}
-    for at, (name, value) in enumerate(zip(jit.arg_names, args, strict=True)):
-        if at >= variables or value is None:
-            signature[name], constants[name] = "constexpr", value
-        elif at >= tensors:
-            signature[name] = "i64"
-        else:
-            signature[name], aligned[at,] = mangle_type(value), [["tt.divisibility", 16]]
-    source = ASTSource(jit, signature, constants, aligned)
+    source = source_of(jit, args, tensors, variables)
     gpu, _ = TARGETS[target]
     return triton.compile(source, target=gpu, options=options_for(warps, gpu.backend == "hip"))
 

@@ -39,7 +39,6 @@ def test_interpreted(sample):
 def test_on_gpu(sample):
     with overridden():
         expected = run(sample)
-    # Triton launches the first call, we launch the second, and the third is replayed.
     digests = set()
     for _ in range(3):
         with overridden(fill_memory=True) as ran:

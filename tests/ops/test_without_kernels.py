@@ -60,11 +60,10 @@ print(found.verdict, *(finding.fix for finding in found.findings if finding.name
 
 @pytest.mark.parametrize(
     ("change", "reason"),
-    [({"PATH": ""}, "no C compiler"), ({"CC": "/bin/false"}, "can't start"), ({"ABSENT": "triton"}, "not installed")],
+    [({"TRITON_CACHE_DIR": "/dev/null/cache"}, "can't start"), ({"ABSENT": "triton"}, "not installed")],
 )
 def test_pytorch_serves_what_it_can_and_the_references_the_rest(change, reason, tmp_path):
-    environ = {name: value for name, value in os.environ.items() if name != "CC"}
-    environ |= {**change, "TRITON_CACHE_DIR": str(tmp_path / "cache")}
+    environ = os.environ | change
     done = subprocess.run([sys.executable, "-c", SCRIPT, tmp_path], env=environ, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     results, listed, doctor = done.stdout.splitlines()

@@ -33,10 +33,26 @@ _stacks: dict[tuple[str, str], _Stack] = {}
 _libraries: dict[str, torch.library.Library] = {}
 
 shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+active_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
 )
+_empty_on_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+_fills = torch._C._get_deterministic_fill_uninitialized_memory
+
+
+def scratch(like: Tensor, count: int, dtype: torch.dtype) -> Tensor:
+    """Memory on this tensor's device. On the current GPU it skips the dispatcher, unless it is watched or filled."""
+    if (
+        _empty_on_gpu is not None
+        and like.is_cuda
+        and like.get_device() == current_device()
+        and not (_fills() or active_modes())
+    ):
+        memory: Tensor = _empty_on_gpu((count,), (1,), dtype)
+        return memory
+    return like.new_empty(count, dtype=dtype)
 
 
 def allocator(like: Tensor, device: torch.device | None = None, fills: bool = False) -> Callable[[], Tensor]:
@@ -44,10 +60,9 @@ def allocator(like: Tensor, device: torch.device | None = None, fills: bool = Fa
 
     A GPU's skip the dispatcher and go on the current one, unless PyTorch is to fill new memory.
     """
-    shape, quick = tuple(like.shape), getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-    device = device or like.device
-    if device.type == "cuda" and quick is not None and not fills:
-        return partial(quick, shape, like.stride(), like.dtype)
+    shape, device = tuple(like.shape), device or like.device
+    if device.type == "cuda" and _empty_on_gpu is not None and not fills:
+        return partial(_empty_on_gpu, shape, like.stride(), like.dtype)
     return partial(torch.empty_strided, shape, like.stride(), dtype=like.dtype, device=device)
 
 
@@ -115,6 +130,7 @@ def override(name: str, key: str, wrap: Callable[[Kernel], Kernel], owner: Owner
 
 def inventory() -> list[Patch]:
     places = ((f"{_qualified(name)} [{key}]", stack.layers) for (name, key), stack in _stacks.items())
+    places = (place for place in places if not place[0].startswith("samebits::"))
     return [
         Patch(op, owner, "override an op at the dispatcher", "placed") for op, layers in places for owner, _ in layers
     ]

@@ -33,10 +33,10 @@ ALWAYS: Names = {
     """,
     "torch._C": """
         _AutoDispatchBelowADInplaceOrView _SetExcludeDispatchKeyGuard _any_requires_grad
-        _are_functorch_transforms_active _current_graph_task_id _has_torch_function _is_alias_of _is_tracing
+        _are_functorch_transforms_active _current_graph_task_id _is_alias_of _is_tracing
         _len_torch_dispatch_stack DisableTorchFunction DispatchKeySet.raw_repr
         DispatchKey.ADInplaceOrView DispatchKey.AutogradFunctionality
-        _dispatch_has_computed_kernel_for_dispatch_key _dispatch_has_kernel _dispatch_keys _parse_dispatch_key
+        _dispatch_has_computed_kernel_for_dispatch_key _dispatch_has_kernel _parse_dispatch_key
         _dispatch_has_kernel_for_dispatch_key _get_privateuse1_backend_name _jit_get_schemas_for_operator
         _get_cudnn_allow_tf32 _get_cudnn_enabled _get_deterministic_fill_uninitialized_memory _get_sdp_priority_order
         _get_fp32_precision_getter _set_cublas_allow_tf32 _set_cudnn_allow_tf32 _set_cudnn_benchmark
@@ -47,7 +47,7 @@ ALWAYS: Names = {
         _dynamo.eval_frame.set_code_exec_strategy
         _nn.max_pool3d_with_indices _nn.pad _nn.upsample_bicubic2d _nn.upsample_bilinear2d _nn.upsample_trilinear3d
     """,
-    "torch._library.custom_ops": "CustomOpDef._init_fn CustomOpDef._name",
+    "torch._library.custom_ops": "CustomOpDef._init_fn CustomOpDef._name CustomOpDef._namespace",
     "torch._prims_common": "alert_not_deterministic suggest_memory_format",
     "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes is_traceable_wrapper_subclass",
     "torch.utils._pytree": "tree_leaves tree_map_only",
@@ -81,6 +81,14 @@ RECORDING: Names = {
 }
 
 COMPILED_CODE: Names = {"torch._dynamo": "reset_code_caches convert_frame.input_codes.seen trace_rules.add"}
+
+PASSES: Names = {
+    "torch._dispatch.python": "enable_python_dispatcher",
+    "torch._guards": "detect_fake_mode",
+    "torch._inductor.config": "joint_custom_post_pass",
+    "torch._inductor.custom_graph_pass": "CustomGraphPass get_hash_for_files",
+    "torch._inductor.virtualized": "V.aot_compilation",
+}
 
 LOADERS: Names = {
     "torch.utils.data": "DataLoader._iterator",

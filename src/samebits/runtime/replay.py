@@ -38,13 +38,13 @@ class _Watching(local):
     watcher: "_Watcher | None" = None
 
 
-_watching = _Watching()
+watching = _Watching()
 
 
 def note_launch(tensors: Iterable[Tensor | None], launch: Launch | None) -> None:
     """Kernels report each launch, with None if it cannot be repeated from addresses alone."""
-    if _watching.watcher is not None:
-        _watching.watcher.launched(tensors, launch)
+    if watching.watcher is not None:
+        watching.watcher.launched(tensors, launch)
 
 
 class _Place:
@@ -235,13 +235,13 @@ def replayed(fn: Callable[..., Served], patience: int = 1) -> Callable[..., Serv
             return result(tensors) if isinstance(result, _Place) else tuple(
                 x and x(tensors) for x in result
             ), recipe.label
-        if recipe == patience and _watching.watcher is None:
-            watcher = _watching.watcher = _Watcher(tensors)
+        if recipe == patience and watching.watcher is None:
+            watcher = watching.watcher = _Watcher(tensors)
             try:
                 with watcher:
                     served = fn(*args, **options)
             finally:
-                _watching.watcher = None
+                watching.watcher = None
             recipes[signature] = watcher.recipe(served)
             return served
         if isinstance(recipe, int) and recipe < patience:

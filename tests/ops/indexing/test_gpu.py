@@ -54,7 +54,7 @@ def test_a_replayed_call_reads_its_own_arguments(name):
         fn(*args), fn(*args)
         with mock.patch.object(Kernel, "__call__", autospec=True, side_effect=Kernel.__call__) as launch:
             assert_same_bits(*tree_leaves([fn(*negated), expected]))
-    assert launch.call_count == ("index_select" in name)  # picking rows is not replayed
+    assert launch.call_count == ("index_select" in name or "few" in name)  # one launch is not worth replaying
 
 
 @pytest.mark.parametrize("width", [64, 256])

@@ -56,13 +56,20 @@ def test_each_thing_that_triton_needs_is_looked_for(machine, monkeypatch, tmp_pa
     from samebits.ops._core.kernels import toolchain
 
     machine((9, 0))
+    monkeypatch.setenv("CC", "my-cc")
+    monkeypatch.setattr(toolchain.driver, "library", lambda: 1 / 0)
+    assert "can't start (ZeroDivisionError" in backend.triton_fault(0)
+    monkeypatch.setattr(toolchain.driver, "library", lambda: None)
+    assert backend.triton_fault(0) is None
+
+    # Only there does Triton launch our kernels.
+    machine((9, 4), hip="7.0")
     driver = SimpleNamespace(active=SimpleNamespace(get_current_target=lambda: 1 / 0))
     knobs = SimpleNamespace(build=SimpleNamespace(impl=None), runtime=SimpleNamespace(interpret=False))
     monkeypatch.setattr(toolchain, "triton", SimpleNamespace(knobs=knobs, runtime=SimpleNamespace(driver=driver)))
     monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path))
     for name in ("PATH", "CPATH", "C_INCLUDE_PATH"):
         monkeypatch.setenv(name, str(tmp_path))
-    monkeypatch.setenv("CC", "my-cc")
     assert "CC names 'my-cc'" in backend.triton_fault(0)
     monkeypatch.delenv("CC")
     assert "no C compiler" in backend.triton_fault(0)

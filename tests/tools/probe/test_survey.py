@@ -89,7 +89,7 @@ def test_our_entrys_call_reaches_its_kernel(name, monkeypatch):
     if name in ("index_select", "gather"):
         # They have no reference, and Triton's interpreter takes seconds over so many rows.
         monkeypatch.setattr(backend, "has_kernels", lambda _: True)
-        monkeypatch.setattr("samebits.ops.indexing.kernels.gather.gather_rows", lambda x, at: x[at])
+        monkeypatch.setattr("samebits.ops.indexing.aten._gather_rows", lambda: lambda x, at: x[at])
     call = jobs.call_for(name, jobs.inputs_for(TINY))
     with overridden() as ran:
         outputs = torch.utils._pytree.tree_leaves(call.fn(*call.args))

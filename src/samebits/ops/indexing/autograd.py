@@ -9,7 +9,7 @@ from torch.types import Number
 from samebits.ops._core.paths import Rule, scatter_into
 from samebits.ops._core.reference.order import Old, Reduce, Segments
 from samebits.ops.indexing.lowering import Scatter
-from samebits.runtime import eager, usage
+from samebits.runtime import custom_ops, usage
 from samebits.runtime.replay import Served, replayed
 
 # The offsets and order of a plan.
@@ -155,5 +155,4 @@ def _other_factors(terms: _Terms, base: Tensor, src: Tensor) -> tuple[Tensor, Te
     return without(base, base_is_zero, *totals), without(src, src_is_zero, *map(terms.spread, totals))
 
 
-_scatter_op.register_autograd(_backward, setup_context=_remember)
-_scatter = eager.reverse_only(_scatter_op)
+_scatter = custom_ops.served(_scatter_op, _backward, _remember)

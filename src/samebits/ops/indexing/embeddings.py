@@ -8,14 +8,14 @@ from torch import Tensor
 
 from samebits.ops._core import backend
 from samebits.ops._core.dtypes import FLOATS, INDEX_TYPES
-from samebits.ops._core.grouping import group, keys_of
+from samebits.ops._core.grouping import group, reduce_by_index
 from samebits.ops._core.reference.order import Reduce, accumulator
 from samebits.ops._core.reference.segment import segment_reduce
 from samebits.ops._core.reference.terms import count_below
 from samebits.ops._core.registry import Served, always, implements
 from samebits.ops.indexing.ops import index_select
 from samebits.ops.pooling.reference import maxima as maxima_reference
-from samebits.runtime import eager, usage
+from samebits.runtime import custom_ops, usage
 
 BAG_SUM, BAG_MEAN, BAG_MAX = range(3)
 
@@ -24,15 +24,15 @@ def _table_gradient(
     grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool,
     source: Tensor | None = None, weights: Tensor | None = None, chosen: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    out = grad.new_empty(1, rows, grad.size(1))
+    out = grad.new_empty(rows, grad.size(1))
     if not out.numel() or not indices.numel():
-        return out[0].zero_()
-    segments = group(keys_of(indices.reshape(1, -1, 1), rows), rows)
+        return out.zero_()
     reduce: Reduce = "mean" if by_frequency else "sum"
-    backend.pick(segment_reduce, grad)(out, grad.unsqueeze(0), segments, reduce, "zero", source, weights, chosen=chosen)
+    index = indices.reshape(1, -1, 1)
+    reduce_by_index(out.unsqueeze(0), index, grad.unsqueeze(0), reduce, "zero", False, source, weights, chosen)
     if 0 <= padding < rows:
-        out[0, padding].zero_()
-    return out[0]
+        out[padding].zero_()
+    return out
 
 
 def _usable(grad: Tensor, indices: Tensor, rows: int) -> bool:
@@ -107,8 +107,7 @@ def _second_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return index_select(grad, 0, indices).masked_fill((indices == ctx.padding).unsqueeze(1), 0), None, None, None, None
 
 
-_gradient_op.register_autograd(_second_backward, setup_context=_remember)
-_gradient = eager.reverse_only(_gradient_op)
+_gradient = custom_ops.served(_gradient_op, _second_backward, _remember)
 
 
 class _Embedding(torch.autograd.Function):
@@ -163,8 +162,7 @@ def _second_shard_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
     return embedding_shard(ctx.saved_tensors[0], grad, 0), None, None
 
 
-_shard_gradient_op.register_autograd(_second_shard_backward, setup_context=_remember_places)
-_shard_gradient = eager.reverse_only(_shard_gradient_op)
+_shard_gradient = custom_ops.served(_shard_gradient_op, _second_shard_backward, _remember_places)
 
 
 class _Shard(torch.autograd.Function):

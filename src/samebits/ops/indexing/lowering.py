@@ -161,7 +161,7 @@ def index_put(
 ) -> Scatter | None:  # fmt: skip
     """`in_kernel` says that no tracer is watching, so that one launch can stand for a dozen torch ops."""
     reduce: Reduce = "sum" if accumulate else "last"
-    # Whole rows are the common case, and detectors' new lengths at every step keep it from being replayed.
+    # Whole rows are the common case.
     rows = indices[0] if in_kernel and len(indices) == 1 and target.dim() and target.numel() else None
     if rows is not None and rows.dim() == 1 and (found := _along(target, 0, rows, values, Rule(reduce, wrap=True))):
         return found

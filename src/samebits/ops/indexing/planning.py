@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from samebits.ops._core.dtypes import INDEX_TYPES
-from samebits.ops._core.grouping import group, keys_of
+from samebits.ops._core.grouping import group_index
 from samebits.ops.indexing.autograd import Sorted
 from samebits.runtime.flags import uncompiled
 
@@ -25,7 +25,7 @@ class IndexPlan:
         if not isinstance(size, int) or size < 0:
             raise ValueError(f"size must be the length of the indexed dimension, an int of 0 or more, not {size!r}")
         self._index, self._size = index.clone(memory_format=torch.contiguous_format), size
-        offsets, _, order, _ = group(keys_of(self._index.view(1, index.size(0), 1), size), size, every_slot=True)
+        offsets, _, order, _ = group_index(self._index.view(1, index.size(0), 1), size, every_slot=True)
         assert order is not None
         self._sorted = (offsets, order)
 

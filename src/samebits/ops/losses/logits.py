@@ -13,7 +13,7 @@ from samebits.ops._core.dtypes import FLOATS, INDEX_TYPES
 from samebits.ops._core.reference.order import accumulator
 from samebits.ops.losses.reference import cross_entropy
 from samebits.ops.losses.reference.cross_entropy import Objective, gradient
-from samebits.runtime import eager, transforms, usage
+from samebits.runtime import custom_ops, transforms, usage
 
 
 def checked_objective(
@@ -121,8 +121,8 @@ def _backward(ctx: Any, weights: Tensor, _: Tensor) -> tuple[Tensor | None, ...]
     return grad, None, None, None, None, None, None
 
 
-differentiate = eager.shortcut(_differentiate_op)
-measure = eager.shortcut(_measure_op, _backward, _remember)
+differentiate = custom_ops.served(_differentiate_op)
+measure = custom_ops.served(_measure_op, _backward, _remember)
 
 
 class _Overwriting(torch.autograd.Function):

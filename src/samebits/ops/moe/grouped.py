@@ -11,7 +11,7 @@ from samebits.ops._core import backend
 from samebits.ops._core.arguments import autocast, expect
 from samebits.ops._core.dtypes import FLOATS, INDEX_TYPES
 from samebits.ops.moe.reference import grouped as reference
-from samebits.runtime import eager, usage
+from samebits.runtime import custom_ops, usage
 
 Product = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -78,8 +78,8 @@ def _outer_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
     return _product(b, grad.mT, offsets), _product(a, grad, offsets), None
 
 
-_product = eager.shortcut(_product_op, _product_backward, _remember)
-_outer = eager.shortcut(_outer_op, _outer_backward, _remember)
+_product = custom_ops.served(_product_op, _product_backward, _remember)
+_outer = custom_ops.served(_outer_op, _outer_backward, _remember)
 
 
 def grouped_mm(input: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from samebits.ops._core.arguments import expect
 from samebits.ops._core.dtypes import FLOATS, INDEX_TYPES
 from samebits.ops._core.registry import Served, always, implements
 from samebits.ops.moe.reference import routing as reference
-from samebits.runtime import eager, usage
+from samebits.runtime import custom_ops, usage
 
 # The kernel holds a row in registers and goes over it k times. Beyond these, PyTorch's selection is the quicker.
 _MOST_PICKS, _MOST_COLUMNS = 16, 1024
@@ -73,8 +73,8 @@ def _lay_out_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None, 
     return functional.pad(grad, (0, 1)).gather(1, ctx.saved_tensors[0].long()), None, None
 
 
-_top = eager.shortcut(_top_op, _top_backward, _remember_picks)
-_lay_out = eager.shortcut(_lay_out_op, _lay_out_backward, _remember_experts)
+_top = custom_ops.served(_top_op, _top_backward, _remember_picks)
+_lay_out = custom_ops.served(_lay_out_op, _lay_out_backward, _remember_experts)
 
 
 def check_count(num_experts: int) -> None:

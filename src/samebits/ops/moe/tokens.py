@@ -8,10 +8,10 @@ from torch import Tensor
 from samebits.ops._core import backend
 from samebits.ops._core.arguments import expect
 from samebits.ops._core.dtypes import FLOATS, INDEX_TYPES
-from samebits.ops._core.grouping import group, keys_of
+from samebits.ops._core.grouping import group_index
 from samebits.ops.moe.reference import tokens as reference
 from samebits.ops.moe.routing import check_count
-from samebits.runtime import eager, usage
+from samebits.runtime import custom_ops, usage
 
 
 @torch.library.custom_op("samebits::token_plan", mutates_args=())
@@ -19,7 +19,7 @@ def _plan_op(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
     if not experts.numel():
         return experts.new_empty(experts.shape, dtype=torch.int32), experts.new_zeros(count, dtype=torch.int32)
     # Dropped choices sort last, as those of one more expert.
-    starts, _, order, _ = group(keys_of(experts.reshape(1, -1, 1), count + 1), count + 1, every_slot=True)
+    starts, _, order, _ = group_index(experts.reshape(1, -1, 1), count + 1, every_slot=True)
     assert order is not None
     places = backend.pick(reference.place, experts)(order, starts[count : count + 1])
     return places.view(experts.shape), starts[1:-1].to(torch.int32, copy=True)
@@ -30,7 +30,7 @@ def _(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return experts.new_empty(experts.shape, dtype=torch.int32), experts.new_empty(count, dtype=torch.int32)
 
 
-_plan = eager.shortcut(_plan_op)
+_plan = custom_ops.served(_plan_op)
 
 
 class TokenPlan:
@@ -121,9 +121,9 @@ def _second_backward(ctx: Any, of_rows: Tensor, of_weights: Tensor) -> tuple[Ten
     return to_grad + _unpermute(rows, places, of_weights), None, to_weights, to_rows
 
 
-_weighted_gradients = eager.shortcut(_weighted_gradients_op, _second_backward, _remember_all)
-_permute = eager.shortcut(_permute_op, _permute_backward, _remember_places)
-_unpermute = eager.shortcut(_unpermute_op, _unpermute_backward, _remember_rows)
+_weighted_gradients = custom_ops.served(_weighted_gradients_op, _second_backward, _remember_all)
+_permute = custom_ops.served(_permute_op, _permute_backward, _remember_places)
+_unpermute = custom_ops.served(_unpermute_op, _unpermute_backward, _remember_rows)
 
 
 def _places_of(plan: TokenPlan) -> Tensor:

@@ -11,7 +11,7 @@ from samebits.ops._core.dtypes import FLOATS, INDEX_TYPES
 from samebits.ops.sequence.reference import causal_conv as reference
 from samebits.ops.sequence.reference.causal_conv import backward as plain_backward
 from samebits.ops.sequence.reference.causal_conv import empty
-from samebits.runtime import eager, usage
+from samebits.runtime import custom_ops, usage
 
 # The kernels keep every tap in registers.
 _MOST_TAPS = 8
@@ -71,8 +71,8 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _gradients_op.register_fake(_zero_gradients)
-_gradients = eager.shortcut(_gradients_op)
-_convolve = eager.shortcut(_convolve_op, _backward, _remember)
+_gradients = custom_ops.served(_gradients_op)
+_convolve = custom_ops.served(_convolve_op, _backward, _remember)
 
 
 def causal_conv1d(

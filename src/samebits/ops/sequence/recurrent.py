@@ -12,7 +12,7 @@ from samebits.ops._core.dtypes import FLOATS
 from samebits.ops._core.reference.order import accumulator
 from samebits.ops.sequence.reference import recurrent as reference
 from samebits.ops.sequence.reference.recurrent import Operands, Options, state_shape
-from samebits.runtime import eager, usage
+from samebits.runtime import custom_ops, usage
 
 # Head sizes are padded to a multiple of this, so that every row starts on 16 bytes.
 _ALIGNMENT = 8
@@ -177,7 +177,7 @@ def _(*args: Any) -> list[Tensor]:
     return [part.new_empty(part.shape) for part in args[:9] if part is not None]
 
 
-_forward, _backward = eager.shortcut(_forward_op), eager.shortcut(_backward_op)
+_forward, _backward = custom_ops.served(_forward_op), custom_ops.served(_backward_op)
 
 
 class _Recurrence(torch.autograd.Function):

@@ -62,7 +62,7 @@ def _real_product(rows: _Rows, weights: Tensor, dense: Tensor, size: int, dtype:
     out = dense.new_empty(size, width, dtype=dtype)
     if not (out.numel() and rows.segments.terms):
         return out.zero_()
-    by_height = out.view(size // height, height, width).transpose(0, 1)
+    by_height = out.as_strided((height, size // height, width), (width, height * width, 1))
     backend.pick(segment_reduce, dense)(
         by_height, dense.expand(height, -1, -1), rows.segments, "sum", "zero", rows.columns, weights,
         LANES if width == 1 else 1,
@@ -79,6 +79,22 @@ def sparse_times_dense(matrix: Tensor, transposed: bool, dense: Tensor, dtype: t
     pairs = torch.view_as_real(dense).flatten(1)
     by_real, by_imag = (_real_product(rows, part, pairs, size, pairs.dtype) for part in (weights.real, weights.imag))
     return torch.complex(by_real[:, 0::2] - by_imag[:, 1::2], by_real[:, 1::2] + by_imag[:, 0::2])
+
+
+def csr_times_vector(matrix: Tensor, vector: Tensor) -> Tensor | None:
+    """`product`, with fewest views, for the call that iterative solvers repeat. None for any other."""
+    if not (matrix.layout is torch.sparse_csr and vector.layout is torch.strided and vector.dtype in FLOATS):
+        return None
+    (offsets, columns, values), shape = stored_arrays(matrix), matrix.shape
+    if (values.dim(), values.dtype, values.device, shape[1:]) != (1, vector.dtype, vector.device, vector.shape):
+        return None
+    if not (terms := len(values)):
+        return None
+    out, segments = vector.new_empty(1, shape[0], 1), Segments(offsets.contiguous(), terms)
+    backend.pick(segment_reduce, vector)(
+        out, vector.view(1, -1, 1), segments, "sum", "zero", columns.contiguous(), values.detach().unsqueeze(0), LANES
+    )
+    return out.view(-1)
 
 
 def one_is_sparse(a: Tensor, b: Tensor) -> bool:

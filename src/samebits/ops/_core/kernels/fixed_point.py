@@ -12,11 +12,13 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.ops._core.backend import kernel_for
+from samebits.ops._core.deferral import side_by_side
 from samebits.ops._core.kernels.arithmetic import store_rounded, widen
 from samebits.ops._core.kernels.launch import Kernel, blocks
 from samebits.ops._core.kernels.terms import assert_in_range, coordinates, load_index, shared_strides, tiling
 from samebits.ops._core.reference import fixed_point as reference
 from samebits.ops._core.reference.order import bin_span
+from samebits.runtime.dispatch import scratch
 
 BLOCK = 512
 WARPS = 4
@@ -171,13 +173,14 @@ def _collect(
 
 
 @kernel_for(reference.fixed_point_sum)
+@side_by_side
 def fixed_point_sum(out: Tensor, index: Tensor, src: Tensor, wrap: bool) -> None:
     """Add the terms in any order, to the bits of `reference.fixed_point_sum`. `out` has under 2**24 elements."""
     outer, terms, width = src.shape
     size, span = out.size(1), bin_span(terms)
     bins, destinations = 256 // span, outer * size * width
     to_clear = blocks(bins * _COPIES * _SLOTS + (bins + 1) * destinations, BLOCK)
-    work = src.new_empty(_HEAD + to_clear * BLOCK, dtype=torch.int64)
+    work = scratch(src, _HEAD + to_clear * BLOCK, torch.int64)
     sizes, out_strides, index_strides = (outer, terms, width, size), out.stride(), shared_strides(index)
     programs = min(blocks(to_clear, 8), _SURVEYORS)
     _survey(programs, WARPS, out, work, index, *sizes, to_clear, *out_strides, *index_strides, wrap, BLOCK)

@@ -1,5 +1,6 @@
 """Launches kernels with the options that our promises need, and with little work on the host."""
 
+import functools
 import inspect
 import os
 import struct
@@ -11,23 +12,16 @@ from typing import Any
 import torch
 import triton
 
+from samebits.ops._core.deferral import Deferred, thread
+from samebits.ops._core.kernels.compiling import binary_of, options_for, source_of
+from samebits.runtime import driver
 from samebits.runtime.dispatch import current_device, current_stream
-from samebits.runtime.replay import note_launch
-
-# Fusing a * b + c would change bits. `debug` keeps the assertions that make a bad index an error.
-OPTIONS = {"enable_fp_fusion": False, "debug": True, "sanitize_overflow": False}
-
-# Calling a compiled kernel directly saves most of a launch's cost, but relies on a convention that Triton may change.
-_DIRECT = triton.__version__.startswith(("3.6.", "3.7.", "3.8."))
+from samebits.runtime.replay import note_launch, watching
 
 ROCM = torch.version.hip is not None
 
+_Key = tuple[Any, ...]
 _environment = threading.Lock()
-
-
-def options_for(warps: int, rocm: bool) -> dict[str, Any]:
-    """A block has at most 1,024 threads, and a warp of AMD's has up to 64. Capping them moves no bit."""
-    return {"num_warps": min(warps, 16) if rocm else warps, **OPTIONS}
 
 
 class Kernel:
@@ -42,56 +36,55 @@ class Kernel:
         self.tensors = list(kinds).index(sizes[0])
         self.variables = self.tensors + len(sizes)
         self.jit = triton.jit(fn, do_not_specialize=sizes)
-        self._compiled: dict[tuple[Any, ...], Any] = {}
+        self._loaded: dict[_Key, driver.Launch] = {}
 
     def compiling(self) -> AbstractContextManager[None]:
-        """Surrounds each launch that may compile."""
+        """Surrounds each compilation."""
         return nullcontext()
 
     def __call__(self, programs: int, warps: int, *args: Any) -> None:
-        device = args[0].get_device()
-        if device >= 0 and device != current_device():
-            with torch.cuda.device(device):
-                return self(programs, warps, *args)
-        tensors, rest = args[: self.tensors], args[self.tensors :]
-        addresses, key = self._addresses_and_key(warps, args)
-        compiled = self._compiled.get(key)
-        if compiled is None:
-            note_launch(tensors, None)
-            with self.compiling():
-                compiled = self.jit[(programs,)](*args, **options_for(warps, ROCM))
-            if _DIRECT and device >= 0 and 0 not in addresses:
-                self._compiled[key] = _entry(compiled)
-            return None
-        run, fixed = compiled
-
-        def launch(stream: int, addresses: list[int | None]) -> None:
-            run(programs, 1, 1, stream, *fixed, *addresses, *rest)
-
-        note_launch(tensors, launch)
-        return launch(current_stream(device), addresses)
-
-    def _addresses_and_key(self, warps: int, args: tuple[Any, ...]) -> tuple[list[int | None], tuple[Any, ...]]:
-        tensors = args[: self.tensors]
-        addresses = [None if x is None else x.data_ptr() for x in tensors]
-        kinds = [address and (x.dtype, address % 16 == 0) for x, address in zip(tensors, addresses, strict=True)]
-        return addresses, (args[0].get_device(), warps, *kinds, *args[self.variables :])
-
-    def bound(self, warps: int, *args: Any) -> Callable[..., None]:
-        """A quicker `launch(programs, *sizes)` for many calls with these tensors and constants, on this stream."""
-        tensors, constants = args[: self.tensors], args[self.variables :]
-        addresses, key = self._addresses_and_key(warps, args)
-        device = key[0]
-        stream = current_stream(device) if device >= 0 else 0
-
-        def launch(programs: int, *sizes: int) -> None:
-            compiled = self._compiled.get(key)
-            if compiled is None or device != current_device():
-                self(programs, warps, *tensors, *sizes, *constants)
+        device, tensors, variables = args[0].get_device(), self.tensors, self.variables
+        values, parts = [], [device, warps, args[variables:]]
+        for tensor in args[:tensors]:
+            if tensor is None:
+                parts.append(None)
             else:
-                compiled[0](programs, 1, 1, stream, *compiled[1], *addresses, *sizes, *constants)
+                values.append(address := tensor.data_ptr())
+                parts += tensor.dtype, not address & 15
+        launch = self._loaded.get(key := tuple(parts))
+        if launch is None or thread.queue or device != current_device():
+            return self._launch_slowly(key, programs, warps, args)
+        values += args[tensors:variables]
+        if watching.watcher is not None:
+            watching.watcher.launched(
+                args[:tensors], functools.partial(_again, launch, programs, args[tensors:variables])
+            )
+        return launch(programs, current_stream(device), values)
 
-        return launch
+    def _launch_slowly(self, key: _Key, programs: int, warps: int, args: tuple[Any, ...]) -> None:
+        device = key[0]
+        if device < 0 or ROCM or not isinstance(self.jit, triton.JITFunction):
+            # Triton's own launcher serves AMD's GPUs, and its interpreter.
+            note_launch(args[: self.tensors], None)
+            with self.compiling(), torch.cuda.device(device) if device >= 0 else nullcontext():
+                self.jit[(programs,)](*args, **options_for(warps, ROCM))
+        elif thread.queue is not None and (thread.queue or key not in self._loaded):
+            compile = None if key in self._loaded else functools.partial(self._compile, key, args)
+            thread.queue.append(Deferred((self, key), compile, functools.partial(self, programs, warps, *args)))
+        else:
+            with torch.cuda.device(device):
+                if key not in self._loaded:
+                    count = sum(x is not None for x in args[: self.variables])
+                    self._loaded[key] = driver.load(self._compile(key, args), device, count)
+                self(programs, warps, *args)
+
+    def _compile(self, key: _Key, args: tuple[Any, ...]) -> driver.Binary:
+        with self.compiling():
+            return binary_of(source_of(self.jit, args, self.tensors, self.variables), warps=key[1], device=key[0])
+
+
+def _again(launch: driver.Launch, programs: int, sizes: tuple[int, ...], stream: int, addresses: list[Any]) -> None:
+    launch(programs, stream, [address for address in addresses if address is not None] + [*sizes])
 
 
 class DotKernel(Kernel):
@@ -116,16 +109,6 @@ class DotKernel(Kernel):
                 os.environ.update(before)
 
 
-def _entry(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """What to call, and the arguments that go between the stream and the kernel's own."""
-    no_hooks = (compiled.packed_metadata, None, None, None)
-    run = compiled.run
-    if triton.__version__.startswith("3.6.") and not ROCM and not run.profile_scratch_size:
-        # Our kernels need none of the scratch memory that the Python launcher is there to allocate.
-        return run.launch, (compiled.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *no_hooks)
-    return run, (compiled.function, *no_hooks)
-
-
 def float_bits(x: float) -> int:
     """A float as a size. Triton would round one that it is given to float32."""
     return int.from_bytes(struct.pack("<d", x), "little", signed=True)
@@ -137,12 +120,12 @@ def blocks(size: int, block: int) -> int:
 
 def block_for(size: int, most: int) -> int:
     """The power of two that covers `size`, or `most`."""
-    return min(1 << max(size - 1, 0).bit_length(), most)
+    return most if size >= most else 1 << (size - 1).bit_length() if size else 1
 
 
 def vector_for(tensor: torch.Tensor, *sizes: int) -> int:
     """Elements in the widest load that stays aligned over these widths and strides."""
-    factors = min(16 // tensor.element_size(), 8)
+    factors = 16 // tensor.element_size() | 8
     for size in sizes:
         factors |= size
     return factors & -factors

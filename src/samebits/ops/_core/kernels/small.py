@@ -11,12 +11,13 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.ops._core.kernels.arithmetic import combine, finish, identity
-from samebits.ops._core.kernels.launch import Kernel, block_for, blocks
+from samebits.ops._core.kernels.launch import Kernel, block_for, vector_for
 from samebits.ops._core.kernels.segment import fold, vectorised
 from samebits.ops._core.kernels.terms import assert_in_range, load_index
 from samebits.ops._core.reference.order import CHUNK, Old, Reduce
+from samebits.runtime.dispatch import scratch
 
-ROWS, SCAN, QUEUED, UNROLL, WARPS = 32, 4096, 128, 4, 16
+ROWS, SCAN, QUEUED, UNROLL, WARPS = 32, 2048, 128, 4, 8
 _MOST_TERMS = 1 << 14
 _MOST_INDEX_READS = 1 << 22
 
@@ -90,33 +91,56 @@ def _reduce_small(
     first, count = first[:, None], count[:, None]
 
     columns = src + o * src_o * VECTOR + (w if VECTOR > 1 else w * src_w)
-    empty = identity(src, ROWS, COLUMNS, REDUCE)
-    total = empty
-    for skipped in range(0, tl.max(count), CHUNK):
-        chunk = fold(
-            empty, first + skipped, tl.minimum(count - skipped, CHUNK), columns, w < width, src_e * VECTOR, size,
-            order, None, scale, 0, REDUCE, 1, UNROLL,
-        )  # fmt: skip
-        total = combine(total, chunk, REDUCE)
     n = low + tl.arange(0, ROWS)[:, None].to(tl.int64)
     target = out + (o * out_o + n * out_n) * VECTOR + (w if VECTOR > 1 else w * out_w)
-    finish(target, total, count, (n < size) & (w < width), REDUCE, OLD)
+    if REDUCE == "last":
+        last, written = tl.load(order + first + count - 1, count > 0).to(tl.int64), (count > 0) & (w < width)
+        tl.store(target, tl.load(columns + last * (src_e * VECTOR), written), written)
+    else:
+        empty = identity(src, ROWS, COLUMNS, REDUCE)
+        total = empty
+        for skipped in range(0, tl.max(count), CHUNK):
+            chunk = fold(
+                empty, first + skipped, tl.minimum(count - skipped, CHUNK), columns, w < width, src_e * VECTOR, size,
+                order, None, scale, 0, REDUCE, 1, UNROLL,
+            )  # fmt: skip
+            total = combine(total, chunk, REDUCE)
+        finish(target, total, count, (n < size) & (w < width), REDUCE, OLD)
+
+
+def _programs(outer: int, terms: int, size: int, width: int, columns: int) -> int:
+    """0 unless the problem is small. With crowded rows, too few programs would share the work."""
+    programs = outer * -(-width // columns) * -(-size // ROWS)
+    few = terms <= _MOST_TERMS and (terms <= (16 if size < ROWS else 64) * size or terms <= 256)
+    return programs if few and programs * (terms if terms > 1024 else 1024) <= _MOST_INDEX_READS else 0
 
 
 def small_reduce(
     out: Tensor, index: Tensor, src: Tensor, reduce: Reduce, old: Old, wrap: bool, scale: Tensor | None
 ) -> bool:
     """If the problem is small, reduce it to the bits of `reference.segment_reduce` and return True."""
-    outer, terms, width = src.shape
-    size, columns = out.size(1), block_for(width, 256)
-    programs = outer * blocks(width, columns) * blocks(size, ROWS)
-    # With crowded rows, too few programs would share the work.
-    if terms > min(_MOST_TERMS, max(16 * size, 256)) or programs * max(terms, 1024) > _MOST_INDEX_READS:
+    (outer, terms, width), size = src.shape, out.size(1)
+    if not (programs := _programs(outer, terms, size, width, columns := block_for(width, 256))):
         return False
     vector, strides = vectorised(out, src)
     _reduce_small(
         programs, WARPS, out, index, src, scale, index.new_empty(2 * terms, dtype=torch.int32),
         terms, size, width // vector, index.stride(1), *strides,
+        reduce, old, wrap, CHUNK, vector, ROWS, columns, SCAN, QUEUED, UNROLL,
+    )  # fmt: skip
+    return True
+
+
+def small_rows(
+    out: Tensor, index: Tensor, src: Tensor, terms: int, size: int, width: int, reduce: Reduce, old: Old, wrap: bool
+) -> bool:
+    """`small_reduce` for contiguous rows, with the index along its first dimension. A view would cost a microsecond."""
+    if not (programs := _programs(1, terms, size, width, columns := block_for(width, 256))):
+        return False
+    vectors = width // (vector := vector_for(src, width))
+    _reduce_small(
+        programs, WARPS, out, index, src, None, scratch(index, 2 * terms, torch.int32),
+        terms, size, vectors, index.stride()[0], 0, vectors, 1, 0, vectors, 1,
         reduce, old, wrap, CHUNK, vector, ROWS, columns, SCAN, QUEUED, UNROLL,
     )  # fmt: skip
     return True

@@ -10,6 +10,7 @@ from torch import Tensor
 from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.launch import Kernel, block_for, blocks
 from samebits.ops._core.reference import terms as reference
+from samebits.runtime.dispatch import scratch
 
 BLOCK = 1024
 WARPS = 4
@@ -115,7 +116,7 @@ def _run(
 @kernel_for(reference.keys)
 def keys(index: Tensor, size: int, wrap: bool, dtype: torch.dtype) -> Tensor:
     """Flat destinations. An index out of range gets the key after the last, so that it joins no segment."""
-    out = index.new_empty(index.numel(), dtype=dtype)
+    out = scratch(index, index.numel(), dtype)
     if index.numel():
         _run("keys", out, index, None, None, size, wrap)
     return out
@@ -164,22 +165,34 @@ def join_indices(indices: list[Tensor], sizes: list[int], shape: tuple[int, ...]
 @Kernel
 def _count_below(
     out: tl.tensor, ascending: tl.tensor, count: tl.int64, length: tl.int64, first: tl.int64, steps: tl.int64,
-    BLOCK: tl.constexpr,
+    end: tl.int64, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    """With an `end`, the numbers are one more than each element, up to it."""
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    before = tl.load(ascending + i - 1, (end > 0) & (i > 0) & (i < count), other=-1).to(tl.int64)
+    wanted = tl.where(end > 0, tl.minimum(before + 1, end), first + i)
     below = i * 0
     for step in range(steps):
         more = below + (tl.full((BLOCK,), 1, tl.int64) << (steps - 1 - step))
         inside = more <= length
-        below = tl.where(inside & (tl.load(ascending + more - 1, inside) < first + i), more, below)
+        below = tl.where(inside & (tl.load(ascending + more - 1, inside) < wanted), more, below)
     tl.store(out + i, below.to(out.dtype.element_ty), i < count)
+
+
+def _search(ascending: Tensor, first: int, count: int, end: int) -> Tensor:
+    length = ascending.size(0)
+    out = scratch(ascending, count, torch.int32 if length < 2**31 else torch.int64)
+    if count:
+        _count_below(blocks(count, 256), 8, out, ascending, count, length, first, length.bit_length(), end, 256)
+    return out
 
 
 @kernel_for(reference.count_below)
 def count_below(ascending: Tensor, first: int, count: int) -> Tensor:
     """A binary search for each number."""
-    length = ascending.size(0)
-    out = ascending.new_empty(count, dtype=torch.int32 if length < 2**31 else torch.int64)
-    if count:
-        _count_below(blocks(count, 256), 8, out, ascending, count, length, first, length.bit_length(), 256)
-    return out
+    return _search(ascending, first, count, 0)
+
+
+@kernel_for(reference.run_starts)
+def run_starts(ascending: Tensor, end: int) -> Tensor:
+    return _search(ascending, 0, ascending.size(0) + 1, end)

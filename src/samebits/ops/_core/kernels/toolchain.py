@@ -1,14 +1,22 @@
-"""What Triton needs at run time: it builds its driver's bindings and its launchers from C."""
+"""What our kernels need at run time. Where Triton launches them, it builds its bindings and launchers from C."""
 
 import os
 import shutil
 import sysconfig
 
+import torch
 import triton
+from triton.runtime.cache import get_cache_manager
+
+from samebits.runtime import driver
 
 
 def fault() -> str | None:
     """Why Triton can't launch kernels here, with the remedy. It may also raise."""
+    if torch.version.hip is None:
+        driver.library()
+        get_cache_manager("00")
+        return None
     # Triton's cache may hold what the first kernels need and not the next, so the tools are looked for first.
     if not (triton.knobs.build.impl or triton.knobs.runtime.interpret):
         named = os.environ.get("CC")

@@ -21,6 +21,10 @@ def in_range(index: Tensor, size: int, wrap: bool) -> Tensor:
     return torch.where(index < 0, index + size, index) if wrap else index
 
 
+def key_type(slots: int) -> torch.dtype:
+    return torch.int32 if slots < 2**31 - 1 else torch.int64
+
+
 def keys(index: Tensor, size: int, wrap: bool, dtype: torch.dtype) -> Tensor:
     """Each entry's flat destination in a contiguous [index.size(0), size, index.size(2)] tensor."""
     outer, _, width = index.shape
@@ -47,6 +51,12 @@ def rounds(ascending: Tensor) -> tuple[Tensor, ...]:
     """The positions of every key's first term, then of its second, and so on: terms that can be added at once."""
     rank = torch.arange(len(ascending), device=ascending.device) - torch.searchsorted(ascending, ascending)
     return rank.argsort(stable=True).split_with_sizes(rank.bincount().tolist())
+
+
+def run_starts(ascending: Tensor, end: int) -> Tensor:
+    """Offsets of a segment for each key: its run if it is the run's first and under `end`, and else an empty one."""
+    wanted = torch.cat([ascending.new_zeros(1), ascending.clamp(max=end - 1) + 1])
+    return torch.searchsorted(ascending, wanted, out_int32=ascending.size(0) < 2**31)
 
 
 def count_below(ascending: Tensor, first: int, count: int) -> Tensor:

@@ -130,5 +130,6 @@ def adder(slots: Tensor, keys: Tensor) -> Callable[[int, int, int], None]:
 
     It takes `(address, size, slot)`, so one compilation serves all dtypes.
     """
-    launch = _hash_chunks.bound(1, slots, keys, 0, 0, 0, CHUNK, BLOCK)
-    return lambda address, size, slot: launch(blocks(size, CHUNK), address, size, slot)
+    return lambda address, size, slot: _hash_chunks(
+        blocks(size, CHUNK), 1, slots, keys, address, size, slot, CHUNK, BLOCK
+    )

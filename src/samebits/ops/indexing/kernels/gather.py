@@ -29,14 +29,14 @@ def _copy_rows(
 
 
 def gather_rows(table: Tensor, index: Tensor) -> Tensor:
-    """`table[index]` for a matrix whose rows are contiguous and a 1-D index."""
-    (size, width), terms = table.shape, index.size(0)
-    out = table.new_empty(terms, width)
-    vector = vector_for(table, width, table.stride(0))
+    """`table[index]` for a table whose rows are contiguous, and an index along its first dimension."""
+    (size, *row), terms, step = table.shape, index.shape[0], table.stride()[0]
+    out, width = table.new_empty(terms, *row), table.numel() // size
+    vector = vector_for(table, width, step)
     columns = block_for(width, VECTORS * vector)
     rows = VECTORS * vector // columns
     _copy_rows(
         blocks(terms, rows) * blocks(width, columns), WARPS, out, table, index,
-        terms, size, width // vector, table.stride(0) // vector, index.stride(0), vector, rows, columns,
+        terms, size, width // vector, step // vector, index.stride()[0], vector, rows, columns,
     )  # fmt: skip
     return out

@@ -141,7 +141,8 @@ _REDUCTIONS = "prod", "mean", "amax", "amin"
 SAMPLES: dict[str, list[Sample]] = {
     "index_add": [
         small("segment: rows", _add, 3000, 21, 24),
-        typical("segment: rows, many", _add, 4200, 130, 16),
+        small("small: rows, many", _add, 4200, 130, 16),
+        typical("segment: many tiles to sort", _add, 33_000, 600, 1, dtype=F64),
         typical("segment: rows bf16", _add, 2000, 9, 300, dtype=BF16),
         small("segment: rows f16 special", _add, 700, 30, 17, dtype=F16, special=300),
         typical("segment: rows f64 alpha", _add, 2000, 9, 3, dtype=F64, alpha=0.3),
@@ -164,7 +165,7 @@ SAMPLES: dict[str, list[Sample]] = {
         any_shape("rows", _add, upto(6000), upto(400), about(24)),
         any_shape("scalars", _add, upto(40_000), upto(400), about(1)),
         any_shape("integers", _add, upto(900), upto(400), about(3), dtype=torch.int64),
-        any_shape("sorted by us", _add, upto(8096, 4097), upto(3000), 2, dtype=F64),
+        any_shape("many tiles to sort", _add, upto(40_000, 33_000), upto(1000, 512), 2, dtype=F64),
         racing("segment: wide", _rows, "index_add", 300_001, 5003, 64, skewed=True),
         racing("fixed_point: narrow", _rows, "index_add", 1_000_003, 5003, 3, skewed=True),
         racing("small: few", _rows, "index_add", 10_001, 2003, 16, skewed=True),
@@ -180,7 +181,7 @@ SAMPLES: dict[str, list[Sample]] = {
     ],
     "scatter_add": [
         small("fixed_point: elements in bins", _add_elements, (3, 2000, 3), 50),
-        small("segment: elements sorted", _add_elements, (2, 120, 17), 3),
+        small("small: elements sorted", _add_elements, (2, 120, 17), 3),
         small("small: elements small", _add_elements, (2, 9, 3), 5),
         small("segment: elements far apart", _add_elements, (3, 700, 1), 40000),
         small("segment: batched rows", _add_elements, (3, 900, 1), 4, width=20),

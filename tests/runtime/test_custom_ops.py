@@ -1,13 +1,12 @@
-"""The short way around a custom op is taken only where nothing could tell."""
+"""Our own kernels for a custom op serve the calls that nothing below autograd needs to see."""
 
 import pytest
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.overrides import BaseTorchFunctionMode
-from torch.profiler import profile
+from torch.utils.flop_counter import FlopCounterMode
 
-from samebits.runtime import eager
+from samebits.runtime import custom_ops
 
 
 @torch.library.custom_op("samebits_tests::scaled_square", mutates_args=())
@@ -23,21 +22,19 @@ def _remember(ctx, inputs, output):
     ctx.factor = inputs[1]
 
 
-square = eager.shortcut(_op, lambda ctx, grad: (2 * ctx.factor * ctx.saved_tensors[0] * grad, None), _remember)
+square = custom_ops.served(_op, lambda ctx, grad: (2 * ctx.factor * ctx.saved_tensors[0] * grad, None), _remember)
 
 
-def dispatched(x):
-    with profile(activities=[torch.profiler.ProfilerActivity.CPU]) as found:
-        square(x, 3.0)
-    return any(event.name == "samebits_tests::scaled_square" for event in found.events())
+def test_plain_calls_skip_the_ops_own_kernels_and_others_do_not():
+    def by_torch(x):
+        return type(square(x.requires_grad_(), 3.0).grad_fn).__name__ != "scaled_squareBackward"
 
-
-def test_plain_calls_skip_the_dispatcher_and_others_do_not():
-    x = torch.ones(3)
-    assert not dispatched(x) and not dispatched(torch.nn.Parameter(x))
-    assert dispatched(x.to("meta")) and dispatched(torch._neg_view(x))
-    with BaseTorchFunctionMode():
-        assert dispatched(x)
+    assert not by_torch(torch.ones(3))
+    assert by_torch(torch.ones(3, device="meta")) and by_torch(torch._neg_view(torch.ones(3)))
+    with FlopCounterMode(display=False):
+        assert by_torch(torch.ones(3))
+    with torch.inference_mode():
+        assert square(torch.ones(2), 3.0).tolist() == [3, 3]
 
 
 def test_gradients_of_both_orders_and_a_result_changed_in_place():
@@ -60,4 +57,4 @@ def test_an_op_with_no_formula_still_refuses_a_gradient():
         "samebits_tests::doubled", lambda x: 2 * x, mutates_args=(), schema="(Tensor x) -> Tensor"
     )
     with pytest.raises(RuntimeError, match="no autograd formula"):
-        eager.shortcut(op)(torch.ones(1, requires_grad=True)).backward()
+        custom_ops.served(op)(torch.ones(1, requires_grad=True)).backward()
