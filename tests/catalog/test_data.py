@@ -91,8 +91,8 @@ def test_names_exist_in_pytorch(entry):
 @each(OURS)
 def test_our_entry_has_a_small_sample_and_a_benchmark_row(entry):
     assert entry.costs
-    # Attention's bits are cuDNN's, and its own GPU tests check them.
-    assert entry.name == "attention" or any(sample.op == entry.name for sample in samples(small))
+    # Attention's bits are cuDNN's or Inductor's, and its own GPU tests check them.
+    assert "attention" in entry.name or any(sample.op == entry.name for sample in samples(small))
     # The first promise gives its samples golden digests, which hold it to the second.
     assert ("across_devices" in entry.promises) == ("across_releases" in entry.promises)
 

@@ -107,11 +107,3 @@ def test_ops_that_tracing_would_refuse_compile():
     with samebits.reproducible():
         for compiled, eager in zip(torch.compile(fn, fullgraph=True)(*args), fn(*args), strict=True):
             assert_same_bits(compiled, eager)
-
-
-def test_compiled_flex_attention_refuses_a_learned_bias():
-    from torch.nn.attention.flex_attention import flex_attention
-
-    q, bias = randn(2, 2, 128, 32).requires_grad_(), randn(128).requires_grad_()
-    with samebits.reproducible(), pytest.raises(Exception, match="score_mod captures"):
-        torch.compile(flex_attention)(q, q, q, lambda score, b, h, i, j: score + bias[j]).sum().backward()

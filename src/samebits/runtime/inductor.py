@@ -65,7 +65,7 @@ def avoid_split_scans(patch: Patcher, ir: Any) -> None:
 
 
 def refuse_atomic_gradients(patch: Patcher, flex: Any) -> None:
-    """Takes `FLEX`."""
+    """Takes `FLEX`. Only a gradient that our pass has left in the kernel gets here."""
 
     def guarded(lower: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         if level.current:

@@ -51,7 +51,7 @@ def test_compiled_code_gives_the_eager_bits(lib, device):
         with_gradient(compiled, *graph(device))
     with overridden() as ran:
         assert_same_bits(with_gradient(compiled, *graph(device)), expected)
-    assert sum(count for name, count in ran.items() if name.endswith("/segment")) == 2
+    assert sum(count for name, count in ran.items() if name.endswith(("/segment", "/messages"))) == 2
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -6,6 +6,7 @@ The import then goes ahead, since the process may never use that module under th
 import functools
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -72,7 +73,19 @@ def _watch_compiler() -> None:
 def _compile(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     for check in _compiler_checks:
         check()
-    return inductor.compile_as_now(original, *args, **kwargs) if level.current else original(*args, **kwargs)
+    if not level.current:
+        return original(*args, **kwargs)
+    with _graph_passes():
+        return inductor.compile_as_now(original, *args, **kwargs)
+
+
+def _graph_passes() -> AbstractContextManager[Any]:
+    """Without them compiled code is slower or refused, and never varies."""
+    if private.missing(private.PASSES):
+        return nullcontext()
+    from samebits.mode.compat import passes
+
+    return passes.added()
 
 
 def _refuse_unpatched() -> None:

@@ -76,6 +76,18 @@ def _learned_bias(draw: Draw) -> Call:
     return forward(gradient, bias, torch.randn_like(heads[0]), *heads, cpu_control=False)
 
 
+def _relative_bias(draw: Draw) -> Call:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    heads, _ = _heads(draw, 16, ampere=True), needed("triton")
+    length = heads[0].size(2)
+
+    def attend(bias: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Any:
+        return flex_attention(q, k, v, score_mod=lambda score, _, head, i, j: score + bias[head, i - j + length])
+
+    return backward(attend, draw.values(16, 2 * length), *heads, leaves=4, compiled=True)
+
+
 SAMPLES: dict[str, list[Sample]] = {
     "attention": [
         probed("causal", _through_cudnn),
@@ -90,5 +102,8 @@ SAMPLES: dict[str, list[Sample]] = {
         probed("efficient", _through_pytorch, SDPBackend.EFFICIENT_ATTENTION),
     ],
     "cudnn_attention_backward": [probed("oblong", _oblong)],
-    "flex_attention_captured_backward": [probed("bias", _learned_bias)],
+    "flex_attention_captured_backward": [
+        probed("bias", _learned_bias),
+        timed("flex relative bias bwd", _relative_bias),
+    ],
 }
