@@ -177,3 +177,21 @@ def test_a_nest_past_the_limit_is_refused():
     for value in (nest(MAX_DEPTH + 1), nest(100_000), {deep}):
         with pytest.raises(samebits.SamebitsError, match="The limit is 1,000 levels"):
             samebits.digest(value)
+
+
+def test_a_generation_configs_hash_of_itself_is_left_out_and_its_settings_count():
+    transformers = pytest.importorskip("transformers")
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=12, vocab_size=8, n_positions=4))
+    before = samebits.digest(model)
+    model.generation_config._original_object_hash += 1  # as in a process with another hash seed
+    assert samebits.digest(model) == before
+    model.generation_config.top_k = 3
+    assert samebits.digest(model) != before
+
+
+def test_a_lightning_modules_trainer_is_left_out_but_not_another_modules():
+    lightning = pytest.importorskip("lightning")
+    attached, other = lightning.LightningModule(), nn.Module()
+    before = samebits.digest(attached), samebits.digest(other)
+    attached.trainer, other._trainer = lightning.Trainer(logger=False), 1
+    assert samebits.digest(attached) == before[0] and samebits.digest(other) != before[1]

@@ -23,6 +23,12 @@ _HOLDERS = (Tensor, np.ndarray, dict, list, tuple, set, frozenset, str, bytes, i
 _METHODS = (types.MethodType, types.BuiltinMethodType)
 _NUMPY_FLOATS = ("float16", "float32", "float64", "complex64", "complex128")
 _MODULE_MACHINERY = frozenset([*vars(nn.Module()), "_compiled_call_impl"])
+# By package, class and member: what a library notes on a model that is no part of it, and differs between equal ones.
+_BOOKKEEPING = (
+    ("transformers", "GenerationConfig", "_original_object_hash"),  # Python's hash of a string
+    ("lightning", "LightningModule", "_trainer"),
+    ("pytorch_lightning", "LightningModule", "_trainer"),
+)
 
 
 @dataclass
@@ -97,6 +103,15 @@ def _attributes(value: object, parts: dict[str, Any]) -> dict[str, Any]:
     return {f".{name}": x for name, x in public.items() if not callable(x) or members.holds_data(x, value)}
 
 
+def _without_bookkeeping(value: object, held: dict[str, Any]) -> dict[str, Any]:
+    for package, kind, name in _BOOKKEEPING:
+        if name in held and any(
+            (x.__module__.partition(".")[0], x.__name__) == (package, kind) for x in type(value).__mro__
+        ):
+            held = held | {name: None}
+    return held
+
+
 def _module_parts(module: nn.Module) -> dict[str, Any]:
     if isinstance(module, torch.jit.ScriptModule):
         held = programs.script_members(module)
@@ -111,7 +126,7 @@ def _module_parts(module: nn.Module) -> dict[str, Any]:
     held.update(module.named_parameters(recurse=False), **dict(module.named_buffers(recurse=False)))
     # `torch.export` adds a child that only checks the inputs.
     held.update((name, child) for name, child in module.named_children() if name != "_guards_fn")
-    return {f".{name}": member for name, member in held.items()}
+    return {f".{name}": member for name, member in _without_bookkeeping(module, held).items()}
 
 
 class _Walk:
@@ -257,5 +272,5 @@ class _Walk:
         arguments, state, items, pairs = (*reduced[1:], None, None, None)[:4]
         parts = {".<arguments>": arguments, ".<items>": list(items or ()), ".<pairs>": list(pairs or ())}
         if isinstance(state, dict) and all(isinstance(name, str) for name in state):
-            return parts | {f".{name}": member for name, member in state.items()}
+            return parts | {f".{name}": member for name, member in _without_bookkeeping(value, state).items()}
         return parts | {".<state>": state}
