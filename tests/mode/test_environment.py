@@ -123,7 +123,7 @@ def test_nvls_is_refused_on_hopper_only(monkeypatch, nccl_group):
 
 
 @pytest.mark.parametrize(
-    ("name", "module", "stand_in"),
+    ("name", "module", "replacement"),
     [
         ("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "transformer_engine", types.ModuleType("transformer_engine")),
         ("MAMBA_DETERMINISTIC", "mamba_ssm", types.ModuleType("mamba_ssm")),
@@ -134,10 +134,10 @@ def test_nvls_is_refused_on_hopper_only(monkeypatch, nccl_group):
         ),
     ],
 )
-def test_a_setting_that_comes_too_late_warns(monkeypatch, name, module, stand_in):
+def test_a_setting_that_comes_too_late_warns(monkeypatch, name, module, replacement):
     monkeypatch.setattr("samebits.mode.findings._said", set())
     monkeypatch.setattr("samebits.mode.stack._read_in_time", set())
-    monkeypatch.setattr(environment, "sys", types.SimpleNamespace(modules={module: stand_in}, flags=sys.flags))
+    monkeypatch.setattr(environment, "sys", types.SimpleNamespace(modules={module: replacement}, flags=sys.flags))
     with pytest.warns(samebits.SamebitsWarning, match=f"{name} comes too late"), samebits.reproducible():
         pass
 

@@ -150,15 +150,15 @@ def test_a_missing_key_gets_the_rule_and_a_warning(kernels, tmp_path):
 
 def test_saving_writes_the_sample_and_the_first_choice_wins(kernels, tmp_path):
     path = tmp_path / "t.json"
-    stay = stack.enter(Settings(tuning=str(path), save_tuning=True))
+    scope = stack.enter(Settings(tuning=str(path), save_tuning=True))
     try:
         with samebits.reproducible(tuning=path):
             assert kernels.tuned()() == 256 and path.read_text() == SAMPLE.read_text()
-        # This stay read no table, as a slower rank would not have.
+        # This scope read no table, as a slower rank would not have.
         kernels.winner[0] = 32
         assert kernels.tuned()() == 256 and kernels.tuned(((32, 1), (64, 4)))() == 32
     finally:
-        stack.leave(stay)
+        stack.leave(scope)
     with samebits.reproducible(tuning=path):
         assert (kernels.tuned()(), kernels.tuned(((64, 4), (32, 1)))()) == (256, 32)
 

@@ -42,11 +42,11 @@ def test_the_rule_then_a_saved_table(x, tmp_path):
     assert block(x).item() == 256
     with samebits.reproducible():
         assert block(x).item() == 16
-    stay = stack.enter(Settings(tuning=str(tmp_path / "t.json"), save_tuning=True))
+    scope = stack.enter(Settings(tuning=str(tmp_path / "t.json"), save_tuning=True))
     try:
         block(x)
     finally:
-        stack.leave(stay)
+        stack.leave(scope)
     assert tuning.read(tmp_path / "t.json").device_name == torch.cuda.get_device_name()
     with samebits.reproducible(tuning=tmp_path / "t.json"):
         assert block(x).item() == 256
