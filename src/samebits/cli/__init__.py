@@ -1,23 +1,28 @@
 """The `samebits` command. Each subcommand has a file, and imports torch only once it runs."""
 
 import os
+from collections import UserDict
+from importlib import import_module
 
 import click
 
-from samebits.cli.bench import bench
-from samebits.cli.catalog import catalog
-from samebits.cli.check import check
 from samebits.cli.conventions import Commands
-from samebits.cli.diff import diff
-from samebits.cli.doctor import doctor
-from samebits.cli.precision import precision
-from samebits.cli.probe import probe
-from samebits.cli.record import record
-from samebits.cli.run import run
 from samebits.version import __version__
 
+_NAMES = ("bench", "catalog", "check", "diff", "doctor", "precision", "probe", "record", "run")
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+
+class _Subcommands(UserDict[str, click.Command]):
+    """Imports only those that are asked for. The others would add a quarter to the time a command takes to start."""
+
+    def __getitem__(self, name: str) -> click.Command:
+        command: click.Command = super().__getitem__(name) or getattr(import_module(f"{__name__}.{name}"), name)
+        return command
+
+
+@click.group(
+    cls=Commands, commands=_Subcommands.fromkeys(_NAMES), context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(__version__, prog_name="samebits")
 def main() -> None:
     """Make PyTorch runs repeat bit for bit, at full speed."""
@@ -25,7 +30,3 @@ def main() -> None:
         from samebits.tools._sandbox.recovery import recover
 
         recover()
-
-
-for command in (bench, catalog, check, diff, doctor, precision, probe, record, run):
-    main.add_command(command)
