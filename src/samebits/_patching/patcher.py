@@ -4,6 +4,8 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import compress, repeat
+from operator import is_
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
@@ -85,13 +87,18 @@ class Patcher:
     def rebind(self, module: ModuleType, names: Iterable[str], where: Callable[[dict[str, Any]], bool] = bool) -> None:
         """Point what `from module import name` has bound at the patched names, in the globals that `where` accepts."""
         current = {
-            id(layer.original): vars(module)[name] for name in names for layer in _layers.get((id(module), name), ())
+            id(layer.original): (layer.original, vars(module)[name])
+            for name in names
+            for layer in _layers.get((id(module), name), ())
+            if layer.original is not _ABSENT
         }
         for other in list(sys.modules.values()):
             if isinstance(other, ModuleType) and where(vars(other)):
-                for name, value in list(vars(other).items()):
-                    if id(value) in current and value is not _ABSENT:
-                        self.set(other, name, current[id(value)])
+                bound = vars(other).copy()
+                # Not by `id`, which calls every audit hook.
+                for original, patched in current.values():
+                    for name in compress(bound, map(is_, bound.values(), repeat(original))):
+                        self.set(other, name, patched)
 
     def when_imported(self, module: str, action: Callable[[Any], object], name: str | None = None) -> None:
         """Call `action(module)` now or as it is imported. An AttributeError from it means that it found no place."""
