@@ -23,6 +23,7 @@ if not torch.cuda.device_count():
 
 # Tests share the cores, so a thread that spins while it waits holds the others up.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 # Child processes import the same samebits as this one: the checkout's, or else the installed one.
 TESTS = Path(__file__).parent

@@ -1,7 +1,6 @@
 """DDP and FSDP2, by `register` and under the launcher."""
 
 import copy
-import json
 import subprocess
 import sys
 import time
@@ -353,13 +352,3 @@ def test_a_recording_sees_one_event_whatever_the_timing(pool, tmp_path):
     assert samebits.diff(tmp_path / "a", tmp_path / "bb").verdict == "identical"
     notes = samebits.diff(tmp_path / "a", tmp_path / "c").notes
     assert "It began on rank 2, and reached ranks 0, 1, 3 through samebits.distributed.all_reduce." in notes
-
-
-def test_check_traces_a_fault_to_its_rank(tmp_path):
-    script = SCRIPTS / "faulty_rank.py"
-    command = [sys.executable, "-m", "samebits", "check", "--json", "--runs=2", "--", sys.executable, script, tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert done.returncode == 1, done.stderr
-    found = json.loads(done.stdout)
-    assert (found["cause"]["kind"], found["cause"]["rank"], found["cause"]["step"]) == ("unseeded", 1, 2)
-    assert "reached rank 0 through samebits.distributed.all_reduce" in found["notes"][0]

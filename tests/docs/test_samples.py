@@ -2,7 +2,9 @@
 
 import os
 import re
+import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -17,6 +19,7 @@ from samebits.cli import main
 from tests.distributed.pool import Pool
 from tests.docs import given
 from tests.docs.pages import PAGES, ROOT, blocks
+from tests.tools.check.forking import Forks
 
 # tests/tools/probe/test_probe.py runs the sample of probe.md, and checks what it prints.
 APART = {"docs/guides/ranks.md", "docs/guides/testing.md", "docs/reference/probe.md"}
@@ -64,27 +67,27 @@ def test_the_samples_for_tests_pass(tmp_path):
     assert list((tmp_path / "golden").iterdir())
 
 
-def output_of(command):
-    program, *arguments = shlex.split(command)
-    module = ["-m", program] if program == "samebits" else []
-    done = subprocess.run([sys.executable, *module, *arguments], cwd=ROOT, capture_output=True, text=True)
-    return done.stdout.strip()
-
-
 def shown(page):
     """The page's first command, and what follows it."""
     command, _, output = blocks(page, "console")[0].partition("\n")
     return command.removeprefix("$ "), output.strip()
 
 
-def test_check_prints_what_the_manual_shows():
+def test_check_prints_what_the_manual_shows(tmp_path, monkeypatch):
     command, output = shown("README.md")
-    assert output_of(command) == output
+    program, name, script = shlex.split(command)
+    assert (program, name) == ("samebits", "check")
+    shutil.copytree((ROOT / script).parent, (tmp_path / script).parent)
+    monkeypatch.chdir(tmp_path)
+    with Forks("torch._dynamo") as forks:
+        assert forks.check(script).stdout.strip() == output
 
 
-def test_one_flipped_bit_grows():
+def test_one_flipped_bit_grows(capsys):
     command, output = shown("docs/internals/concepts.md")
-    real, printed = ([line.split() for line in text.splitlines()[2:]] for text in (output_of(command), output))
+    runpy.run_path(str(ROOT / command.removeprefix("python ")), run_name="__main__")
+    texts = capsys.readouterr().out.strip(), output
+    real, printed = ([line.split() for line in text.splitlines()[2:]] for text in texts)
     # The figures depend on the CPU's instruction set.
     assert [row[:3] for row in real] == [row[:3] for row in printed]
     assert {float(figure) for row in real for figure in row[1:3]} == {0}

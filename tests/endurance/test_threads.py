@@ -6,8 +6,10 @@ import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 
 import samebits
@@ -37,7 +39,17 @@ def entering():
         adding()
 
 
-def test_ten_thousand_scopes_beside_other_threads():
+@pytest.fixture
+def less_overhead(monkeypatch):
+    """With each seed torch formats the stack three times, and each collection would go through all of pytest's heap."""
+    for backend in (torch.cuda, torch.xpu, torch.mtia):
+        monkeypatch.setattr(backend, "traceback", SimpleNamespace(format_stack=list), raising=False)
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+def test_ten_thousand_scopes_beside_other_threads(less_overhead):
     done, calls, blocks = threading.Event(), Counter(), []
 
     def repeat(work):

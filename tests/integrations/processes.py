@@ -1,6 +1,6 @@
-"""Runs jobs in processes of their own, and writes their results to results.json.
+"""Runs jobs in processes of their own. Each line of input asks for a set of them, and one of output has the results.
 
-Each is forked from this one, which has imported the framework and done nothing else: importing takes longer than a job.
+Each is forked from this one, which has imported frameworks and done nothing else: importing takes longer than a job.
 """
 
 import gc
@@ -159,4 +159,9 @@ if __name__ == "__main__":
     with samebits.reproducible():
         packages = machine.packages()
     machine.packages = lambda: packages
-    Path("results.json").write_text(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
+    with open(os.dup(1), "w") as answers:
+        os.dup2(2, 1)
+        for line in sys.stdin:
+            folder, name, *arguments = json.loads(line)
+            os.chdir(folder)
+            print(json.dumps(globals()[name](*arguments)), file=answers, flush=True)

@@ -19,14 +19,20 @@ def needs(*packages):
     return pytest.mark.skipif(not all(map(find_spec, packages)), reason=f"needs {', '.join(packages)}")
 
 
-def results(*arguments):
+@pytest.fixture(scope="module")
+def results():
+    """One process serves all tests, since the frameworks import much the same."""
     paths = os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT)])
     environment = os.environ | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-m", "tests.integrations.processes", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
-    print(done.stderr)
-    assert done.returncode == 0
-    return json.loads(Path("results.json").read_text())
+    command = [sys.executable, "-m", "tests.integrations.processes"]
+
+    def results(*arguments):
+        print(json.dumps([os.getcwd(), *arguments]), file=server.stdin, flush=True)
+        return json.loads(server.stdout.readline())
+
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment) as server:
+        yield results
+    assert server.returncode == 0
 
 
 @pytest.mark.parametrize(
@@ -36,7 +42,7 @@ def results(*arguments):
         pytest.param("transformers", marks=needs("transformers", "accelerate")),
     ],
 )
-def test_a_killed_run_resumes_to_the_unbroken_runs_weights(framework):
+def test_a_killed_run_resumes_to_the_unbroken_runs_weights(results, framework):
     found = results(framework)
     for runs in found.values():
         assert -signal.SIGKILL in runs["killed"]["statuses"] and "value" not in runs["killed"]
@@ -55,7 +61,7 @@ def test_a_killed_run_resumes_to_the_unbroken_runs_weights(framework):
 
 
 @needs("transformers", "accelerate")
-def test_distilgpt2_fine_tunes_twice_to_the_same_bits():
+def test_distilgpt2_fine_tunes_twice_to_the_same_bits(results):
     import huggingface_hub
 
     files = ["config.json", "model.safetensors", "tokenizer.json"]

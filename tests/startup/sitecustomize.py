@@ -7,7 +7,7 @@ import atexit
 import gc
 import sys
 
-gc.set_threshold(200_000)
+gc.set_threshold(1_000_000)
 
 
 @atexit.register

@@ -7,21 +7,28 @@ in a fresh process, the hooks come after torch's import, and all runs of one env
 import atexit
 import functools
 import importlib
+import io
+import itertools
 import json
 import os
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack, nullcontext, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
+from unittest import mock
 
 # Importing torch depends on none of these.
 _READ_LATER = ("SAMEBITS_", "PYTHONPATH", "PYTEST_", "TMPDIR")
+# Nor on what the launcher sets for libraries on a GPU.
+_READ_LATER += ("CUBLAS_", "NCCL_", "NVTE_", "FLASH_ATTENTION_")
 # What each run would import. None of them places a hook as it is imported.
 _PRELOADED = (
+    *("samebits.distributed.launched", "samebits.mode.data", "numpy.random"),
     *("samebits.mode.stack", "samebits.launcher.start", "samebits.formats.results.formats"),
     *(f"samebits.tools.record.{name}" for name in ("start", "recording", "watch.training", "watch.kernels")),
 )
@@ -33,7 +40,21 @@ class Forks(ExitStack):
         super().__init__()
         self._servers, self._modules = {}, modules
 
-    def sandbox(self, _):
+    def check(self, *words, **variables):
+        """The result of `samebits check` in the working folder."""
+        from click.testing import CliRunner
+
+        from samebits.cli import main
+
+        # Runs still get different hash seeds, but every check the same few. The first is also the launcher's.
+        with (
+            mock.patch("samebits.tools._sandbox.running.Sandbox", self._sandbox),
+            mock.patch("samebits.tools.check.checking._new_hash_seed", itertools.count().__next__),
+        ):
+            variables = {"PYTHONHASHSEED": None} | variables
+            return CliRunner().invoke(main, ["check", *map(str, words)], env=variables, catch_exceptions=False)
+
+    def _sandbox(self, _):
         """Replaces `Sandbox`, which can't hold a fork of an older process. It guards the working folder alone."""
         return nullcontext(SimpleNamespace(unprotected=[], run=self._undone))
 
@@ -112,16 +133,43 @@ def _become(argv, environ, folder, log):
     exec(code, vars(main))
 
 
+def _do_once_for_all_runs():
+    """What each run would find out in the same way, and would take longer over than over its script."""
+    from samebits._patching import Patcher
+    from samebits.mode import machine
+    from samebits.ops._core import registry
+    from samebits.tools.record import places, source
+
+    machine.packages = functools.cache(machine.packages)
+    machine.packages()
+    registry.overrides()
+    for script in Path(__file__).parent.glob("scripts/*.py"):
+        source.marks(str(script))
+
+    loaded = [vars(module) for module in list(sys.modules.values()) if isinstance(module, ModuleType)]
+    is_users = places.is_users
+    others = {file for names in loaded if not is_users(file := str(names.get("__file__")))}
+    places.is_users = lambda file: file not in others and is_users(file)
+
+    # Looking through a module's names makes a fork copy the memory of all that they stand for.
+    rebind, patched = Patcher.rebind, (io, os, time)
+    functions = {id(value) for module in patched for value in vars(module).values() if callable(value)}
+    clear = {names.get("__name__") for names in loaded if functions.isdisjoint(map(id, names.values()))}
+
+    def rebind_where_bound(self, module, names, where=bool):
+        skipped = clear if module in patched else ()
+        rebind(self, module, names, lambda each: each.get("__name__") not in skipped and where(each))
+
+    Patcher.rebind = rebind_where_bound
+
+
 if __name__ == "__main__":
     import gc
 
     sys.path[0] = sys.argv[1]
     for name in (*_PRELOADED, *sys.argv[2:]):
         importlib.import_module(name)
-    # Listing them takes longer than most runs, and gives the same each time.
-    machine = sys.modules["samebits.mode.machine"]
-    machine.packages = functools.cache(machine.packages)
-    machine.packages()
+    _do_once_for_all_runs()
 
     # Or each fork's first collection copies all that was imported.
     gc.freeze()

@@ -1,10 +1,9 @@
 """`samebits check` on real scripts. Each check starts several processes that import torch.
 
-Those of `FRESH` and of the other tests are started as a user's are. The other faults' are forks, unless pytest is
-given `--fresh-processes`.
+Those of `check` are started as a user's are, and those of `forked_check` are forks. Of the faults only `FRESH` gets the
+former, unless pytest is given `--fresh-processes`.
 """
 
-import itertools
 import json
 import os
 import signal
@@ -20,8 +19,6 @@ import pytest
 from click.testing import CliRunner
 
 from samebits.cli import main
-from samebits.tools._sandbox import running
-from samebits.tools.check import checking
 from tests.endurance.test_surroundings import ASCII
 from tests.recordings import lines_of
 from tests.tools.check.forking import Forks
@@ -87,11 +84,7 @@ def forks():
 def forked_check(forks, monkeypatch, tmp_path, temporary):
     def check(*words):
         monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(running, "Sandbox", forks.sandbox)
-        # Runs still get different hash seeds, but every check the same few.
-        monkeypatch.setattr(checking, "_new_hash_seed", itertools.count(1).__next__)
-        variables = {"PYTHONHASHSEED": None, "TMPDIR": str(temporary)}
-        done = CliRunner().invoke(main, ["check", "--json", *map(str, words)], env=variables, catch_exceptions=False)
+        done = forks.check("--json", *words, TMPDIR=str(temporary))
         assert done.stdout, done.stderr
         return answer(done.stdout, done.exit_code)
 
@@ -258,6 +251,13 @@ def test_a_fault_is_traced_to_its_rank(check, forked_check, pytestconfig):
     assert "reached rank 0 through c10d.allreduce_" in found["notes"][0]
 
 
+def test_a_fault_is_traced_through_our_own_reduction(forked_check, tmp_path):
+    found = forked_check("--runs=2", "--", sys.executable, SCRIPTS / "faulty_rank.py", tmp_path)
+    assert found["verdict"] == "different"
+    assert (found["cause"]["kind"], found["cause"]["rank"], found["cause"]["step"]) == ("unseeded", 1, 2)
+    assert "reached rank 0 through samebits.distributed.all_reduce" in found["notes"][0]
+
+
 def test_no_false_alarm_and_nothing_left_behind(check, temporary):
     found = check("--runs", "2", "--vary", "threads,workers", "--vary", "listing", SCRIPTS / "harmless.py")
     assert (found["verdict"], found["cause"], found["compared"]["steps"]) == ("identical", None, 8), found
@@ -265,10 +265,10 @@ def test_no_false_alarm_and_nothing_left_behind(check, temporary):
     assert not list(temporary.glob("samebits-check-*"))
 
 
-def test_stopping_early_is_said(check, tmp_path):
-    found = check("--runs", "2", "--stop-after", "40", "--keep", "kept", FAULTS, "late")
+def test_stopping_early_is_said(forked_check, temporary):
+    found = forked_check("--runs", "2", "--stop-after", "40", "--keep", temporary / "kept", FAULTS, "late")
     assert found["verdict"] == "identical" and found["notes"] == ["The script was stopped after 40 steps."]
-    assert len(list(tmp_path.glob("kept/*/run*/output.log"))) == 2
+    assert len(list(temporary.glob("kept/*/run*/output.log"))) == 2
 
 
 @pytest.mark.parametrize(

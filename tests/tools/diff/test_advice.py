@@ -258,6 +258,8 @@ def forked_record(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("samebits.launcher.command.become", become)
+    # The launcher's, so that one process serves the runs with it and without.
+    monkeypatch.setenv("PYTHONHASHSEED", "0")
     with Forks("torch._dynamo") as forks:
         yield record
 

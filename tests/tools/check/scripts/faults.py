@@ -78,8 +78,8 @@ def seed_from_the_clock():
 def shared_generator():
     def augment():
         own = torch.Generator() if FIXED else None
-        for _ in range(noise() % 5000):
-            torch.rand((), generator=own)  # shared_generator
+        for _ in range(2 + noise() % 50):
+            torch.rand(noise() % 1000, generator=own)  # shared_generator
 
     thread = threading.Thread(target=augment)
     thread.start()
