@@ -13,6 +13,9 @@ def hurry():
     _patch_once_a_launch()
     _xor_whole_arrays()
     _describe_each_type_once()
+    _check_each_pair_of_types_once()
+    _call_builtins_directly()
+    _widen_from_a_table()
     # It checks each integer sum for overflow, and drops the answer unless it is debugging.
     options = interpreter.interpreter_builder.options
     interpreter.interpreter_builder.options = replace(options, sanitize_overflow=options.debug)
@@ -61,7 +64,7 @@ def _xor_whole_arrays():
 def _describe_each_type_once():
     """Building each intermediate value's type and shape takes far longer than its arithmetic."""
     numpy_type, describe_block, describe_tensor = interpreter._get_np_dtype, tl.block_type.__init__, tl.tensor.__init__
-    numpy_types, blocks, tensors = {}, {}, {}
+    numpy_types, blocks, tensors, siblings = {}, {}, {}, {}
 
     def to_numpy(kind):
         if kind.name not in numpy_types:
@@ -78,7 +81,72 @@ def _describe_each_type_once():
     def tensor(self, handle, type):
         if type.name not in tensors:
             describe_tensor(self, None, type)
-            tensors[type.name] = vars(self).copy()
-        vars(self).update(tensors[type.name], handle=handle, type=type, dtype=type.scalar)
+            tensors[type.name] = vars(self)
+        self.__dict__ = tensors[type.name].copy()
+        self.handle, self.type, self.dtype = handle, type, type.scalar
+
+    def with_element(self, element_ty):
+        if (key := (self.name, element_ty.name)) not in siblings:
+            siblings[key] = tl.block_type(element_ty, self.shape)
+        return siblings[key]
 
     interpreter._get_np_dtype, tl.block_type.__init__, tl.tensor.__init__ = to_numpy, block, tensor
+    tl.block_type.with_element_ty = with_element
+
+
+def _check_each_pair_of_types_once():
+    """Before each binary operation it works out the operands' common type, and broadcasts both, as NumPy would."""
+    semantic, known, alike = interpreter.interpreter_semantic, {}, set()
+    check, broadcast = semantic.binary_op_type_checking_impl, semantic.broadcast_impl_value
+
+    def convert(x, first):
+        if not isinstance(x, tl.tensor):
+            return first
+        if x.type.name == first.type.name:
+            return x
+        handle = (x if x.dtype.name == first.dtype.name else semantic.cast(x, first.dtype)).handle
+        if first.type.is_block() and not x.type.is_block():
+            data = handle.data.astype(interpreter._get_np_dtype(handle.dtype), copy=False)
+            handle = interpreter.TensorHandle(data, handle.dtype)
+        return tl.tensor(handle, first.type)
+
+    def checked(lhs, rhs, *flags, **options):
+        left = lhs.type.name if isinstance(lhs, tl.tensor) else repr(lhs)
+        right = rhs.type.name if isinstance(rhs, tl.tensor) else repr(rhs)
+        if first := known.get(key := (left, right, flags, *options.items())):
+            return convert(lhs, first[0]), convert(rhs, first[1])
+        known[key] = check(lhs, rhs, *flags, **options)
+        return known[key]
+
+    def broadcast_unless_alike(lhs, rhs):
+        if (key := (lhs.type.name, rhs.type.name)) in alike:
+            return lhs, rhs
+        left, right = broadcast(lhs, rhs)
+        if left is lhs and right is rhs:
+            alike.add(key)
+        return left, right
+
+    semantic.binary_op_type_checking_impl, semantic.broadcast_impl_value = checked, broadcast_unless_alike
+
+
+def _call_builtins_directly():
+    """It reaches each through two wrappers, which filter its keywords and check that it is inside a kernel."""
+
+    def patch(obj, name, member, builder, scope):
+        fn, semantic = getattr(member, "__wrapped__", member), interpreter.interpreter_semantic
+        scope.set_attr(obj, name, lambda *args, _semantic=None, **options: fn(*args, **options, _semantic=semantic))
+
+    interpreter._patch_attr = patch
+
+
+def _widen_from_a_table():
+    """It takes each bfloat16 apart, bit by bit. The table holds its own answers."""
+    convert = interpreter._convert_float
+    table = convert(np.arange(2**16, dtype=np.uint16), tl.bfloat16, tl.float32, None)
+
+    def converted(data, source, target, rounding):
+        if (source.name, target.name) == ("bf16", "fp32"):
+            return table[data.view(np.uint16)]
+        return convert(data, source, target, rounding)
+
+    interpreter._convert_float = converted

@@ -25,11 +25,12 @@ def info(name):
     frozen = torch.backends.flags_frozen()
     from torch.testing._internal import common_utils
     from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal.opinfo import core
 
     # The import forbids setting backend flags from then on.
     torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = not frozen
     # For each sample it searches the stack for a unittest case, which takes longer than the test.
-    common_utils.extract_test_fn = lambda: None
+    common_utils.extract_test_fn = core.extract_test_fn = lambda: None
     return next(op for op in op_db if op.full_name == name)
 
 
