@@ -19,6 +19,15 @@ DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.com
 DEVICE_AND_DTYPE = [*(("cpu", dtype) for dtype in DTYPES), pytest.param("cuda", torch.float32, marks=pytest.mark.gpu)]
 
 
+@pytest.fixture(autouse=True, scope="module")
+def one_thread():
+    """The samples are tiny, and waiting for a second thread takes longer than they do."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @cache
 def info(name):
     pytest.importorskip("expecttest", reason="PyTorch's OpInfo database imports expecttest")
