@@ -1,10 +1,9 @@
-"""Compiles the samples' launches for one GPU, and prints what their code holds as JSON.
+"""Compiles the samples' launches for some GPUs, and prints what their code holds as JSON, by target.
 
-    python -m tests.ops.compile_ahead TARGET EXTENT SHARE SHARES
+    python -m tests.ops.compile_ahead TARGET=EXTENT ...
 
 EXTENT is `launches` for all of them, `kernels` for one of each kernel, or `particular` for one of each kernel that the
-compiler treats differently on each NVIDIA GPU: those with matrix products or atomics. Of those launches it
-compiles share number SHARE of SHARES, counted from 0.
+compiler treats differently on each NVIDIA GPU: those with matrix products or atomics.
 
 Runs in a process of its own, because the interpreter cannot be switched off again.
 """
@@ -145,12 +144,11 @@ def _control(out, src):
     triton.language.atomic_add(out, older)
 
 
-if __name__ == "__main__":
-    target, extent, share, shares = sys.argv[1:]
-    note_uncarried(uncarried := [])
+def examine(target, extent, uncarried):
+    uncarried.clear()
     chosen = chosen_launches(target, extent)
     report = {kernel.jit.fn.__name__: [] for kernel, *_ in chosen}
-    for kernel, _, warps, *args in chosen[int(share) :: int(shares)]:
+    for kernel, _, warps, *args in chosen:
         with kernel.compiling():
             compiled = compile_launch(kernel.jit, args, kernel.tensors, kernel.variables, warps, target)
         # CUDA's logarithm is made of inexact instructions, and we promise its bits on one device only.
@@ -171,4 +169,10 @@ if __name__ == "__main__":
         report["_control"] = (
             hazards(compile_launch(_control, [floats, floats], 2, 2, 1, target), target) + uncarried[:1]
         )
-    print(json.dumps(report))
+    return report
+
+
+if __name__ == "__main__":
+    note_uncarried(uncarried := [])
+    extents = dict(arg.split("=") for arg in sys.argv[1:])
+    print(json.dumps({target: examine(target, extent, uncarried) for target, extent in extents.items()}))

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -21,20 +22,32 @@ EXTENTS = {
     "sm_100": "particular",
     "sm_120": "particular",
 }
+# The compiler spends a tenth of its time in malloc, less if that keeps what was freed.
+MALLOC = {"GLIBC_TUNABLES": "glibc.malloc.top_pad=67108864:glibc.malloc.tcache_count=4000:glibc.malloc.mxfast=0"}
 
 
-def check(target, extent, share=0, shares=1):
-    from tests.ops.compile_ahead import is_wanted
-
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.ops.compile_ahead", target, extent, str(share), str(shares)],
-        env={**os.environ, "TRITON_INTERPRET": "0"},
+@cache
+def compile_ahead(*extents, line_info):
+    """Line numbers change no instruction, so only `make compile` spends time on them."""
+    switches = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "0" if line_info else "1"}
+    return subprocess.run(
+        [sys.executable, "-m", "tests.ops.compile_ahead", *map("=".join, extents)],
+        env=os.environ | MALLOC | switches,
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
     )
+
+
+def check(target, extents, config):
+    """The targets in `extents` share a process, which takes as long to start as a small one does to compile."""
+    from tests.ops.compile_ahead import is_wanted
+
+    if every_launch := config.getoption("every_launch"):
+        extents = {target: "launches"}
+    done = compile_ahead(*extents.items(), line_info=every_launch)
     assert done.returncode == 0, done.stderr
-    report = json.loads(done.stdout)
+    report, extent = json.loads(done.stdout)[target], extents[target]
     assert report.pop("_control") == ["float atomic", "older is not carried round its loop"]
     assert report.pop("_uncarried") == []
     assert report == {kernel.jit.fn.__name__: [] for kernel in kernel_names() if is_wanted(kernel, target, extent)}
@@ -43,4 +56,4 @@ def check(target, extent, share=0, shares=1):
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("target", EXTENTS)
 def test_no_float_atomics_or_inexact_instructions(target, pytestconfig):
-    check(target, "launches" if pytestconfig.getoption("every_launch") else EXTENTS[target])
+    check(target, EXTENTS, pytestconfig)

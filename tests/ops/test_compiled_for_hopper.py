@@ -4,9 +4,7 @@ import pytest
 
 from tests.ops.test_compiled_code import check
 
-SHARES = 2
 
-
-@pytest.mark.parametrize("share", range(SHARES))
-def test_no_float_atomics_or_inexact_instructions(share):
-    check("sm_90", "launches", share, SHARES)
+@pytest.mark.timeout(1200)
+def test_no_float_atomics_or_inexact_instructions(pytestconfig):
+    check("sm_90", {"sm_90": "launches"}, pytestconfig)
