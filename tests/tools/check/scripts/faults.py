@@ -144,20 +144,20 @@ def listing():
     train([torch.tensor([[len(name) / 9] * 4]) for name in (sorted(names) if FIXED else names) if name.endswith(".py")])
 
 
-def soil():
-    """Leave other bytes in each run's freed memory."""
-    return [np.full(size, noise(), np.float32).sum() for size in (200,) * 8 + (20_000,) * 3]
+def soil(size):
+    """Leave holes of this many floats with other bytes in each run. While the result lives, they can't merge."""
+    return [np.full(size, noise(), np.float32) for _ in range(64)][::2]
 
 
 def numpy_empty():
-    soil()
+    _between = soil(200)
     buffer = np.empty((50, 4), np.float32)  # numpy_empty
     buffer[:25] = 1
     train([torch.from_numpy(buffer)])
 
 
 def torch_empty():
-    soil()
+    _between = soil(8040)  # with room to align
     buffer = (torch.zeros if FIXED else torch.empty)(2000, 4)  # torch_empty
     buffer[:25] = 1
     train([buffer])
