@@ -20,7 +20,7 @@ from samebits.ops._core.reference.terms import integer_sum, last_write
 from samebits.runtime.dispatch import shares_storage
 from samebits.runtime.replay import Served, replayed
 
-_WIDE = 16  # from this width on, sorting costs less than an atomic for each element
+WIDE = 16  # from this width on, sorting costs less than an atomic for each element
 _FEW_TERMS = 1 << 14
 _MOST_BINNED = 1 << 22  # destinations in one fixed-point pass
 _MOST_SORTED = 1 << 28  # keys in one sort
@@ -80,7 +80,7 @@ def scatter_rows(out: Tensor, index: Tensor, src: Tensor, rule: Rule) -> str | N
     if not (count and size and backend.has_kernels(out)) or shares_storage(out, src) or shares_storage(out, index):
         return None
     width = count // terms
-    may_be_binned = width < _WIDE and count > _FEW_TERMS and reduce == "sum"
+    may_be_binned = width < WIDE and count > _FEW_TERMS and reduce == "sum"
     if not may_be_binned and _small_rows()(out, index, src, terms, size, width, reduce, old, wrap):
         return "small"
     served = (_replayed_rows if device >= 0 else _many_rows)(out, index, src, reduce, old, wrap)
@@ -123,7 +123,7 @@ def _write(out: Tensor, index: Tensor, src: Tensor, rule: Rule) -> str:
 
 def _suits_bins(out: Tensor, src: Tensor) -> bool:
     _, terms, width = src.shape
-    if width >= _WIDE or src.numel() <= _FEW_TERMS:
+    if width >= WIDE or src.numel() <= _FEW_TERMS:
         return False
     # At most four bins for each term keeps scratch memory near that of a sort.
     size = out.size(1)

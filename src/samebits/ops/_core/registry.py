@@ -13,8 +13,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from samebits.runtime.dispatch import Kernel
 from samebits.runtime.level import Level
+from samebits.runtime.replay import Served as Served
 
-Served = tuple[Any, str] | None
 Serve = Callable[..., Served]
 Test = Callable[..., bool]
 _F = TypeVar("_F", bound=Serve)

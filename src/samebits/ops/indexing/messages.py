@@ -11,13 +11,10 @@ from torch import Tensor
 
 from samebits.ops._core import backend
 from samebits.ops._core.grouping import group_index, keys_of
-from samebits.ops._core.paths import Rule, scatter_into
+from samebits.ops._core.paths import WIDE, Rule, scatter_into
 from samebits.ops._core.reference.order import Old, Segments
 from samebits.ops._core.reference.segment import segment_reduce
 from samebits.runtime import usage
-
-# A scatter may add narrower rows in fixed point, which gives other bits than the ordered sum.
-NARROWEST = 16
 
 
 @torch.library.custom_op("samebits::group_edges", mutates_args=())
@@ -57,7 +54,8 @@ def sum_messages(
 
     heads = 1 if weights is None else weights.numel() // edges
     width = out.numel() // out.size(0) // heads
-    if heads * width < NARROWEST:
+    if heads * width < WIDE:
+        # A scatter may add narrower rows in fixed point, which gives other bits than the ordered sum.
         # Only a width that was dynamic when the graph was compiled gets here.
         messages = values.index_select(0, senders.view(-1))
         if weights is not None:

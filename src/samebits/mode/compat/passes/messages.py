@@ -20,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_true, statically_know
 from torch.fx.node import map_arg
 
 from samebits.ops._core.dtypes import FLOATS, INDEX_TYPES
-from samebits.ops.indexing.messages import NARROWEST
+from samebits.ops._core.paths import WIDE
 from samebits.runtime import level
 from samebits.runtime.passes import insert
 
@@ -73,7 +73,7 @@ def _fuse(node: Node, groups: dict[Hashable, list[Node]]) -> bool:
     shape = (_shape(receivers.node)[0], *out.shape[1:])
     if not ((out.is_cuda or level.all_on_cpu) and out.dtype in FLOATS and out.is_contiguous()):
         return False
-    if statically_known_true(math.prod(shape[1:]) < NARROWEST) or not _same(_shape(terms), shape):
+    if statically_known_true(math.prod(shape[1:]) < WIDE) or not _same(_shape(terms), shape):
         return False
     if (_value(terms).dtype, _value(terms).device, _value(receivers.node).device) != (out.dtype, *[out.device] * 2):
         return False
