@@ -58,6 +58,10 @@ def _install(at: Level, device: str) -> None:
 
 
 def _register(override: Override, device: str, *_: object) -> None:
+    if override.composite:
+        for key in (f"Autograd{device}", device):
+            dispatch.override(override.schema, key, partial(_kernel, override, override.schema, override.serve, device))
+        return
     declared = {other.schema for other in registry.overrides() if other.level is override.level} - {override.schema}
     for layout in override.layouts:
         for schema, serve in forms_of(override, layout + device):

@@ -25,6 +25,7 @@ class reproducible:
     Args:
         seed: Seeds Python, NumPy, torch's CPU generator and every GPU. From 0 to 2**64 - 1.
         deterministic: False only seeds, and suspends the mode of an enclosing block.
+        across: "batches" also frees a row's result from its batch. None keeps an enclosing level, or else "runs".
         warn_only: An op with no deterministic path warns once and is listed in the report, instead of raising.
         fill_memory: Fill `torch.empty` and its kin with NaN, to expose reads of uninitialised memory. It costs time.
         threads: torch's CPU thread count, which some CPU results depend on. None leaves it.
@@ -40,6 +41,7 @@ class reproducible:
         seed: int = 0,
         deterministic: bool = True,
         *,
+        across: str | None = None,
         warn_only: bool = False,
         fill_memory: bool = False,
         threads: int | None = None,
@@ -50,7 +52,7 @@ class reproducible:
         if callable(seed):
             raise TypeError("As a decorator, reproducible needs its parentheses: write @samebits.reproducible().")
         given = Settings(seed, deterministic, warn_only, fill_memory, threads, cast(str, run_dir), precision)
-        self._settings = given._replace(tuning=cast(str, tuning)).checked()
+        self._settings = given._replace(tuning=cast(str, tuning), across=across).checked()
         self._scopes: list[tuple[int, stack.Scope]] = []
         self._used = False
 
@@ -91,13 +93,15 @@ class reproducible:
 
 
 @uncompiled
-def set_seed(seed: int, deterministic: bool = True, *, tuning: str | os.PathLike[str] | None = None) -> None:
+def set_seed(
+    seed: int, deterministic: bool = True, *, across: str | None = None, tuning: str | os.PathLike[str] | None = None
+) -> None:
     """Enter the mode for the rest of the process, or of the `reproducible` block around the call.
 
     `warn_only` and `fill_memory` stay as that block, or `samebits run`, set them. So does `tuning`, if it is None.
     """
     outer = stack.settings() or Settings()
-    given = Settings(seed, deterministic, outer.warn_only, outer.fill_memory, tuning=cast(str, tuning))
+    given = Settings(seed, deterministic, outer.warn_only, outer.fill_memory, tuning=cast(str, tuning), across=across)
     stack.enter(given.checked(), lasting=True)
 
 

@@ -10,6 +10,7 @@ from samebits.errors import SettingError
 MAX_SEED = 2**64 - 1
 MAX_THREADS = 4096
 PRECISIONS = ("ieee", "tf32")
+LEVELS = ("runs", "batches")
 REDUCTIONS = ("exact", "native")
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 
@@ -27,6 +28,8 @@ class Settings(NamedTuple):
     save_tuning: bool = False
     # Who sums floats across ranks, one of REDUCTIONS. Only `samebits run` sets it, for the whole process.
     reductions: str | None = None
+    # The level, one of LEVELS. None keeps that of the enclosing scope.
+    across: str | None = None
 
     def checked(self) -> "Settings":
         for name in ("deterministic", "warn_only", "fill_memory"):
@@ -39,6 +42,8 @@ class Settings(NamedTuple):
             raise TypeError(f"tuning must be a tuning table's path or None, not {self.tuning!r}.")
         if self.reductions not in (None, *REDUCTIONS):
             raise SettingError(f'reductions is {self.reductions!r}; give "exact" or "native".')
+        if self.across not in (None, *LEVELS):
+            raise SettingError(f'across is {self.across!r}; give "runs" or "batches".')
         return self._replace(
             seed=checked_seed(self.seed),
             deterministic=bool(self.deterministic),

@@ -95,6 +95,8 @@ def count_dataset(kind: object) -> int:
 
 def enter(settings: Settings, *, lasting: bool = False, seed: bool = True, owns_report: bool = True) -> Scope:
     with _lock:
+        if settings.across is None:
+            settings = settings._replace(across=_scopes[-1].settings.across if _scopes else "runs")
         added = environment.defaults(os.environ) if settings.deterministic else {}
         late = _late_settings() if settings.deterministic else []
         scope = Scope(settings, lasting, _Before())
@@ -179,7 +181,7 @@ def _apply(settings: Settings) -> None:
         torch.set_num_threads(settings.threads)
     if settings.deterministic:
         holding.install()
-        overrides.install(Level.RUNS)
+        overrides.install(entered := Level[str(settings.across).upper()])
         autotuning.install()
         packages.install()
         nccl.install()
@@ -188,7 +190,7 @@ def _apply(settings: Settings) -> None:
             rnn.install()
             _spare_matmuls()
         alerts.watch(_on_varying_op)
-        level.current = Level.RUNS
+        level.current = entered
         Flags(
             deterministic=True,
             warn_only=settings.warn_only,

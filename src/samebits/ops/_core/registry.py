@@ -35,6 +35,7 @@ class Override(NamedTuple):
     only_if: Test | None
     native_repeats: Test | None
     replay: int
+    composite: bool
 
 
 class Guard(NamedTuple):
@@ -58,6 +59,7 @@ def implements(
     only_if: Test | None = None,
     native_repeats: Test | None = None,
     replay: int = 1,
+    composite: bool = False,
     given: dict[str, Any] | None = None,
 ) -> Callable[[_F], _F]:
     """Declare a function as the override of an op, from the level `across` on.
@@ -69,6 +71,7 @@ def implements(
     only_if: a quick test of the arguments, where most calls are not ours.
     native_repeats: whether PyTorch's GPU kernel repeats for these arguments. It then serves where Triton can't run.
     replay: calls with one signature before `runtime.replay` watches one, or 0 for never.
+    composite: the op is made of others, so it is replaced above autograd, and the function calls differentiable ops.
     given: keyword arguments for the function, where it serves several ops.
     """
 
@@ -77,7 +80,7 @@ def implements(
         serve = functools.partial(function, **given) if given else function
         level = Level[across.upper()]
         _overrides.append(
-            Override(op, schema, serve, level, devices, layouts, all_forms, only_if, native_repeats, replay)
+            Override(op, schema, serve, level, devices, layouts, all_forms, only_if, native_repeats, replay, composite)
         )
         return function
 
