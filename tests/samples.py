@@ -1,5 +1,6 @@
 """The ops' samples as the tests run them."""
 
+import json
 import random
 from dataclasses import replace
 from functools import cache
@@ -20,15 +21,26 @@ from samebits.ops._core.draws import Draw, RandomDraw
 from samebits.ops._core.reference.columns import column_sum
 from samebits.ops._core.samples import any_shape, full_size, samples, small, upto
 
-ENTRIES = {entry.name: entry for entry in catalog.entries()}
+ENTRIES = {(across, entry.name): entry for across in lookup.LEVELS for entry in catalog.entries(across)}
+
+
+def entry(sample):
+    return ENTRIES[sample.across, sample.op]
+
+
+def family(sample):
+    return lookup.rows(sample.across)[sample.op]["family"]
 
 
 def available(use):
-    return [x for x in samples(use) if find_spec("torchvision") or "torchvision" not in ENTRIES[x.op].functions[0]]
+    """Of every level. A test runs each in `overridden(across=sample.across)`."""
+    found = (sample for across in lookup.LEVELS for sample in samples(use, across))
+    return [x for x in found if find_spec("torchvision") or "torchvision" not in entry(x).functions[0]]
 
 
 def label(sample):
-    return f"{sample.op} {sample.name}"
+    name = f"{sample.op} {sample.name}"
+    return name if sample.across == "runs" else f"{sample.across} {family(sample)} {name}"
 
 
 def path(sample):
@@ -38,7 +50,19 @@ def path(sample):
 
 def is_portable(sample):
     """If not, it has no golden digest and is compared by value."""
-    return "across_devices" in ENTRIES[sample.op].promises
+    return "across_devices" in entry(sample).promises
+
+
+def golden_place(sample):
+    """The file of its golden digest, and its key there."""
+    if sample.across == "runs":
+        return Path(__file__).with_name("golden.json"), sample.name
+    return Path(__file__).with_name("golden") / f"{sample.across}_{family(sample)}.json", f"{sample.op} {sample.name}"
+
+
+def golden(sample):
+    file, key = golden_place(sample)
+    return json.loads(file.read_text())["digests"][key]
 
 
 def output(call):
@@ -62,7 +86,8 @@ def gradients(fn, upstream, *inputs):
 
 
 def full_sized(*families):
-    return {label(x): x for x in available(full_size) if not families or lookup.rows()[x.op]["family"] in families}
+    found = (x for x in available(full_size) if x.across == "runs")
+    return {label(x): x for x in found if not families or family(x) in families}
 
 
 def on_gpu(sample):

@@ -12,12 +12,14 @@ import torch
 from samebits import catalog
 from samebits.catalog import lookup
 from samebits.ops._core import registry
-from samebits.ops._core.samples import any_shape, full_size, probed, samples, small
+from samebits.ops._core.samples import any_shape, by_row, full_size, probed, samples, small
 from samebits.tools.bench import targets
 from tests.catalog import regenerate
 
 ENTRIES = catalog.entries()
 OURS = [entry for entry in ENTRIES if entry.owner == "samebits"]
+BATCHES = catalog.entries("batches")
+each_level = pytest.mark.parametrize("across", lookup.LEVELS)
 ALIASES = {"F": "torch.nn.functional", "nn": "torch.nn", "Tensor": "torch.Tensor"}
 
 
@@ -30,14 +32,21 @@ def need_package(entry):
         pytest.importorskip("torchvision")
 
 
-def test_our_entries_are_the_ops_of_the_override_table():
-    by_name = {entry.name for entry in OURS if all(name.startswith("samebits.") for name in entry.reached_as)}
-    assert {entry.name for entry in OURS} - by_name == {row.name for row in registry.overrides()}
+def overrides(across):
+    return [row for row in registry.overrides() if row.level.name == across.upper()]
 
 
-def test_every_overridden_schema_is_listed_by_its_entry():
-    listed = {(entry.name, name) for entry in OURS for name in entry.reached_as}
-    for row in registry.overrides():
+@each_level
+def test_our_entries_are_the_ops_of_the_override_table(across):
+    ours = [entry for entry in catalog.entries(across) if entry.owner == "samebits"]
+    by_name = {entry.name for entry in ours if all(name.startswith("samebits.") for name in entry.reached_as)}
+    assert {entry.name for entry in ours} - by_name == {row.name for row in overrides(across)}
+
+
+@each_level
+def test_every_overridden_schema_is_listed_by_its_entry(across):
+    listed = {(entry.name, name) for entry in catalog.entries(across) for name in entry.reached_as}
+    for row in overrides(across):
         library, _, name = row.schema.rpartition("::")
         assert (row.name, f"{library or 'aten'}.{name.split('.')[0].rstrip('_')}") in listed
 
@@ -45,23 +54,31 @@ def test_every_overridden_schema_is_listed_by_its_entry():
 def test_each_family_has_samples_of_its_own_entries_and_no_others():
     listed = []
     for path in (regenerate.ROOT / "src/samebits/ops").glob("*/catalog.toml"):
-        names = list(tomllib.loads(path.read_text()))
-        assert sorted(import_module(f"samebits.ops.{path.parent.name}.samples").SAMPLES) == sorted(names)
-        listed += names
+        tables, module = tomllib.loads(path.read_text()), import_module(f"samebits.ops.{path.parent.name}.samples")
+        assert sorted(getattr(module, "BATCHES", ())) == sorted(tables.pop("batches", ()))
+        assert sorted(getattr(module, "SAMPLES", ())) == sorted(tables)
+        listed += tables
     assert sorted(listed) == sorted(entry.name for entry in ENTRIES) == sorted({x.op for x in samples(probed)})
 
 
-@pytest.mark.parametrize("use", [any_shape, probed, full_size])
-def test_an_ops_samples_have_distinct_names(use):
-    assert len({(sample.op, sample.name) for sample in samples(use)}) == len(samples(use))
+@each_level
+@pytest.mark.parametrize("use", [small, any_shape, probed, full_size, by_row])
+def test_an_ops_samples_have_distinct_names(use, across):
+    assert len({(sample.op, sample.name) for sample in samples(use, across)}) == len(samples(use, across))
+
+
+@each(BATCHES)
+def test_an_entry_across_batches_has_a_small_sample_and_one_by_row(entry):
+    assert all(entry.name in {sample.op for sample in samples(use, "batches")} for use in (small, by_row))
+    assert ("across_devices" in entry.promises) == ("across_releases" in entry.promises)
 
 
 def test_no_key_is_misspelt():
     known = {field.name for field in fields(catalog.Entry)} - {"name", "costs"} | {"sparse", "bench", "family"}
-    assert {key for row in lookup.rows().values() for key in row} == known
+    assert {key for across in lookup.LEVELS for row in lookup.rows(across).values() for key in row} == known
 
 
-@each(ENTRIES)
+@each(ENTRIES + BATCHES)
 def test_entry_is_well_formed(entry):
     assert entry.by_default in ("varies", "repeats")
     assert (entry.owner, entry.under_mode) in {
@@ -76,7 +93,7 @@ def test_entry_is_well_formed(entry):
     assert {cost.workload for cost in entry.costs} <= {target.workload for target in targets.load()}
 
 
-@each(ENTRIES)
+@each(ENTRIES + BATCHES)
 def test_names_exist_in_pytorch(entry):
     need_package(entry)
     for name in entry.functions:

@@ -45,6 +45,10 @@ def all_calls(shapes, device):
     return {label(sample): partial(small, sample) for sample in SMALL} | odd
 
 
+def level_of(name):
+    return "batches" if name.startswith("batches ") else "runs"
+
+
 def bytes_of(x):
     return x.detach().resolve_conj().contiguous().flatten().view(torch.uint8)
 
@@ -83,11 +87,11 @@ def run(names, shapes, device, repeats, busy):
         if device == "cpu":
             keep_comparisons_boolean()
             stack.enter_context(kernels_on_cpu())
-        stack.enter_context(overridden())
         stack.enter_context(mock.patch.object(Kernel, "__call__", noting))
         for name in names:
             try:
-                outputs, first = repeat(calls[name](), repeats)
+                with overridden(across=level_of(name)):
+                    outputs, first = repeat(calls[name](), repeats)
             except Exception as error:
                 print(f"{name} failed: {error!r}", file=sys.stderr)
                 statuses.add(2)

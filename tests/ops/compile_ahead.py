@@ -99,7 +99,8 @@ def launches(samples, key_widths):
             ops.gated_delta_rule(x, x, x, x[..., 0].float(), x[..., 0].float())[0].sum().backward()
         for sample in samples:
             # Nothing runs, so keys must not be left as whatever memory held.
-            with mock.patch("torch.Tensor.new_empty", lambda self, *size, **kind: self.new_zeros(*size, **kind)):
+            zeros = mock.patch("torch.Tensor.new_empty", lambda self, *size, **kind: self.new_zeros(*size, **kind))
+            with zeros, overridden(across=sample.across):
                 run(sample)
         digest.adder(torch.zeros(1, dtype=torch.int64), digest.key_table(torch.device("cpu")))(16, 1, 0)
         for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):

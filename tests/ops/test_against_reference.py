@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from tests.harness import assert_same_bits, digest, kernels_on_cpu, overridden
-from tests.ops.test_references import GOLDEN
-from tests.samples import SMALL, is_portable, label, path, run
+from tests.samples import SMALL, golden, is_portable, label, path, run
 
 pytest.importorskip("triton")
 each_sample = pytest.mark.parametrize("sample", SMALL, ids=label)
@@ -26,9 +25,10 @@ def assert_matches(sample, actual, expected):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the infinities that we feed it
 @each_sample
 def test_interpreted(sample):
-    with overridden():
+    with overridden(across=sample.across):
         expected = run(sample)
-    with overridden(fill_memory=True) as ran, kernels_on_cpu():  # so that reading unwritten scratch shows
+    # Memory is filled so that reading unwritten scratch shows.
+    with overridden(across=sample.across, fill_memory=True) as ran, kernels_on_cpu():
         actual = run(sample)
     assert ran[path(sample)]
     assert_matches(sample, actual, expected)
@@ -37,13 +37,13 @@ def test_interpreted(sample):
 @pytest.mark.gpu
 @each_sample
 def test_on_gpu(sample):
-    with overridden():
+    with overridden(across=sample.across):
         expected = run(sample)
     digests = set()
     for _ in range(3):
-        with overridden(fill_memory=True) as ran:
+        with overridden(across=sample.across, fill_memory=True) as ran:
             actual = run(sample, "cuda")
         assert ran[path(sample)]
         assert_matches(sample, actual, expected)
         digests.add(digest(actual))
-    assert digests == {GOLDEN["digests"][sample.name] if is_portable(sample) else digest(actual)}
+    assert digests == {golden(sample) if is_portable(sample) else digest(actual)}

@@ -32,7 +32,7 @@ def binder(kernel):
 
 
 @contextmanager
-def variants():
+def variants(across="runs"):
     """Yields what each kernel would be compiled for. No kernel runs."""
     from samebits.ops._core.kernels.launch import Kernel
 
@@ -47,7 +47,7 @@ def variants():
         mock.patch("torch.Tensor.new_empty", lambda self, *size, **kind: self.new_zeros(*size, **kind)),
         mock.patch("torch.embedding_bag", mock.patch.object(level, "all_on_cpu", False)(torch.embedding_bag)),
         kernels_on_cpu(),
-        overridden(),
+        overridden(across=across),
     ):
         yield found
 
@@ -64,7 +64,7 @@ class Zeros(Draw):
 
 
 def counts(name, shapes):
-    with variants() as found:
+    with variants(ANY_SHAPE[name].across) as found:
         for seed in range(shapes):
             output(Sizes(seed).build(ANY_SHAPE[name], Zeros(name)))
     return {kernel_names()[kernel]: len(each) for kernel, each in found.items()}

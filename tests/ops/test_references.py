@@ -9,9 +9,8 @@ import torch
 
 from samebits.version import NUMERICS_VERSION
 from tests.harness import digest, overridden
-from tests.samples import SMALL, is_portable, label, path, run
+from tests.samples import SMALL, golden, golden_place, is_portable, label, path, run
 
-GOLDEN = json.loads((Path(__file__).parents[1] / "golden.json").read_text())
 each_sample = pytest.mark.parametrize("sample", SMALL, ids=label)
 
 
@@ -26,7 +25,7 @@ def one_thread():
 
 @each_sample
 def test_matches_pytorch_in_float64(sample):
-    with overridden() as ran:
+    with overridden(across=sample.across) as ran:
         ours = run(sample)
     # Picking rows has no reference but PyTorch itself.
     assert ran[path(sample).replace("/small", "/segment")] or path(sample).endswith("/rows")
@@ -46,11 +45,15 @@ def test_matches_pytorch_in_float64(sample):
 
 @pytest.mark.parametrize("sample", [sample for sample in SMALL if is_portable(sample)], ids=label)
 def test_golden_digest(sample):
-    with overridden():
-        assert digest(run(sample)) == GOLDEN["digests"][sample.name], "bits changed: raise NUMERICS_VERSION"
+    with overridden(across=sample.across):
+        assert digest(run(sample)) == golden(sample), "bits changed: raise NUMERICS_VERSION"
 
 
 def test_golden_digests_belong_to_this_numerics_version():
-    assert GOLDEN["numerics_version"] == NUMERICS_VERSION
-    names = sorted(sample.name for sample in SMALL if is_portable(sample))
-    assert names == sorted(name for name in GOLDEN["digests"] if find_spec("torchvision") or "roi_" not in name)
+    places = [golden_place(sample) for sample in SMALL if is_portable(sample)]
+    tests = Path(__file__).parents[1]
+    for file in (tests / "golden.json", *tests.glob("golden/*.json")):
+        stored = json.loads(file.read_text())
+        assert stored["numerics_version"] == NUMERICS_VERSION
+        keys = sorted(key for place, key in places if place == file)
+        assert keys == sorted(key for key in stored["digests"] if find_spec("torchvision") or "roi_" not in key)

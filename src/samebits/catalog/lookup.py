@@ -2,6 +2,7 @@
 
 A table's keys are the fields of `Entry`, with `promises` by number. `sparse` limits `reached_as` to calls with a sparse
 operand. `bench.AREA."NAME"` is the target of a row of `samebits bench`, and makes that row one of the entry's costs.
+An op that `across="batches"` overrides has a table `[batches.NAME]`, whose `why` says why a row depends on its batch.
 """
 
 import csv
@@ -24,6 +25,7 @@ reached_as = []
 promises = [1]
 bench = {}
 """)
+LEVELS = ("runs", "batches")
 _NAMESPACES = {"torch", "nn", "functional", "f", "tensor", "ops", "aten", "torchvision", "attention", "flex_attention"}
 _OVERLOAD = re.compile(r"(\b(?:aten|torchvision)\.(?!ops\.)\w+)\.\w+$")
 
@@ -33,14 +35,14 @@ class UnknownOpError(SamebitsError, LookupError):
 
 
 @cache
-def rows() -> dict[str, dict[str, Any]]:
+def rows(across: str = "runs") -> dict[str, dict[str, Any]]:
     """Each entry's table by its name, with its family. Ours come first, and what has no kernel last."""
     # By path, since importing `samebits.ops` would import torch.
     paths = sorted(_PACKAGE.glob("ops/*/catalog.toml"))
     found = {
         name: _DEFAULTS | row | {"family": path.parent.name}
         for path in paths
-        for name, row in tomllib.loads(path.read_text("utf-8")).items()
+        for name, row in _tables(path, across).items()
     }
 
     def rank(name: str) -> tuple[int, bool, str]:
@@ -50,9 +52,16 @@ def rows() -> dict[str, dict[str, Any]]:
     return {name: found[name] for name in sorted(found, key=rank)}
 
 
+def _tables(path: Path, across: str) -> dict[str, dict[str, Any]]:
+    tables = tomllib.loads(path.read_text("utf-8"))
+    if across == "runs":
+        return {name: row for name, row in tables.items() if name not in LEVELS}
+    return {name: {"flag": "Changes nothing."} | row for name, row in tables.get(across, {}).items()}
+
+
 @cache
-def entries() -> tuple[Entry, ...]:
-    """Every entry of the catalog."""
+def entries(across: str = "runs") -> tuple[Entry, ...]:
+    """Every entry of the catalog for one level."""
     measured = {
         row["workload"]: Cost(workload=row["workload"], ratio=float(row["ratio"]), measured_on=row["measured_on"])
         for row in csv.DictReader((_PACKAGE / "catalog" / "costs.csv").read_text("utf-8").splitlines())
@@ -66,7 +75,7 @@ def entries() -> tuple[Entry, ...]:
             costs=tuple(measured.get(each, Cost(workload=each)) for area in row["bench"].values() for each in area),
             **{key: row[key] for key in ("by_default", "why", "flag", "under_mode", "owner", "path")},
         )
-        for name, row in rows().items()
+        for name, row in rows(across).items()
     )
 
 

@@ -18,6 +18,7 @@ from samebits.mode.precision import stack as precision_stack
 from samebits.mode.reporting import Reporter
 from samebits.mode.rng import rnn, seeding, streams
 from samebits.mode.settings import Settings
+from samebits.ops._core import refusing
 from samebits.runtime import cublas, generators, level, tf32
 from samebits.runtime.flags import INDUCTOR_VARIABLE, Flags
 from samebits.runtime.level import Level
@@ -287,14 +288,28 @@ def _on_varying_op(op: str) -> bool:
     if not scopes[-1].settings.warn_only:
         # Native code set PyTorch's warn_only, and expects PyTorch's warning.
         return False
+    _warn_once(
+        op,
+        f"{op} does not have a deterministic implementation and ran because of warn_only, so this run may not "
+        "repeat. Use another op, or run this one on the CPU if it is a GPU op.",
+    )
+    return True
+
+
+def _on_refused_op(op: str) -> None:
+    findings.note("nondeterministic_ops", listed := f"{op} (across batches)")
+    _warn_once(listed, f"{op} ran because of warn_only, so a row's result may depend on its batch.")
+
+
+def _warn_once(op: str, message: str) -> None:
+    scopes = tuple(_scopes)
     if not any(op in scope.warned_ops for scope in scopes):
         for scope in scopes:
             scope.warned_ops.add(op)
-        findings.warn(
-            f"{op} does not have a deterministic implementation and ran because of warn_only, so this run may not "
-            "repeat. Use another op, or run this one on the CPU if it is a GPU op."
-        )
-    return True
+        findings.warn(message)
+
+
+refusing.listeners.append(_on_refused_op)
 
 
 @atexit.register

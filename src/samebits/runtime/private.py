@@ -34,6 +34,7 @@ ALWAYS: Names = {
     "torch._C": """
         _AutoDispatchBelowADInplaceOrView _SetExcludeDispatchKeyGuard _any_requires_grad
         _are_functorch_transforms_active _current_graph_task_id _is_alias_of _is_tracing
+        _current_autograd_node _is_fwd_grad_enabled
         _len_torch_dispatch_stack DisableTorchFunction DispatchKeySet.raw_repr
         DispatchKey.ADInplaceOrView DispatchKey.AutogradFunctionality
         _dispatch_has_computed_kernel_for_dispatch_key _dispatch_has_kernel _parse_dispatch_key
@@ -74,7 +75,7 @@ RECORDING: Names = {
         utils.data._utils.worker._worker_loop utils.data.dataloader._BaseDataLoaderIter.__next__
     """,
     "torch._C": """
-        TensorBase _current_autograd_node _get_dispatch_stack_at _pop_torch_dispatch_stack
+        TensorBase _get_dispatch_stack_at _pop_torch_dispatch_stack
         _push_on_torch_dispatch_stack
     """,
     "torch.utils._python_dispatch": "TorchDispatchMode.ignore_compile_internals",

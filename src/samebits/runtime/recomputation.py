@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from samebits._patching import Patcher
 from samebits.runtime import level
 from samebits.runtime.flags import Flags
@@ -17,6 +19,33 @@ NAMES = {"torch.utils.checkpoint": "_CheckpointFrame.recompute_fn"}
 
 _State = tuple[Level, Flags]
 _lock = threading.RLock()
+# The backward passes that are now recomputing a checkpoint that isn't reentrant.
+_recomputing: list[int] = []
+_backward_pass = torch._C._current_graph_task_id
+
+
+def in_engine() -> bool:
+    """Whether autograd's engine has made this call."""
+    return _backward_pass() != -1
+
+
+def may_be_running() -> bool:
+    """In the engine: whether this call may be part of a forward pass that is run again, even with grad mode off."""
+    return (
+        _backward_pass() in _recomputing
+        # Off inside a custom function's forward.
+        or not torch._C._is_fwd_grad_enabled()
+        # The reentrant checkpoints of PyTorch, DeepSpeed, Megatron and others.
+        or "checkpoint" in type(torch._C._current_autograd_node()).__name__.lower()
+    )
+
+
+def _marked(function: Callable[..., Any], *args: Any) -> Any:
+    _recomputing.append(current := _backward_pass())
+    try:
+        return function(*args)
+    finally:
+        _recomputing.remove(current)
 
 
 def _state() -> _State:
@@ -60,6 +89,8 @@ def keep_level(patch: Patcher, checkpoint: Any) -> None:
 
     def recall(frame: Any) -> Any:
         function, state = vars(frame)["recompute_fn"], vars(frame).get("samebits_state", earlier)
+        if state[0] >= Level.BATCHES:
+            function = functools.partial(_marked, function)
         return function if state[0] == level.current else functools.partial(_run_in, state, function)
 
     patch.set(checkpoint._CheckpointFrame, "recompute_fn", property(recall, remember))

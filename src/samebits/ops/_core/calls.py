@@ -14,6 +14,18 @@ from samebits.runtime import inspection, level
 
 
 @dataclass
+class Axis:
+    """Where one dimension lies in each argument of a call, and in its results. None is for a value that lacks it."""
+
+    # Arguments at the end that lack it may be left out.
+    args: tuple[int | None, ...]
+    # One for all results, or one for each.
+    results: int | tuple[int | None, ...] | None
+    # What padding holds: one value for all arguments, or one for each.
+    fill: float | tuple[float, ...] = 0
+
+
+@dataclass
 class Call:
     """`fn(*args)`, and if `backward` the gradients of the arguments that require grad. It changes no argument."""
 
@@ -25,6 +37,9 @@ class Call:
     # For tests: whether to compare the result beside the gradients, and whether the sign of a zero is defined.
     with_result: bool = False
     signed_zeros: bool = True
+    # For tests across batches: the dimension whose rows are independent, and one that may be padded at either end.
+    rows: Axis | None = None
+    padded: Axis | None = None
     # For `probe`: whether the call can run on the CPU too.
     cpu_control: bool = True
     # For `bench`: whether to compile `fn`, and the bytes that it must move, if not those of its arguments and results.

@@ -2,7 +2,8 @@
 
 A family's `samples.py` has `SAMPLES`, which lists each op's samples under its name in the catalog. A sample is a use,
 a name, and a builder with its arguments. A builder takes a `Draw` and returns a `Call`. A name may begin with the
-mechanism that must serve the call, as in "segment: rows". Using an op or the mode imports none of this.
+mechanism that must serve the call, as in "segment: rows". `BATCHES` lists those of `across="batches"` in the
+same way. Using an op or the mode imports none of this.
 """
 
 from collections.abc import Callable
@@ -28,6 +29,7 @@ class Sample:
     args: tuple[Any, ...]
     options: dict[str, Any]
     op: str = ""
+    across: str = "runs"
 
     def __call__(self, draw: Draw) -> Call:
         return self.builder(draw, *self.args, **self.options)
@@ -57,6 +59,8 @@ probed = Use()
 # Large enough that PyTorch's kernel varies on a busy GPU. Tests check that it does, and that ours does not.
 full_size = Use()
 racing = Use(probed, full_size)
+# Its call has `rows` or `padded`. Tests check that no row depends on its batch, its padding, strides or threads.
+by_row = Use()
 # A row of `bench`. Its area and target are in the op's catalog entry.
 timed = Use()
 
@@ -72,11 +76,12 @@ def about(usual: int, multiple: int = 1) -> Any:
 
 
 @cache
-def samples(use: Use) -> tuple[Sample, ...]:
-    """Those of every family, in the catalog's order."""
+def samples(use: Use, across: str = "runs") -> tuple[Sample, ...]:
+    """Those of every family's ops of one level, in the catalog's order."""
+    table = "SAMPLES" if across == "runs" else across.upper()
     return tuple(
-        replace(sample, op=op)
-        for op, row in lookup.rows().items()
-        for sample in import_module(f"samebits.ops.{row['family']}.samples").SAMPLES[op]
+        replace(sample, op=op, across=across)
+        for op, row in lookup.rows(across).items()
+        for sample in getattr(import_module(f"samebits.ops.{row['family']}.samples"), table)[op]
         if use in sample.use.serves
     )

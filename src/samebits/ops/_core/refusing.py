@@ -1,0 +1,59 @@
+"""Refuses a call whose result may depend on the batch, unless it is outside the promise of `across="batches"`."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+
+import torch
+
+from samebits.errors import UnsupportedError
+from samebits.runtime import flags, level, recomputation
+from samebits.runtime.level import Level
+
+_REMEDY = (
+    "Use another op, or compute it outside the level, in `with samebits.reproducible(across='runs'):`. To let it run "
+    "and have it listed in the report, pass warn_only=True, or --warn-only to samebits run."
+)
+# Code that works on weights or prints, and so has no rows.
+_WITHOUT_ROWS = ("torch.nn.init", "torch._tensor_str", "torch.optim.", "torch.nn.utils.clip_grad")
+
+# Each is called with the name of an op that ran because of warn_only.
+listeners: list[Callable[[str], None]] = []
+
+
+def refuse(op: str, detail: str = "") -> None:
+    """Raise for a call that PyTorch would have to serve, or under `warn_only` list the op and let it run.
+
+    `detail` follows the op's name, as in "in complex64". Backward passes, initialisers, optimizers and printing are
+    outside the promise, and run. So does a checkpoint's recomputation, whose first run has been here.
+    """
+    if level.current < Level.BATCHES or recomputation.in_engine() or _has_no_rows(sys._getframe(1)):
+        return
+    named = f"{op} {detail}".strip()
+    if not flags.warn_only():
+        raise UnsupportedError(
+            f"{named} is not known to give a row the same bits in every batch, so "
+            f"across={level.current.name.lower()!r} stopped it. {_REMEDY}"
+        )
+    for listener in listeners:
+        listener(named)
+
+
+def in_backward() -> bool:
+    """Whether this call only computes a gradient, which must repeat but may depend on the batch.
+
+    False in a checkpoint's recomputation, which must give the first run's bits, and under `create_graph`.
+    """
+    return recomputation.in_engine() and not torch.is_grad_enabled() and not recomputation.may_be_running()
+
+
+def _has_no_rows(frame: FrameType | None) -> bool:
+    """The innermost caller decides, since an optimizer's step may run the model through a closure."""
+    while frame is not None:
+        module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+        if (module, function) == ("torch.nn.modules.module", "_call_impl") or "closure" in function:
+            return False
+        if module.startswith(_WITHOUT_ROWS):
+            return True
+        frame = frame.f_back
+    return False
