@@ -55,6 +55,22 @@ def kernels_on_cpu():
     return mock.patch.object(backend, "has_kernels", lambda tensor: True)
 
 
+def references_on_cpu():
+    """The slow path, which serves where there is no compiler."""
+    return mock.patch.object(backend, "has_cpu_kernels", lambda tensor: False)
+
+
+def instruction_sets():
+    """Those that this CPU can run, by PyTorch's names."""
+    best, known = torch.backends.cpu.get_cpu_capability(), ["DEFAULT", "AVX2", "AVX512"]
+    return known[: known.index(best) + 1] if best in known else [best]
+
+
+def using_instructions(name):
+    """For the variants that a `CpuKernel` has not loaded yet."""
+    return mock.patch.object(torch.backends.cpu, "get_cpu_capability", lambda: name)
+
+
 def canonical(x):
     """Bytes, with every NaN made the same one."""
     x = x.detach().cpu().resolve_conj().contiguous()

@@ -18,6 +18,8 @@ _GO_BETWEENS = frozenset(
     {"samebits", "random", "numpy", "copy", "threading", "subprocess", "multiprocessing", "concurrent", "asyncio", "os"}
 )
 _GO_BETWEEN_MODULES = frozenset({"ray.actor", "ray.remote_function"})
+# It starts a compiler only on a cold cache, so its requests are counted apart from the script's.
+_BUILDER = "samebits.runtime.building"
 # These have frames of their own only before Python 3.12.
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")
 # A script that sets a seed for each sample would otherwise leave a count for each.
@@ -169,7 +171,7 @@ def caller() -> FrameType | None:
     while frame is not None:
         module = str(frame.f_globals.get("__name__"))
         passes_on = module.partition(".")[0] in _GO_BETWEENS or module in _GO_BETWEEN_MODULES
-        if not passes_on and frame.f_code.co_name not in _COMPREHENSIONS:
+        if module == _BUILDER or (not passes_on and frame.f_code.co_name not in _COMPREHENSIONS):
             return frame
         frame = frame.f_back
     return None
