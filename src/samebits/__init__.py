@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from samebits.mode.precision.scope import precision as precision
     from samebits.mode.rng.checkpoint import rng_state as rng_state
     from samebits.mode.rng.checkpoint import set_rng_state as set_rng_state
+    from samebits.mode.rng.keyed import keyed_sample as keyed_sample
+    from samebits.mode.rng.keyed import keyed_sampling as keyed_sampling
     from samebits.mode.scope import is_enabled as is_enabled
     from samebits.mode.scope import reproducible as reproducible
     from samebits.mode.scope import set_seed as set_seed
@@ -42,6 +44,8 @@ _HOMES: dict[str, str] = {
     "ProbeResult": "samebits.tools.probe.result",
     "rng_state": "samebits.mode.rng.checkpoint",
     "set_rng_state": "samebits.mode.rng.checkpoint",
+    "keyed_sample": "samebits.mode.rng.keyed",
+    "keyed_sampling": "samebits.mode.rng.keyed",
     "SeededDataset": "samebits.mode.data",
     "make_generator": "samebits.mode.data",
     "rank_seed": "samebits.mode.data",

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from samebits.cli.conventions import across_option
 from samebits.cli.outputs import TIMINGS
 from samebits.errors import SamebitsError
 from samebits.tools.bench import files, targets, text
@@ -43,6 +44,7 @@ def _positive(_context: click.Context, _option: click.Parameter, value: float) -
     "--budget", default=Settings.budget, callback=_positive, help="Seconds of calls per variant and workload."
 )
 @click.option("--device", type=click.Choice(["cuda", "cpu"]), help="By default the GPU, where there is one.")
+@across_option("The level of the samebits variant.  [default: runs]")
 @click.option(
     "--csv",
     "csv_path",
@@ -60,6 +62,7 @@ def bench(
     scale: float,
     budget: float,
     device: str | None,
+    across: str | None,
     csv_path: Path | None,
     as_json: bool,
 ) -> None:
@@ -75,7 +78,7 @@ def bench(
     if list_only:
         _list(chosen, as_json)
         return
-    rows = _run(chosen, Settings(variants, device, scale, budget), csv_path, profile, as_json)
+    rows = _run(chosen, Settings(variants, device, scale, budget, across or "runs"), csv_path, profile, as_json)
     sys.exit(exit_status(rows))
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from samebits.cli.conventions import ScriptCommand
+from samebits.cli.conventions import ScriptCommand, across_option
 from samebits.cli.verdicts import EarlyVerdict, deliver, html_option, json_option
 from samebits.errors import SettingError
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     "--vary", multiple=True, metavar="WHAT", help="Also change, one at a time: threads,workers,listing,hashseed."
 )
 @click.option("--reproducible", is_flag=True, help="Run the script as `samebits run` does.")
+@across_option("As --reproducible, at this level.")
 @click.option("--stop-after", type=click.IntRange(min=1), metavar="N", help="End each run after N steps.")
 @click.option("--level", type=click.Choice(["op", "step"]), help="By default a million ops, then steps.")
 @click.option(
@@ -37,6 +38,7 @@ def check(
     runs: int,
     vary: tuple[str, ...],
     reproducible: bool,
+    across: str | None,
     stop_after: int | None,
     level: str | None,
     keep: Path | None,
@@ -67,7 +69,8 @@ def check(
     for word in conditions:
         if word not in CONDITIONS:
             raise click.BadParameter(f"can't vary {word!r}; choose from {', '.join(CONDITIONS)}", param_hint="--vary")
-    options, early = Options(runs, conditions, reproducible, level, stop_after), EarlyVerdict(as_json)
+    options = Options(runs, conditions, reproducible or across is not None, level, stop_after, across)
+    early = EarlyVerdict(as_json)
     with processes.interruptible():
         target = command.resolve(ctx.args)
         folder = _new_folder(keep)

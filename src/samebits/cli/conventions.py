@@ -2,10 +2,27 @@
 
 import sys
 import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import click
 
-from samebits.errors import SamebitsError
+from samebits.errors import SamebitsError, SettingError
+from samebits.mode.settings import LEVELS, checked_level
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def across_option(meaning: str) -> Callable[[_F], _F]:
+    """`--across LEVEL`, which is None if it is left out."""
+
+    def checked(_context: click.Context, _option: click.Parameter, value: str | None) -> str | None:
+        try:
+            return checked_level(value)
+        except SettingError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return click.option("--across", callback=checked, metavar=f"[{'|'.join(LEVELS)}]", help=meaning)
 
 
 class ScriptCommand(click.Command):

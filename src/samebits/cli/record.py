@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from samebits.cli.conventions import ScriptCommand
+from samebits.cli.conventions import ScriptCommand, across_option
 
 
 @click.command(cls=ScriptCommand, short_help="Run a script and write its trace, for `samebits diff`.")
@@ -20,9 +20,16 @@ from samebits.cli.conventions import ScriptCommand
     help="End the script after N steps, and undo its changes to files.",
 )
 @click.option("--reproducible", is_flag=True, help="Run the script as `samebits run` does.")
+@across_option("As --reproducible, at this level.")
 @click.pass_context
 def record(
-    ctx: click.Context, output: str, level: str | None, steps: str | None, stop_after: int | None, reproducible: bool
+    ctx: click.Context,
+    output: str,
+    level: str | None,
+    steps: str | None,
+    stop_after: int | None,
+    reproducible: bool,
+    across: str | None,
 ) -> None:
     """Run a script as written, and record digests of what it computes in all its processes.
 
@@ -40,7 +47,7 @@ def record(
 
     target = command.resolve(ctx.args)
     first, last = plan.window(level, steps)
-    environ = launch_plan.make(target, {}, None).environ if reproducible else os.environ
+    environ = launch_plan.make(target, {"across": across}, None).environ if reproducible or across else os.environ
     wanted = plan.Plan(claim_for_command(output, target.argv), first, last, stop_after=stop_after)
     if stop_after is None:
         command.become(target, wanted.environ(environ))

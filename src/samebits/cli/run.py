@@ -5,11 +5,12 @@ from typing import Any
 
 import click
 
-from samebits.cli.conventions import ScriptCommand
+from samebits.cli.conventions import ScriptCommand, across_option
 
 
 @click.command(cls=ScriptCommand, short_help="Run a script so that it repeats, with no edit to it.")
 @click.option("--seed", type=int, metavar="N", help="The run's seed.  [default: 0]")
+@across_option("With batches, a row's result doesn't depend on its batch either.  [default: runs]")
 @click.option("--run-dir", metavar="DIR", help="Write reproducibility_report.json there.")
 @click.option("--like", metavar="REPORT", help="Take over an earlier run's settings, and list what still differs.")
 @click.option("--threads", type=int, metavar="N", help="CPU threads, which some CPU results depend on.")
@@ -44,6 +45,7 @@ def run(
     \b
     Examples:
       samebits run --seed 42 train.py --epochs 3
+      samebits run --across batches eval.py
       samebits run --run-dir out -m package.train
       samebits run sweep.sh
       samebits run -- torchrun --nproc-per-node 8 train.py

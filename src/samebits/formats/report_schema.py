@@ -21,6 +21,7 @@ class _AtStart(msgspec.Struct):
     threads: int
     tf32: _Tf32
     environment: _Environment
+    across: Text = "runs"
 
 
 class Fields(msgspec.Struct, kw_only=True):
@@ -31,6 +32,7 @@ class Fields(msgspec.Struct, kw_only=True):
     timestamp_utc: str
     seed: int
     deterministic: bool
+    across: Text = "runs"
     warn_only: bool
     fill_memory: bool
     launcher: bool

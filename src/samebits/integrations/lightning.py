@@ -13,6 +13,7 @@ class ReproducibleCallback(Hooks, Callback):
     Making it turns the mode on, with the seed that `samebits.set_seed` or `seed_everything` was given before.
 
     Args:
+        across: The level, as in `samebits.set_seed`. None keeps the one in force.
         run_dir: Where the report and the step digests go. The default is `samebits` in the Trainer's `log_dir`.
         digests: Whether to record each step's batches, losses, gradients and weights, for `samebits diff`.
     """

@@ -17,6 +17,7 @@ from samebits.mode import alerts, stack
 from samebits.mode.rng import streams
 from samebits.mode.rng.checkpoint import rng_state, set_rng_state
 from samebits.mode.rng.samplers import is_among
+from samebits.runtime import level
 from samebits.tools.record.state import unwatched
 
 KEY = "samebits"
@@ -38,12 +39,15 @@ def _scripts_seed() -> int:
 
 
 class Hooks:
-    def __init__(self, *, run_dir: str | os.PathLike[str] | None = None, digests: bool = True) -> None:
+    def __init__(
+        self, *, across: str | None = None, run_dir: str | os.PathLike[str] | None = None, digests: bool = True
+    ) -> None:
         self._run_dir, self._digests = run.checked_folder(run_dir, digests), digests
         self._seed = _scripts_seed()
         self._fit: _Fit | None = None
         # Now, since Lightning starts CUDA and NCCL before its first hook.
-        run.enter_mode(self._seed)
+        run.enter_mode(self._seed, across)
+        self._across, self._level_when_made = across, level.across()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_fit": None}
@@ -52,7 +56,7 @@ class Hooks:
         # A spawned rank is not in the mode yet, and the Trainer's arguments may have changed flags.
         settings = stack.settings()
         seed = self._seed if settings is None else settings.seed
-        run.enter_mode(seed, reseed=settings is None)
+        run.enter_mode(seed, self._level_when_made if settings is None else self._across, reseed=settings is None)
         if stage == "fit":
             self._fit = _Fit(trainer, seed, self._run_dir, self._digests)
 

@@ -23,10 +23,11 @@ def checked_folder(run_dir: Folder | None, digests: bool) -> str | None:
     return Settings(run_dir=run_dir).checked().run_dir  # type: ignore[arg-type]
 
 
-def enter_mode(seed: int, reseed: bool = False) -> None:
+def enter_mode(seed: int, across: str | None, reseed: bool = False) -> None:
     """As `set_seed`, which may have been called already."""
     outer = stack.settings() or Settings()
-    stack.enter(Settings(seed, True, outer.warn_only, outer.fill_memory).checked(), lasting=True, seed=reseed)
+    given = Settings(seed, True, outer.warn_only, outer.fill_memory, across=across)
+    stack.enter(given.checked(), lasting=True, seed=reseed)
 
 
 def begin(folder: Folder, digests: bool, resumed_at: int | None) -> None:

@@ -17,12 +17,14 @@ from samebits.mode import environment, findings, machine
 from samebits.mode.rng import epochs, streams
 from samebits.mode.rng.contents import generator_in
 from samebits.mode.settings import current_rank
+from samebits.runtime import level
 from samebits.tools.record import state
 from samebits.version import NUMERICS_VERSION
 
 FORMAT = "samebits-training-state"
 FORMAT_VERSION = 1
 State = dict[str, Any]
+_LEVEL = "the level (`across`)"
 # The entry of a state's setup that says whether batches of equal indices are told apart. States of 0.1.0 lack it.
 BY_PLACE = "seeding batches by their place"
 
@@ -42,6 +44,7 @@ def describe(model: nn.Module) -> dict[str, Any]:
     return {
         "torch": str(torch.__version__),
         "samebits' numerics_version": NUMERICS_VERSION,
+        _LEVEL: level.across() or "runs",
         "the use of `samebits run`": streams.process is not None,
         "`samebits run --reductions`": environment.reductions,
         "the CPU thread count": torch.get_num_threads(),
@@ -111,9 +114,10 @@ def warn_if_epoch_was_frozen(saved: State, feeds: Iterable[Feed]) -> None:
 
 
 def check(saved: State, setup: dict[str, Any]) -> None:
+    earlier = {_LEVEL: "runs"} | saved["setup"]
     changes = [
-        f"In the checkpoint {name} is {saved['setup'][name]!r}, and now it is {value!r}."
+        f"In the checkpoint {name} is {earlier[name]!r}, and now it is {value!r}."
         for name, value in setup.items()
-        if saved["setup"].get(name, value) != value
+        if earlier.get(name, value) != value
     ]
     warn_inexact(*saved["obstacles"], *changes)

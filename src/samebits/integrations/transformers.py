@@ -12,6 +12,7 @@ from samebits.integrations import run, saving
 from samebits.integrations.feed import Feed
 from samebits.mode import findings, stack
 from samebits.mode.rng import epochs, seeding, streams
+from samebits.mode.settings import checked_level
 from samebits.tools.record.state import unwatched
 
 __all__ = ["ReproducibleCallback"]
@@ -23,22 +24,26 @@ class ReproducibleCallback(TrainerCallback):
     It turns the mode on with the Trainer's `seed`, for as long as `samebits.set_seed` would.
 
     Args:
+        across: The level, as in `samebits.set_seed`. None keeps the one in force.
         run_dir: Where the report and the step digests go. The default is `_samebits` in the Trainer's `output_dir`.
         digests: Whether to record each step's batches, losses, gradients and weights, for `samebits diff`.
     """
 
-    def __init__(self, *, run_dir: str | os.PathLike[str] | None = None, digests: bool = True) -> None:
+    def __init__(
+        self, *, across: str | None = None, run_dir: str | os.PathLike[str] | None = None, digests: bool = True
+    ) -> None:
+        self._across = checked_level(across)
         self._run_dir, self._digests = run.checked_folder(run_dir, digests), digests
         self._training: _Training | None = None
         _warn_if_drawn_unseeded()
 
     def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        run.enter_mode(args.seed)
+        run.enter_mode(args.seed, self._across)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
-        run.enter_mode(args.seed)
+        run.enter_mode(args.seed, self._across)
         self._release()
         # The Trainer pushes all of `output_dir` to the Hub, except for names that begin like this.
         folder = self._run_dir or os.path.join(args.output_dir or ".", "_samebits")
@@ -84,7 +89,7 @@ class ReproducibleCallback(TrainerCallback):
     def _store(self, training: "_Training", state: TrainerState) -> None:
         """No hook runs while a checkpoint is written, so our part goes into the state that the Trainer then saves."""
         # `restore_callback_states_from_checkpoint` builds the callback anew from "args".
-        options = {"run_dir": self._run_dir, "digests": self._digests}
+        options = {"across": self._across, "run_dir": self._run_dir, "digests": self._digests}
         _stored(state)[type(self).__name__] = {"args": options, "state": saving.pack(training.snapshot())}
 
     def _release(self) -> None:

@@ -47,7 +47,7 @@ def settings(earlier: Report) -> Settings:
         # A table that is gone shows among the differences.
         table = earlier["tuning_table"] if os.path.isfile(earlier["tuning_table"] or "") else None
         taken = Settings(earlier["seed"], True, earlier["warn_only"], earlier["fill_memory"], threads, tuning=table)
-        return taken.checked()
+        return taken._replace(across=earlier["at_start"]["across"]).checked()
     except SettingError as error:
         raise FormatError(f"The report is damaged: {error}") from None
 
@@ -94,6 +94,7 @@ def differences(earlier: Report, now: Report) -> list[str]:
     lines = _changed({name: earlier[name] for name in compared}, {name: now[name] for name in compared})
     before, after = (
         {
+            "across": start["across"],
             "threads": start["threads"],
             **{f"tf32 {name}": value for name, value in start["tf32"].items()},
             **{name: start["environment"].get(name) for name in PORTABLE + ARRAY_VARIABLES},

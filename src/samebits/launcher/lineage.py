@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from samebits.formats.variables import ARRAY_VARIABLES
@@ -11,6 +11,9 @@ from samebits.mode.rng import streams
 from samebits.mode.settings import rank_from_environment
 
 _MOST_WORDS = 256
+
+# Replaced once this process has imported torch, and so entered the mode.
+current_level: Callable[[], str | None] = lambda: None  # noqa: E731
 
 
 class Lineage(NamedTuple):
@@ -21,13 +24,16 @@ class Lineage(NamedTuple):
     # Digests of the command that the parent started, whole and word by word. The words themselves may be secret.
     command: int
     words: list[int]
+    # The level in force in the parent, which the script may have chosen. None leaves that of the launcher.
+    across: str | None = None
 
     def dump(self) -> str:
         return json.dumps(self, separators=(",", ":"))
 
 
 def of(key: int | None, argv: Sequence[str]) -> Lineage:
-    return Lineage(key, rank_label(), streams.derive(*argv), [digest(word) for word in split(argv)])
+    across = None if key is None else current_level() or inherited().across
+    return Lineage(key, rank_label(), streams.derive(*argv), [digest(word) for word in split(argv)], across)
 
 
 def inherited() -> Lineage:

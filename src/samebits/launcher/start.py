@@ -25,6 +25,7 @@ def start() -> None:
     streams.own_packages = run.own_packages
     streams.on_mode_seed.append(global_generators.note_mode)
     given = lineage.inherited()
+    run = run._replace(settings=run.settings._replace(across=given.across or run.settings.across))
     key = streams.derive("run", run.settings.seed) if given.key is None else given.key
     label = siblings.label(run, given, key)
     children.become(streams.derive(key, label) if label else key)

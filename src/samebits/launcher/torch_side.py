@@ -11,11 +11,11 @@ import torch
 
 from samebits._patching import Patcher
 from samebits._patching.imports import after_import
-from samebits.launcher import callers, children, entropy, global_generators, shared_random
+from samebits.launcher import callers, children, entropy, global_generators, lineage, shared_random
 from samebits.launcher.handover import Run
 from samebits.mode import stack
 from samebits.mode.rng import seeding, streams
-from samebits.runtime import generators, tf32
+from samebits.runtime import generators, level, tf32
 
 _patch = Patcher("launcher", "seed torch's generators that have no seed, and follow the seeds that the script sets")
 
@@ -31,6 +31,7 @@ def enter(run: Run, owns_report: bool) -> None:
         import_module("samebits.distributed.launched").install(run.settings.reductions)
     # The script may have seeded `random` and NumPy by now, and keeps those seeds.
     stack.enter(run.settings, lasting=True, seed=False, owns_report=owns_report)
+    lineage.current_level = level.across
     global_generators.add("torch", _seed, generators.cpu_words)
     children.before_worker_ends.append(stack.flush)
 

@@ -12,12 +12,13 @@ from samebits.mode import environment, findings, machine
 from samebits.mode.compat import autotuning
 from samebits.mode.rng import streams
 from samebits.mode.settings import Settings, current_rank
-from samebits.runtime import usage
+from samebits.runtime import level, usage
 from samebits.version import NUMERICS_VERSION, __version__
 
 
 def describe(settings: Settings, script: str | None = None) -> Report:
     """A report on this process as it is now, with no findings yet."""
+    across = (settings.across if settings.deterministic else None) or "runs"
     return {
         **report.FORMAT.header(),
         "samebits_version": __version__,
@@ -25,6 +26,7 @@ def describe(settings: Settings, script: str | None = None) -> Report:
         "timestamp_utc": datetime.now(UTC).isoformat(timespec="microseconds"),
         "seed": settings.seed,
         "deterministic": settings.deterministic,
+        "across": across,
         "warn_only": settings.warn_only,
         "fill_memory": settings.fill_memory,
         "launcher": streams.process is not None,
@@ -37,7 +39,7 @@ def describe(settings: Settings, script: str | None = None) -> Report:
         **machine.gpus(),
         **machine.commit(script),
         **machine.changeable(),
-        "at_start": machine.changeable(),
+        "at_start": machine.changeable() | {"across": across},
         **autotuning.current.described(),
         **{field: [] for field in report.FINDINGS},
         **machine.packages(),
@@ -123,7 +125,7 @@ class Reporter:
             merged = self._own
         # Another timestamp means that a later process took the report over, as rank 0 does from torchrun.
         if self._own is not None and merged["timestamp_utc"] == self._own["timestamp_utc"]:
-            merged = merged | machine.gpus() | machine.changeable()
+            merged = merged | machine.gpus() | machine.changeable() | {"across": level.across() or merged["across"]}
             if self._chooser.save and self._chooser.path is not None:
                 # Any process of the run may have added to the table.
                 merged |= autotuning.Chooser(str(self._chooser.path), save=True).described()

@@ -25,7 +25,8 @@ class reproducible:
     Args:
         seed: Seeds Python, NumPy, torch's CPU generator and every GPU. From 0 to 2**64 - 1.
         deterministic: False only seeds, and suspends the mode of an enclosing block.
-        across: "batches" also frees a row's result from its batch. None keeps an enclosing level, or else "runs".
+        across: The level. With "batches", a row's forward result doesn't depend on its batch, its padding or a cache.
+            None keeps the level of an enclosing block or of `samebits run`, and is "runs" without one.
         warn_only: An op with no deterministic path warns once and is listed in the report, instead of raising.
         fill_memory: Fill `torch.empty` and its kin with NaN, to expose reads of uninitialised memory. It costs time.
         threads: torch's CPU thread count, which some CPU results depend on. None leaves it.
@@ -98,7 +99,8 @@ def set_seed(
 ) -> None:
     """Enter the mode for the rest of the process, or of the `reproducible` block around the call.
 
-    `warn_only` and `fill_memory` stay as that block, or `samebits run`, set them. So does `tuning`, if it is None.
+    `warn_only` and `fill_memory` stay as that block, or `samebits run`, set them. So do `across` and `tuning`, if they
+    are None.
     """
     outer = stack.settings() or Settings()
     given = Settings(seed, deterministic, outer.warn_only, outer.fill_memory, tuning=cast(str, tuning), across=across)

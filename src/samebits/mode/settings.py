@@ -42,8 +42,8 @@ class Settings(NamedTuple):
             raise TypeError(f"tuning must be a tuning table's path or None, not {self.tuning!r}.")
         if self.reductions not in (None, *REDUCTIONS):
             raise SettingError(f'reductions is {self.reductions!r}; give "exact" or "native".')
-        if self.across not in (None, *LEVELS):
-            raise SettingError(f'across is {self.across!r}; give "runs" or "batches".')
+        if checked_level(self.across) is not None and not self.deterministic:
+            raise SettingError(f"across={self.across!r} needs the mode, which deterministic=False turns off. Give one.")
         return self._replace(
             seed=checked_seed(self.seed),
             deterministic=bool(self.deterministic),
@@ -54,6 +54,14 @@ class Settings(NamedTuple):
             precision=checked_precision("precision", self.precision),
             tuning=None if self.tuning is None else os.fspath(self.tuning),
         )
+
+
+def checked_level(across: object) -> str | None:
+    if across is None or (isinstance(across, str) and across in LEVELS):
+        return across
+    if isinstance(across, str) and across == "hardware":
+        raise SettingError('across="hardware" is not available in this release. The highest level is "batches".')
+    raise SettingError(f'across is {across!r}; give "runs" or "batches".')
 
 
 def checked_precision(name: str, value: object) -> str | None:

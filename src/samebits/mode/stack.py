@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from samebits.mode import alerts, backward_thread, environment, findings, nvml, overrides
+from samebits.errors import SettingError
+from samebits.mode import alerts, backward_thread, environment, findings, inheritance, nvml, overrides
 from samebits.mode.compat import autotuning, devices, holding, nccl, packages, patches
 from samebits.mode.precision import stack as precision_stack
 from samebits.mode.reporting import Reporter
@@ -98,6 +99,7 @@ def enter(settings: Settings, *, lasting: bool = False, seed: bool = True, owns_
     with _lock:
         if settings.across is None:
             settings = settings._replace(across=_scopes[-1].settings.across if _scopes else "runs")
+        _protect_other_threads(settings)
         added = environment.defaults(os.environ) if settings.deterministic else {}
         late = _late_settings() if settings.deterministic else []
         scope = Scope(settings, lasting, _Before())
@@ -155,6 +157,7 @@ def suspend(scope: Scope) -> Callable[[], None]:
 
     def resume() -> None:
         with _lock:
+            _protect_other_threads(own[-1].settings)
             scope.before = _Before()
             for each in own:
                 each.thread = threading.get_ident()
@@ -177,12 +180,29 @@ def flush() -> None:
             scope.reporter.flush()
 
 
+def _level_of(settings: Settings) -> Level:
+    return Level[str(settings.across).upper()] if settings.deterministic else Level.OFF
+
+
+def _protect_other_threads(wanted: Settings) -> None:
+    """The level is global, so lowering it would break the promise of a block that another thread is running."""
+    last = next((scope for scope in reversed(_scopes) if not scope.lasting), None)
+    if last is not None and last.thread != threading.get_ident() and level.current > max(_level_of(wanted), Level.RUNS):
+        asked = f'across="{wanted.across}"' if wanted.deterministic else "deterministic=False"
+        raise SettingError(
+            f'{asked} would lower the level of another thread, whose block with across="{level.current.name.lower()}" '
+            "is still open. The level belongs to the process: use one for all threads, or let that block end first."
+        )
+
+
 def _apply(settings: Settings) -> None:
     if settings.threads is not None and settings.threads != torch.get_num_threads():
         torch.set_num_threads(settings.threads)
     if settings.deterministic:
         holding.install()
-        overrides.install(entered := Level[str(settings.across).upper()])
+        overrides.install(entered := _level_of(settings))
+        if entered > Level.RUNS:
+            _install_for_batches()
         autotuning.install()
         packages.install()
         nccl.install()
@@ -206,6 +226,10 @@ def _apply(settings: Settings) -> None:
         level.current = _scopes[0].before.level
         _scopes[0].before.flags.apply()
         findings.note("warnings", "The mode was suspended by deterministic=False, so the run may not repeat.")
+
+
+def _install_for_batches() -> None:
+    inheritance.install(settings)
 
 
 def _place_backward() -> None:

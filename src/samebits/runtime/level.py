@@ -17,5 +17,11 @@ class Level(IntEnum):
 
 current = Level.OFF
 
+
+def across() -> str | None:
+    """The level in force as `across=` names it, or None outside the mode."""
+    return current.name.lower() if current else None
+
+
 # PyTorch's CPU kernels mostly repeat and beat our references, so only tests send CPU calls to every override.
 all_on_cpu = False

@@ -18,7 +18,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
-        "markers", "reproducible(seed=0, runs=2, **mode): run the test `runs` times under the mode, and compare all ops"
+        "markers",
+        "reproducible(seed=0, runs=2, across=None, **mode): run the test `runs` times under the mode, and compare ops",
     )
 
 

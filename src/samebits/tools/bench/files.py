@@ -16,9 +16,10 @@ COLUMNS = [
     "target",
     "verdict",
     "least_bytes",
-    *(each.name for each in fields(Machine)),
+    *(each.name for each in fields(Machine) if each.name != "across"),
     "target_extra_us",
     "target_memory",
+    "across",
 ]
 
 

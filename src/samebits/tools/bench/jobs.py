@@ -15,6 +15,7 @@ from samebits.errors import SamebitsError, SamebitsWarning
 from samebits.ops._core.calls import Call
 from samebits.ops._core.draws import RandomDraw
 from samebits.runtime.profiling import kernels_of
+from samebits.tools.bench import variants as contexts
 from samebits.tools.bench.measure import measure, summary
 from samebits.tools.bench.ordinary.pairing import measure_program
 from samebits.tools.bench.ordinary.program import Program
@@ -37,6 +38,7 @@ def _build(target: Target, settings: Settings) -> Call | Program:
     warnings.filterwarnings("ignore", r"Sparse .* (in beta|implicitly disabled)|.* is in beta")
     # All variants share one process, and so the cuBLAS workspace that PyTorch comes with.
     warnings.filterwarnings("ignore", ".*CUBLAS_WORKSPACE_CONFIG", SamebitsWarning)
+    contexts.across = settings.across
     # The mode's first entry drops all compiled code, which would by then hold the default's.
     with CONTEXTS["samebits"]():
         pass
@@ -56,6 +58,7 @@ def describe_machine(settings: Settings) -> Machine:
         scale=settings.scale,
         copy_gb_per_s=Stopwatch(device).copy_bandwidth(),
         timestamp_utc=datetime.now(UTC).isoformat(timespec="seconds"),
+        across=settings.across,
     )
 
 
@@ -71,7 +74,8 @@ def time_workload(target: Target, settings: Settings, machine: Machine) -> Row:
         if not isinstance(error, SamebitsError):
             traceback.print_exception(error, limit=-4)
         return Row.failure(target, settings, summary(error))
-    if watch.gpu and settings.scale == 1:
+    # The targets are those of the default level.
+    if watch.gpu and settings.scale == 1 and settings.across == "runs":
         row.judge()
     return row
 

@@ -19,6 +19,7 @@ class Settings:
     device: str | None = None  # None picks the GPU where there is one.
     scale: float = 1.0
     budget: float = 0.15  # Seconds of timed calls for each variant of a workload.
+    across: str = "runs"  # The level of the samebits variant.
 
     def variants_for(self, target: Target) -> tuple[str, ...]:
         return self.variants or (ORDINARY_VARIANTS if target.area == "ordinary" else VARIANTS)
@@ -36,6 +37,7 @@ class Machine:
     scale: float
     copy_gb_per_s: float
     timestamp_utc: str
+    across: str = "runs"
 
 
 @dataclass

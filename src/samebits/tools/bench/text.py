@@ -16,6 +16,8 @@ def heading(machine: Machine) -> str:
     versions = {"torch": machine.torch, "Triton": machine.triton, "CUDA": machine.cuda, "samebits": machine.samebits}
     parts = [machine.device, *(f"{name} {version}" for name, version in versions.items() if version)]
     parts.append(f"copy {machine.copy_gb_per_s:.0f} GB/s")
+    if machine.across != "runs":
+        parts.append(f"across {machine.across}")
     if machine.scale != 1:
         parts.append(f"scale {machine.scale:g}")
     return ", ".join(parts) + "\nx: time over default's. [a/b]: a distinct outputs in b runs, where a is not 1.\n"

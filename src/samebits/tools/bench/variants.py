@@ -37,12 +37,15 @@ def _with_cudnn_benchmark(variant: str) -> Iterator[None]:
         yield
 
 
+# The level of the samebits variant. `jobs` sets it for each workload.
+across = "runs"
+
 CONTEXTS: dict[str, Callable[[], AbstractContextManager[object]]] = {
     "default": partial(_pytorch, deterministic=False, fill_memory=True),
     "calling_thread": _calling_thread,
     "flag": partial(_pytorch, deterministic=True, fill_memory=True),
     "flag_nofill": partial(_pytorch, deterministic=True, fill_memory=False),
-    "samebits": partial(reproducible, 0),
+    "samebits": lambda: reproducible(0, across=across),
 }
 # Those who don't need repeatable results let cuDNN choose its convolutions by timing.
 ORDINARY_CONTEXTS = CONTEXTS | {name: partial(_with_cudnn_benchmark, name) for name in ("default", "calling_thread")}

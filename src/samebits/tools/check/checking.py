@@ -35,6 +35,8 @@ class Options(NamedTuple):
     # None records ops until there are many, and then only steps.
     level: str | None
     stop_after: int | None
+    # The mode's level, where the runs are `reproducible`.
+    across: str | None = None
 
 
 class Answer(NamedTuple):
@@ -98,7 +100,7 @@ class Check:
 
     def _condition(self) -> Condition:
         hash_seed = _new_hash_seed() if self.fixed_hash_seed is None else None
-        return Condition(hash_seed, launcher={} if self.options.reproducible else None)
+        return Condition(hash_seed, launcher={"across": self.options.across} if self.options.reproducible else None)
 
     def _as_written(self, first: Condition, second: Condition) -> Trial:
         trial = Trial(self.runner, self.plan._replace(rewrite=self._replays_clock), (first, second))

@@ -25,6 +25,9 @@ def of_trace(trace: Trace, step: int | None = None, rank: int = 0) -> dict[str, 
     stream = next((stream for stream in trace.ordered if stream.rank == rank and stream.steps), None)
     stream = stream or next(iter(trace.ordered), None)
     settings = {} if stream is None else stream.settings_at(stream.steps if step is None else step)
+    if settings.get("deterministic"):
+        # Traces from before there were levels lack it.
+        settings = {"across": "runs", **settings}
     return flattened({**settings, **((stream and stream.environment) or trace.environment)})
 
 

@@ -42,6 +42,9 @@ def settings(found: Comparison, difference: Difference, clues: Clues) -> Iterato
     for name in (*(name for gpu in where for name in _HARDWARE[gpu]), *_RELEASES):
         if name in changed:
             yield Suspect(Kind.ENVIRONMENT, form.site, f"{op} with {changed[name]}")
+    if "batches" in (a.get("across"), b.get("across")) and "across" in changed:
+        levels = _both(*(f'across="{run["across"]}"' if run.get("across") else "no mode" for run in (a, b)))
+        yield Suspect(Kind.SETTING, form.site, f"{op} with {levels}, which have other kernels")
     precision = [name for name in changed if name.startswith("tf32 ") or "TF32" in name or "F32_DEFAULT" in name]
     if precision and (form.kind != "op" or any(word in form.name for word in _PRODUCTS)):
         setter = clues.setter("tf32")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from samebits.mode import environment, machine
 from samebits.mode.rng import streams
-from samebits.runtime import generators, graphs, inspection, tf32, watching
+from samebits.runtime import generators, graphs, inspection, level, tf32, watching
 from samebits.runtime.flags import Flags
 from samebits.tools.record import hooks, nests, places, schemas, state, times
 from samebits.tools.record.capture import Capture
@@ -252,6 +252,7 @@ def _settings() -> dict[str, Any]:
     del flags["inductor_deterministic"], flags["warn_only"], flags["gemm_tuning"]
     switches = {f"tf32 {name}": value for name, value in tf32.settings().items()}
     flags["mkldnn"] = torch.backends.mkldnn.enabled
+    flags["across"] = level.across()
     return {"threads": torch.get_num_threads(), "default_dtype": str(torch.get_default_dtype()), **flags, **switches}
 
 

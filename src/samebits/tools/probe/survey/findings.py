@@ -18,6 +18,7 @@ class Settings:
     runs: int = 20
     cpu_control: bool = False
     scale: float | None = None  # None suits the device.
+    across: str = "runs"  # The mode's level.
 
 
 @dataclass(frozen=True)

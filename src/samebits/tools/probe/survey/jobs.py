@@ -7,6 +7,7 @@ import torch
 
 from samebits.catalog import Entry
 from samebits.errors import SamebitsError
+from samebits.mode.scope import reproducible
 from samebits.ops._core.calls import Call, Unavailable
 from samebits.ops._core.draws import Draw, RandomDraw
 from samebits.ops._core.samples import probed, samples
@@ -41,9 +42,10 @@ def call_for(op: str, draw: Draw) -> Call:
 def describe_machine(settings: Settings) -> dict[str, object]:
     gpu = inputs_for(settings).device.type == "cuda"
     # Under the mode, which must set its variables before CUDA starts, and which refuses a bad environment.
-    with CONTEXTS["samebits"]():
+    with reproducible(across=settings.across):
         name = torch.cuda.get_device_name() if gpu else "CPU"
-    return {"device": name, "gpu": gpu, "torch": str(torch.__version__), "threads": torch.get_num_threads()}
+    machine = {"device": name, "gpu": gpu, "torch": str(torch.__version__), "threads": torch.get_num_threads()}
+    return machine | {"across": settings.across}
 
 
 def examine(entry: Entry, settings: Settings) -> ProbedEntry:
@@ -59,7 +61,7 @@ def examine(entry: Entry, settings: Settings) -> ProbedEntry:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"Sparse .* (in beta|implicitly disabled)")
         try:
-            with CONTEXTS["samebits"]():
+            with reproducible(across=settings.across):
                 call = call_for(entry.name, draw)
                 before = usage.ran.copy()
                 mode = repeat(call)

@@ -16,7 +16,8 @@ _NO_GPU = "This ran on the CPU, so it says nothing about the GPU kernels that mo
 
 def heading(machine: dict[str, Any]) -> str:
     threads = "" if machine["gpu"] else f", {machine['threads']} thread{'s' * (machine['threads'] != 1)}"
-    return f"{machine['device']}{threads}, torch {machine['torch']}"
+    across = "" if machine.get("across", "runs") == "runs" else f", across {machine['across']}"
+    return f"{machine['device']}{threads}, torch {machine['torch']}{across}"
 
 
 def table(machine: dict[str, Any], findings: Sequence[ProbedEntry]) -> Iterator[str]:
