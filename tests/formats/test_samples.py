@@ -29,7 +29,9 @@ def test_report(tmp_path):
         written = json.loads((tmp_path / report.file_name()).read_text("ascii"))
     assert [name for name in written if name in sample] == list(sample)
     assert (written["format"], written["format_version"]) == (sample["format"], sample["format_version"])
-    assert (written["at_start"].keys(), written["tf32"].keys()) == (sample["at_start"].keys(), sample["tf32"].keys())
+    assert (
+        list(written["at_start"]) == [*sample["at_start"], "across"] and written["tf32"].keys() == sample["tf32"].keys()
+    )
 
 
 def test_tuning_table(tmp_path):

@@ -89,7 +89,8 @@ class ReproducibleCallback(TrainerCallback):
     def _store(self, training: "_Training", state: TrainerState) -> None:
         """No hook runs while a checkpoint is written, so our part goes into the state that the Trainer then saves."""
         # `restore_callback_states_from_checkpoint` builds the callback anew from "args".
-        options = {"across": self._across, "run_dir": self._run_dir, "digests": self._digests}
+        options = {"run_dir": self._run_dir, "digests": self._digests}
+        options |= {} if self._across is None else {"across": self._across}
         _stored(state)[type(self).__name__] = {"args": options, "state": saving.pack(training.snapshot())}
 
     def _release(self) -> None:
