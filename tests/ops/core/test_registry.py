@@ -89,12 +89,12 @@ def test_the_audit_stays_outside_the_mode_whichever_came_first(op):
         assert getattr(torch.ops.tests, op)(torch.ones(1)).item() == 13
 
 
-def test_every_declaration_names_an_op_that_has_a_gpu_kernel():
+def test_every_declaration_names_an_op_that_has_a_kernel():
     pytest.importorskip("torchvision")
     for override in registry.overrides():
         assert dispatch.forms(override.schema), override.schema
         if torch.backends.cuda.is_built() and "::" not in override.schema:
-            assert all(list(forms_of(override, layout + "CUDA")) for layout in override.layouts), override.schema
+            assert all(list(forms_of(override, layout + override.devices[0])) for layout in override.layouts), override.schema
 
 
 def test_compiled_code_is_kept_for_each_level(monkeypatch):

@@ -1,0 +1,1 @@
+"""Convolutions whose outputs depend on their own windows alone."""

@@ -1,0 +1,175 @@
+/* Convolutions with the bits of `reference/convolution.py`. Lanes hold different outputs, so none is added across. */
+#include "ops/_core/cpu/kernel.h"
+
+typedef struct { int64_t size, length, taps, stride, padding, dilation; } Axis;
+
+/* Steps through the outputs of one phase: see `Geometry.phases`. */
+typedef struct { int64_t sample, at[3], count[3], phase[3]; } Cursor;
+
+INLINE Cursor cursor_at(const Axis *axes, int64_t row, int64_t phase, int transposed) {
+    Cursor cursor;
+    for (int d = 2; d >= 0; d--) {
+        int64_t phases = transposed ? axes[d].stride : 1;
+        cursor.phase[d] = phase % phases, phase /= phases;
+        cursor.count[d] = (axes[d].length + phases - 1) / phases;
+        cursor.at[d] = row % cursor.count[d], row /= cursor.count[d];
+    }
+    cursor.sample = row;
+    return cursor;
+}
+
+INLINE void advance(Cursor *cursor) {
+    for (int d = 2; d >= 0; d--) {
+        if (++cursor->at[d] < cursor->count[d]) return;
+        cursor->at[d] = 0;
+    }
+    cursor->sample++;
+}
+
+/* The output's position in its sample, or -1 if this phase has ended. `origin` is where a tap's shift counts from. */
+INLINE int64_t locate(const Axis *axes, const Cursor *cursor, int64_t *origin, int transposed) {
+    int64_t position = 0, exists = 1;
+    for (int d = 0; d < 3; d++) {
+        int64_t place = transposed ? cursor->at[d] * axes[d].stride + cursor->phase[d] : cursor->at[d];
+        origin[d] = transposed ? cursor->at[d] : place * axes[d].stride;
+        position = position * axes[d].length + place, exists &= place < axes[d].length;
+    }
+    return exists ? position : -1;
+}
+
+/* Whether this phase uses the tap, and if so how far its input lies from the origin. */
+INLINE int shift_of(const Axis *axis, int64_t phase, int64_t tap, int64_t *shift, int transposed) {
+    int64_t reach = tap * axis->dilation - axis->padding;
+    *shift = transposed ? (phase - reach) / axis->stride : reach;
+    return !transposed || (phase - reach) % axis->stride == 0;
+}
+
+#define EACH_TAP_ALONG(d) \
+    for (int64_t t##d = 0; t##d < axes[d].taps; t##d++) \
+        if (shift_of(axes + d, cursor.phase[d], t##d, shift + d, TRANSPOSED))
+#define TAP ((t0 * axes[1].taps + t1) * axes[2].taps + t2)
+#define AXES {{a0, a1, a2, a3, a4, a5}, {b0, b1, b2, b3, b4, b5}, {c0, c1, c2, c3, c4, c5}}
+#define WITHIN(place, d) ((uint64_t)(place) < (uint64_t)axes[d].size)
+
+#ifdef BUILD_copy_filters
+/* Writes `filters[group, output, channel, tap]` to `out[group, output, tap, channel]`, for `step` outputs. */
+static void copy_filters(
+    int64_t program, out_type *out, const filters_type *filters, int64_t outputs, int64_t step, int64_t width,
+    int64_t channels, int64_t taps, int64_t per_group, int64_t per_output, int64_t per_channel, int64_t per_tap
+) {
+    for (int64_t o = program * step; o < MIN(program * step + step, outputs); o++)
+        for (int64_t tap = 0; tap < taps; tap++) {
+            const filters_type *from = filters + o / width * per_group + o % width * per_output + tap * per_tap;
+            out_type *to = out + (o * taps + tap) * channels;
+            int64_t c = 0;
+            for (; c + LANES <= channels; c += LANES)
+                store(to + c, per_channel == 1 ? load(from + c) : EACH_LANE(load_one(from + (c + i) * per_channel)));
+            for (; c < channels; c++) to[c] = load_one(from + c * per_channel);
+        }
+}
+#endif
+
+#ifdef BUILD_by_channels
+/* A depthwise convolution with its channels last, for `step` outputs of a phase. The weight is [taps, channels]. */
+static void by_channels(
+    int64_t program, out_type *out, const x_type *x, const weight_type *weight, const bias_type *bias,
+    int64_t rows, int64_t step, int64_t phases, int64_t channels, int64_t positions,
+    int64_t x_n, int64_t x_0, int64_t x_1, int64_t x_2,
+    int64_t a0, int64_t a1, int64_t a2, int64_t a3, int64_t a4, int64_t a5,
+    int64_t b0, int64_t b1, int64_t b2, int64_t b3, int64_t b4, int64_t b5,
+    int64_t c0, int64_t c1, int64_t c2, int64_t c3, int64_t c4, int64_t c5
+) {
+    enum { VECTORS = 8 };
+    static const x_type zeros[VECTORS * LANES];
+    const Axis axes[3] = AXES;
+    int64_t first = program / phases * step, origin[3], shift[3];
+    Cursor cursor = cursor_at(axes, first, program % phases, TRANSPOSED);
+    for (int64_t row = first; row < MIN(first + step, rows); row++, advance(&cursor)) {
+        int64_t position = locate(axes, &cursor, origin, TRANSPOSED);
+        for (int64_t c = 0; c < channels && position >= 0; c += VECTORS * LANES) {
+            vector totals[VECTORS] = {0};
+            int64_t left = channels - c;
+            EACH_TAP_ALONG(0) EACH_TAP_ALONG(1) EACH_TAP_ALONG(2) {
+                int64_t p0 = origin[0] + shift[0], p1 = origin[1] + shift[1], p2 = origin[2] + shift[2];
+                const x_type *from = zeros;
+                if (WITHIN(p0, 0) & WITHIN(p1, 1) & WITHIN(p2, 2))
+                    from = x + cursor.sample * x_n + p0 * x_0 + p1 * x_1 + p2 * x_2 + c;
+                const weight_type *factors = weight + TAP * channels + c;
+                UNROLL for (int at = 0; at < VECTORS * LANES; at += LANES) {
+                    if (at >= left) break;
+                    vector a = load_some(from + at, left - at), b = load_some(factors + at, left - at);
+                    totals[at / LANES] = multiply_add(a, b, totals[at / LANES]);
+                }
+            }
+            out_type *to = out + (cursor.sample * positions + position) * channels + c;
+            UNROLL for (int at = 0; at < VECTORS * LANES; at += LANES) {
+                if (at >= left) break;
+                vector total = totals[at / LANES] + 0;
+                store_some(to + at, HAS_bias ? total + load_some(bias + c + at, left - at) : total, left - at);
+            }
+        }
+    }
+}
+#endif
+
+#ifdef BUILD_by_positions
+#include "ops/conv/cpu/panels.h"
+
+/* Any convolution, for POSITIONS outputs of a phase and `step` channels, which are whole groups or lie in one group.
+ * The weight is [outputs, taps, channels]. */
+static void by_positions(
+    int64_t program, out_type *out, const x_type *x, const weight_type *weight, const bias_type *bias,
+    int64_t rows, int64_t phases, int64_t groups, int64_t width, int64_t channels, int64_t step,
+    int64_t out_n, int64_t out_c, int64_t out_p, int64_t extent,
+    int64_t x_n, int64_t x_c, int64_t x_0, int64_t x_1, int64_t x_2,
+    int64_t a0, int64_t a1, int64_t a2, int64_t a3, int64_t a4, int64_t a5,
+    int64_t b0, int64_t b1, int64_t b2, int64_t b3, int64_t b4, int64_t b5,
+    int64_t c0, int64_t c1, int64_t c2, int64_t c3, int64_t c4, int64_t c5
+) {
+    const Axis axes[3] = AXES;
+    /* Programs that follow each other share their weights. */
+    int64_t down = (rows + POSITIONS - 1) / POSITIONS * phases, part = program / down, span = MAX(step, width);
+    int64_t parts = (span + step - 1) / step, low = part / parts * span + part % parts * step;
+    int64_t outputs = MIN(MIN(low + step, (part / parts + 1) * span), groups * width) - low;
+    int64_t first = program % down / phases * POSITIONS, inner = a2 * b2 * c2 * channels;
+
+    Windows windows = {.count = MIN(rows - first, POSITIONS), .extent = extent, .per_channel = x_c};
+    int64_t targets[POSITIONS], origins[3][POSITIONS], origin[3], shift[3];
+    Cursor cursor = cursor_at(axes, first, program % phases, TRANSPOSED);
+    for (int i = 0; i < POSITIONS; i++, advance(&cursor)) {
+        int64_t position = locate(axes, &cursor, origin, TRANSPOSED);
+        targets[i] = i < windows.count && position >= 0 ? cursor.sample * out_n + position * out_p + low * out_c : -1;
+        windows.starts[i] = cursor.sample * x_n + origin[0] * x_0 + origin[1] * x_1 + origin[2] * x_2;
+        for (int d = 0; d < 3; d++) origins[d][i] = origin[d];
+    }
+    find_runs(&windows, x_2 * (TRANSPOSED ? 1 : c3));
+
+    Line totals[MOST_OUTPUTS], panel[DEPTH];
+    memset(totals, 0, outputs * sizeof(Line));
+    weight += low * inner;
+    /* The panel holds the terms from `next - filled` to `next`, which may be those of several taps. */
+    int64_t filled = 0, next = 0, source = low / width * channels, vectors = (windows.count + LANES - 1) / LANES;
+    EACH_TAP_ALONG(0) EACH_TAP_ALONG(1) EACH_TAP_ALONG(2) {
+        for (int i = 0; i < POSITIONS; i++)
+            ((integer *)windows.inside)[i] = -((i < windows.count) & WITHIN(origins[0][i] + shift[0], 0)
+                & WITHIN(origins[1][i] + shift[1], 1) & WITHIN(origins[2][i] + shift[2], 2));
+        int64_t at = shift[0] * x_0 + shift[1] * x_1 + shift[2] * x_2 + source * x_c, term = TAP * channels;
+        if (outputs > width) {
+            gather(panel, x, &windows, at, outputs / width * channels);
+            multiply_groups(totals, panel, weight + term, inner, outputs / width, width, channels, vectors);
+            continue;
+        }
+        for (int64_t c = 0, count; c < channels; c += count) {
+            if (filled == DEPTH || (filled && next != term + c))
+                multiply(totals, panel, weight + next - filled, inner, outputs, filled, vectors), filled = 0;
+            count = MIN(channels - c, DEPTH - filled);
+            gather(panel + filled, x, &windows, at + c * x_c, count);
+            filled += count, next = term + c + count;
+        }
+    }
+    if (filled) multiply(totals, panel, weight + next - filled, inner, outputs, filled, vectors);
+    write_totals(out, totals, bias + low, targets, out_c, outputs, vectors);
+}
+#endif
+
+ENTRY

@@ -1,0 +1,106 @@
+"""A convolution's sizes, checked as PyTorch checks them, and the memory format of its result."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Axis(NamedTuple):
+    """One spatial dimension."""
+
+    size: int = 1  # of the input
+    length: int = 1  # of the output
+    taps: int = 1
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+
+
+class Geometry(NamedTuple):
+    axes: tuple[Axis, ...]
+    groups: int
+    channels: int  # of the input, in one group
+    width: int  # of the output, in one group
+    transposed: bool
+
+    @property
+    def taps(self) -> int:
+        return prod(axis.taps for axis in self.axes)
+
+    @property
+    def positions(self) -> int:
+        """In one sample of the output."""
+        return prod(axis.length for axis in self.axes)
+
+    @property
+    def phases(self) -> int:
+        """Outputs of a transposed convolution use the same taps if they lie a multiple of the stride apart."""
+        return prod(axis.stride for axis in self.axes) if self.transposed else 1
+
+    @property
+    def positions_in_phase(self) -> int:
+        """At most. Where the stride doesn't divide the output's length, later phases have fewer."""
+        return prod(-(-axis.length // axis.stride) for axis in self.axes) if self.transposed else self.positions
+
+    def numbers(self) -> list[int]:
+        """The fields of three axes, of which the first may be trivial."""
+        return [number for axis in (Axis(),) * (3 - len(self.axes)) + self.axes for number in axis]
+
+    def filters(self, weight: Tensor) -> Tensor:
+        """The weight as [groups, width, channels, taps]."""
+        if self.transposed:
+            return weight.reshape(self.groups, self.channels, self.width, self.taps).transpose(1, 2)
+        return weight.reshape(self.groups, self.width, self.channels, self.taps)
+
+
+def geometry_of(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int],
+    dilation: Sequence[int], transposed: bool, output_padding: Sequence[int], groups: int,
+) -> Geometry | None:  # fmt: skip
+    """None if PyTorch refuses the call, or has nothing to add up."""
+    rank = weight.dim() - 2
+    if not (1 <= rank <= 3 and x.dim() == weight.dim() and groups > 0 and x.numel() and weight.numel()):
+        return None
+    given = (stride, padding, dilation, output_padding)
+    if weight.size(0) % groups or any(len(each) not in (1, rank) for each in given):
+        return None
+    channels, width = weight.size(1), weight.size(0) // groups
+    if transposed:
+        channels, width = width, channels
+    if x.size(1) != groups * channels or (bias is not None and bias.shape != (groups * width,)):
+        return None
+    axes = []
+    for at in range(rank):
+        step, zeros, gap, extra = (each[at % len(each)] for each in given)
+        size, taps = x.size(2 + at), weight.size(2 + at)
+        if step < 1 or zeros < 0 or gap < 1 or extra < 0 or (transposed and extra >= step and extra >= gap):
+            return None
+        reach = gap * (taps - 1) + 1
+        length = (size - 1) * step + reach + extra - 2 * zeros if transposed else (size + 2 * zeros - reach) // step + 1
+        if length < 1:
+            return None
+        axes.append(Axis(size, length, taps, step, zeros, gap))
+    return Geometry(tuple(axes), groups, channels, width, transposed)
+
+
+def empty_result(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+    """Channels last if either operand is, as with cuDNN and oneDNN. In float64, only on a CPU and not in 3-D."""
+    lengths, outputs = [axis.length for axis in geometry.axes], geometry.groups * geometry.width
+    keeps_format = x.dtype != torch.float64 or (x.is_cpu and len(lengths) < 3)
+    # PyTorch makes a 1-D input contiguous, and gives it and the weight a second axis.
+    if keeps_format and any(map(_suggests_channels_last, (x, weight) if x.dim() > 3 else (weight.unsqueeze(2),))):
+        return x.new_empty(x.size(0), *lengths, outputs).permute(0, x.dim() - 1, *range(1, x.dim() - 1))
+    return x.new_empty(x.size(0), outputs, *lengths)
+
+
+def _suggests_channels_last(x: Tensor) -> bool:
+    """ATen's `suggest_memory_format`: strides ascend from the channels through the last axis to the batch."""
+    least = 0
+    for dim in (1, *range(x.dim() - 1, 1, -1), 0):
+        if x.stride(dim) < least or (dim == 0 and least == x.stride(1)):
+            return False
+        least = x.stride(dim) * x.size(dim)
+    return x.stride(1) != 0

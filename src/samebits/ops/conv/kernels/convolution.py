@@ -1,0 +1,30 @@
+"""Chooses a convolution's kernel, by the dtype and the weight's shape alone."""
+
+import torch
+from torch import Tensor
+
+from samebits.ops._core import backend
+from samebits.ops._core.kernels.launch import ROCM
+from samebits.ops.conv.geometry import Geometry
+from samebits.ops.conv.kernels import direct, implicit
+from samebits.ops.conv.reference import convolution as reference
+
+# A product pads the channels to 4 or 8, and a coordinate may lie as far outside the input as inside.
+_NARROW = 1 << 28
+
+
+@backend.kernel_for(reference.convolve)
+def convolve(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, tf32: bool) -> None:
+    filters, bias = geometry.filters(weight), None if bias is None else bias.contiguous()
+    wide = max(x.numel(), out.numel(), weight.numel(), *geometry.numbers()) >= _NARROW
+    if geometry.channels * geometry.width < 8 or x.dtype == torch.float64:
+        direct.convolve(out, x, filters, bias, geometry, wide)
+    else:
+        implicit.convolve(out, x, filters, bias, geometry, _precision(x, tf32), wide)
+
+
+def _precision(x: Tensor, tf32: bool) -> implicit.Precision:
+    if backend.before_ampere(x.device):
+        return "ieee"
+    # Of AMD's GPUs, Triton compiles "tf32" for one generation only.
+    return "half" if x.dtype != torch.float32 else "tf32" if tf32 and not ROCM else "ieee"

@@ -1,0 +1,48 @@
+"""Samples of convolutions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits.ops._core.calls import Axis, Call, forward
+from samebits.ops._core.draws import BF16, F32, Draw
+from samebits.ops._core.samples import Sample, about, any_shape, by_row, small, typical, upto
+
+
+def _convolution(
+    draw: Draw, batch: int, channels: int, outputs: int, taps: int, *sides: int, stride: int = 1, groups: int = 1,
+    transposed: bool = False, channels_last: bool = False, dtype: torch.dtype = F32, tf32: bool = False,
+) -> Call:  # fmt: skip
+    """With as much padding as keeps the size, if the stride is 1."""
+    rank, ends = len(sides), (channels, outputs // groups) if transposed else (outputs, channels // groups)
+    x = draw.values(batch, *sides, channels, dtype=dtype).movedim(-1, 1)
+    weight, bias = draw.values(*ends, *[taps] * rank, dtype=dtype), draw.values(outputs, dtype=dtype)
+    options: Any = [stride] * rank, [taps // 2] * rank, [1] * rank, transposed, [0] * rank, groups
+
+    def convolve(*operands: Tensor) -> Tensor:
+        # This form takes the TF32 switch as an argument.
+        result: Tensor = torch.ops.aten._convolution(*operands, *options, False, True, True, tf32)
+        return result
+
+    padded = Axis((2,), 2) if stride == 1 else None
+    return forward(convolve, x if channels_last else x.contiguous(), weight, bias, rows=Axis((0,), 0), padded=padded)
+
+
+def _depthwise(draw: Draw, batch: int, channels: int, *sizes: int, **options: Any) -> Call:
+    return _convolution(draw, batch, channels, channels, *sizes, groups=channels, **options)
+
+
+BATCHES: dict[str, list[Sample]] = {
+    "convolution": [
+        typical("ordered: 3x3 bf16", _convolution, 2, 24, 20, 3, 5, 6, dtype=BF16),
+        typical("ordered: depthwise, channels last", _depthwise, 2, 8, 3, 5, 6, channels_last=True),
+        small("ordered: transposed in groups", _convolution, 2, 6, 10, 4, 9, stride=2, groups=2, transposed=True),
+        any_shape("3x3", _convolution, upto(4), about(16), about(16), 3, upto(20), upto(20), dtype=BF16),
+        any_shape("depthwise", _depthwise, upto(4), about(8), 4, upto(300)),
+        by_row("ordered: 3x3", _convolution, 5, 40, 24, 3, 6, 7, tf32=True),
+        by_row("ordered: 1x1 bf16", _convolution, 5, 256, 24, 1, 4, 4, dtype=BF16),
+        by_row("ordered: depthwise", _depthwise, 5, 12, 5, 30),
+        by_row("ordered: transposed", _convolution, 5, 32, 8, 4, 5, 5, stride=2, transposed=True),
+    ],
+}
