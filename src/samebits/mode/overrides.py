@@ -11,7 +11,7 @@ from torch import Tensor
 
 from samebits._patching.imports import after_import
 from samebits.errors import UnsupportedError
-from samebits.mode import alerts, findings
+from samebits.mode import alerts, fail_closed, findings
 from samebits.mode.compat import huggingface, reroutes, vision
 from samebits.ops._core import backend, registry
 from samebits.ops._core.forms import forms_of
@@ -31,6 +31,8 @@ def install(entered: Level) -> None:
         reroutes.install()
         vision.install()
         huggingface.install()
+        if entered >= Level.BATCHES:
+            fail_closed.install()
         for each in Level:
             if Level.OFF < each <= entered:
                 if torch.backends.cuda.is_built():

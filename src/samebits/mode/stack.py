@@ -221,6 +221,7 @@ def _apply(settings: Settings) -> None:
             cudnn_benchmark=False,
             cudnn_attention=False,
             gemm_tuning=False,
+            fused_layers=entered < Level.BATCHES and torch.backends.mha.get_fastpath_enabled(),
         ).apply()
     elif len(_scopes) > 1 and _scopes[-2].settings.deterministic:
         level.current = _scopes[0].before.level

@@ -122,7 +122,9 @@ def override(name: str, key: str, wrap: Callable[[Kernel], Kernel], owner: Owner
     if not torch._C._dispatch_has_kernel(_qualified(name)):
         raise private.refusal("samebits", [f"the op {_qualified(name)}"])
     if (name, key) not in _stacks:
-        _stacks[name, key] = _Stack(torch.library.get_kernel(_qualified(name), key).call_boxed, [])
+        # As a string, it takes only some keys.
+        native = torch.library.get_kernel(_qualified(name), torch._C._dispatch_key_parse(key))
+        _stacks[name, key] = _Stack(native.call_boxed, [])
     # Through the dispatcher, an earlier Python kernel would lead back to the latest one under a dispatch mode.
     bisect.insort(_stacks[name, key].layers, (owner, wrap), key=lambda layer: OWNERS.index(layer[0]))
     _register([(name, key)])

@@ -48,6 +48,8 @@ class Flags(NamedTuple):
     cudnn_attention: bool
     # Whether TunableOp, if it is switched on, times the matrix products that its file lacks.
     gemm_tuning: bool
+    # Whether nn.MultiheadAttention and the encoder take fused kernels when no gradient is needed.
+    fused_layers: bool
 
     @classmethod
     def current(cls) -> "Flags":
@@ -60,6 +62,7 @@ class Flags(NamedTuple):
             torch.backends.cudnn.benchmark,
             torch.backends.cuda.cudnn_sdp_enabled(),
             HAS_GEMM_TUNING and torch.cuda.tunable.tuning_is_enabled(),
+            torch.backends.mha.get_fastpath_enabled(),
         )
 
     def apply(self) -> None:
@@ -77,6 +80,7 @@ class Flags(NamedTuple):
         _set_cudnn_benchmark(self.cudnn_benchmark)
         _set_gemm_tuning(self.gemm_tuning)
         torch.backends.cuda.enable_cudnn_sdp(self.cudnn_attention)
+        torch.backends.mha.set_fastpath_enabled(self.fused_layers)
 
 
 def _inductor_deterministic() -> bool:

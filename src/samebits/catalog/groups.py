@@ -1,0 +1,72 @@
+"""What `across="batches"` does with the ops that samebits doesn't override, from batches.toml.
+
+A group's `ops` are ATen's, without the underscore of an in-place form, or "library::op". A name may have an overload,
+as in "scatter.src", or be a pattern with `*`. The first group that names an op and fits the call has it, and patterns
+come after all names. An op that no group has is refused.
+"""
+
+import tomllib
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+DEVICES = ("CPU", "CUDA")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    """Ops that have one verdict for one reason."""
+
+    verdict: Literal["safe", "outside", "refused"]
+    kind: str
+    why: str
+    ops: tuple[str, ...] = ()
+    devices: tuple[str, ...] = DEVICES
+    layouts: tuple[str, ...] = ("dense",)
+    composite: bool = False
+    """Whether it holds only for those of an op's forms that have no kernel for the device."""
+
+
+UNLISTED = Group(verdict="refused", kind="not listed", why="It is not known to give a row the same bits in every batch.")
+
+
+@cache
+def groups() -> tuple[Group, ...]:
+    tables = tomllib.loads(Path(__file__).with_name("batches.toml").read_text("utf-8"))["group"]
+    tables = [table | {"ops": table["ops"].split()} for table in tables]
+    return tuple(Group(**{key: tuple(x) if isinstance(x, list) else x for key, x in each.items()}) for each in tables)
+
+
+@cache
+def _index() -> tuple[dict[str, list[Group]], list[tuple[str, Group]]]:
+    names: dict[str, list[Group]] = {}
+    for group in groups():
+        for op in group.ops:
+            names.setdefault(op, []).append(group)
+    return names, [(op, group) for group in groups() for op in group.ops if "*" in op]
+
+
+def stem(schema: str) -> str:
+    """The op as the table spells it: "add" for "aten::add_.Tensor"."""
+    op = schema.removeprefix("aten::").partition(".")[0]
+    return op if op.endswith("__") else op.removesuffix("_")
+
+
+@cache
+def _by_pattern(op: str) -> list[Group]:
+    # Another library's op may be called anything, so only ours and torchvision's are known by their endings.
+    known = op.rpartition("::")[0] in ("", "samebits", "torchvision")
+    return [group for pattern, group in _index()[1] if (known or "::" in pattern) and fnmatchcase(op, pattern)]
+
+
+def group_of(schema: str, device: str = "CPU", layout: str = "dense", composite: bool = False) -> Group:
+    """The group of one overload's kernel. `composite` says that it serves every device, as those made of ops do."""
+    names, op = _index()[0], stem(schema)
+
+    def fits(group: Group) -> bool:
+        return device in group.devices and layout in group.layouts and composite >= group.composite
+
+    named = filter(fits, (*names.get(f"{op}.{schema.partition('.')[2]}", ()), *names.get(op, ())))
+    return next(named, None) or next(filter(fits, _by_pattern(op)), UNLISTED)

@@ -1,0 +1,127 @@
+"""Across batches, refuses each op that is neither overridden nor let through by the catalog.
+
+Only refused ops get a kernel of ours, so the others cost nothing. Like overrides, these outlast the mode.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from samebits._patching import Patcher, ignore
+from samebits.catalog import groups
+from samebits.ops._core import registry
+from samebits.ops._core.native import thread
+from samebits.ops._core.refusing import refuse
+from samebits.runtime import dispatch, level, operators, private
+from samebits.runtime.dispatch import Kernel
+from samebits.runtime.level import Level
+from samebits.runtime.operators import AtenKernel
+
+_patch = Patcher("mode", "refuse other libraries' kernels across batches", if_missing=ignore)
+_reviewed: set[str] = set()
+
+
+def install() -> None:
+    """At each entry, before the level's overrides. It does nothing below that level."""
+    _install_once()
+    _review(operators.other_libraries())
+
+
+@functools.cache
+def _install_once() -> None:
+    private.require("across='batches'", operators.NAMES)
+    for device in groups.DEVICES if torch.backends.cuda.is_built() else ("CPU",):
+        for kernel in list(refused(device)):
+            detail = "" if kernel.layout == "dense" else f"on {kernel.layout} tensors"
+            name = f"aten.{groups.stem(kernel.schema)}"
+            dispatch.override(kernel.schema, kernel.key, functools.partial(_refusing, name, detail))
+    operators.watch(_patch, _review)
+    _patch.wrap("triton.runtime.jit", "JITFunction.run", _launch)
+    _patch.wrap("triton.runtime.interpreter", "InterpretedFunction.run", _launch)
+
+
+@functools.cache
+def overridden() -> set[tuple[str, str]]:
+    """Each overload and dispatch key at which an override answers for the level's promise."""
+    return {
+        (form, layout + device)
+        for each in registry.overrides()
+        if each.level is Level.BATCHES
+        for form in {each.schema, *(dispatch.forms(each.schema) if each.all_forms and not each.composite else ())}
+        for layout in each.layouts
+        for device in each.devices
+    }
+
+
+def refused(device: str) -> Iterator[AtenKernel]:
+    for kernel in operators.aten_kernels(device):
+        group = groups.group_of(kernel.schema, device, kernel.layout, kernel.composite)
+        if group.verdict != "refused" or (kernel.schema, kernel.key) in overridden():
+            continue
+        if not (kernel.composite and operators.is_generated(kernel.schema)):
+            yield kernel
+
+
+def _refusing(name: str, detail: str, below: Kernel) -> Kernel:
+    def kernel(keys: Any, *args: Any, **options: Any) -> Any:
+        if level.current < Level.BATCHES or thread.wants_native:
+            return below(keys, *args, **options)
+        if _is_inexact((args, options)):
+            refuse(name, detail)
+            return below(keys, *args, **options)
+        # Some ops make floats of integers.
+        if _is_inexact(result := below(keys, *args, **options)):
+            refuse(name, detail)
+        return result
+
+    return kernel
+
+
+def _is_inexact(values: Any) -> bool:
+    tensors = (x for x in tree_leaves(values) if isinstance(x, Tensor) and not x.is_meta)
+    return any(x.is_floating_point() or x.is_complex() or x.is_quantized for x in tensors)
+
+
+def _review(names: list[str]) -> None:
+    """Other libraries add and replace kernels at any time, so their ops are refused at a key that they don't use."""
+    for name in names:
+        if name in _reviewed or not operators.takes_tensors(name):
+            continue
+        _reviewed.add(name)
+        if groups.group_of(name, composite=True).verdict != "refused" or any(x[0] == name for x in overridden()):
+            continue
+        refusing = functools.partial(_refusing, groups.stem(name).replace("::", "."), "")
+        dispatch.override(name, operators.BEFORE_DEVICE, functools.partial(_before_device, name, refusing))
+        # C++ that is registered with no key counts as made of other ops, whatever it does, and runs at autograd's.
+        if _claims_to_be_composite(name) and not operators.is_defined_in_python(name):
+            for device in groups.DEVICES:
+                dispatch.override(name, f"Autograd{device}", refusing)
+
+
+def _claims_to_be_composite(name: str) -> bool:
+    return dispatch.has_own_kernel(name, "CompositeImplicitAutograd")
+
+
+def _before_device(name: str, refusing: Callable[[Kernel], Kernel], _: Kernel) -> Kernel:
+    onward = functools.partial(operators.pass_to_device, name)
+    checked = refusing(onward)
+
+    def kernel(*args: Any, **options: Any) -> Any:
+        # Inference mode brings these here, and their own ops are seen.
+        seen_through = _claims_to_be_composite(name) and operators.is_defined_in_python(name)
+        return (onward if seen_through else checked)(*args, **options)
+
+    return kernel
+
+
+def _launch(original: Callable[..., Any], kernel: Any, /, *args: Any, **options: Any) -> Any:
+    if level.current >= Level.BATCHES and not options.get("warmup") and not thread.wants_native:
+        module = str(kernel.fn.__module__)
+        # PyTorch's own serve ops that have a verdict already.
+        if module.partition(".")[0] not in ("samebits", "torch") and _is_inexact((args, options)):
+            refuse(f"The Triton kernel {module}.{kernel.fn.__name__}")
+    return original(kernel, *args, **options)
