@@ -32,7 +32,6 @@ WITHOUT_ROWS = re.compile(
 )
 # Their kernels trust sizes or integers that repeating would spoil.
 TRUSTING = (*NOT_ENLARGED, "_batch_norm", "max_unpool", "repeat_interleave", "ctc_loss", "_unsafe_masked")
-# Their integers are indices. On a GPU one that is out of range ends the process, so the CPU tries each shape first.
 COPIES, WIDER = 7, 13
 # More than PyTorch gives to one thread.
 THREADED = 70_000
@@ -64,7 +63,7 @@ def on_floats(change, value):
 
 
 def run(op, sample):
-    args, options = tree_map_only(Tensor, lambda x: x, sample)
+    args, options = sample
     with torch.no_grad():
         return tensors(op(*args, **options))
 
@@ -92,7 +91,9 @@ def copy_of(x, number):
 
 
 def repeated(sample, way, copies):
-    return along(sample, way, lambda x, dim: torch.cat([copy_of(x, n) for n in range(COPIES)] * (copies // COPIES), dim))
+    return along(
+        sample, way, lambda x, dim: torch.cat([copy_of(x, n) for n in range(COPIES)] * (copies // COPIES), dim)
+    )
 
 
 def widened(op, sample):
@@ -105,7 +106,8 @@ def widened(op, sample):
     last = tensors(sample)[0].dim() - 1
     for way in (way for way in reversed(ways_to_grow(sample)) if way[0] == last):
         with suppress(Exception):
-            if max(x.numel() for x in tensors(wide := along(sample, way, noisy)) + run(op, wide)) <= MOST_ELEMENTS:
+            wide = along(sample, way, noisy)
+            if max(x.numel() for x in tensors(wide) + run(op, wide)) <= MOST_ELEMENTS:
                 return wide
     return sample
 
@@ -154,6 +156,7 @@ def reordered(order, x):
 LAYOUTS = {
     "strides": partial(reordered, lambda rank: list(reversed(range(rank)))),
     "channels last": partial(reordered, lambda rank: [0, *range(2, rank), 1] if rank > 2 else list(range(rank))),
+    "gaps": lambda x: torch.stack([x, x], -1)[..., 0],
     "alignment": lambda x: x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x),
 }
 
@@ -189,7 +192,7 @@ def differences(op, sample, way):
 
 
 def cases(op, dtype, most):
-    """Samples on the CPU, each with the way in which it has rows."""
+    """Samples, each with the way in which it has rows. Tried on the CPU, since a bad index ends a GPU's process."""
     torch.manual_seed(0)
     made_in = dtype if op.supports_dtype(dtype, "cpu") else torch.float32
     found = [((x.input, *x.args), x.kwargs) for x in itertools.islice(op.sample_inputs("cpu", made_in), 200)]
@@ -251,7 +254,9 @@ def main(arguments=None):
         parser.error(f"OpInfo has no {', '.join(unknown)}; give names such as cumsum or nn.functional.gelu")
     out.writerow(["op", "dtype", "device", "torch", "samples", "default", "batches"])
     for name, dtype in itertools.product(options.ops or ops, options.dtypes):
-        if time.monotonic() - start < options.seconds and ops[name].supports_dtype(getattr(torch, dtype), options.device):
+        if time.monotonic() - start < options.seconds and ops[name].supports_dtype(
+            getattr(torch, dtype), options.device
+        ):
             row = sweep(ops[name], getattr(torch, dtype), options.device, options.samples)
             out.writerow([name, dtype, options.device, torch.__version__, *row])
             sys.stdout.flush()

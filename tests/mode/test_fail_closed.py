@@ -31,7 +31,9 @@ CALLS = {
     "aten._sparse_softmax on sparse tensors": lambda: torch.sparse.softmax(X.to_sparse(), 1).to_dense(),
     "aten.gelu on mkldnn tensors": lambda: nn.functional.gelu(X.to_mkldnn()).to_dense(),
     "aten._softmax on nested tensors": lambda: torch.nested.nested_tensor([X, X[:2]]).softmax(2)[0],
-    "aten._nnpack_spatial_convolution": lambda: torch._nnpack_spatial_convolution(X[None, None], X[None, None], None, 0),
+    "aten._nnpack_spatial_convolution": lambda: torch._nnpack_spatial_convolution(
+        X[None, None], X[None, None], None, 0
+    ),
     "aten.quantize_per_tensor_dynamic": lambda: torch.quantize_per_tensor_dynamic(X, torch.quint8, False).int_repr(),
 }
 

@@ -29,7 +29,9 @@ class Group:
     """Whether it holds only for those of an op's forms that have no kernel for the device."""
 
 
-UNLISTED = Group(verdict="refused", kind="not listed", why="It is not known to give a row the same bits in every batch.")
+UNLISTED = Group(
+    verdict="refused", kind="not listed", why="It is not known to give a row the same bits in every batch."
+)
 
 
 @cache
