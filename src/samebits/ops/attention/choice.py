@@ -51,7 +51,7 @@ def attend(
         return None
     if not query.stride(3) == key.stride(3) == value.stride(3) == 1:
         return None
-    if (mask is not None and causal) or not _has_fused_kernels(query.device):
+    if (mask is not None and causal) or not has_fused_kernels(query.device):
         return None
     wrapped = dispatch.is_wrapper(query)
     if learned:
@@ -87,8 +87,14 @@ def _math_comes_first() -> bool:
 
 
 @cache
-def _has_fused_kernels(device: torch.device) -> bool:
+def has_fused_kernels(device: torch.device) -> bool:
     return torch.version.cuda is not None and (8, 0) <= torch.cuda.get_device_capability(device) <= (12, 1)
+
+
+def aligned_bias(mask: Tensor, query: Tensor, keys: int) -> Tensor:
+    """A mask as the memory-efficient op takes it."""
+    bias = attention.additive(mask, query.dtype).expand(-1, -1, -1, keys)
+    return functional.pad(bias, (0, -keys % _BIAS_ALIGNMENT)).contiguous()[..., :keys].expand(*query.shape[:3], keys)
 
 
 def _efficiently(
@@ -98,8 +104,7 @@ def _efficiently(
     if group > 1:
         key, value = (x.unsqueeze(2).expand(-1, -1, group, -1, -1).flatten(1, 2) for x in (key, value))
     if mask is not None:
-        mask = functional.pad(attention.additive(mask, query.dtype), (0, -keys % _BIAS_ALIGNMENT)).contiguous()
-        mask = mask[..., :keys].expand(*query.shape[:3], keys)
+        mask = aligned_bias(mask, query, keys)
     wanted = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (query, key, value, mask))
     out: Tensor = aten._scaled_dot_product_efficient_attention.default(
         query, key, value, mask, wanted, dropout, causal, scale=scale

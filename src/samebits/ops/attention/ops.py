@@ -117,9 +117,14 @@ def _forward(inputs: Sequence[Tensor], bias: Tensor | None, causal: bool, scale:
     return out, logsumexp
 
 
-def _laid_out(x: Tensor, like: Tensor) -> Tensor:
+def laid_out(x: Tensor, like: Tensor) -> Tensor:
     """Compiled code counts on an op's strides. `like` is empty."""
     return x if x.stride() == like.stride() else like.copy_(x)
+
+
+def padded(logsumexp: Tensor) -> Tensor:
+    """As the memory-efficient op keeps it."""
+    return functional.pad(logsumexp, (0, -logsumexp.shape[2] % _LOGSUMEXP_ROWS), value=inf)
 
 
 def _options(query: Tensor, scale: float | None, causal: bool, dropout: float = 0.0) -> cudnn.Options:
@@ -142,7 +147,7 @@ def flash(
     out, logsumexp = _forward((query, key, value), None, causal, scale)
     state, unused = query.new_empty(2, dtype=torch.uint64), query.new_empty((), dtype=torch.uint64)
     if out.stride() != query.stride():
-        out = _laid_out(out, torch.empty_like(query))
+        out = laid_out(out, torch.empty_like(query))
     return (out, logsumexp, None, None, query.shape[2], key.shape[2], state, unused, query.new_empty(0)), "forward"
 
 
@@ -161,13 +166,10 @@ def efficient(
     if dropout or (bias is not None and bias.dtype != query.dtype) or not suits_cudnn(query, key, value, bias, causal):
         return None
     out, logsumexp = _forward((query, key, value), bias, causal, scale)
-    if with_logsumexp:
-        logsumexp = functional.pad(logsumexp, (0, -query.shape[2] % _LOGSUMEXP_ROWS), value=inf)
-    else:
-        logsumexp = logsumexp.new_empty(*query.shape[:2], 0)
+    logsumexp = padded(logsumexp) if with_logsumexp else logsumexp.new_empty(*query.shape[:2], 0)
     device = query.device if generators.capturing() else "cpu"
     seed, offset = (torch.empty((), dtype=torch.int64, device=device) for _ in range(2))
-    return (_laid_out(out, heads_inside(out)), logsumexp, seed, offset), "forward"
+    return (laid_out(out, heads_inside(out)), logsumexp, seed, offset), "forward"
 
 
 @implements("_scaled_dot_product_flash_attention_backward", name="attention", replay=0)
@@ -213,7 +215,7 @@ def cudnn_backward(grad: Tensor, *args: Any, scale: float | None = None) -> Serv
                 grad, query, key, value, out, logsumexp, None, None, queries, keys, 0.0, causal, state, state[0],
                 scale=scale,
             )  # fmt: skip
-            return tuple(map(_laid_out, found, map(torch.empty_like, (query, key, value)))), "flash"
+            return tuple(map(laid_out, found, map(torch.empty_like, (query, key, value)))), "flash"
     raise refusal()
 
 

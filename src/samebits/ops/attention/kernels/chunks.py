@@ -1,0 +1,99 @@
+"""The inner loop of attention: an online softmax over chunks of keys, whose bits no other row of the tile affects."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from samebits.ops._core.kernels.arithmetic import widen
+from samebits.ops.attention.kernels.spans import is_visible, load_bias
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+# Each row keeps this many sums of its weights. They are those that a tensor core leaves in separate registers.
+SUMS = tl.constexpr(8)
+# Times LOG2_E it is still finite.
+_LOWEST_BIAS = tl.constexpr(-2e38)
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if _INTERPRETED:
+        # The interpreter can't multiply bfloat16, and NumPy's order of addition depends on the shape.
+        product = tl.sum(widen(a).to(tl.float64)[:, :, None] * widen(b).to(tl.float64)[None, :, :], 1)
+        total = (total + product).to(tl.float32)
+    else:
+        total = tl.dot(a, b, total, input_precision=PRECISION)
+    return total
+
+
+@triton.jit
+def load_tile(rows: tl.tensor, inside: tl.tensor, start: tl.tensor, COLUMNS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    column = start + tl.arange(0, COLUMNS)[None, :]
+    if WIDTH % COLUMNS == 0:
+        tile = tl.load(rows[:, None] + column, inside[:, None], 0.0)
+    else:
+        tile = tl.load(rows[:, None] + column, inside[:, None] & (column < WIDTH), 0.0)
+    return tile
+
+
+@triton.jit
+def fold(x: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Add each row's halves until COLUMNS are left. The order of `tl.sum` over more depends on the layout."""
+    for _ in tl.static_range(8):
+        if x.shape[1] > COLUMNS:
+            x = tl.sum(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), 1)
+    return x
+
+
+@triton.jit
+def add_chunks(
+    state: tl.tuple, queries: tl.tuple, keys: tl.tuple, rows: tl.tuple, masks: tl.tuple | None,
+    start: tl.tensor, stop: tl.tensor, HIDING: tl.constexpr, SHAPE: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Take in the keys from `start` to `stop`. A chunk that a row can't see leaves its state as it is.
+
+    HIDING: what hides keys from rows here, "nothing", their "spans" or the "mask".
+    """
+    WIDTH: tl.constexpr = SHAPE.width
+    COLUMNS: tl.constexpr = SHAPE.columns
+    CHUNK: tl.constexpr = SHAPE.chunk
+    weighted, sums, highest = state
+    q, query_rows, active, scale = queries
+    key, key_step, value, value_step, value_start, low, high = keys
+    first, end = rows
+    for at in tl.range(start, stop, CHUNK, num_stages=SHAPE.stages):
+        place = at + tl.arange(0, CHUNK)
+        inside = tl.full((CHUNK,), 1, tl.int1) if HIDING == "nothing" else (place >= low) & (place < high)
+        key_rows = key + at * key_step + tl.arange(0, CHUNK) * key_step
+        value_rows = value + at * value_step + tl.arange(0, CHUNK) * value_step
+        scores = tl.zeros((q.shape[0], CHUNK), tl.float32)
+        if WIDTH <= COLUMNS:
+            scores = _dot(q, tl.trans(load_tile(key_rows, inside, 0, COLUMNS, WIDTH)), scores, SHAPE.precision)
+        else:
+            for column in tl.range(0, WIDTH, COLUMNS, num_stages=1):
+                k = load_tile(key_rows, inside, column, COLUMNS, WIDTH)
+                part = load_tile(query_rows, active, column, COLUMNS, WIDTH)
+                scores = _dot(part, tl.trans(k), scores, SHAPE.precision)
+        scores *= scale
+
+        if HIDING != "nothing":
+            visible = (place[None, :] >= first[:, None]) & (place[None, :] < end[:, None])
+            if HIDING == "mask":
+                mask_rows, floors, only_row, only_floor, alone = masks
+                bias = load_bias(mask_rows[:, None] + place[None, :], visible)
+                visible = is_visible(bias, floors.to(tl.float32, bitcast=True)[:, None])
+                scores += tl.where(bias < _LOWEST_BIAS, _LOWEST_BIAS, bias) * LOG2_E
+                inside &= ~alone | is_visible(load_bias(only_row + place, inside & alone), only_floor)
+            scores = tl.where(visible, scores, float("-inf"))
+
+        before, highest = highest, tl.maximum(highest, tl.max(scores, 1))
+        weights, shrink = tl.exp2(scores - highest[:, None]), tl.exp2(before - highest)[:, None]
+        sums = sums * shrink + fold(weights, SUMS)
+        v = load_tile(value_rows, inside, value_start, SHAPE.value_columns, SHAPE.value_width)
+        if v.dtype == tl.float32:
+            # Tensor cores round toward zero, which over many keys would show in float32.
+            weighted = weighted * shrink + _dot(weights, v, tl.zeros_like(weighted), SHAPE.precision)
+        else:
+            weighted = _dot(weights if _INTERPRETED else weights.to(v.dtype), v, weighted * shrink, SHAPE.precision)
+    return weighted, sums, highest
