@@ -87,7 +87,7 @@ def calls(monkeypatch):
     monkeypatch.setattr(attention, "HALVES", (torch.float64,))
     monkeypatch.setattr(attention, "LEAST_SCORES", 0)
     monkeypatch.setattr(attention, "LEAST_LENGTH", 2)
-    monkeypatch.setattr(attention_choice, "_has_fused_kernels", lambda device: True)
+    monkeypatch.setattr(attention_choice, "has_fused_kernels", lambda device: True)
     monkeypatch.setattr(tiling, "BLOCK", 4)
     monkeypatch.setattr(tiling, "FEW_HEADS", 2)
     attention_backward._plan.cache_clear()
@@ -291,7 +291,7 @@ CUDNN = [SDPBackend.CUDNN_ATTENTION]
 def test_the_op_that_a_traced_cuda_call_gets(call, backends, dropout, present, ops, monkeypatch):
     monkeypatch.setattr(cudnn, "generation", lambda device: 9)
     monkeypatch.setattr(cudnn, "frontend", lambda: present or None)
-    monkeypatch.setattr(attention_choice, "_has_fused_kernels", lambda device: True)
+    monkeypatch.setattr(attention_choice, "has_fused_kernels", lambda device: True)
     with samebits.reproducible(), sdpa_kernel(backends) if backends else nullcontext(), FakeTensorMode():
         q = torch.empty(call.samples, call.heads, call.queries, call.width, dtype=torch.bfloat16, device="cuda")
         k = q.new_empty(call.samples, call.key_heads, call.keys, call.width)
@@ -317,7 +317,7 @@ def test_other_calls_keep_pytorchs_choice_and_errors(calls):
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_a_request_for_math_is_left_to_pytorch(monkeypatch):
-    monkeypatch.setattr(attention_choice, "_has_fused_kernels", lambda device: True)
+    monkeypatch.setattr(attention_choice, "has_fused_kernels", lambda device: True)
     monkeypatch.setattr(attention_choice, "_efficiently", lambda *_: "fused")
     q, mask = torch.ones(1, 2, 8, 8, dtype=torch.bfloat16), torch.ones(8, 8, dtype=torch.bool)
     math, efficient = SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION

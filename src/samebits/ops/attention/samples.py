@@ -1,4 +1,4 @@
-"""Samples of attention. None is small, since the bits are cuDNN's and PyTorch's."""
+"""Samples of attention. At the default level none is small, since the bits are cuDNN's and PyTorch's."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from samebits.ops._core.calls import Call, Unavailable, backward, forward, needed
+from samebits.ops._core.calls import Axis, Call, Unavailable, backward, forward, needed
 from samebits.ops._core.draws import BF16, F16, F32, Draw
-from samebits.ops._core.samples import Sample, probed, timed
+from samebits.ops._core.samples import Sample, about, any_shape, by_row, probed, timed, typical, upto
 from samebits.ops.attention.ops import suits_cudnn
 
 
@@ -88,6 +88,17 @@ def _relative_bias(draw: Draw) -> Call:
     return backward(attend, draw.values(16, 2 * length), *heads, leaves=4, compiled=True)
 
 
+def _masked(draw: Draw, batch: int, queries: int, keys: int, width: int, dtype: torch.dtype) -> Call:
+    """Grouped heads, and a mask with holes."""
+    query, key, value = (draw.values(batch, *sizes, width, dtype=dtype) for sizes in ((4, queries), *[(2, keys)] * 2))
+    mask = draw.index(batch, 1, queries, keys, size=4, skewed=False) > 0
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+        return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+
+    return forward(attend, query, key, value, mask, rows=Axis((0, 0, 0, 0), 0), padded=Axis((None, 2, 2, 3), None))
+
+
 SAMPLES: dict[str, list[Sample]] = {
     "attention": [
         probed("causal", _through_cudnn),
@@ -105,5 +116,14 @@ SAMPLES: dict[str, list[Sample]] = {
     "flex_attention_captured_backward": [
         probed("bias", _learned_bias),
         timed("flex relative bias bwd", _relative_bias),
+    ],
+}
+
+BATCHES: dict[str, list[Sample]] = {
+    "attention": [
+        typical("fused: masked", _masked, 1, 5, 70, 16, F16),
+        any_shape("fused: any lengths", _masked, upto(4), upto(200), upto(300), about(64, 32), BF16),
+        by_row("fused: float32", _masked, 5, 40, 150, 64, F32),
+        by_row("fused: bfloat16", _masked, 5, 1, 700, 64, BF16),
     ],
 }

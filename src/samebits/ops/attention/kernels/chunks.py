@@ -49,32 +49,31 @@ def fold(x: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def add_chunks(
     state: tl.tuple, queries: tl.tuple, keys: tl.tuple, rows: tl.tuple, masks: tl.tuple | None,
-    start: tl.tensor, stop: tl.tensor, HIDING: tl.constexpr, SHAPE: tl.constexpr,
+    start: tl.tensor, stop: tl.tensor, HIDING: tl.constexpr,
+    WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Take in the keys from `start` to `stop`. A chunk that a row can't see leaves its state as it is.
 
     HIDING: what hides keys from rows here, "nothing", their "spans" or the "mask".
     """
-    WIDTH: tl.constexpr = SHAPE.width
-    COLUMNS: tl.constexpr = SHAPE.columns
-    CHUNK: tl.constexpr = SHAPE.chunk
     weighted, sums, highest = state
     q, query_rows, active, scale = queries
     key, key_step, value, value_step, value_start, low, high = keys
     first, end = rows
-    for at in tl.range(start, stop, CHUNK, num_stages=SHAPE.stages):
+    COLUMNS: tl.constexpr = q.shape[1]
+    for at in tl.range(start, stop, CHUNK, num_stages=STAGES):
         place = at + tl.arange(0, CHUNK)
         inside = tl.full((CHUNK,), 1, tl.int1) if HIDING == "nothing" else (place >= low) & (place < high)
         key_rows = key + at * key_step + tl.arange(0, CHUNK) * key_step
         value_rows = value + at * value_step + tl.arange(0, CHUNK) * value_step
         scores = tl.zeros((q.shape[0], CHUNK), tl.float32)
         if WIDTH <= COLUMNS:
-            scores = _dot(q, tl.trans(load_tile(key_rows, inside, 0, COLUMNS, WIDTH)), scores, SHAPE.precision)
+            scores = _dot(q, tl.trans(load_tile(key_rows, inside, 0, COLUMNS, WIDTH)), scores, PRECISION)
         else:
             for column in tl.range(0, WIDTH, COLUMNS, num_stages=1):
                 k = load_tile(key_rows, inside, column, COLUMNS, WIDTH)
                 part = load_tile(query_rows, active, column, COLUMNS, WIDTH)
-                scores = _dot(part, tl.trans(k), scores, SHAPE.precision)
+                scores = _dot(part, tl.trans(k), scores, PRECISION)
         scores *= scale
 
         if HIDING != "nothing":
@@ -90,10 +89,10 @@ def add_chunks(
         before, highest = highest, tl.maximum(highest, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - highest[:, None]), tl.exp2(before - highest)[:, None]
         sums = sums * shrink + fold(weights, SUMS)
-        v = load_tile(value_rows, inside, value_start, SHAPE.value_columns, SHAPE.value_width)
+        v = load_tile(value_rows, inside, value_start, weighted.shape[1], VALUE_WIDTH)
         if v.dtype == tl.float32:
             # Tensor cores round toward zero, which over many keys would show in float32.
-            weighted = weighted * shrink + _dot(weights, v, tl.zeros_like(weighted), SHAPE.precision)
+            weighted = weighted * shrink + _dot(weights, v, tl.zeros_like(weighted), PRECISION)
         else:
-            weighted = _dot(weights if _INTERPRETED else weights.to(v.dtype), v, weighted * shrink, SHAPE.precision)
+            weighted = _dot(weights if _INTERPRETED else weights.to(v.dtype), v, weighted * shrink, PRECISION)
     return weighted, sums, highest

@@ -31,7 +31,7 @@ _TOGETHER = tl.constexpr(16)
 
 
 class Shape(NamedTuple):
-    """A kernel's constants. Those that change bits depend on the dtype, the widths and the GPU alone."""
+    """The kernel's constants, and its warps. Those that change bits depend on the dtype, the widths and the GPU alone."""
 
     width: int
     value_width: int
@@ -67,18 +67,16 @@ def _attend(
     out_sample: tl.int64, out_head: tl.int64, out_row: tl.int64,
     mask_sample: tl.int64, mask_head: tl.int64, mask_row: tl.int64,
     span_sample: tl.int64, span_head: tl.int64, span_row: tl.int64,
-    SHAPE: tl.constexpr,
+    WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, COLUMNS: tl.constexpr, VALUE_COLUMNS: tl.constexpr,
+    CHUNK: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, PACKED: tl.constexpr, VECTOR: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    ROWS: tl.constexpr = SHAPE.rows
-    CHUNK: tl.constexpr = SHAPE.chunk
-    PACKED: tl.constexpr = SHAPE.packed
-    VECTOR: tl.constexpr = SHAPE.vector
     QUERIES: tl.constexpr = ROWS // PACKED
-    PARTS: tl.constexpr = (SHAPE.value_width + SHAPE.value_columns - 1) // SHAPE.value_columns
+    PARTS: tl.constexpr = (VALUE_WIDTH + VALUE_COLUMNS - 1) // VALUE_COLUMNS
 
     length, packs = queries.to(tl.int32), heads.to(tl.int32) // PACKED
     tiles, program = tl.cdiv(length, QUERIES), tl.program_id(0) // PARTS
-    value_start = tl.program_id(0) % PARTS * SHAPE.value_columns
+    value_start = tl.program_id(0) % PARTS * VALUE_COLUMNS
     earlier = program // tiles // _TOGETHER * _TOGETHER
     together, place = tl.minimum(_TOGETHER, samples.to(tl.int32) * packs - earlier), program - earlier * tiles
     tile, pack = tiles - 1 - place // together, earlier + place % together
@@ -128,11 +126,12 @@ def _attend(
                 common_end = tl.min(tl.where(active, tl.where(floors != PLAIN, -1, (first == start) * end), _FAR))
 
             query_rows = query + (sample * query_sample + head * query_head + index * query_row) * VECTOR
-            q = load_tile(query_rows, active, 0, SHAPE.columns, SHAPE.width)
+            q = load_tile(query_rows, active, 0, COLUMNS, WIDTH)
             asking = q, query_rows, active, accumulator_of(scale, logsumexp)
             asked = key, key_row * VECTOR, value, value_row * VECTOR, value_start, low, high
+            rows = first, end
             state = (
-                tl.zeros((ROWS, SHAPE.value_columns), tl.float32),
+                tl.zeros((ROWS, VALUE_COLUMNS), tl.float32),
                 tl.zeros((ROWS, SUMS), tl.float32),
                 tl.full((ROWS,), _LOWEST, tl.float32),
             )
@@ -142,13 +141,19 @@ def _attend(
                 only_row = mask + sample * mask_sample + tl.sum(tl.where(leads, head * mask_head + index * mask_row, 0))
                 only_floor = tl.sum(tl.where(leads, floors, 0)).to(tl.float32, bitcast=True)
                 masks = mask_rows, floors, only_row, only_floor, alone
-                state = add_chunks(state, asking, asked, (first, end), masks, start, stop, "mask", SHAPE)
+                state = add_chunks(
+                    state, asking, asked, rows, masks, start, stop, "mask", WIDTH, VALUE_WIDTH, CHUNK, PRECISION, STAGES
+                )
                 start = stop
             if q.dtype != tl.float32:
                 stop = start + tl.maximum(common_end - start, 0) // CHUNK * CHUNK
-                state = add_chunks(state, asking, asked, (first, end), None, start, stop, "nothing", SHAPE)
+                state = add_chunks(
+                    state, asking, asked, rows, None, start, stop, "nothing", WIDTH, VALUE_WIDTH, CHUNK, PRECISION, STAGES
+                )
                 start = stop
-            weighted, sums, highest = add_chunks(state, asking, asked, (first, end), None, start, high, "spans", SHAPE)
+            weighted, sums, highest = add_chunks(
+                state, asking, asked, rows, None, start, high, "spans", WIDTH, VALUE_WIDTH, CHUNK, PRECISION, STAGES
+            )
 
             # A hidden key's weight is 0, but times an infinity or a NaN that is NaN.
             spoiled = tl.max((weighted != weighted).to(tl.int32), 1) > 0
@@ -157,8 +162,8 @@ def _attend(
             # Adding 0 drops the sign of a zero, which hidden keys can change.
             result = weighted * tl.div_rn(1.0, tl.where(total == 0, 1.0, total))[:, None] + 0.0
             out_rows = out + (sample * out_sample + head * out_head + index * out_row) * VECTOR
-            column = value_start + tl.arange(0, SHAPE.value_columns)[None, :]
-            store_quickly(out_rows[:, None] + column, result, done[:, None] & (column < SHAPE.value_width))
+            column = value_start + tl.arange(0, VALUE_COLUMNS)[None, :]
+            store_quickly(out_rows[:, None] + column, result, done[:, None] & (column < VALUE_WIDTH))
             logarithm = (highest + tl.log2(tl.where(total == 0, 1.0, total))) * (1 / LOG2_E)
             logarithm = tl.where(logarithm < _LOWEST_LOGSUMEXP, 0.0, logarithm)
             tl.store(logsumexp + (sample * heads + head) * queries + index, logarithm, done & (value_start == 0))
@@ -208,5 +213,5 @@ def attend(
         tiles * blocks(shape.value_width, shape.value_columns), shape.warps,
         query, key, value, mask, spans, out, logsumexp,
         float_bits(scale * LOG2_E.value), samples, heads, heads // key.shape[1], queries, keys, diagonal,
-        *(step for some in steps for step in some), *mask_steps, shape,
+        *(step for some in steps for step in some), *mask_steps, *shape[:-1],
     )  # fmt: skip

@@ -16,7 +16,7 @@ FIELDS = tl.constexpr(4)
 PLAIN = tl.constexpr(-1)
 # Many programs mask with -10,000. A key that far below the row's highest bias is still computed, but is no origin.
 _FAINT = tl.constexpr(9000.0)
-_ROWS, _KEYS = 4, 512
+_ROWS, _KEYS = 4, 256
 
 
 @triton.jit
