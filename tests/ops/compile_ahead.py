@@ -36,6 +36,7 @@ INEXACT = ("fused multiply-add", "flush to zero", "approximate division")
 # Kernels whose bits we promise on one device only.
 ON_ONE_DEVICE = {"_shares", "_causal_forward", "_causal_backward", "_loss_rows", "_loss_gradient"}
 ON_ONE_DEVICE |= {"_implicit_product", "_direct"}
+ON_ONE_DEVICE |= {"_attend"}
 # With the KiB of shared memory that a block may have. sm_80's code also runs on sm_86 and sm_89, which have less.
 TARGETS = {
     "sm_75": (GPUTarget("cuda", 75, 32), 64),

@@ -136,7 +136,9 @@ def _recomputed(
             to_key, to_value = to_key + to_scores.mT @ q * scale, to_value + weights.mT @ upstream
             if learned:
                 to_mask.append(to_scores.sum_to_size(part.shape))
-    found = [x.to(query.dtype) for x in (torch.cat(to_query, 2), _for_groups(to_key, key), _for_groups(to_value, value))]
+    found = [
+        x.to(query.dtype) for x in (torch.cat(to_query, 2), _for_groups(to_key, key), _for_groups(to_value, value))
+    ]
     if learned and mask is not None:
         found.append(torch.cat(to_mask, 2).sum_to_size(mask.shape).to(mask.dtype))
     return found

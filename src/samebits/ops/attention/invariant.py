@@ -51,9 +51,7 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
 _attention = custom_ops.served(_attention_op, _backward, _remember)
 
 
-@implements(
-    "scaled_dot_product_attention", name="attention", across="batches", devices=("CUDA", "CPU"), composite=True
-)
+@implements("scaled_dot_product_attention", name="attention", across="batches", devices=("CUDA", "CPU"), composite=True)
 def attention(
     query: Tensor,
     key: Tensor,

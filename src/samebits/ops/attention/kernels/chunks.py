@@ -28,12 +28,14 @@ def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) 
 
 
 @triton.jit
-def load_tile(rows: tl.tensor, inside: tl.tensor, start: tl.tensor, COLUMNS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+def load_tile(
+    base: tl.tensor, rows: tl.tensor, inside: tl.tensor, start: tl.tensor, COLUMNS: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
     column = start + tl.arange(0, COLUMNS)[None, :]
-    if WIDTH % COLUMNS == 0:
-        tile = tl.load(rows[:, None] + column, inside[:, None], 0.0)
+    if WIDTH // COLUMNS * COLUMNS == WIDTH:
+        tile = tl.load(base + (rows[:, None] + column), inside[:, None], 0.0)
     else:
-        tile = tl.load(rows[:, None] + column, inside[:, None] & (column < WIDTH), 0.0)
+        tile = tl.load(base + (rows[:, None] + column), inside[:, None] & (column < WIDTH), 0.0)
     return tile
 
 
@@ -57,22 +59,23 @@ def add_chunks(
     HIDING: what hides keys from rows here, "nothing", their "spans" or the "mask".
     """
     weighted, sums, highest = state
-    q, query_rows, active, scale = queries
+    q, query, query_rows, active, scale = queries
     key, key_step, value, value_step, value_start, low, high = keys
     first, end = rows
     COLUMNS: tl.constexpr = q.shape[1]
+    key_rows, value_rows = tl.arange(0, CHUNK) * key_step.to(tl.int32), tl.arange(0, CHUNK) * value_step.to(tl.int32)
     for at in tl.range(start, stop, CHUNK, num_stages=STAGES):
         place = at + tl.arange(0, CHUNK)
         inside = tl.full((CHUNK,), 1, tl.int1) if HIDING == "nothing" else (place >= low) & (place < high)
-        key_rows = key + at * key_step + tl.arange(0, CHUNK) * key_step
-        value_rows = value + at * value_step + tl.arange(0, CHUNK) * value_step
+        key_chunk, value_chunk = key + at * key_step, value + at * value_step
         scores = tl.zeros((q.shape[0], CHUNK), tl.float32)
         if WIDTH <= COLUMNS:
-            scores = _dot(q, tl.trans(load_tile(key_rows, inside, 0, COLUMNS, WIDTH)), scores, PRECISION)
+            k = load_tile(key_chunk, key_rows, inside, 0, COLUMNS, WIDTH)
+            scores = _dot(q, tl.trans(k), scores, PRECISION)
         else:
             for column in tl.range(0, WIDTH, COLUMNS, num_stages=1):
-                k = load_tile(key_rows, inside, column, COLUMNS, WIDTH)
-                part = load_tile(query_rows, active, column, COLUMNS, WIDTH)
+                k = load_tile(key_chunk, key_rows, inside, column, COLUMNS, WIDTH)
+                part = load_tile(query, query_rows, active, column, COLUMNS, WIDTH)
                 scores = _dot(part, tl.trans(k), scores, PRECISION)
         scores *= scale
 
@@ -89,7 +92,7 @@ def add_chunks(
         before, highest = highest, tl.maximum(highest, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - highest[:, None]), tl.exp2(before - highest)[:, None]
         sums = sums * shrink + fold(weights, SUMS)
-        v = load_tile(value_rows, inside, value_start, weighted.shape[1], VALUE_WIDTH)
+        v = load_tile(value_chunk, value_rows, inside, value_start, weighted.shape[1], VALUE_WIDTH)
         if v.dtype == tl.float32:
             # Tensor cores round toward zero, which over many keys would show in float32.
             weighted = weighted * shrink + _dot(weights, v, tl.zeros_like(weighted), PRECISION)

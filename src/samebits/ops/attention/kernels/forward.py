@@ -19,7 +19,7 @@ from samebits.ops._core import backend
 from samebits.ops._core.kernels.arithmetic import accumulator_of, store_quickly
 from samebits.ops._core.kernels.launch import ROCM, DotKernel, block_for, blocks, float_bits
 from samebits.ops.attention.kernels.chunks import LOG2_E, SUMS, add_chunks, fold, load_tile
-from samebits.ops.attention.kernels.spans import FIELDS, PLAIN, spans_of
+from samebits.ops.attention.kernels.spans import PLAIN, spans_of
 from samebits.ops.attention.layouts import in_rows, steps_of
 from samebits.ops.attention.reference import forward as reference
 
@@ -28,10 +28,12 @@ _LOWEST = tl.constexpr(-3.4028234663852886e38)
 _LOWEST_LOGSUMEXP = tl.constexpr(reference.LOWEST_LOGSUMEXP)
 # Heads whose tiles start together, the longest first. Their keys share the L2 cache.
 _TOGETHER = tl.constexpr(16)
+# Between keys, so that offsets within a chunk fit 32 bits.
+_LONGEST_STEP = 1 << 24
 
 
 class Shape(NamedTuple):
-    """The kernel's constants, and its warps. Those that change bits depend on the dtype, the widths and the GPU alone."""
+    """The kernel's constants and warps. Those that change bits depend on the dtype, the widths and the GPU alone."""
 
     width: int
     value_width: int
@@ -125,9 +127,9 @@ def _attend(
                 start = tl.where(high > 0, low - ((low - phase) & (CHUNK - 1)), 0)
                 common_end = tl.min(tl.where(active, tl.where(floors != PLAIN, -1, (first == start) * end), _FAR))
 
-            query_rows = query + (sample * query_sample + head * query_head + index * query_row) * VECTOR
-            q = load_tile(query_rows, active, 0, COLUMNS, WIDTH)
-            asking = q, query_rows, active, accumulator_of(scale, logsumexp)
+            query_rows = (sample * query_sample + head * query_head + index * query_row) * VECTOR
+            q = load_tile(query, query_rows, active, 0, COLUMNS, WIDTH)
+            asking = q, query, query_rows, active, accumulator_of(scale, logsumexp)
             asked = key, key_row * VECTOR, value, value_row * VECTOR, value_start, low, high
             rows = first, end
             state = (
@@ -148,7 +150,19 @@ def _attend(
             if q.dtype != tl.float32:
                 stop = start + tl.maximum(common_end - start, 0) // CHUNK * CHUNK
                 state = add_chunks(
-                    state, asking, asked, rows, None, start, stop, "nothing", WIDTH, VALUE_WIDTH, CHUNK, PRECISION, STAGES
+                    state,
+                    asking,
+                    asked,
+                    rows,
+                    None,
+                    start,
+                    stop,
+                    "nothing",
+                    WIDTH,
+                    VALUE_WIDTH,
+                    CHUNK,
+                    PRECISION,
+                    STAGES,
                 )
                 start = stop
             weighted, sums, highest = add_chunks(
@@ -207,7 +221,10 @@ def attend(
         mask = in_rows(mask, queries, keys, diagonal)
         spans = spans_of(mask, diagonal)
         mask_steps = steps_of(mask) + steps_of(spans)
-    (query, key, value, out), steps = zip(*(_in_vectors(x, shape.vector) for x in (query, key, value, out)), strict=True)
+    key, value = (x if x.stride(2) < _LONGEST_STEP else x.contiguous() for x in (key, value))
+    (query, key, value, out), steps = zip(
+        *(_in_vectors(x, shape.vector) for x in (query, key, value, out)), strict=True
+    )
     tiles = samples * (heads // shape.packed) * blocks(queries, shape.rows // shape.packed)
     _attend(
         tiles * blocks(shape.value_width, shape.value_columns), shape.warps,
