@@ -1,7 +1,7 @@
 """Sweeps PyTorch's OpInfo samples for results that depend on the batch: python benchmarks/sweep_batches.py [OP ...]
 
 Each sample is widened and then repeated along a dimension, at other scales. Where float64 shows that the copies don't
-affect each other, they are rows, and each must have the bits that it has alone, with other strides and other threads.
+affect each other, they are rows, and each must have the bits that it has alone, with any strides, threads or grad mode.
 It prints a line of CSV for each op and dtype, and exits with 1 if any differs under `across="batches"`.
 """
 
@@ -181,6 +181,10 @@ def differences(op, sample, way):
         except RuntimeError:
             continue  # Views and some kernels need certain strides.
         found |= set() if same(zip(results, expected, strict=True)) else {name}
+    with suppress(RuntimeError):  # Not every argument may require a gradient.
+        args, options = batch
+        results = tensors(op(on_floats(lambda x: x.detach().requires_grad_(), args[0]), *args[1:], **options))
+        found |= set() if same(zip(map(Tensor.detach, results), expected, strict=True)) else {"gradients"}
     copies = COPIES * min(THREADED // max(x.numel() for x in tensors(batch) + expected) + 1, 200)
     found |= set() if same(rows_of(op, sample, way, copies)) else {"batch"}
     if not expected[0].is_cuda:

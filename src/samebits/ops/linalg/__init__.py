@@ -1,0 +1,1 @@
+"""Factorizations, solvers, Fourier transforms and distances across batches."""
