@@ -10,8 +10,11 @@ from torch import Tensor
 from samebits.ops._core import backend
 from samebits.ops._core.arguments import autocast, expect
 from samebits.ops._core.dtypes import FLOATS, INDEX_TYPES
+from samebits.ops._core.refusing import in_backward
+from samebits.ops._core.registry import Served, implements
+from samebits.ops.matmul.ops import in_forward, multiply
 from samebits.ops.moe.reference import grouped as reference
-from samebits.runtime import custom_ops, usage
+from samebits.runtime import custom_ops, level, usage
 
 Product = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -30,14 +33,42 @@ def _multiply(plain: Product, a: Tensor, b: Tensor, offsets: Tensor, *shape: int
     if not (a.numel() and b.numel() and offsets.numel()):
         return a.new_zeros(shape)
     tiled = a.dtype != torch.float64 and not backend.before_ampere(a.device) and backend.has_kernels(a)
+    by_row = level.current >= level.Level.BATCHES and not in_backward()
+    if by_row and not tiled:
+        # Outside `native`, each group's product is ours.
+        usage.count("grouped_mm", "tiles")
+        return plain(a, b, offsets)
     fits = offsets.size(0) <= _MOST_NATIVE_GROUPS and all(size % 8 == 0 for size in (*a.shape[1:], *b.shape[1:]))
-    if tiled and a.dtype == torch.bfloat16 and fits and _has_native_kernel(a.device):
+    # PyTorch's kernel picks its tiles by the number of rows.
+    if tiled and not by_row and a.dtype == torch.bfloat16 and fits and _has_native_kernel(a.device):
         from samebits.ops.moe.kernels.grouped import native_outer, native_product
 
         usage.count("grouped_mm", "native")
         return (native_product if plain is reference.product else native_outer)(a, b, offsets.contiguous())
     usage.count("grouped_mm", "tiles")
     return backend.pick(plain, a, tiled)(a, b, offsets.contiguous())
+
+
+@implements("_grouped_mm", across="batches", devices=("CUDA", "CPU"), only_if=in_forward, replay=0)
+def grouped_in_aten(
+    a: Tensor, b: Tensor, offsets: Tensor | None = None, bias: Tensor | None = None, dtype: torch.dtype | None = None
+) -> Served:
+    """The offsets divide the side of a 2-D factor that the other lacks, or the summed side if both are 2-D."""
+    if bias is not None or dtype not in (None, a.dtype) or a.dtype not in FLOATS or {a.dim(), b.dim()} - {2, 3}:
+        return None
+    if offsets is None:
+        return multiply("grouped_mm", a, b, rank=3)
+    if (offsets.dim(), offsets.dtype, offsets.device) != (1, torch.int32, a.device):
+        return None
+    if (a.dtype, a.device, a.size(-1)) != (b.dtype, b.device, b.size(-2)):
+        return None
+    if a.dim() == b.dim() == 2:
+        return _multiply(reference.outer, a.T, b, offsets, offsets.size(0), a.size(0), b.size(1)), "groups"
+    rows, weight = (a, b) if a.dim() == 2 else (b.mT, a.mT)
+    if rows.dim() == 3 or weight.size(0) != offsets.size(0):
+        return None
+    result = _multiply(reference.product, rows, weight, offsets, rows.size(0), weight.size(2))
+    return result if a.dim() == 2 else result.T.contiguous(), "groups"
 
 
 @torch.library.custom_op("samebits::grouped_mm", mutates_args=())

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from samebits import ops
-from samebits.ops._core.calls import Call, backward, either, forward
+from samebits.ops._core.calls import Axis, Call, backward, either, forward
 from samebits.ops._core.draws import BF16, F16, F32, F64, Draw
-from samebits.ops._core.samples import Sample, about, any_shape, probed, small, timed, typical, upto
+from samebits.ops._core.samples import Sample, about, any_shape, by_row, probed, small, timed, typical, upto
 
 
 def permute(x: Tensor, experts: Tensor, count: int | None = None) -> Tensor:
@@ -123,6 +123,19 @@ def _routed_product(draw: Draw) -> Call:
     return backward(op, draw.values(experts.numel(), 2048, dtype=BF16), weight, leaves=2)
 
 
+def _by_expert(draw: Draw, rows: int, inner: int, columns: int, dtype: torch.dtype) -> Call:
+    """Each row times its expert's weight, as transformers does it."""
+
+    def run(x: Tensor, experts: Tensor, weight: Tensor) -> Tensor:
+        order, ends = experts.argsort(stable=True), experts.bincount(minlength=len(weight)).cumsum(0)
+        rows, weight = x[order], weight.contiguous().mT
+        products = multiply(rows, weight, ends) if draw.wide else F.grouped_mm(rows, weight, offs=ends.int())
+        return products[order.argsort()]
+
+    x, weight = draw.values(rows, inner, dtype=dtype), draw.values(5, columns, inner, dtype=dtype)
+    return forward(run, x, draw.index(rows, size=5), weight, rows=Axis((0, 0), 0))
+
+
 SAMPLES: dict[str, list[Sample]] = {
     "topk": [
         typical("passes: topk bf16", _topk, 9, 256, 8, BF16),
@@ -158,5 +171,12 @@ SAMPLES: dict[str, list[Sample]] = {
         any_shape("bf16", _grouped, upto(200, 2), about(24, 8), about(24, 8), BF16),
         probed("bf16", _grouped, 8192, 64, 64, BF16),
         timed("moe grouped_mm 128kx2048x1536 bwd", _routed_product),
+    ],
+}
+
+BATCHES = {
+    "grouped_mm": [
+        small("groups: routed rows", _by_expert, 20, 24, 16, F32),
+        *(by_row(f"groups: routed rows in {x}", _by_expert, 150, 520, 40, x) for x in (F32, BF16)),
     ],
 }

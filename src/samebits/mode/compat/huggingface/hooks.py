@@ -85,6 +85,28 @@ def _hook_experts(module: Any) -> None:
     if "has_gate" in flags and hasattr(interface, "register") and _is_stock(interface.get(default)):
         ours, intact = replacements.experts_with(flags | {"has_gate": True, "is_concatenated": True}), _intact(module)
         interface.register(default, _hooked(interface[default], ours, lambda _: intact()))
+    _keep_experts_one_way(module, interface)
+
+
+def _keep_experts_one_way(module: Any, interface: Any) -> None:
+    """For few tokens on a GPU, transformers turns from grouped products to `bmm`, whose bits differ there."""
+
+    def applies(tokens: Tensor) -> bool:
+        return level.current >= level.Level.BATCHES and (tokens.is_cuda or level.all_on_cpu)
+
+    def best(original: Function, experts: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return "grouped_mm" if applies(hidden_states) else original(experts, hidden_states, *args, **kwargs)
+
+    if hasattr(module, "get_best_experts_implementation"):
+        _patch.wrap(module, "get_best_experts_implementation", best)
+    elif "grouped_mm" in interface and _is_stock(batched := interface.get("batched_mm")):
+        # In earlier releases, `generate` switches the model over while it decodes.
+        @functools.wraps(batched)
+        def either(experts: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+            chosen = interface["grouped_mm"] if applies(hidden_states) else batched
+            return chosen(experts, hidden_states, *args, **kwargs)
+
+        interface.register("batched_mm", either)
 
 
 def _hook_functions(functions: dict[str, Function], module: Any) -> None:

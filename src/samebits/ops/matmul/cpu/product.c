@@ -1,0 +1,100 @@
+/* `reference/product.py` in C. The left factor is in `real`, with dense rows. */
+#include "ops/matmul/cpu/panels.h"
+
+/* Scale `count` totals of one row, join the addend, whose `step` is 0 or 1, and store them. */
+INLINE void finish(out_type *out, vector total, int64_t count, const addend_type *addend, int64_t step, real beta, real alpha) {
+    int scaled = beta != 1 || alpha != 1;
+    total += 0;
+    if (scaled) total *= alpha;
+    if (HAS_addend) {
+        vector other = step ? load_some(addend, count) : splat(load_one(addend));
+        total = scaled ? total + other * beta : rounded_like(out, total) + other;
+    }
+    store_some(out, total, count);
+}
+
+#define LOCATE                                                                                        \
+    int64_t across = (columns + width - 1) / width, down = (rows + height - 1) / height;              \
+    int64_t matrix = program / across / down, top = program / across % down * height;                 \
+    int64_t first = program % across * width, end = MIN(first + width, columns);                      \
+    height = MIN(height, rows - top);                                                                 \
+    a += matrix * a_batch + top * a_line, b += matrix * b_batch, out += (matrix * rows + top) * columns; \
+    if (HAS_addend) addend += matrix * addend_batch + top * addend_row
+
+#define FINISH(r, c, total) \
+    finish(out + r * columns + c, total, end - (c), addend + r * addend_row + (c) * addend_column, addend_column, beta, alpha)
+
+#ifdef BUILD_by_panels
+/* A program takes `height` rows by `width` columns, a panel at a time. */
+static void by_panels(
+    int64_t program, out_type *out, const a_type *a, const b_type *b, const addend_type *addend,
+    int64_t rows, int64_t columns, int64_t inner, int64_t height, int64_t width,
+    int64_t a_batch, int64_t a_line, int64_t b_batch, int64_t b_line,
+    int64_t addend_batch, int64_t addend_row, int64_t addend_column, double beta, double alpha
+) {
+    LOCATE;
+    Panel panel;
+    Sums sums;
+    int64_t depth = depth_for(inner), k_step = INNER_LAST ? 1 : b_line, c_step = INNER_LAST ? b_line : 1;
+    for (int64_t c = first; c < end; c += PANEL) {
+        int count = MIN(end - c, PANEL);
+        for (int64_t k = 0; k < inner; k += depth) {
+            int terms = MIN(inner - k, depth), last = k + depth >= inner;
+            const b_type *from = b + k * k_step + c * c_step;
+            if (INNER_LAST) { PACK_COLUMNS(panel, from, b_line, terms, count) }
+            else { PACK_ROWS(panel, from, b_line, terms, count) }
+            Ahead next = {(const char *)(last ? b + (c + PANEL) * c_step : from + depth * k_step), b_line * sizeof *b};
+            if (!last || c + PANEL < columns) {
+                next.runs = INNER_LAST ? PANEL : depth;
+                next.bytes = (INNER_LAST ? depth : PANEL) * sizeof *b;
+            }
+            multiply_panel(&sums, a + k, a_line, height, &panel, terms, count, k == 0, last, next);
+        }
+        for (int64_t r = 0; r < height; r++)
+            for (int i = 0; i < count; i += LANES) FINISH(r, c + i, load(sums.totals[r] + i));
+    }
+}
+#endif
+
+#ifdef BUILD_by_streams
+/* For a few rows, times a right factor with dense rows, which is read once and needs no transposing. */
+#define MOST_VECTORS 128 /* in `height` by `width` */
+#define TERMS 4          /* that a chain takes between its load and its store */
+
+INLINE void stream(vector *chain, const real *a, int64_t a_line, int height, const b_type *b, int64_t b_line, int count, int terms) {
+    for (int c = 0; c < count; c += LANES) {
+        vector y[TERMS];
+        UNROLL for (int i = 0; i < terms; i++) y[i] = load_some(b + i * CHAINS * b_line + c, count - c);
+        for (int r = 0; r < height; r++, chain++) {
+            vector sum = *chain;
+            UNROLL for (int i = 0; i < terms; i++) sum = multiply_add(splat(a[r * a_line + i * CHAINS]), y[i], sum);
+            *chain = sum;
+        }
+    }
+}
+
+static void by_streams(
+    int64_t program, out_type *out, const a_type *a, const b_type *b, const addend_type *addend,
+    int64_t rows, int64_t columns, int64_t inner, int64_t height, int64_t width,
+    int64_t a_batch, int64_t a_line, int64_t b_batch, int64_t b_line,
+    int64_t addend_batch, int64_t addend_row, int64_t addend_column, double beta, double alpha
+) {
+    LOCATE;
+    vector chains[CHAINS][MOST_VECTORS * 64 / VECTOR_BYTES + 1];
+    int count = end - first, size = (count + LANES - 1) / LANES * height;
+    for (int i = 0; i < CHAINS; i++) memset(chains[i], 0, size * sizeof(vector));
+    int64_t k = 0;
+    for (; k + TERMS * CHAINS <= inner; k += TERMS * CHAINS)
+        for (int i = 0; i < CHAINS; i++)
+            stream(chains[i], a + k + i, a_line, height, b + (k + i) * b_line + first, b_line, count, TERMS);
+    for (; k < inner; k++) stream(chains[k % CHAINS], a + k, a_line, height, b + k * b_line + first, b_line, count, 1);
+    for (int half = CHAINS / 2; half; half /= 2)
+        for (int i = 0; i < half; i++)
+            for (int at = 0; at < size; at++) chains[i][at] += chains[i + half][at];
+    const vector *total = chains[0];
+    for (int64_t c = first; c < end; c += LANES)
+        for (int64_t r = 0; r < height; r++) FINISH(r, c, *total++);
+}
+#endif
+
+ENTRY

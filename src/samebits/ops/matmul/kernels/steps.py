@@ -1,0 +1,85 @@
+"""Device functions for a product's tiles. Each element takes its terms in order, so no tile shape moves a bit."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from samebits.ops._core.kernels.arithmetic import widen
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+# Tiles are taken down this many rows before the next column, so that those in flight share operands in the L2 cache.
+_GROUP = tl.constexpr(8)
+
+
+@triton.jit
+def place(tile: tl.tensor, down: tl.tensor, across: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's row and column, in a grid of `down` by `across`."""
+    first = tile // (_GROUP * across) * _GROUP
+    height, within = tl.minimum(down - first, _GROUP), tile % (_GROUP * across)
+    return first + within % height, within // height
+
+
+@triton.jit
+def aligned(size: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """Shows the compiler that a size is a multiple of VECTOR."""
+    return size // VECTOR * VECTOR
+
+
+@triton.jit
+def _to_tf32(x: tl.tensor) -> tl.tensor:
+    """Tensor cores drop the low 13 bits. Rounding first, as cuBLAS does, keeps the error unbiased."""
+    rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return tl.where(x != x, float("nan"), rounded)
+
+
+@triton.jit
+def accumulate(a: tl.tensor, b: tl.tensor, total: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
+    """`total + a @ b`. With "fma" and "scalar", one fused multiply-add for each term; "scalar" takes a single term."""
+    if UNIT == "scalar":
+        total = tl.fma(widen(a), widen(b), total)
+    elif UNIT == "tf32":
+        total = tl.dot(_to_tf32(a), _to_tf32(b), total, input_precision="tf32")
+    elif _INTERPRETED:
+        total = tl.dot(widen(a), widen(b), total, input_precision="ieee")
+    elif UNIT == "fma":
+        total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
+    else:
+        total = tl.dot(a, b, total)
+    return total
+
+
+@triton.jit
+def sum_terms(
+    left: tl.tensor, in_a: tl.tensor, a_count: tl.tensor, a_step: tl.tensor,
+    right: tl.tensor, in_b: tl.tensor, b_count: tl.tensor, b_step: tl.tensor,
+    count: tl.tensor, KIND: tl.constexpr, UNIT: tl.constexpr, STAGES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The product over `count` terms, from tiles of pointers to the first few. Past its own count an operand is 0."""
+    STEP: tl.constexpr = left.shape[1]
+    total, k = tl.zeros((left.shape[0], right.shape[1]), KIND), tl.arange(0, STEP)
+    for done in tl.range(0, count, STEP, num_stages=STAGES):
+        x = tl.load(left, in_a & (k[None, :] < a_count - done), other=0)
+        y = tl.load(right, in_b & (k[:, None] < b_count - done), other=0)
+        total = accumulate(x, y, total, UNIT)
+        left += STEP * a_step
+        right += STEP * b_step
+    return total
+
+
+@triton.jit
+def narrow(x: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """Rounded to nearest even, in the type that the pointer `like` points to."""
+    if _INTERPRETED and like.dtype.element_ty == tl.bfloat16:
+        bits = x.to(tl.int32, bitcast=True)
+        upper = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+        x = upper.to(tl.int16).to(tl.bfloat16, bitcast=True)
+    else:
+        x = x.to(like.dtype.element_ty)
+    return x
+
+
+@triton.jit
+def with_bias(total: tl.tensor, bias: tl.tensor, out: tl.tensor) -> tl.tensor:
+    """The product is rounded first, as it is where PyTorch adds the bias with an op of its own."""
+    return widen(narrow(total, out)) + widen(bias)

@@ -1,0 +1,136 @@
+"""The overrides of ATen's dense products. All end in one function, so a row has the same bits through each."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from samebits.ops._core import backend
+from samebits.ops._core.dtypes import FLOATS
+from samebits.ops._core.refusing import in_backward, refuse
+from samebits.ops._core.registry import Served, implements
+from samebits.ops._core.results import writable
+from samebits.ops.matmul.reference import product as reference
+
+_HALVES = torch.float16, torch.bfloat16
+
+
+def in_forward(*_: object, **__: object) -> bool:
+    """A gradient need only repeat, which the vendors' products do."""
+    return not in_backward()
+
+
+_CUDA: dict[str, Any] = {"across": "batches", "only_if": in_forward}
+_BOTH: dict[str, Any] = {**_CUDA, "devices": ("CUDA", "CPU")}
+
+
+def multiply(
+    op: str, a: Tensor, b: Tensor, addend: Tensor | None = None,
+    beta: complex = 1, alpha: complex = 1, out_dtype: torch.dtype | None = None, rank: int = 2,
+) -> Served:  # fmt: skip
+    """`beta * addend + alpha * (a @ b)`, of factors with `rank` dimensions. `op` is the name for a refusal."""
+    dtype = out_dtype or a.dtype
+    if not (a.dim() == b.dim() == rank and a.size(-1) == b.size(-2) and (rank == 2 or a.size(0) == b.size(0))):
+        return None
+    if (a.dtype, a.device) != (b.dtype, b.device) or not (dtype == a.dtype or _widens(a.dtype, dtype)):
+        return None
+    shape = (*a.shape[:-1], b.size(-1))
+    if addend is not None and not (
+        addend.device == a.device and addend.dtype in (a.dtype, dtype) and _covers(shape, addend)
+    ):
+        return None
+    if a.numel() == 0 or b.numel() == 0 or not (a.is_floating_point() or a.is_complex()):
+        return None
+    if a.dtype not in FLOATS:
+        refuse(op, f"in {str(a.dtype).removeprefix('torch.')}")
+        return None
+    if beta.imag or alpha.imag:
+        return None
+    if addend is None or beta == 0:
+        addend, beta = None, 1
+    return backend.pick(reference.product, a)(a, b, addend, float(beta.real), float(alpha.real), dtype), "chains"
+
+
+def _widens(dtype: torch.dtype, out_dtype: torch.dtype) -> bool:
+    return dtype in _HALVES and out_dtype == torch.float32
+
+
+def _covers(shape: tuple[int, ...], x: Tensor) -> bool:
+    sides = zip(reversed(shape), reversed(x.shape), strict=False)
+    return x.dim() <= len(shape) and all(size == whole or size == 1 for whole, size in sides)
+
+
+def _viewed(served: Served, *shape: int) -> Served:
+    return served and (served[0].view(shape), served[1])
+
+
+@implements("mm", **_BOTH)
+@implements("mm.dtype", **_CUDA)
+def mm(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Served:
+    return multiply("mm", a, b, out_dtype=out_dtype)
+
+
+@implements("bmm", **_BOTH)
+@implements("bmm.dtype", **_CUDA)
+def bmm(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Served:
+    return multiply("bmm", a, b, out_dtype=out_dtype, rank=3)
+
+
+@implements("addmm", name="mm", **_BOTH)
+@implements("addmm.dtype", name="mm", **_CUDA)
+def addmm(
+    addend: Tensor, a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None, *, beta: complex = 1, alpha: complex = 1
+) -> Served:
+    return multiply("addmm", a, b, addend, beta, alpha, out_dtype)
+
+
+@implements("baddbmm", name="bmm", **_BOTH)
+@implements("baddbmm.dtype", name="bmm", **_CUDA)
+def baddbmm(
+    addend: Tensor, a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None, *, beta: complex = 1, alpha: complex = 1
+) -> Served:
+    return multiply("baddbmm", a, b, addend, beta, alpha, out_dtype, 3)
+
+
+@implements("addbmm", name="mm", **_BOTH)
+def addbmm(addend: Tensor, a: Tensor, b: Tensor, *, beta: complex = 1, alpha: complex = 1) -> Served:
+    if not (a.dim() == b.dim() == 3 and (a.size(0), a.size(2)) == b.shape[:2]):
+        return None
+    return multiply("addbmm", a.transpose(0, 1).flatten(1), b.flatten(0, 1), addend, beta, alpha)
+
+
+@implements("mv", name="mm", **_BOTH)
+def mv(matrix: Tensor, vector: Tensor) -> Served:
+    return _viewed(multiply("mv", matrix, vector.unsqueeze(-1)), -1)
+
+
+@implements("addmv", name="mm", **_BOTH)
+def addmv(addend: Tensor, matrix: Tensor, vector: Tensor, *, beta: complex = 1, alpha: complex = 1) -> Served:
+    return _viewed(multiply("addmv", matrix, vector.unsqueeze(-1), addend.unsqueeze(-1), beta, alpha), -1)
+
+
+@implements("dot", name="mm", **_BOTH)
+@implements("vdot", name="mm", **_BOTH)
+def dot(a: Tensor, b: Tensor) -> Served:
+    return _viewed(multiply("dot", a.unsqueeze(0), b.unsqueeze(-1)))
+
+
+@implements("addmm_", name="mm", all_forms=False, given={"functional": addmm}, **_BOTH)
+@implements("addbmm_", name="mm", all_forms=False, given={"functional": addbmm}, **_BOTH)
+@implements("addmv_", name="mm", all_forms=False, given={"functional": addmv}, **_BOTH)
+@implements("baddbmm_", name="bmm", all_forms=False, given={"functional": baddbmm}, **_BOTH)
+def in_place(addend: Tensor, a: Tensor, b: Tensor, *, functional: Any, **scales: complex) -> Served:
+    """Unlike an `out=`, the addend is never resized."""
+    served = functional(addend, a, b, **scales) if writable(addend) else None
+    return (addend.copy_(served[0]), served[1]) if served and served[0].shape == addend.shape else None
+
+
+@implements("_addmm_activation", name="mm", replay=0, **_BOTH)
+def addmm_activation(addend: Tensor, a: Tensor, b: Tensor, *, use_gelu: bool = False, **scales: Any) -> Served:
+    if (served := addmm(addend, a, b, **scales)) is None:
+        return None
+    if use_gelu:
+        # As in PyTorch, which follows cuBLAS on a GPU.
+        return functional.gelu(served[0], approximate="tanh" if a.is_cuda else "none"), served[1]
+    return served[0].relu_(), served[1]
