@@ -1,0 +1,1 @@
+"""Softmax and the normalisation layers, on the sums of `reductions`."""

@@ -1,0 +1,1 @@
+"""Sums, moments, products and scans whose bits depend on no other row and on no padding."""

@@ -1,0 +1,100 @@
+/* `reference.totals.reduce`. A vector holds terms of one row, or with ACROSS one term of several rows. */
+#include "ops/reductions/cpu/sums.h"
+
+/* `totals.py` gives a program no more rows than this. */
+#define MOST_ROWS 256
+enum { EXTREMES, SUMS, FINISH, WHOLE };
+
+/* Rows that lie `apart`, whose terms lie `step` apart. */
+typedef struct { const x_type *x; int64_t rows, apart, terms, step; } Tile;
+
+#if ACROSS
+static void find_bounds(Bounds *bounds, Tile tile) {
+    LaneBounds lanes[MOST_ROWS / LANES];
+    for (int64_t r = 0; r < tile.rows; r += LANES) lanes[r / LANES] = no_bounds();
+    for (int64_t t = 0; t < tile.terms; t++)
+        for (int64_t r = 0; r < tile.rows; r += LANES)
+            include(&lanes[r / LANES], fetch(tile.x + t * tile.step + r * tile.apart, tile.apart, tile.rows - r));
+    for (int64_t r = 0; r < tile.rows; r++) bounds[r] = bounds_in_lane(&lanes[r / LANES], r % LANES);
+}
+
+static void find_sums(Sums *sums, Tile tile, const Frame *frames) {
+    Widened centre[MOST_ROWS / LANES], scale[MOST_ROWS / LANES];
+    LaneSums lanes[MOST_ROWS / LANES];
+    int64_t vectors = (tile.rows + LANES - 1) / LANES;
+    for (int64_t r = 0; r < vectors * LANES; r++) {
+        ((double *)centre)[r] = r < tile.rows ? frames[r].centre : 0;
+        ((double *)scale)[r] = r < tile.rows ? frames[r].scale : 0;
+    }
+    memset(sums, 0, tile.rows * sizeof *sums);
+    for (int64_t span = 0; span < tile.terms; span += SPAN) {
+        memset(lanes, 0, vectors * sizeof *lanes);
+        for (int64_t t = span; t < MIN(span + SPAN, tile.terms); t++)
+            for (int64_t v = 0, r = 0; v < vectors; v++, r += LANES) {
+                vector x = fetch(tile.x + t * tile.step + r * tile.apart, tile.apart, tile.rows - r);
+                add_terms(&lanes[v], x, &centre[v], &scale[v], LANES);
+            }
+        for (int64_t r = 0; r < tile.rows; r++) {
+            carry(&sums[r].first, ((int64_t *)lanes[r / LANES].first)[r % LANES]);
+            carry(&sums[r].second, ((int64_t *)lanes[r / LANES].second)[r % LANES]);
+        }
+    }
+}
+#else
+static void find_bounds(Bounds *bounds, Tile tile) {
+    for (int64_t r = 0; r < tile.rows; r++) {
+        const x_type *x = tile.x + r * tile.apart;
+        bounds[r] = tile.step == 1 ? bounds_along(x, 1, tile.terms) : bounds_along(x, tile.step, tile.terms);
+    }
+}
+
+static void find_sums(Sums *sums, Tile tile, const Frame *frames) {
+    for (int64_t r = 0; r < tile.rows; r++) {
+        const x_type *x = tile.x + r * tile.apart;
+        sums[r] = tile.step == 1 ? sums_along(x, 1, tile.terms, frames[r]) : sums_along(x, tile.step, tile.terms, frames[r]);
+    }
+}
+#endif
+
+/* A program takes `height` rows of one `outer`, and `length` of their terms. Unless the stage is WHOLE, `work` holds the
+ * Bounds of each part of each row, and then their Sums. */
+static void reduce(
+    int64_t program, out_type *out, means_type *means, const x_type *x, int64_t *work,
+    int64_t outer, int64_t inner, int64_t terms, int64_t outer_step, int64_t inner_step, int64_t step,
+    double divisor, int64_t root, int64_t height, int64_t length, int64_t stage
+) {
+    int64_t blocks = (inner + height - 1) / height, parts = (terms + length - 1) / length, rows = outer * inner;
+    int64_t i = program % blocks * height, o = program / blocks % outer, part = program / blocks / outer;
+    int64_t row = o * inner + i, first = part * length;
+    x += o * outer_step + i * inner_step + first * step;
+    Tile tile = {x, MIN(height, inner - i), inner_step, MIN(length, terms - first), step};
+    Bounds bounds[MOST_ROWS], *all_bounds = (Bounds *)work;
+    Frame frames[MOST_ROWS];
+    Sums sums[MOST_ROWS], *all_sums = (Sums *)(all_bounds + parts * rows);
+
+    if (stage == EXTREMES) return find_bounds(all_bounds + part * rows + row, tile);
+    if (stage == WHOLE) find_bounds(bounds, tile);
+    else for (int64_t p = 0; p < parts; p++)
+        for (int64_t r = 0; r < tile.rows; r++)
+            bounds[r] = joined(p ? bounds[r] : all_bounds[row + r], all_bounds[p * rows + row + r]);
+    for (int64_t r = 0; r < tile.rows; r++) frames[r] = frame_of(bounds[r]);
+
+    if (stage == SUMS) return find_sums(all_sums + part * rows + row, tile, frames);
+    if (stage == WHOLE) find_sums(sums, tile, frames);
+    else for (int64_t p = 0; p < parts; p++)
+        for (int64_t k = 0; k < 4 * tile.rows; k++)
+            ((int64_t *)sums)[k] = (p ? ((int64_t *)sums)[k] : 0) + ((int64_t *)(all_sums + p * rows + row))[k];
+
+    for (int64_t r = 0; r < tile.rows; r++) {
+#ifdef TERM_deviation
+        Moments moments = moments_of(sums[r], frames[r], terms, divisor);
+        double result = moments.spread;
+        store_one(means + row + r, moments.mean);
+#else
+        double result = total_of(sums[r], frames[r], divisor);
+#endif
+        store_one(out + row + r, root ? sqrt(result) : result);
+    }
+}
+
+ENTRY
