@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from samebits import ops
-from samebits.ops._core.calls import Call, backward, bytes_of, either, forward
+from samebits.ops._core.calls import Axis, Call, backward, bytes_of, either, forward
 from samebits.ops._core.draws import BF16, F16, F32, F64, Draw
-from samebits.ops._core.samples import Sample, about, any_shape, probed, racing, small, timed, typical, upto
+from samebits.ops._core.samples import Sample, about, any_shape, by_row, probed, racing, small, timed, typical, upto
 
 
 def _uneven_ctc(draw: Draw) -> Call:
@@ -94,6 +94,13 @@ def _projection(draw: Draw, tokens: int, classes: int, width: int, dtype: torch.
 
 _BOTH: dict[str, Any] = {"label_smoothing": 0.1, "z_loss": 0.01}
 
+
+def _ignoring(draw: Draw, tokens: int, reduction: str) -> Call:
+    """Padding is ignored targets."""
+    scores, target, weight = draw.values(tokens, 7).abs(), draw.index(tokens, size=7), draw.between(0.5, 2, 7)
+    return forward(partial(F.nll_loss, reduction=reduction), scores, target, weight, padded=Axis((0, 0), None, -100))
+
+
 SAMPLES: dict[str, list[Sample]] = {
     "ctc_loss_backward": [
         typical("small: ctc", _uneven_ctc),
@@ -127,5 +134,13 @@ SAMPLES: dict[str, list[Sample]] = {
         any_shape("mean", _projection, upto(20), about(300), about(8)),
         probed("mean", _projection, 2048, 5000, 32),
         timed("linear_cross_entropy 8192x4096x128k bf16 bwd by name", _projection, 8192, 128_000, 4096, BF16),
+    ],
+}
+
+BATCHES: dict[str, list[Sample]] = {
+    "nll_loss": [
+        small("fixed_point: tokens", _ignoring, 300, "mean"),
+        small("fixed_point: pixels", _nll, (2, 5, 19, 37), BF16, reduction="sum"),
+        by_row("a sum of tokens", _ignoring, 300, "sum"),
     ],
 }

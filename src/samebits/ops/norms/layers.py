@@ -158,7 +158,9 @@ def batch_norm(
     out, saved = torch.empty_like(x), _statistics(x, (channels * saves,), kept)
     means, scales = saved if saves else (None, None)
     # As the input lies in memory.
-    _standardise(out.as_strided(dense.shape, dense.stride()), means, scales, dense, mean, variance, weight, bias, eps, 0)
+    _standardise(
+        out.as_strided(dense.shape, dense.stride()), means, scales, dense, mean, variance, weight, bias, eps, 0
+    )
     return (out, *saved), "fixed_point"
 
 

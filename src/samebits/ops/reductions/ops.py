@@ -82,7 +82,11 @@ def vector_norm(
     dims, order, real = checked_dims(x, dim), 2 if order is None else order, (dtype or x.dtype).to_real()
     if dims is None or not x.numel() or real not in FLOATS or x.dtype.to_real() not in FLOATS:
         return None
-    if isinstance(order, complex) or not _holds(real, x.dtype.to_real()) or (dtype and dtype.is_complex > x.is_complex()):
+    if (
+        isinstance(order, complex)
+        or not _holds(real, x.dtype.to_real())
+        or (dtype and dtype.is_complex > x.is_complex())
+    ):
         return None
     if x.is_complex():
         x = total(torch.view_as_real(x), [x.dim()], False, accumulator(real), "square", root=True)

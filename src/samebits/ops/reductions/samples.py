@@ -57,7 +57,8 @@ BATCHES: dict[str, list[Sample]] = {
         by_row("rows", _rows, torch.mean, 6, 2048, fill=None),
     ],
     "var": [
-        small("fixed_point: rows", _over, torch.var_mean, 1, 9, 150, special=2000),
+        small("fixed_point: rows", _over, torch.var, 1, 9, 150, special=2000),
+        small("fixed_point: with means bf16", _over, torch.var_mean, 1, 9, 24, dtype=BF16),
         small("fixed_point: columns near one", _over, torch.std, 0, 12, 20, near_one=True),
         small("fixed_point: rows f64", _over, torch.std_mean, 1, 3, 50, dtype=F64),
         by_row("rows", _rows, torch.var_mean, 6, 700, fill=None),

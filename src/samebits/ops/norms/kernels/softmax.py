@@ -9,9 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.ops._core.backend import kernel_for
-from samebits.ops._core.kernels import elementary
 from samebits.ops._core.kernels.arithmetic import store_quickly, widen
-from samebits.ops._core.kernels.elementary import multiply_add
 from samebits.ops._core.kernels.launch import Kernel, blocks
 from samebits.ops.norms.reference import softmax as reference
 from samebits.ops.reductions.kernels.tiles import (
@@ -29,8 +27,33 @@ from samebits.ops.reductions.kernels.tiles import (
 from samebits.ops.reductions.rows import around
 
 _LN2_HIGH = float.fromhex("0x1.62e4p-1")
-LOG2_E, LN2_HIGH, LN2_LOW = tl.constexpr(1 / math.log(2)), tl.constexpr(_LN2_HIGH), tl.constexpr(math.log(2) - _LN2_HIGH)
+LOG2_E, LN2_HIGH, LN2_LOW = (
+    tl.constexpr(1 / math.log(2)),
+    tl.constexpr(_LN2_HIGH),
+    tl.constexpr(math.log(2) - _LN2_HIGH),
+)
 SHIFTER = tl.constexpr(1.5 * 2**23)
+
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    return (a.to(tl.float64) * b + c).to(tl.float32) if _INTERPRETED else tl.fma(a, b, c)
+
+
+@triton.jit
+def _log(x: tl.tensor) -> tl.tensor:
+    """`elementary.log` of a normal, positive number."""
+    bits, one = x.to(tl.int32, bitcast=True), tl.full(x.shape, 1, tl.float32)
+    exponent = (bits - 0x3F3504F3) >> 23
+    f, k = (bits - (exponent << 23)).to(tl.float32, bitcast=True) - 1, exponent.to(tl.float32)
+    s, half_square, series = tl.div_rn(f, f + 2), 0.5 * f * f, one * (2 / 9)
+    for n in tl.static_range(3):
+        series = multiply_add(series, s * s, one * (2 / (7 - 2 * n)))
+    series = multiply_add(s * s, series, half_square)
+    return multiply_add(k, one * LN2_HIGH, multiply_add(s, series, k * LN2_LOW) - half_square + f)
 
 
 @triton.jit
@@ -67,7 +90,7 @@ def _softmax(
             sums += to_fixed(_exp(widen(tl.load(x + offsets, inside, other=float("-inf"))) - top).to(tl.float64))
         words = carried(words, sums, 0 if LAYOUT == "across" else 1)
     total = value_of(words)
-    factor = elementary.log(total.to(tl.float32)) if LOG else (1 / total).to(tl.float32)
+    factor = _log(total.to(tl.float32)) if LOG else (1 / total).to(tl.float32)
     factor = tl.where(is_finite(top), factor, float("nan"))
 
     steps = tl.cdiv(end, TERMS)

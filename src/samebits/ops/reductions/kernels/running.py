@@ -1,4 +1,4 @@
-"""`reference.running`. A sum of rows longer than a tile takes three launches: the tiles' totals, their scan, the rest."""
+"""`reference.running`. Sums of rows longer than a tile take three launches: totals of tiles, their scan, the rest."""
 
 from __future__ import annotations
 

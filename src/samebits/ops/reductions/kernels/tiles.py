@@ -147,7 +147,10 @@ def frame_of(low: tl.tensor, high: tl.tensor, TERM: tl.constexpr) -> tl.tuple:
         peak = tl.maximum(high - centre, centre - low)
     else:
         # Infinities and NaN add up alike in any order.
-        low, high = _term(low, "value" if TERM == "number" else TERM), _term(high, "value" if TERM == "number" else TERM)
+        low, high = (
+            _term(low, "value" if TERM == "number" else TERM),
+            _term(high, "value" if TERM == "number" else TERM),
+        )
         centre, peak = low * 0.5 + high * 0.5, tl.maximum(tl.abs(low), tl.abs(high))
     field = tl.minimum(tl.maximum((peak.to(tl.int64, bitcast=True) >> 52) & 2047, 1), 2046)
     return centre, ((2047 - field) << 52).to(tl.float64, bitcast=True) * 0.5, (field << 52).to(tl.float64, bitcast=True)
