@@ -37,6 +37,8 @@ INEXACT = ("fused multiply-add", "flush to zero", "approximate division")
 ON_ONE_DEVICE = {"_shares", "_causal_forward", "_causal_backward", "_loss_rows", "_loss_gradient"}
 ON_ONE_DEVICE |= {"_implicit_product", "_direct"}
 ON_ONE_DEVICE |= {"_attend"}
+# Kernels whose references fuse a * b + c too.
+FUSING = {"_softmax"}
 # With the KiB of shared memory that a block may have. sm_80's code also runs on sm_86 and sm_89, which have less.
 TARGETS = {
     "sm_75": (GPUTarget("cuda", 75, 32), 64),
@@ -156,7 +158,7 @@ def examine(target, extent, uncarried):
             compiled = compile_launch(kernel.jit, args, kernel.tensors, kernel.variables, warps, target)
         # CUDA's logarithm is made of inexact instructions, and we promise its bits on one device only.
         logs = compiled.name in ON_ONE_DEVICE or any(isinstance(arg, str) and arg == "log_sum" for arg in args)
-        allowed = INEXACT if logs else ()
+        allowed = INEXACT if logs else INEXACT[:1] if compiled.name in FUSING else ()
         # So are the recurrences' exponentials and matrix products.
         if kernel.jit.module.startswith("samebits.ops.sequence.kernels.recurrent"):
             allowed = INEXACT
