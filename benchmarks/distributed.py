@@ -83,10 +83,10 @@ def on_cpu(rank, ranks, store, options):
     model, batch = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False), torch.randn(4, 64, 384)
     stock, ours = (DistributedDataParallel(copy.deepcopy(model)) for _ in range(2))
     distributed.register(ours)
-    before = usage.ran["all_reduce"]
+    before = usage.ran()["all_reduce"]
     steps = stepper(stock, batch), stepper(ours, batch)
     compare("DDP step", ranks, *steps, slowest_rank, 3.5 * options.longer, 1.1, machine)
-    assert usage.ran["all_reduce"] > before
+    assert usage.ran()["all_reduce"] > before
     steps = stepper(stock, batch, 2), accumulating(model, batch, 2 * ranks)
     compare("step of 2 micro-batches a rank", ranks, *steps, slowest_rank, 1.5 * options.longer, "", machine)
     dist.destroy_process_group()

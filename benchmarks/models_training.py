@@ -21,7 +21,7 @@ class Run:
         self.network, self.loss = MODELS[model](device, small)
         self.network.to(device).train()
         self.optimizer = torch.optim.AdamW(self.network.parameters(), lr=1e-4)
-        self.start, self.ran = digest(self.network.parameters()), usage.ran.copy()
+        self.start, self.ran = digest(self.network.parameters()), usage.ran()
         self.losses = []
 
     def step(self):
@@ -91,7 +91,7 @@ def finish():
         "digest": digest(state),
         "losses": [float(loss) for loss in run.losses],
         "peak_mib": peak,
-        "kernels": sorted(name for name in usage.ran - run.ran if "/" not in name),
+        "kernels": sorted(name for name in usage.ran() - run.ran if "/" not in name),
         "device": torch.cuda.get_device_name() if run.gpu else "CPU",
         "torch": str(torch.__version__),
     }

@@ -104,11 +104,11 @@ class Prober:
             raise Poisoned(summary(error)) from None
 
     def probe_op(self, task, record, seconds):
-        end, before = time.monotonic() + seconds, usage.ran.copy()
+        end, before = time.monotonic() + seconds, usage.ran()
         try:
             for call, large in task.calls(record):
                 self.probe_call(call, large, record)
-                record.our_kernels = " ".join(sorted(name for name in usage.ran - before if "/" not in name))
+                record.our_kernels = " ".join(sorted(name for name in usage.ran() - before if "/" not in name))
                 self.pipe.send(("progress", record))
                 # The first calls may spend the whole share on compiling kernels.
                 late = time.monotonic() - end

@@ -97,6 +97,25 @@ def mended_interpreter():
         keep_comparisons_boolean()
 
 
+@pytest.fixture(autouse=True)
+def fresh_plans(request):
+    """A plan would go past a test's mocks. Where there is a GPU to serve, or a test asks for them, plans are on."""
+    from samebits.runtime.plans import launcher
+
+    wanted = "plans" in request.fixturenames or bool(request.node.get_closest_marker("gpu"))
+    launcher.reset(enabled=wanted)
+    if wanted:
+        assert launcher.attach_all(build=True) is None
+
+
+@pytest.fixture
+def plans():
+    """What has been planned, by op and by why Python still serves it."""
+    from samebits.runtime.plans import launcher
+
+    return launcher.made
+
+
 @pytest.fixture
 def restored_precision():
     from samebits.runtime import tf32

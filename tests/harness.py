@@ -23,9 +23,9 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 @contextmanager
 def counting():
     """Yields a Counter that holds, on exit, the kernels that ran."""
-    before, ran = usage.ran.copy(), Counter()
+    before, ran = usage.ran(), Counter()
     yield ran
-    ran.update(usage.ran - before)
+    ran.update(usage.ran() - before)
 
 
 @contextmanager

@@ -44,7 +44,7 @@ def label(sample):
 
 
 def path(sample):
-    """What `usage.ran` counts when our kernel serves it."""
+    """What `usage.ran()` counts when our kernel serves it."""
     return f"{sample.op}/{sample.mechanism}".rstrip("/")
 
 

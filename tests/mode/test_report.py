@@ -23,13 +23,14 @@ SAMPLE = Path(__file__).parent / "samples" / "report_v1.json"
 def test_the_report_describes_the_run(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "a-secret")
     monkeypatch.setenv("NCCL_PASSWORD", "a-secret")
-    monkeypatch.setitem(usage.ran, "earlier", 1)
+    monkeypatch.setattr(usage, "_ran", usage.ran())
+    usage._ran["earlier"] = 1
     folder = tmp_path / "new földer" / "run"
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ZeroDivisionError), samebits.reproducible(42, threads=1, run_dir="new földer/run"):
         assert report.read(folder)["kernels"] == []
         monkeypatch.chdir(folder)
-        monkeypatch.setitem(usage.ran, "during", 1)
+        usage._ran["during"] = 1
         torch.set_num_threads(3)
         raise ZeroDivisionError
     found = report.read(folder)

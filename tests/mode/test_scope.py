@@ -175,8 +175,8 @@ assert not samebits.is_enabled()
 samebits.set_seed(11)
 assert samebits.is_enabled() and torch.initial_seed() == 11
 def unpool():
-    sys.modules["samebits.ops._core.native"].thread.wants_native = True  # as for an op that we don't serve
-    torch.nn.functional.max_unpool1d(torch.ones(1, 1, 2), torch.zeros(1, 1, 2).long(), 2)
+    native = sys.modules["samebits.ops._core.native"].native  # as for an op that we don't serve
+    native(torch.nn.functional.max_unpool1d, torch.ones(1, 1, 2), torch.zeros(1, 1, 2).long(), 2)
 unpool()
 """
     environ = {name: value for name, value in os.environ.items() if name != "PYTHONHASHSEED"}

@@ -51,7 +51,7 @@ with samebits.reproducible(run_dir=sys.argv[1]):
     table, image = torch.nn.Embedding(100, 64).cuda(), torch.randn(1, 2, 9, 9, device="cuda", requires_grad=True)
     table(torch.randint(100, (512,), device="cuda")).sum().backward()
     torch.nn.functional.adaptive_avg_pool2d(image, 4).sum().backward()
-print(table.weight.grad.sum().item(), round(image.grad.sum().item()), *(op for op in usage.ran if "/" not in op))
+print(table.weight.grad.sum().item(), round(image.grad.sum().item()), *(op for op in usage.ran() if "/" not in op))
 print(*report.read(sys.argv[1])["warnings"])
 found = samebits.doctor()
 print(found.verdict, *(finding.fix for finding in found.findings if finding.name == "triton"))

@@ -57,7 +57,7 @@ def colliding_sum():
         state = samebits.rng_state()
         total = torch.zeros(2).index_add(0, torch.tensor([1, 1, 0]), torch.tensor([1.0, 2.0, 4.0]))
         samebits.set_rng_state(state)
-    return f"{total.tolist()} {usage.ran['index_add']} {listed_warnings()!r}"
+    return f"{total.tolist()} {usage.ran()['index_add']} {listed_warnings()!r}"
 
 
 def outcome(change, use):

@@ -14,12 +14,13 @@ from torch.utils._pytree import tree_leaves
 from samebits._patching import Patcher, ignore
 from samebits.catalog import groups
 from samebits.ops._core import registry
-from samebits.ops._core.native import thread
+from samebits.ops._core.native import wants_native
 from samebits.ops._core.refusing import refuse
 from samebits.runtime import dispatch, level, operators, private
 from samebits.runtime.dispatch import Kernel
 from samebits.runtime.level import Level
 from samebits.runtime.operators import AtenKernel
+from samebits.runtime.plans.sizes import needs_python
 
 _patch = Patcher("mode", "refuse other libraries' kernels across batches", if_missing=ignore)
 _reviewed: set[str] = set()
@@ -38,7 +39,8 @@ def _install_once() -> None:
         for kernel in list(refused(device)):
             detail = "" if kernel.layout == "dense" else f"on {kernel.layout} tensors"
             name = f"aten.{groups.stem(kernel.schema)}"
-            dispatch.override(kernel.schema, kernel.key, functools.partial(_refusing, name, detail))
+            refusing = functools.partial(_refusing, name, detail)
+            dispatch.override(kernel.schema, kernel.key, refusing, planned_from=Level.BATCHES)
     operators.watch(_patch, _review)
     _patch.wrap("triton.runtime.jit", "JITFunction.run", _launch)
     _patch.wrap("triton.runtime.interpreter", "InterpretedFunction.run", _launch)
@@ -68,12 +70,13 @@ def refused(device: str) -> Iterator[AtenKernel]:
 
 def _refusing(name: str, detail: str, below: Kernel) -> Kernel:
     def kernel(keys: Any, *args: Any, **options: Any) -> Any:
-        if level.current < Level.BATCHES or thread.wants_native:
+        if level.current < Level.BATCHES or wants_native.is_set():
             return below(keys, *args, **options)
         if _is_inexact((args, options)):
             refuse(name, detail)
             return below(keys, *args, **options)
         # Some ops make floats of integers.
+        needs_python("a look at PyTorch's result")
         if _is_inexact(result := below(keys, *args, **options)):
             refuse(name, detail)
         return result
@@ -119,7 +122,7 @@ def _before_device(name: str, refusing: Callable[[Kernel], Kernel], _: Kernel) -
 
 
 def _launch(original: Callable[..., Any], kernel: Any, /, *args: Any, **options: Any) -> Any:
-    if level.current >= Level.BATCHES and not options.get("warmup") and not thread.wants_native:
+    if level.current >= Level.BATCHES and not options.get("warmup") and not wants_native.is_set():
         module = str(kernel.fn.__module__)
         # PyTorch's own serve ops that have a verdict already.
         if module.partition(".")[0] not in ("samebits", "torch") and _is_inexact((args, options)):

@@ -15,11 +15,13 @@ from samebits.mode import alerts, fail_closed, findings
 from samebits.mode.compat import huggingface, reroutes, vision
 from samebits.ops._core import backend, registry
 from samebits.ops._core.forms import forms_of
-from samebits.ops._core.native import thread
+from samebits.ops._core.native import wants_native
 from samebits.ops._core.registry import DENSE, Override, Serve
 from samebits.ops.sparse.product import one_is_sparse
 from samebits.runtime import dispatch, level, usage
 from samebits.runtime.level import Level
+from samebits.runtime.plans import launcher
+from samebits.runtime.plans.sizes import needs_python
 
 _lock = threading.Lock()
 _installed: set[tuple[Level, str]] = set()
@@ -40,6 +42,8 @@ def install(entered: Level) -> None:
                 _install(each, "CPU")
                 if level.all_on_cpu:
                     _install(each, "tests")
+        if entered > Level.RUNS or torch.backends.cuda.is_built():
+            launcher.attach_all()
 
 
 def _install(at: Level, device: str) -> None:
@@ -54,21 +58,25 @@ def _install(at: Level, device: str) -> None:
             register = partial(_register, override, "CPU" if device == "tests" else device)
             after_import(package, register) if other else register()
     if (at, device) == (Level.RUNS, "CUDA"):
-        for schema, keys, wrap in registry.all_guards():
+        for schema, keys, wrap, planned in registry.all_guards():
             for key in keys:
-                dispatch.override(schema, key, wrap)
+                dispatch.override(schema, key, wrap, planned_from=Level.RUNS if planned else None)
 
 
 def _register(override: Override, device: str, *_: object) -> None:
     if override.composite:
         for key in (f"Autograd{device}", device):
-            dispatch.override(override.schema, key, partial(_kernel, override, override.schema, override.serve, device))
+            _override(override, override.schema, key, override.serve, device)
         return
     declared = {other.schema for other in registry.overrides() if other.level is override.level} - {override.schema}
     for layout in override.layouts:
         for schema, serve in forms_of(override, layout + device):
             if schema not in declared:
-                dispatch.override(schema, layout + device, partial(_kernel, override, schema, serve, device))
+                _override(override, schema, layout + device, serve, device)
+
+
+def _override(override: Override, schema: str, key: str, serve: Serve, device: str) -> None:
+    dispatch.override(schema, key, partial(_kernel, override, schema, serve, device), planned_from=override.level)
 
 
 def _kernel(override: Override, schema: str, serve: Serve, device: str, below: dispatch.Kernel) -> Callable[..., Any]:
@@ -76,15 +84,18 @@ def _kernel(override: Override, schema: str, serve: Serve, device: str, below: d
     always, sparse = device in override.devices, DENSE not in override.layouts
 
     def kernel(keys: Any, *args: Any, **options: Any) -> Any:
-        if level.current < least or not (always or level.all_on_cpu) or thread.wants_native:
+        if level.current < least or not (always or level.all_on_cpu) or wants_native.is_set():
             return below(keys, *args, **options)
         if only_if is not None and not only_if(*args, **options):
             return below(keys, *args, **options)
         if native_repeats is not None and backend.lacks_kernels(args[0]) and native_repeats(*args, **options):
             _say_why(args[0].get_device())
             return below(keys, *args, **options)
+        if not override.replay:
+            needs_python("an override that reads other state")
         if (served := serve(*args, **options)) is not None:
-            usage.count(name, served[1])
+            if served[1] is not None:
+                usage.count(name, served[1])
             return served[0]
         # PyTorch raises for bad arguments. Otherwise its dense ops repeat or raise, but a sparse one may vary.
         try:
@@ -100,6 +111,7 @@ def _kernel(override: Override, schema: str, serve: Serve, device: str, below: d
 
 
 def _say_why(device: int) -> None:
+    needs_python("a warning")
     findings.warn_once(
         f"samebits' GPU kernels can't run: {backend.triton_fault(device)}. The run repeats with PyTorch's "
         "deterministic kernels and samebits' plain-torch ones, which are slower and may give other bits."
@@ -109,6 +121,7 @@ def _say_why(device: int) -> None:
 def _refuse_sparse_by_dense(schema: str, operands: tuple[Tensor, ...]) -> None:
     if not one_is_sparse(*operands[-2:]):
         return
+    needs_python("a refusal")
     if torch.is_deterministic_algorithms_warn_only_enabled():
         # In PyTorch's words, so that the mode warns once and lists the op in the report.
         warnings.warn(

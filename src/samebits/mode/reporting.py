@@ -76,7 +76,7 @@ class Reporter:
         self._path = Path(settings.run_dir).absolute() / report.file_name(current_rank())
         self._lock = threading.RLock()
         self._pid = os.getpid()
-        self._ran_before = dict(usage.ran)
+        self._ran_before = usage.ran()
         self._chooser = autotuning.current
         self._found: dict[str, set[str]] = {field: set() for field in report.FINDINGS}
         self._own = describe(settings) if owner or _awaits_mode(self._path) else None
@@ -97,7 +97,7 @@ class Reporter:
             self.flush()
 
     def _kernels(self) -> set[str]:
-        return {name for name, calls in dict(usage.ran).items() if calls > self._ran_before.get(name, 0)}
+        return {name for name, calls in usage.ran().items() if calls > self._ran_before.get(name, 0)}
 
     def _note(self, field: str, entry: str) -> None:
         if entry not in self._found[field]:

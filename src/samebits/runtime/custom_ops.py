@@ -1,4 +1,4 @@
-"""Gives our custom ops the road that overrides take: from the dispatcher into one Python frame, and on to a launch.
+"""Gives our custom ops the road that overrides take: to a plan, or else into one Python frame and on to a launch.
 
 `torch.library.custom_op`'s own kernels enter Python twice and check their results, which can outlast the GPU's work.
 """
@@ -11,6 +11,9 @@ from typing import Any
 import torch
 
 from samebits.runtime import dispatch, transforms
+from samebits.runtime.level import Level
+from samebits.runtime.plans import recording
+from samebits.runtime.plans.sizes import needs_python
 
 _C: Any = torch._C
 _DEVICES = ("CPU", "CUDA")
@@ -36,7 +39,7 @@ def served(
             return compute(*args)
 
     def forward(ctx: Any, *args: Any) -> Any:
-        output = run(*args)
+        output = overload(*args)  # with gradients off
         if remember is not None:
             remember(ctx, args, output)
         return output
@@ -49,7 +52,7 @@ def served(
     def with_autograd(below: dispatch.Kernel) -> dispatch.Kernel:
         def kernel(keys: Any, *args: Any) -> Any:
             if not keys.raw_repr() & _OTHER_KEYS:
-                if not (torch.is_grad_enabled() and _C._any_requires_grad(*args)):
+                if not _needs_gradient(args):
                     return run(*args)
                 if backward is not None:
                     return apply(*args)
@@ -58,11 +61,18 @@ def served(
         return kernel
 
     for device in _DEVICES:
-        dispatch.override(overload.name(), f"Autograd{device}", with_autograd)
-        dispatch.override(overload.name(), device, lambda _: lambda keys, *args: compute(*args))
+        dispatch.override(overload.name(), f"Autograd{device}", with_autograd, planned_from=Level.OFF)
+        dispatch.override(overload.name(), device, lambda _: lambda keys, *args: compute(*args), planned_from=Level.OFF)
+    recording.functions[overload] = lambda *args: _needs_gradient(args) or run(*args)
 
     def call(*args: Any) -> Any:
         transforms.refuse_tangents(name, *args)
         return overload(*args)
 
     return call
+
+
+def _needs_gradient(args: tuple[Any, ...]) -> bool:
+    if needs := torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in args):
+        needs_python("a node for autograd")
+    return needs

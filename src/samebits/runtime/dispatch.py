@@ -3,7 +3,7 @@
 import bisect
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -15,43 +15,52 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wra
 from samebits._patching import OWNERS, Patch
 from samebits._patching.patcher import Owner
 from samebits.runtime import private
+from samebits.runtime.level import Level
+from samebits.runtime.plans import launcher
+from samebits.runtime.plans.tensors import shares_storage
 
-__all__ = ["DispatchMode", "is_wrapper"]
+__all__ = ["DispatchMode", "is_wrapper", "shares_storage"]
 
 Kernel = Callable[..., Any]
+
+
+class _Layer(NamedTuple):
+    owner: Owner
+    wrap: Callable[[Kernel], Kernel]
+    planned_from: Level | None
 
 
 class _Stack(NamedTuple):
     """PyTorch's kernel for an op and key, and what wraps it, from the inside out."""
 
-    native: Kernel
-    layers: list[tuple[Owner, Callable[[Kernel], Kernel]]]
+    native: Any
+    layers: list[_Layer]
 
 
 _stacks: dict[tuple[str, str], _Stack] = {}
 # Dropping a Library removes its kernels, which can crash a thread that is running one.
 _libraries: dict[str, torch.library.Library] = {}
 
-shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 active_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
 )
 _empty_on_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-_fills = torch._C._get_deterministic_fill_uninitialized_memory
+
+
+class Mark:
+    """A flag of the current thread that the native launcher sees too: an unused dispatch key, among the excluded."""
+
+    def __init__(self, key: str) -> None:
+        self._key = torch._C._parse_dispatch_key(key)
+        self.is_set: Callable[[], bool] = partial(torch._C._dispatch_tls_is_dispatch_key_excluded, self._key)
+
+    def set(self) -> AbstractContextManager[None]:
+        return torch._C._SetExcludeDispatchKeyGuard(self._key, True)  # type: ignore[return-value]
 
 
 def scratch(like: Tensor, count: int, dtype: torch.dtype) -> Tensor:
-    """Memory on this tensor's device. On the current GPU it skips the dispatcher, unless it is watched or filled."""
-    if (
-        _empty_on_gpu is not None
-        and like.is_cuda
-        and like.get_device() == current_device()
-        and not (_fills() or active_modes())
-    ):
-        memory: Tensor = _empty_on_gpu((count,), (1,), dtype)
-        return memory
     return like.new_empty(count, dtype=dtype)
 
 
@@ -114,19 +123,22 @@ def takes_dtype(name: str) -> bool:
     return any(argument.name == "dtype" for argument in _schemas(name)[name].arguments)
 
 
-def override(name: str, key: str, wrap: Callable[[Kernel], Kernel], owner: Owner = "mode") -> None:
+def override(
+    name: str, key: str, wrap: Callable[[Kernel], Kernel], owner: Owner = "mode", *, planned_from: Level | None = None
+) -> None:
     """Replace an op's kernel at a dispatch key, for good, with `wrap(the kernel below)`, in the order of `OWNERS`.
 
     The op is ATen's unless it names its library. Both kernels take the dispatch key set as their first argument.
+    `planned_from` says that the kernel only passes calls on below that level, and can be run dry: see `plans`.
     """
     if not torch._C._dispatch_has_kernel(_qualified(name)):
         raise private.refusal("samebits", [f"the op {_qualified(name)}"])
     if (name, key) not in _stacks:
         # As a string, it takes only some keys.
-        native = torch.library.get_kernel(_qualified(name), torch._C._dispatch_key_parse(key))
-        _stacks[name, key] = _Stack(native.call_boxed, [])
+        _stacks[name, key] = _Stack(torch.library.get_kernel(_qualified(name), torch._C._dispatch_key_parse(key)), [])
     # Through the dispatcher, an earlier Python kernel would lead back to the latest one under a dispatch mode.
-    bisect.insort(_stacks[name, key].layers, (owner, wrap), key=lambda layer: OWNERS.index(layer[0]))
+    layer = _Layer(owner, wrap, planned_from)
+    bisect.insort(_stacks[name, key].layers, layer, key=lambda each: OWNERS.index(each.owner))
     _register([(name, key)])
 
 
@@ -134,7 +146,7 @@ def inventory() -> list[Patch]:
     places = ((f"{_qualified(name)} [{key}]", stack.layers) for (name, key), stack in _stacks.items())
     places = (place for place in places if not place[0].startswith("samebits::"))
     return [
-        Patch(op, owner, "override an op at the dispatcher", "placed") for op, layers in places for owner, _ in layers
+        Patch(op, owner, "override an op at the dispatcher", "placed") for op, layers in places for owner, *_ in layers
     ]
 
 
@@ -145,15 +157,27 @@ def _register(places: Iterable[tuple[str, str]]) -> None:
             library = _qualified(name).partition("::")[0]
             if library not in _libraries:
                 _libraries[library] = torch.library.Library(library, "IMPL")
-            kernel, layers = _stacks[name, key]
-            for _, wrap in layers:
-                untraced(kernel := wrap(kernel))
+            pytorchs, layers = _stacks[name, key]
+            compose, levels = partial(_composed, [*layers]), [layer.planned_from for layer in layers]
+            least = None if None in levels else min(each for each in levels if each is not None)
+            front = None if least is None else launcher.Front(_qualified(name), key, pytorchs, least, compose)
+            untraced(kernel := compose(pytorchs.call_boxed) if front is None else front.kernel)
+            launcher.remove(_qualified(name), key)
             _libraries[library].impl(name, kernel, key, with_keyset=True, allow_override=True)
+            if front is not None:
+                front.registered()
+
+
+def _composed(layers: list[_Layer], kernel: Kernel) -> Kernel:
+    for layer in layers:
+        untraced(kernel := layer.wrap(kernel))
+    return kernel
 
 
 @contextmanager
 def overrides_removed() -> Iterator[None]:
     """Stock PyTorch, without even the cost of passing calls on. For benchmarks: no other thread may be running ops."""
+    launcher.remove_all()
     while _libraries:
         _libraries.popitem()[1]._destroy()
     try:

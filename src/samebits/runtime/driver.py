@@ -9,9 +9,6 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
-# Takes the number of programs, a stream, and the kernel's arguments: addresses and int64 sizes.
-Launch = Callable[[int, int, list[int]], None]
-
 # CUlaunchConfig: the grid, the block, shared memory, the stream, and no attributes.
 _CONFIG = "7I4xQ16x"
 # Triton adds pointers to scratch memory after a kernel's own arguments. Ours use none.
@@ -26,6 +23,13 @@ class Binary(NamedTuple):
     threads: int
     shared: int
     code: bytes
+
+
+class Loaded(NamedTuple):
+    # Takes the number of programs, a stream, and the kernel's arguments: addresses and int64 sizes.
+    launch: Callable[[int, int, list[int]], None]
+    # For the native launcher: the context, the function, its threads and its shared memory.
+    handles: tuple[int, int, int, int]
 
 
 @cache
@@ -61,7 +65,7 @@ def _new_buffer() -> tuple[Any, Any]:
 _buffers: list[tuple[Any, Any]] = []
 
 
-def load(binary: Binary, device: int, arguments: int) -> Launch:
+def load(binary: Binary, device: int, arguments: int) -> Loaded:
     """The kernel stays loaded for the life of the process."""
     cuda, module, function = library(), ctypes.c_void_p(), ctypes.c_void_p()
     name, threads, shared, code = binary
@@ -89,4 +93,6 @@ def load(binary: Binary, device: int, arguments: int) -> Launch:
             _check(status, f"launching {name}")
         _buffers.append(buffer)
 
-    return launch
+    context = ctypes.c_void_p()
+    _check(cuda.cuCtxGetCurrent(ctypes.byref(context)), f"loading {name}")
+    return Loaded(launch, (context.value or 0, function.value or 0, threads, shared))

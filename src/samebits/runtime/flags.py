@@ -14,6 +14,7 @@ import torch.utils.deterministic
 
 from samebits._patching import Patcher
 from samebits.runtime import level, private
+from samebits.runtime.plans.sizes import needs_python
 
 INDUCTOR = "torch._inductor.config"
 INDUCTOR_VARIABLE = "TORCHINDUCTOR_DETERMINISTIC"
@@ -111,11 +112,14 @@ def fills_memory() -> bool:
 
 def attention_priority() -> list[int]:
     """The values of `SDPBackend`, in the order in which PyTorch tries them."""
+    needs_python("the order of attention's backends")
     return torch._C._get_sdp_priority_order()
 
 
 def warn_only() -> bool:
     """PyTorch's warn_only flag, as it is apart from `strictly`."""
+    if _owed_warn_only:
+        needs_python("a flag that another thread has cleared")
     with _lock:
         return _owed_warn_only or torch.is_deterministic_algorithms_warn_only_enabled()
 
@@ -124,6 +128,7 @@ def warn_only() -> bool:
 def strictly() -> Iterator[None]:
     """Clear PyTorch's warn_only flag for one call. The flag is global, so overlapping calls are counted."""
     global _strict_calls, _owed_warn_only
+    needs_python("a change of flags")
     with _lock:
         _strict_calls += 1
         if torch.is_deterministic_algorithms_warn_only_enabled():

@@ -3,7 +3,10 @@
 Plain globals: thread-locals and context variables are unset on autograd's threads.
 """
 
+import sys
+from collections.abc import Callable
 from enum import IntEnum
+from types import ModuleType
 
 
 class Level(IntEnum):
@@ -25,3 +28,16 @@ def across() -> str | None:
 
 # PyTorch's CPU kernels mostly repeat and beat our references, so only tests send CPU calls to every override.
 all_on_cpu = False
+
+# Called after any of these is assigned to. The native launcher keeps a copy, which it reads without the GIL.
+watchers: list[Callable[[], None]] = []
+
+
+class _Watched(ModuleType):
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        for watcher in watchers:
+            watcher()
+
+
+sys.modules[__name__].__class__ = _Watched

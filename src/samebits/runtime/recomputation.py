@@ -12,8 +12,10 @@ import torch
 
 from samebits._patching import Patcher
 from samebits.runtime import level
+from samebits.runtime.dispatch import Mark
 from samebits.runtime.flags import Flags
 from samebits.runtime.level import Level
+from samebits.runtime.plans.sizes import needs_python
 
 NAMES = {"torch.utils.checkpoint": "_CheckpointFrame.recompute_fn"}
 
@@ -21,6 +23,7 @@ _State = tuple[Level, Flags]
 _lock = threading.RLock()
 # The backward passes that are now recomputing a checkpoint that isn't reentrant.
 _recomputing: list[int] = []
+_mark = Mark("TESTING_ONLY_GenericWrapper")  # tells the native launcher
 _backward_pass = torch._C._current_graph_task_id
 
 
@@ -31,19 +34,23 @@ def in_engine() -> bool:
 
 def may_be_running() -> bool:
     """In the engine: whether this call may be part of a forward pass that is run again, even with grad mode off."""
+    node = torch._C._current_autograd_node()
+    if _recomputing or isinstance(node, torch.autograd.function.BackwardCFunction):
+        needs_python("a backward pass that may be a recomputation")
     return (
         _backward_pass() in _recomputing
         # Off inside a custom function's forward.
         or not torch._C._is_fwd_grad_enabled()
         # The reentrant checkpoints of PyTorch, DeepSpeed, Megatron and others.
-        or "checkpoint" in type(torch._C._current_autograd_node()).__name__.lower()
+        or "checkpoint" in type(node).__name__.lower()
     )
 
 
 def _marked(function: Callable[..., Any], *args: Any) -> Any:
     _recomputing.append(current := _backward_pass())
     try:
-        return function(*args)
+        with _mark.set():
+            return function(*args)
     finally:
         _recomputing.remove(current)
 

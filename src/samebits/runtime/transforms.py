@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from samebits.errors import UnsupportedError
+from samebits.runtime.plans.sizes import needs_python
 
 
 def transformed() -> bool:
@@ -13,12 +14,15 @@ def transformed() -> bool:
         # Some releases' Dynamo answers `is_exporting` with True under `torch.compile` too. Those have this flag.
         exporting = getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting())
         return bool(exporting or torch._C._are_functorch_transforms_active())
-    return bool(
+    found = bool(
         torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or torch.compiler.is_exporting()
         or torch._C._is_tracing()
     )
+    if found:
+        needs_python("a transform")
+    return found
 
 
 def refuse_tangents(name: str, *args: object) -> None:

@@ -1,11 +1,25 @@
 """Which of our kernels have run."""
 
 from collections import Counter
+from collections.abc import Callable
 
-# Calls served since the process began, by op ("index_add") and by op and mechanism ("index_add/segment").
-ran: Counter[str] = Counter()
+from samebits.runtime.plans.sizes import thread
+
+_ran: Counter[str] = Counter()
+# Each counts the calls that were served outside Python since it last did.
+sources: list[Callable[[], None]] = []
 
 
-def count(op: str, mechanism: str) -> None:
-    ran[op] += 1
-    ran[f"{op}/{mechanism}"] += 1
+def ran() -> Counter[str]:
+    """Calls served since the process began, by op ("index_add") and by op and mechanism ("index_add/segment")."""
+    for source in sources:
+        source()
+    return _ran.copy()
+
+
+def count(op: str, mechanism: str, calls: int = 1) -> None:
+    if thread.program is not None:
+        thread.program.served.append((op, mechanism))
+        return
+    _ran[op] += calls
+    _ran[f"{op}/{mechanism}"] += calls

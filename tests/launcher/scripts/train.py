@@ -19,8 +19,8 @@ class Augmented(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         if "--unpool" in sys.argv:
-            sys.modules["samebits.ops._core.native"].thread.wants_native = True  # as for an op that we don't serve
-            torch.nn.functional.max_unpool1d(torch.ones(1, 1, 2), torch.zeros(1, 1, 2).long(), 2)
+            native = sys.modules["samebits.ops._core.native"].native  # as for an op that we don't serve
+            native(torch.nn.functional.max_unpool1d, torch.ones(1, 1, 2), torch.zeros(1, 1, 2).long(), 2)
         return np.random.default_rng().random(), float(torch.are_deterministic_algorithms_enabled())
 
 

@@ -350,7 +350,7 @@ with samebits.reproducible():
     assert not any("modeling_mamba2" in name for name in sys.modules)
     for model in [*models, build("mamba2")]:
         model(torch.ones(1, 4).long(), labels=torch.ones(1, 4).long())
-print(*usage.ran)
+print(*usage.ran())
 """
 
 

@@ -29,11 +29,12 @@ def fake_driver(monkeypatch, statuses):
         return statuses.pop(0)
 
     names = (
-        "DeviceGet CtxGetDevice DevicePrimaryCtxRetain CtxSetCurrent ModuleLoadData ModuleGetFunction GetErrorString"
+        "DeviceGet CtxGetDevice DevicePrimaryCtxRetain CtxSetCurrent CtxGetCurrent ModuleLoadData ModuleGetFunction"
+        " GetErrorString"
     )
     library = SimpleNamespace(**{f"cu{name}": lambda *_: 0 for name in names.split()}, cuLaunchKernelEx=launch)
     monkeypatch.setattr(driver, "library", lambda: library)
-    return driver.load(driver.Binary("kernel", 128, 64, b""), 0, 3), seen
+    return driver.load(driver.Binary("kernel", 128, 64, b""), 0, 3).launch, seen
 
 
 def test_the_driver_gets_the_grid_the_stream_and_the_arguments(monkeypatch):
@@ -132,7 +133,7 @@ for terms, size, width in ((30_000, 5000, 64), (9000, 200_000, 32), (30_000, 500
     out, index, src = torch.randn(size, width), torch.randint(size, (terms,)), torch.randn(terms, width)
     found = out.cuda().index_add_(0, index.cuda(), src.cuda())
     assert torch.equal(found.cpu(), samebits.ops.index_add(out, 0, index, src))
-print(usage.ran["index_add/segment"], usage.ran["index_add/fixed_point"])
+print(usage.ran()["index_add/segment"], usage.ran()["index_add/fixed_point"])
 """
 
 

@@ -72,12 +72,12 @@ def test_distinct_outputs_and_gap_are_per_variant():
 
 
 def test_mechanisms_are_those_of_one_call(monkeypatch):
-    monkeypatch.setattr(usage, "ran", usage.ran.copy())
-    usage.ran["earlier/segment"] += 1
+    monkeypatch.setattr(usage, "_ran", usage.ran())
+    usage.count("earlier", "segment")
 
     def call():
         if level.current:
-            usage.ran.update(["index_add", "index_add/segment", "put"])
+            usage._ran.update(["index_add", "index_add/segment", "put"])
         return torch.ones(1)
 
     results = run(forward(call))

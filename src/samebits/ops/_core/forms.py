@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,17 +10,15 @@ from torch import Tensor
 from samebits.ops._core.registry import Override, Serve, Served
 from samebits.ops._core.results import fits, resized, writable
 from samebits.runtime import dispatch
-from samebits.runtime.replay import replayed
 
 
 def forms_of(override: Override, key: str) -> Iterator[tuple[str, Serve]]:
     """The schemas to register at a dispatch key. A form with no kernel of its own there ends in another."""
-    quick = partial(replayed, patience=override.replay) if override.replay and "CUDA" in key else lambda serve: serve
-    schema, serve = override.schema, quick(override.serve)
+    schema, serve = override.schema, override.serve
     forms = dispatch.forms(schema)
     own = [form for form in forms if dispatch.has_own_kernel(form, key) and (override.all_forms or form == schema)]
     in_place = forms.get(schema) == "in-place"
-    functional = quick(_on_a_copy(override.serve)) if in_place else serve
+    functional = _on_a_copy(override.serve) if in_place else serve
     for form in own or [schema] * dispatch.has_kernel(schema, key):
         if form == schema or (forms[form] == "out" and "out" in inspect.signature(override.serve).parameters):
             yield form, serve

@@ -3,22 +3,20 @@
 A choice that can change bits looks at shapes and dtypes only. Strides and devices choose among paths of equal bits.
 """
 
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from samebits.ops._core import backend
-from samebits.ops._core.dtypes import BITS, FLOATS
+from samebits.ops._core.dtypes import BITS
 from samebits.ops._core.grouping import group, keys_of, reduce_by_index
 from samebits.ops._core.reference.fixed_point import fixed_point_sum
 from samebits.ops._core.reference.order import Old, Reduce, Segments, accumulator, bin_span
 from samebits.ops._core.reference.segment import segment_reduce
 from samebits.ops._core.reference.terms import integer_sum, last_write
 from samebits.runtime.dispatch import shares_storage
-from samebits.runtime.replay import Served, replayed
 
 WIDE = 16  # from this width on, sorting costs less than an atomic for each element
 _FEW_TERMS = 1 << 14
@@ -63,44 +61,6 @@ def scatter_into(out: Tensor, index: Tensor, src: Tensor, rule: Rule, segments: 
         if dtype in _BINNED and _suits_bins(out, src):
             return _binned(out, index, src, rule)
     return _ordered(out, index, src, rule, segments)
-
-
-def scatter_rows(out: Tensor, index: Tensor, src: Tensor, rule: Rule) -> str | None:
-    """The commonest call, with least work on the host: contiguous rows of `src` go to `out[index[e, 0, ...]]`.
-
-    Nothing but the index's dtype and length has been checked. None, with nothing changed, for any other call.
-    """
-    shape, given, dtype, device = out.shape, src.shape, out.dtype, out.get_device()
-    reduce, old, wrap, alpha, _ = rule
-    if not (shape and given and shape[1:] == given[1:] and dtype is src.dtype and dtype in FLOATS and alpha == 1):
-        return None
-    if not (device == src.get_device() == index.get_device() and out.is_contiguous() and src.is_contiguous()):
-        return None
-    terms, size, count = given[0], shape[0], src.numel()
-    if not (count and size and backend.has_kernels(out)) or shares_storage(out, src) or shares_storage(out, index):
-        return None
-    width = count // terms
-    may_be_binned = width < WIDE and count > _FEW_TERMS and reduce == "sum"
-    if not may_be_binned and _small_rows()(out, index, src, terms, size, width, reduce, old, wrap):
-        return "small"
-    served = (_replayed_rows if device >= 0 else _many_rows)(out, index, src, reduce, old, wrap)
-    return served and served[1]
-
-
-def _many_rows(out: Tensor, index: Tensor, src: Tensor, reduce: Reduce, old: Old, wrap: bool) -> Served:
-    terms, rows = src.size(0), out.view(1, out.size(0), -1)
-    index = index.as_strided((1, terms, 1), (0, index.stride(0), 0))
-    return out, scatter_into(rows, index, src.view(1, terms, -1), Rule(reduce, old, wrap))
-
-
-_replayed_rows = replayed(_many_rows)
-
-
-@cache
-def _small_rows() -> Callable[[Tensor, Tensor, Tensor, int, int, int, Reduce, Old, bool], bool]:
-    from samebits.ops._core.kernels.small import small_rows
-
-    return small_rows
 
 
 def _by_parts(out: Tensor, index: Tensor, src: Tensor, rule: Rule, segments: Segments | None) -> str:

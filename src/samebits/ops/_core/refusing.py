@@ -9,6 +9,7 @@ import torch
 from samebits.errors import UnsupportedError
 from samebits.runtime import flags, level, recomputation
 from samebits.runtime.level import Level
+from samebits.runtime.plans.sizes import needs_python
 
 _REMEDY = (
     "Use another op, or compute it outside the level, in `with samebits.reproducible(across='runs'):`. To let it run "
@@ -27,7 +28,10 @@ def refuse(op: str, detail: str = "") -> None:
     `detail` follows the op's name, as in "in complex64". Backward passes, initialisers, optimizers and printing are
     outside the promise, and run. So does a checkpoint's recomputation, whose first run has been here.
     """
-    if level.current < Level.BATCHES or recomputation.in_engine() or _has_no_rows(sys._getframe(1)):
+    if level.current < Level.BATCHES or recomputation.in_engine():
+        return
+    needs_python("a refusal")
+    if _has_no_rows(sys._getframe(1)):
         return
     named = f"{op} {detail}".strip()
     if not flags.warn_only():

@@ -13,8 +13,9 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from samebits.runtime.dispatch import Kernel
 from samebits.runtime.level import Level
-from samebits.runtime.replay import Served as Served
 
+# A result and the mechanism that made it, unless an op of ours has counted that.
+Served = tuple[Any, str | None] | None
 Serve = Callable[..., Served]
 Test = Callable[..., bool]
 _F = TypeVar("_F", bound=Serve)
@@ -42,6 +43,7 @@ class Guard(NamedTuple):
     schema: str
     keys: tuple[str, ...]
     wrap: Callable[[Kernel], Kernel]
+    planned: bool
 
 
 _overrides: list[Override] = []
@@ -70,7 +72,7 @@ def implements(
     all_forms: also serve the op's functional, in-place and `out=` forms.
     only_if: a quick test of the arguments, where most calls are not ours.
     native_repeats: whether PyTorch's GPU kernel repeats for these arguments. It then serves where Triton can't run.
-    replay: calls with one signature before `runtime.replay` watches one, or 0 for never.
+    replay: 0 if the function has side effects or reads other state than plans/call.h knows, and so needs Python.
     composite: the op is made of others, so it is replaced above autograd, and the function calls differentiable ops.
     given: keyword arguments for the function, where it serves several ops.
     """
@@ -87,11 +89,11 @@ def implements(
     return declare
 
 
-def guards(schema: str, keys: tuple[str, ...] = ("CUDA",)) -> Callable[[_W], _W]:
+def guards(schema: str, keys: tuple[str, ...] = ("CUDA",), *, planned: bool = False) -> Callable[[_W], _W]:
     """Declare a function that wraps PyTorch's kernel for an op, to steer or refuse calls that it doesn't compute."""
 
     def declare(wrap: _W) -> _W:
-        _guards.append(Guard(schema, keys, wrap))
+        _guards.append(Guard(schema, keys, wrap, planned))
         return wrap
 
     return declare

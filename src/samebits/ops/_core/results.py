@@ -8,6 +8,7 @@ from torch import Tensor
 
 from samebits.runtime.dispatch import shares_storage
 from samebits.runtime.inspection import is_dense
+from samebits.runtime.plans.sizes import needs_python
 
 
 def writable(target: Tensor, *read: object) -> bool:
@@ -36,6 +37,7 @@ def fits(out: Tensor, like: Tensor) -> bool:
 
 def resized(out: Tensor, shape: Sequence[int]) -> Tensor:
     if out.shape != tuple(shape):
+        needs_python("an output that is resized")
         if out.numel():
             warnings.warn(
                 f"An output with one or more elements was resized since it had shape {list(out.shape)}, which does not "

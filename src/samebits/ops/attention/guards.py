@@ -15,7 +15,7 @@ from samebits.runtime.dispatch import Kernel
 
 
 # The second key serves inference mode. It would change what the first falls back to, so it comes later.
-@guards("scaled_dot_product_attention", ("AutogradCUDA", "CUDA"))
+@guards("scaled_dot_product_attention", ("AutogradCUDA", "CUDA"), planned=True)
 def choosing(original: Kernel) -> Kernel:
     otherwise = strict(original)
 

@@ -131,7 +131,7 @@ def _options(query: Tensor, scale: float | None, causal: bool, dropout: float = 
     return cudnn.Options(query.shape[3] ** -0.5 if scale is None else scale, causal, dropout)
 
 
-@implements("_scaled_dot_product_flash_attention", name="attention", replay=0)
+@implements("_scaled_dot_product_flash_attention", name="attention")
 def flash(
     query: Tensor,
     key: Tensor,
@@ -151,7 +151,7 @@ def flash(
     return (out, logsumexp, None, None, query.shape[2], key.shape[2], state, unused, query.new_empty(0)), "forward"
 
 
-@implements("_scaled_dot_product_efficient_attention", name="attention", only_if=in_halves, replay=0)
+@implements("_scaled_dot_product_efficient_attention", name="attention", only_if=in_halves)
 def efficient(
     query: Tensor,
     key: Tensor,
@@ -172,7 +172,7 @@ def efficient(
     return (laid_out(out, heads_inside(out)), logsumexp, seed, offset), "forward"
 
 
-@implements("_scaled_dot_product_flash_attention_backward", name="attention", replay=0)
+@implements("_scaled_dot_product_flash_attention_backward", name="attention")
 def flash_backward(grad: Tensor, *args: Any, scale: float | None = None) -> Served:
     query, key, value, out, logsumexp, packed, _, _, _, dropout, causal, *_ = args
     if dropout or packed is not None or not _can_go_back(grad, query, key, value, out, logsumexp, None, causal):
@@ -181,7 +181,7 @@ def flash_backward(grad: Tensor, *args: Any, scale: float | None = None) -> Serv
     return (results, "cudnn") if results else None
 
 
-@implements("_scaled_dot_product_efficient_attention_backward", name="attention", only_if=in_halves, replay=0)
+@implements("_scaled_dot_product_efficient_attention_backward", name="attention", only_if=in_halves)
 def efficient_backward(grad: Tensor, *args: Any, scale: float | None = None) -> Served:
     query, key, value, bias, out, logsumexp, _, _, dropout, wanted, *rest = args
     causal = any(rest)
@@ -197,7 +197,7 @@ def efficient_backward(grad: Tensor, *args: Any, scale: float | None = None) -> 
     return ((*results, None), "cudnn") if results else None
 
 
-@implements("_scaled_dot_product_cudnn_attention_backward", name="attention", replay=0)
+@implements("_scaled_dot_product_cudnn_attention_backward", name="attention")
 def cudnn_backward(grad: Tensor, *args: Any, scale: float | None = None) -> Served:
     """It never declines, since PyTorch's kernel always varies."""
     query, key, value, out, logsumexp, seed, offset, bias, packed, _, queries, keys, dropout, causal = args

@@ -10,21 +10,9 @@ from samebits.ops._core.paths import Rule, scatter_into
 from samebits.ops._core.reference.order import Old, Reduce, Segments
 from samebits.ops.indexing.lowering import Scatter
 from samebits.runtime import custom_ops, usage
-from samebits.runtime.replay import Served, replayed
 
 # The offsets and order of a plan.
 Sorted = tuple[Tensor, Tensor] | tuple[None, None]
-
-
-def _into_copy(
-    base: Tensor, index: Tensor, src: Tensor, offsets: Tensor | None, order: Tensor | None, rule: Rule
-) -> Served:
-    out = base.clone(memory_format=torch.contiguous_format)
-    segments = None if offsets is None else Segments(offsets, index.size(1), order)
-    return out, scatter_into(out, index, src, rule, segments)
-
-
-_into_copy_on_gpu = replayed(_into_copy)
 
 
 @torch.library.custom_op("samebits::scatter", mutates_args=())
@@ -33,11 +21,10 @@ def _scatter_op(
     name: str, reduce: str, old: str, wrap: bool, alpha: Number,
 ) -> Tensor:  # fmt: skip
     rule = Rule(cast(Reduce, reduce), cast(Old, old), wrap, alpha)
-    served = (_into_copy_on_gpu if base.is_cuda else _into_copy)(base, index, src, offsets, order, rule)
-    assert served is not None
-    usage.count(name, served[1])
-    result: Tensor = served[0]
-    return result
+    out = base.clone(memory_format=torch.contiguous_format)
+    segments = None if offsets is None else Segments(offsets, index.size(1), order)
+    usage.count(name, scatter_into(out, index, src, rule, segments))
+    return out
 
 
 @_scatter_op.register_fake

@@ -52,7 +52,7 @@ def total_may_overflow(
     return input.dtype == torch.float16 and reduction == _MEAN and many
 
 
-@implements("nll_loss2d_backward", name="nll_loss2d", only_if=total_may_overflow, replay=0)
+@implements("nll_loss2d_backward", name="nll_loss2d", only_if=total_may_overflow)
 def nll_loss_2d_backward(
     grad: Tensor, input: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, total: Tensor
 ) -> Served:
@@ -77,7 +77,7 @@ def nll_loss_2d_backward(
     return native(aten.nll_loss2d_backward.default, grad, input, target, weight, _SUM, ignored, total), "backward"
 
 
-@implements("_ctc_loss_backward", replay=0)
+@implements("_ctc_loss_backward")
 def ctc_backward(
     grad: Tensor, log_probs: Tensor, targets: Tensor, input_lengths: Sequence[int], target_lengths: Sequence[int],
     losses: Tensor, log_alpha: Tensor, blank: int, zero_infinity: bool = False,

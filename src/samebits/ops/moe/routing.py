@@ -24,7 +24,7 @@ def is_short(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted:
     return 0 < k <= _MOST_PICKS and k <= input.size(-1) <= _MOST_COLUMNS
 
 
-@implements("topk", only_if=is_short, native_repeats=always, replay=0)
+@implements("topk", only_if=is_short, native_repeats=always)
 def topk(input: Tensor, k: int, *_: Any) -> Served:
     """`torch.topk`, where `is_short`."""
     shape = (*input.shape[:-1], k)

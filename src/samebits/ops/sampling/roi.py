@@ -64,7 +64,7 @@ def _align_tables(rois: Tensor, bins: Sequence[int], shape: Sequence[int], how: 
     return [tabulate(rois, 1, bins[0], shape[2], how), tabulate(rois, 0, bins[1], shape[3], how)]
 
 
-@implements("torchvision::_roi_align_backward", replay=8)
+@implements("torchvision::_roi_align_backward")
 def align_backward(
     grad: Tensor, rois: Tensor, scale: float, rows: int, columns: int,
     images: int, channels: int, height: int, width: int, ratio: int, aligned: bool,
@@ -81,7 +81,7 @@ def align_backward(
     return out, "segment"
 
 
-@implements("torchvision::_ps_roi_align_backward", replay=8)
+@implements("torchvision::_ps_roi_align_backward")
 def ps_align_backward(
     grad: Tensor, rois: Tensor, mapping: Tensor, scale: float, rows: int, columns: int, ratio: int, *shape: int
 ) -> tuple[Tensor, str]:
@@ -93,7 +93,7 @@ def ps_align_backward(
     return _gathered(grad, rois, shape, tables, sensitive=True)
 
 
-@implements("torchvision::_roi_pool_backward", replay=8)
+@implements("torchvision::_roi_pool_backward")
 def pool_backward(
     grad: Tensor, rois: Tensor, argmax: Tensor, scale: float, rows: int, columns: int, *shape: int
 ) -> tuple[Tensor, str]:
@@ -105,7 +105,7 @@ def pool_backward(
     return _gathered(grad, rois, shape, tables, argmax)
 
 
-@implements("torchvision::_ps_roi_pool_backward", replay=8)
+@implements("torchvision::_ps_roi_pool_backward")
 def ps_pool_backward(
     grad: Tensor, rois: Tensor, mapping: Tensor, scale: float, rows: int, columns: int, *shape: int
 ) -> tuple[Tensor, str]:

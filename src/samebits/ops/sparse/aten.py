@@ -27,13 +27,11 @@ def mm(a: Tensor, b: Tensor, *, out: Tensor | None = None, rank: int = 2) -> Ser
 
 @implements("mv", name="sparse_mm", layouts=_SPARSE)
 def mv(matrix: Tensor, vector: Tensor) -> Served:
-    if (result := sparse_product.csr_times_vector(matrix, vector)) is not None:
-        return result, "segment"
     served = mm(matrix, vector.unsqueeze(-1)) if vector.layout == torch.strided else None
     return served and (served[0].squeeze(1), served[1])
 
 
-@implements("hspmm", name="sparse_mm", layouts=(COO,), replay=0)
+@implements("hspmm", name="sparse_mm", layouts=(COO,))
 def hspmm(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Served:
     if not (a.is_sparse and can_multiply(a, b)):
         return None

@@ -81,22 +81,6 @@ def sparse_times_dense(matrix: Tensor, transposed: bool, dense: Tensor, dtype: t
     return torch.complex(by_real[:, 0::2] - by_imag[:, 1::2], by_real[:, 1::2] + by_imag[:, 0::2])
 
 
-def csr_times_vector(matrix: Tensor, vector: Tensor) -> Tensor | None:
-    """`product`, with fewest views, for the call that iterative solvers repeat. None for any other."""
-    if not (matrix.layout is torch.sparse_csr and vector.layout is torch.strided and vector.dtype in FLOATS):
-        return None
-    (offsets, columns, values), shape = stored_arrays(matrix), matrix.shape
-    if (values.dim(), values.dtype, values.device, shape[1:]) != (1, vector.dtype, vector.device, vector.shape):
-        return None
-    if not (terms := len(values)):
-        return None
-    out, segments = vector.new_empty(1, shape[0], 1), Segments(offsets.contiguous(), terms)
-    backend.pick(segment_reduce, vector)(
-        out, vector.view(1, -1, 1), segments, "sum", "zero", columns.contiguous(), values.detach().unsqueeze(0), LANES
-    )
-    return out.view(-1)
-
-
 def one_is_sparse(a: Tensor, b: Tensor) -> bool:
     return (a.layout == torch.strided) != (b.layout == torch.strided)
 

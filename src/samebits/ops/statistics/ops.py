@@ -16,12 +16,12 @@ from samebits.ops._core.paths import Rule, scatter_into
 from samebits.ops._core.registry import Served, implements
 from samebits.ops.statistics.reference import histc as histc_reference
 from samebits.ops.statistics.reference import median as median_reference
-from samebits.runtime.replay import replayed
+from samebits.runtime import custom_ops, usage
 
 _MOST_BINS = 2**30
 
 
-@implements("bincount", replay=0)
+@implements("bincount")
 def bincount(index: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Served:
     if weights is None:
         return None
@@ -37,8 +37,7 @@ def bincount(index: Tensor, weights: Tensor | None = None, minlength: int = 0) -
         raise RuntimeError(f"bincount only supports 1-d non-negative integral inputs; got {lowest}")
     weights = weights if weights.dtype == torch.float32 else weights.double()
     index = index if index.dtype in INDEX_TYPES else index.int()
-    # The GPU has just been waited for, and idles until this has launched.
-    return (_replayed_count if index.is_cuda else _count)(weights, index, max(highest + 1, minlength))
+    return _count(weights, index, max(highest + 1, minlength)), None
 
 
 def _extremes(x: Tensor) -> list[Any]:
@@ -47,12 +46,15 @@ def _extremes(x: Tensor) -> list[Any]:
     return both.tolist()
 
 
-def _count(weights: Tensor, index: Tensor, bins: int) -> Served:
+# An op, so that a plan serves it: the GPU has just been waited for, and idles until this has launched.
+@torch.library.custom_op("samebits::weighted_count", mutates_args=())
+def _count_op(weights: Tensor, index: Tensor, bins: int) -> Tensor:
     out = weights.new_full((bins,), 0)
-    return out, scatter_into(out.view(1, -1, 1), index.view(1, -1, 1), weights.view(1, -1, 1), Rule("sum"))
+    usage.count("bincount", scatter_into(out.view(1, -1, 1), index.view(1, -1, 1), weights.view(1, -1, 1), Rule("sum")))
+    return out
 
 
-_replayed_count = replayed(_count)
+_count = custom_ops.served(_count_op)
 
 
 @implements("histc")
@@ -78,8 +80,8 @@ def histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Served
     return counts.to(x.dtype), "integer"
 
 
-@implements("median.dim", replay=0, given={"skip_nan": False})
-@implements("nanmedian.dim", name="median", replay=0, given={"skip_nan": True})
+@implements("median.dim", given={"skip_nan": False})
+@implements("nanmedian.dim", name="median", given={"skip_nan": True})
 def median(x: Tensor, dim: int, keepdim: bool = False, *, skip_nan: bool) -> Served:
     """The lower median, and the first place that holds it. PyTorch's kernel names whichever place is written last."""
     rows = x if x.dim() else x.unsqueeze(0)

@@ -47,8 +47,8 @@ def _refused(error: Exception, variant: str) -> bool:
 
 
 def mechanisms_since(before: Counter[str]) -> list[str]:
-    """Our kernels that have run since `usage.ran` was copied."""
-    ran = sorted(usage.ran - before)
+    """Our kernels that have run since `usage.ran()` gave `before`."""
+    ran = sorted(usage.ran() - before)
     return [name for name in ran if not any(other.startswith(f"{name}/") for other in ran)]
 
 
@@ -90,7 +90,7 @@ class _Repeated(Contender[Call]):
             self.call = for_one_variant(self.call)
             self.tally.add(contents_of(self.call()))
             self.call()  # samebits takes note of a call's launches when it meets the call again.
-            before = usage.ran.copy()
+            before = usage.ran()
             output, ms, result.peak_mib, result.scratch_mib = self.watch.time_and_memory(self.call)
             result.mechanisms = mechanisms_since(before)
             self.tally.add(contents_of(output))

@@ -81,10 +81,10 @@ def _with_and_without(op: str, call: Callable[..., Tensor], *args: Tensor) -> Ou
         # The caller may have set PyTorch's flag by hand. Leaving the block puts it back.
         Flags.current()._replace(deterministic=False).apply()
         plain = distinct()
-    before = usage.ran[op]
+    before = usage.ran()[op]
     with reproducible():
         ours = distinct()
-    values = {"without_mode": plain, "with_mode": ours, "our_kernel_ran": usage.ran[op] > before}
+    values = {"without_mode": plain, "with_mode": ours, "our_kernel_ran": usage.ran()[op] > before}
     summary = f"distinct outputs in {_RUNS} runs: {plain} without the mode, {ours} with it"
     return Outcome(summary, values, None if ours == 1 else "varies under the mode")
 

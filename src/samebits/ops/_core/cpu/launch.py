@@ -13,6 +13,8 @@ import torch
 from samebits.ops._core.cpu.elementary import header
 from samebits.runtime import building
 from samebits.runtime.building import Build, BuildError
+from samebits.runtime.plans import recording
+from samebits.runtime.plans.tensors import Dense
 
 _TYPES = {
     torch.float16: "float16",
@@ -80,6 +82,10 @@ class CpuKernel:
         self._loaded: dict[_Key, Variant | str] = {}
 
     def __call__(self, programs: int, *args: Any) -> None:
+        if any(type(x) is Dense for x in args[: self.tensors]):
+            address = self.variant(recording.with_constants(args, self.variables)).address
+            recording.current().launch([address], programs, args[: self.tensors], args[self.tensors : self.variables])
+            return
         values = [x.data_ptr() for x in args[: self.tensors] if x is not None]
         values += args[self.tensors : self.variables]
         self.variant(args).call(programs, torch.get_num_threads(), struct.pack(f"{len(values)}q", *values))

@@ -16,7 +16,9 @@ from samebits.ops._core.deferral import Deferred, thread
 from samebits.ops._core.kernels.compiling import binary_of, options_for, source_of
 from samebits.runtime import driver
 from samebits.runtime.dispatch import current_device, current_stream
-from samebits.runtime.replay import note_launch, watching
+from samebits.runtime.plans import recording
+from samebits.runtime.plans.sizes import Unplannable
+from samebits.runtime.plans.tensors import Dense
 
 ROCM = torch.version.hip is not None
 
@@ -36,36 +38,40 @@ class Kernel:
         self.tensors = list(kinds).index(sizes[0])
         self.variables = self.tensors + len(sizes)
         self.jit = triton.jit(fn, do_not_specialize=sizes)
-        self._loaded: dict[_Key, driver.Launch] = {}
+        self._loaded: dict[_Key, driver.Loaded] = {}
 
     def compiling(self) -> AbstractContextManager[None]:
         """Surrounds each compilation."""
         return nullcontext()
 
     def __call__(self, programs: int, warps: int, *args: Any) -> None:
-        device, tensors, variables = args[0].get_device(), self.tensors, self.variables
-        values, parts = [], [device, warps, args[variables:]]
-        for tensor in args[:tensors]:
+        if type(args[0]) is Dense:
+            return self._record(programs, int(warps), recording.with_constants(args, self.variables))
+        key, addresses = self._variant(warps, args)
+        loaded, device = self._loaded.get(key), key[0]
+        if loaded is None or thread.queue or device != current_device():
+            return self._launch_slowly(key, programs, warps, args)
+        return loaded.launch(programs, current_stream(device), [*addresses, *args[self.tensors : self.variables]])
+
+    def _variant(self, warps: int, args: tuple[Any, ...]) -> tuple[_Key, list[int]]:
+        addresses, parts = [], [args[0].get_device(), warps, args[self.variables :]]
+        for tensor in args[: self.tensors]:
             if tensor is None:
                 parts.append(None)
             else:
-                values.append(address := tensor.data_ptr())
+                addresses.append(address := tensor.data_ptr())
                 parts += tensor.dtype, not address & 15
-        launch = self._loaded.get(key := tuple(parts))
-        if launch is None or thread.queue or device != current_device():
-            return self._launch_slowly(key, programs, warps, args)
-        values += args[tensors:variables]
-        if watching.watcher is not None:
-            watching.watcher.launched(
-                args[:tensors], functools.partial(_again, launch, programs, args[tensors:variables])
-            )
-        return launch(programs, current_stream(device), values)
+        return tuple(parts), addresses
+
+    def _record(self, programs: int, warps: int, args: tuple[Any, ...]) -> None:
+        if (loaded := self._loaded.get(self._variant(warps, args)[0])) is None:
+            raise Unplannable("a kernel that Triton launches")
+        recording.current().launch(loaded.handles, programs, args[: self.tensors], args[self.tensors : self.variables])
 
     def _launch_slowly(self, key: _Key, programs: int, warps: int, args: tuple[Any, ...]) -> None:
         device = key[0]
         if device < 0 or ROCM or not isinstance(self.jit, triton.JITFunction):
             # Triton's own launcher serves AMD's GPUs, and its interpreter.
-            note_launch(args[: self.tensors], None)
             with self.compiling(), torch.cuda.device(device) if device >= 0 else nullcontext():
                 self.jit[(programs,)](*args, **options_for(warps, ROCM))
         elif thread.queue is not None and (thread.queue or key not in self._loaded):
@@ -81,10 +87,6 @@ class Kernel:
     def _compile(self, key: _Key, args: tuple[Any, ...]) -> driver.Binary:
         with self.compiling():
             return binary_of(source_of(self.jit, args, self.tensors, self.variables), warps=key[1], device=key[0])
-
-
-def _again(launch: driver.Launch, programs: int, sizes: tuple[int, ...], stream: int, addresses: list[Any]) -> None:
-    launch(programs, stream, [address for address in addresses if address is not None] + [*sizes])
 
 
 class DotKernel(Kernel):

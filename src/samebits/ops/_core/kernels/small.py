@@ -11,11 +11,10 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.ops._core.kernels.arithmetic import combine, finish, identity
-from samebits.ops._core.kernels.launch import Kernel, block_for, vector_for
+from samebits.ops._core.kernels.launch import Kernel, block_for
 from samebits.ops._core.kernels.segment import fold, vectorised
 from samebits.ops._core.kernels.terms import assert_in_range, load_index
 from samebits.ops._core.reference.order import CHUNK, Old, Reduce
-from samebits.runtime.dispatch import scratch
 
 ROWS, SCAN, QUEUED, UNROLL, WARPS = 32, 2048, 128, 4, 8
 _MOST_TERMS = 1 << 14
@@ -126,21 +125,6 @@ def small_reduce(
     _reduce_small(
         programs, WARPS, out, index, src, scale, index.new_empty(2 * terms, dtype=torch.int32),
         terms, size, width // vector, index.stride(1), *strides,
-        reduce, old, wrap, CHUNK, vector, ROWS, columns, SCAN, QUEUED, UNROLL,
-    )  # fmt: skip
-    return True
-
-
-def small_rows(
-    out: Tensor, index: Tensor, src: Tensor, terms: int, size: int, width: int, reduce: Reduce, old: Old, wrap: bool
-) -> bool:
-    """`small_reduce` for contiguous rows, with the index along its first dimension. A view would cost a microsecond."""
-    if not (programs := _programs(1, terms, size, width, columns := block_for(width, 256))):
-        return False
-    vectors = width // (vector := vector_for(src, width))
-    _reduce_small(
-        programs, WARPS, out, index, src, None, scratch(index, 2 * terms, torch.int32),
-        terms, size, vectors, index.stride()[0], 0, vectors, 1, 0, vectors, 1,
         reduce, old, wrap, CHUNK, vector, ROWS, columns, SCAN, QUEUED, UNROLL,
     )  # fmt: skip
     return True

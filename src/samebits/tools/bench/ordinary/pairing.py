@@ -47,7 +47,7 @@ class _Paired(Contender[Program]):
     def measure_memory(self) -> None:
         """Also refills the allocator's cache, which cuDNN empties when it tunes."""
         with self.noting_errors(), ORDINARY_CONTEXTS[self.result.variant]():
-            before, found = usage.ran.copy(), []
+            before, found = usage.ran(), []
             for batch in range(len(self.call.batches)):
                 _seed()
                 found.append(self.watch.time_and_memory(partial(self.call, batch))[2:])

@@ -63,9 +63,9 @@ def examine(entry: Entry, settings: Settings) -> ProbedEntry:
         try:
             with reproducible(across=settings.across):
                 call = call_for(entry.name, draw)
-                before = usage.ran.copy()
+                before = usage.ran()
                 mode = repeat(call)
-                ran = usage.ran - before
+                ran = usage.ran() - before
             with CONTEXTS["default"]():
                 default = repeat(call)
         except Unavailable as lack:

@@ -1,0 +1,255 @@
+"""Runs a kernel dry, and writes down its steps in the words that plan.h reads."""
+
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import IntEnum
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from samebits.runtime.inspection import stored_arrays
+from samebits.runtime.plans import strides
+from samebits.runtime.plans.sizes import Program, Size, Unplannable, thread, value_of
+from samebits.runtime.plans.tensors import Dense, Described, Memory, Shape, Sparse
+
+# As in plan.h.
+Step = IntEnum("Step", "ALLOCATE FREE ON_GPU ON_CPU CALL RETURN PASS_ON PYTHON", start=0)
+Value = IntEnum("Value", "NONE TENSOR VIEW INTEGER FLOAT BOOL INTEGERS", start=0)
+
+# What stands for each function of torch in a dry run. Our custom ops add themselves.
+functions: dict[Any, Callable[..., Any]] = {}
+_PASSED_ON = object()
+
+
+class Plan(NamedTuple):
+    words: list[int]  # all but the first, which says where its calls are counted
+    ops: list[str]
+    served: tuple[tuple[str, str], ...]  # for `usage`
+    left_to_python: str | None  # why, if it is
+
+
+class Recording(Program):
+    """One call's symbolic arguments. They are taken before the real call, which may resize its own."""
+
+    def __init__(
+        self, schema: torch.FunctionSchema, starts: list[int], values: list[int], dtypes: dict[torch.dtype, int],
+        args: Sequence[Any], options: dict[str, Any],
+    ) -> None:  # fmt: skip
+        super().__init__(values)
+        self.dtypes, self.context = dtypes, 0
+        self.device: torch.device | None = None
+        self.slots = 0
+        self.steps: list[list[int]] = []
+        self.last_use: dict[int, int] = {}
+        self.ops: list[str] = []
+        self.given: dict[int, Any] = {}  # each real tensor, by the id of its symbolic one
+        self.returns = [str(each.type) for each in schema.returns]
+        symbolic: dict[str, Any] = {}
+        names = [each.name for each in schema.arguments]
+        named = dict(zip(names, args, strict=False)) | options
+        for name, start, end in zip(names, starts, [*starts[1:], len(values)], strict=True):
+            variables = iter(self.variables[start:end])
+            if name in named:
+                symbolic[name] = self._symbolic(named[name], variables)
+            # Python fills in a default, so the plan holds for that value alone.
+            for size in variables:
+                int(size)
+        self.args, self.options = [symbolic[name] for name in names[: len(args)]], {n: symbolic[n] for n in options}
+
+    def _symbolic(self, value: Any, variables: Iterator[Size]) -> Any:
+        """In the order of call.h."""
+        if type(value) is list:
+            return [self._symbolic(item, variables) for item in value]
+        if not isinstance(value, Tensor):
+            return next(variables, value) if type(value) is int else value
+        fields = {"shape": Shape(islice(variables, value.dim())), "dtype": value.dtype, "device": value.device}  # type: ignore[arg-type]
+        fields["requires_grad"] = value.requires_grad
+        if value.layout != torch.strided:
+            arrays = tuple(self._symbolic(array, variables) for array in stored_arrays(value))
+            coo = value.is_sparse
+            return Sparse(
+                **fields, layout=value.layout, arrays=arrays, is_sparse=coo, coalesced=coo and value.is_coalesced()
+            )
+        *steps, address, storage = islice(variables, value.dim() + 2)
+        memory = Memory(self.slots, address, storage, value.device, self)  # type: ignore[arg-type]
+        made = Dense(**fields, strides=tuple(steps), offset=0, memory=memory, whole=True)
+        self.slots, self.given[id(made)] = self.slots + 1, value
+        return made
+
+    def _on(self, device: torch.device) -> None:
+        if self.device not in (None, device):
+            raise Unplannable("two devices")
+        self.device = device
+
+    def _slot(self, tensor: Any) -> int:
+        if not isinstance(tensor, Dense) or tensor.memory.steps is not self:
+            raise Unplannable("a tensor that is no argument")
+        self._on(tensor.device)
+        self.last_use[tensor.memory.slot] = len(self.steps)
+        return tensor.memory.slot
+
+    def _integers(self, numbers: Sequence[int]) -> list[int]:
+        return [len(numbers), *map(self.register, numbers)]
+
+    def _value(self, value: Any) -> list[int]:
+        if value is None:
+            return [Value.NONE]
+        if isinstance(value, Tensor):
+            slot: int = self._slot(tensor := value)
+            assert isinstance(tensor, Dense)
+            if tensor.whole:
+                return [Value.TENSOR, slot]
+            place = [slot, self.dtypes[tensor.dtype], self.register(tensor.offset)]
+            return [Value.VIEW, *place, *self._integers(tensor.shape), *self._integers(tensor.strides)]
+        if isinstance(value, float):
+            return [Value.FLOAT, *struct.unpack("q", struct.pack("d", value))]
+        if isinstance(value, list):
+            return [Value.INTEGERS, *self._integers(value)]
+        return [Value.BOOL, value] if type(value) is bool else [Value.INTEGER, self.register(value)]
+
+    def allocate(self, shape: Sequence[int], steps: Sequence[int], dtype: torch.dtype, device: torch.device) -> Dense:
+        self._on(device)
+        # An address that is aligned and overlaps no other. No launch sees it.
+        memory = Memory(self.slots, (self.slots + 1) << 56, -self.slots - 1, device, self)
+        made = Dense(
+            shape=Shape(shape), strides=tuple(steps), offset=0, dtype=dtype, device=device, memory=memory, whole=True
+        )
+        self.slots += 1
+        self._slot(made)
+        self.steps.append([Step.ALLOCATE, self.dtypes[dtype], *self._integers(shape), *self._integers(steps)])
+        return made
+
+    def call(self, op: str, overload: str, *args: Any) -> None:
+        """An op of ATen's that writes to one of its arguments, all of which are given."""
+        values = [word for value in args for word in self._value(value)]
+        self.steps.append([Step.CALL, len(self.ops) // 2, len(args), *values])
+        self.ops += f"aten::{op}", overload
+
+    def launch(self, kernel: Sequence[int], programs: int, tensors: Iterable[Any], sizes: Iterable[int]) -> None:
+        """`kernel` is a C function's address, or a GPU kernel's context, handle, threads and shared memory."""
+        pairs = [(self._slot(x), x.offset) for x in tensors if x is not None] + [(-1, size) for size in sizes]
+        values = [word for slot, number in pairs for word in (slot, self.register(number))]
+        step = Step.ON_CPU
+        if len(kernel) > 1:
+            step, (self.context, *kernel) = Step.ON_GPU, kernel
+        self.steps.append([step, *kernel, self.register(programs), len(pairs), *values])
+
+    def pass_on(self, keys: Any, *args: Any, **options: Any) -> object:
+        """Stands for PyTorch's kernel."""
+        same = len(args) == len(self.args) and all(a is b for a, b in zip(args, self.args, strict=True))
+        if self.steps or not same or options.keys() != self.options.keys():
+            raise Unplannable("PyTorch's kernel gets other arguments")
+        if any(options[name] is not self.options[name] for name in options):
+            raise Unplannable("PyTorch's kernel gets other arguments")
+        return _PASSED_ON
+
+    def plan(self, run: Callable[..., Any], real: Any, above_autograd: bool) -> Plan:
+        """`run` takes the symbolic arguments, and `real` is what it returned for the real ones."""
+        differentiated = (
+            above_autograd and torch.is_grad_enabled() and any(x.requires_grad for x in self.given.values())
+        )
+        why, outer, thread.program = None, thread.program, self
+        try:
+            with torch._C._EnableTorchFunction(), _Functions():  # type: ignore[attr-defined]
+                result = run(*self.args, **self.options)
+            if result is _PASSED_ON and not self.steps:
+                steps = [Step.PASS_ON.value]
+            elif differentiated:
+                raise Unplannable("a node for autograd")
+            else:
+                steps = self._finish(result, real)
+        except (Unplannable, Exception) as error:
+            # The real call worked, so this is no fault of the user's. The guards so far say which calls are like it.
+            why, steps = f"{type(error).__name__}: {error}", [Step.PYTHON]
+        finally:
+            thread.program = outer
+        device = self.device or torch.device("cpu")
+        head = [self.context, device.type == "cuda", -1 if device.index is None else device.index, len(self.code)]
+        return Plan([*head, *(word for line in self.code for word in line), *steps], self.ops, tuple(self.served), why)
+
+    def _finish(self, result: Any, real: Any) -> list[int]:
+        several = len(self.returns) != 1
+        last = [Step.RETURN, len(self.returns)]
+        for kind, ours, theirs in zip(
+            self.returns, *((result or (), real or ()) if several else ([result], [real])), strict=True
+        ):
+            if not self._agrees(ours, theirs):
+                raise Unplannable("a result other than the real call's")
+            last += [Value.TENSOR, -1] if ours is None and kind == "Tensor" else self._value(ours)
+        words: list[int] = []
+        for at, step in enumerate(self.steps):
+            words += step
+            words += (word for slot, used in self.last_use.items() if used == at for word in (Step.FREE, slot))
+        return words + last
+
+    def _agrees(self, ours: Any, theirs: Any) -> bool:
+        if not isinstance(ours, Dense):
+            return isinstance(ours, int | None) and value_of(ours) == theirs
+        if ours.memory.slot < len(self.given):
+            # Autograd would have to know of a view.
+            return self.given.get(id(ours)) is theirs
+        layout = [*map(value_of, (*ours.shape, *ours.strides))]
+        return (ours.dtype, layout) == (theirs.dtype, [*theirs.shape, *theirs.stride()])
+
+
+def current() -> Recording:
+    assert isinstance(thread.program, Recording)
+    return thread.program
+
+
+def with_constants(args: tuple[Any, ...], first: int) -> tuple[Any, ...]:
+    """A launch's arguments, with those that pick the kernel's variant fixed at their values."""
+    return (*args[:first], *(int(x) if type(x) is Size else x for x in args[first:]))
+
+
+class _Functions(TorchFunctionMode):
+    """Nothing real may happen in a dry run, not even a random draw."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in functions:
+            raise Unplannable(getattr(func, "__qualname__", None) or str(func))
+        with self:
+            return functions[func](*args, **kwargs or {})
+
+
+def _empty(
+    *sizes: Any, dtype: torch.dtype, device: torch.device, memory_format: Any = torch.contiguous_format
+) -> Dense:
+    if device.type == "cuda" and device.index is None:
+        raise Unplannable("the current device")
+    like = Dense(dtype=dtype, device=device, memory=Memory(0, 0, 0, device, current()))
+    if memory_format == torch.contiguous_format:
+        return like.new_empty(*sizes)
+    vars(like).update(shape=Shape(*sizes), strides=strides.packed(*sizes), offset=0)
+    return like.empty_like(None, memory_format)
+
+
+def _product(op: str) -> Callable[..., Described]:
+    def multiply(a: Dense, b: Dense, *, out: Dense) -> Dense:
+        if out.shape != (*a.shape[:-1], b.shape[-1]):
+            raise Unplannable("an output that is resized")
+        current().call(op, "out", a, b, out)
+        return out
+
+    return multiply
+
+
+def _sum(x: Dense, dim: int, *, out: Dense) -> Dense:
+    if out.shape != x.select(dim, 0).shape:
+        raise Unplannable("an output that is resized")
+    current().call("sum", "IntList_out", x, [dim], False, None, out)
+    return out
+
+
+functions.update({
+    torch.empty: _empty,
+    torch.zeros: lambda *args, **options: _empty(*args, **options).zero_(),
+    torch.empty_like: Dense.empty_like,
+    torch.zeros_like: lambda *args, **options: Dense.empty_like(*args, **options).zero_(),
+    torch.mm: _product("mm"),
+    torch.bmm: _product("bmm"),
+    torch.sum: _sum,
+})  # fmt: skip
