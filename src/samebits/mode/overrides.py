@@ -82,9 +82,13 @@ def _override(override: Override, schema: str, key: str, serve: Serve, device: s
 def _kernel(override: Override, schema: str, serve: Serve, device: str, below: dispatch.Kernel) -> Callable[..., Any]:
     name, least, only_if, native_repeats = override.name, override.level, override.only_if, override.native_repeats
     always, sparse = device in override.devices, DENSE not in override.layouts
+    composite = override.composite
 
     def kernel(keys: Any, *args: Any, **options: Any) -> Any:
         if level.current < least or not (always or level.all_on_cpu) or wants_native.is_set():
+            return below(keys, *args, **options)
+        # Above autograd a tracer's tensors arrive too, and they have no memory for a kernel to read.
+        if composite and dispatch.has_fake_tensors():
             return below(keys, *args, **options)
         if only_if is not None and not only_if(*args, **options):
             return below(keys, *args, **options)

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 import torch
 
 from samebits.errors import SettingError
-from samebits.mode import alerts, backward_thread, environment, findings, inheritance, nvml, overrides
-from samebits.mode.compat import autotuning, devices, holding, nccl, packages, patches
+from samebits.mode import alerts, backward_thread, environment, findings, inheritance, nvml, overrides, undermining
+from samebits.mode.compat import autotuning, compiled, devices, holding, nccl, packages, patches
 from samebits.mode.precision import stack as precision_stack
 from samebits.mode.reporting import Reporter
 from samebits.mode.rng import rnn, seeding, streams
@@ -81,8 +81,6 @@ class Scope:
 
 _scopes: list[Scope] = []
 _lock = threading.RLock()
-# Variables whose readers may have looked while the mode's value was in force.
-_read_in_time: set[str] = set()
 
 
 def settings() -> Settings | None:
@@ -101,7 +99,8 @@ def enter(settings: Settings, *, lasting: bool = False, seed: bool = True, owns_
             settings = settings._replace(across=_scopes[-1].settings.across if _scopes else "runs")
         _protect_other_threads(settings)
         added = environment.defaults(os.environ) if settings.deterministic else {}
-        late = _late_settings() if settings.deterministic else []
+        in_force = any(scope.settings.deterministic for scope in _scopes)
+        late = undermining.late_settings(in_force) if settings.deterministic else []
         scope = Scope(settings, lasting, _Before())
         _scopes.append(scope)
         try:
@@ -138,7 +137,7 @@ def leave(scope: Scope) -> None:
         try:
             # What `set_seed` put on top ends with this block.
             if all(above.lasting for above in _scopes[_scopes.index(scope) + 1 :]):
-                _check_undisturbed(_scopes[-1].settings)
+                undermining.check_undisturbed(_scopes[-1].settings)
         finally:
             _remove(scope)
 
@@ -231,6 +230,7 @@ def _apply(settings: Settings) -> None:
 
 def _install_for_batches() -> None:
     inheritance.install(settings)
+    compiled.install()
 
 
 def _place_backward() -> None:
@@ -242,7 +242,7 @@ def _remove(scope: Scope) -> None:
     start = _scopes.index(scope)
     end = next((i for i in range(start + 1, len(_scopes)) if not _scopes[i].lasting), len(_scopes))
     if scope.settings.deterministic:
-        _read_in_time.update(rule.name for rule in environment.RULES if rule.already_read())
+        undermining.note_read_in_time()
     try:
         if scope.reporter is not None:
             scope.reporter.close()
@@ -267,42 +267,6 @@ def _take_off(start: int, end: int) -> None:
     _place_backward()
     if not _scopes:
         alerts.watch(None)
-
-
-def _late_settings() -> list[str]:
-    in_force = any(scope.settings.deterministic for scope in _scopes)
-    late = [
-        f"{rule.name} comes too late to act: {rule.reader}. Set {rule.name}={rule.default or 1} before Python starts, "
-        "enter the mode earlier, or use `samebits run`."
-        for rule in environment.RULES
-        if not (in_force or os.environ.get(rule.name) or rule.name in _read_in_time) and rule.already_read()
-    ]
-    return late + _late_hash_seed()
-
-
-def _late_hash_seed() -> list[str]:
-    claimed = environment.parse_hash_seed(os.environ.get("PYTHONHASHSEED"))
-    if claimed is None or environment.hash_seed() is not None:
-        return []
-    return [
-        f"PYTHONHASHSEED={claimed} comes too late to act: Python reads it at start-up, so the order of sets of strings "
-        "still changes from run to run. Set it before Python starts, or use `samebits run`."
-    ]
-
-
-def _check_undisturbed(settings: Settings) -> None:
-    """Say so if the code under the mode has undone part of it."""
-    if not settings.deterministic:
-        return
-    now = Flags.current()
-    messages = environment.faults(os.environ) + _late_hash_seed()
-    if not now.deterministic or now.cudnn_benchmark:
-        messages.append(
-            "Native code switched PyTorch's deterministic flag off, or cudnn.benchmark on, under the mode, so the run "
-            "may not repeat. Enter the mode after that code has run."
-        )
-    for message in messages:
-        findings.warn_once(message)
 
 
 def _on_varying_op(op: str) -> bool:
@@ -341,7 +305,7 @@ refusing.listeners.append(_on_refused_op)
 def _finish() -> None:
     if _scopes:
         alerts.print_remedy_at_exit()
-        _check_undisturbed(_scopes[-1].settings)
+        undermining.check_undisturbed(_scopes[-1].settings)
     for scope in reversed(_scopes):
         if scope.reporter is not None:
             scope.reporter.close()

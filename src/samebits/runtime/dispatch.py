@@ -75,6 +75,11 @@ def allocator(like: Tensor, device: torch.device | None = None, fills: bool = Fa
     return partial(torch.empty_strided, shape, like.stride(), dtype=like.dtype, device=device)
 
 
+def has_fake_tensors() -> bool:
+    """Whether `torch.compile` or `torch.export` is working out shapes."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def untraced(function: Callable[..., Any]) -> None:
     """Keep the compiler from starting on a function or on what it calls, at no cost per call."""
     frames: Any = torch._C._dynamo.eval_frame

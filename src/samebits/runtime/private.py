@@ -37,6 +37,7 @@ ALWAYS: Names = {
         _DisableTorchDispatch _EnableTorchFunction _get_schema
         _are_functorch_transforms_active _current_graph_task_id _is_alias_of _is_tracing
         _current_autograd_node _dispatch_key_parse _is_fwd_grad_enabled
+        _get_dispatch_mode _TorchDispatchModeKey.FAKE
         _len_torch_dispatch_stack DisableTorchFunction DispatchKeySet.raw_repr
         DispatchKey.ADInplaceOrView DispatchKey.AutogradFunctionality
         _dispatch_has_computed_kernel_for_dispatch_key _dispatch_has_kernel _parse_dispatch_key

@@ -17,7 +17,7 @@ from samebits.runtime.flags import Flags
 from samebits.runtime.level import Level
 from samebits.runtime.plans.sizes import needs_python
 
-NAMES = {"torch.utils.checkpoint": "_CheckpointFrame.recompute_fn"}
+NAMES = {"torch.utils.checkpoint": "_CheckpointFrame.recompute_fn CheckpointFunction.forward"}
 
 _State = tuple[Level, Flags]
 _lock = threading.RLock()
@@ -87,7 +87,7 @@ def at_current_level(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def keep_level(patch: Patcher, checkpoint: Any) -> None:
-    """Takes `torch.utils.checkpoint`. A reentrant checkpoint needs nothing: it keeps no tensor from its first run."""
+    """Takes `torch.utils.checkpoint`."""
     # For checkpoints that were made before the mode ever began.
     earlier = Level.OFF, Flags.current()
 
@@ -100,4 +100,8 @@ def keep_level(patch: Patcher, checkpoint: Any) -> None:
             function = functools.partial(_marked, function)
         return function if state[0] == level.current else functools.partial(_run_in, state, function)
 
+    def reentrant(forward: Callable[..., Any], ctx: Any, function: Callable[..., Any], /, *args: Any) -> Any:
+        return forward(ctx, at_current_level(function), *args)
+
     patch.set(checkpoint._CheckpointFrame, "recompute_fn", property(recall, remember))
+    patch.wrap(checkpoint.CheckpointFunction, "forward", reentrant)

@@ -11,10 +11,8 @@ from samebits.runtime import flags, level, recomputation
 from samebits.runtime.level import Level
 from samebits.runtime.plans.sizes import needs_python
 
-_REMEDY = (
-    "Use another op, or compute it outside the level, in `with samebits.reproducible(across='runs'):`. To let it run "
-    "and have it listed in the report, pass warn_only=True, or --warn-only to samebits run."
-)
+_OTHER_OP = "Use another op, or compute it outside the level, in `with samebits.reproducible(across='runs'):`."
+_WARN_ONLY = "To let it run and have it listed in the report, pass warn_only=True, or --warn-only to samebits run."
 # Code that works on weights or prints, and so has no rows.
 _WITHOUT_ROWS = ("torch.nn.init", "torch._tensor_str", "torch.optim.", "torch.nn.utils.clip_grad")
 
@@ -22,7 +20,7 @@ _WITHOUT_ROWS = ("torch.nn.init", "torch._tensor_str", "torch.optim.", "torch.nn
 listeners: list[Callable[[str], None]] = []
 
 
-def refuse(op: str, detail: str = "") -> None:
+def refuse(op: str, detail: str = "", *, remedy: str = _OTHER_OP) -> None:
     """Raise for a call that PyTorch would have to serve, or under `warn_only` list the op and let it run.
 
     `detail` follows the op's name, as in "in complex64". Backward passes, initialisers, optimizers and printing are
@@ -37,7 +35,7 @@ def refuse(op: str, detail: str = "") -> None:
     if not flags.warn_only():
         raise UnsupportedError(
             f"{named} is not known to give a row the same bits in every batch, so "
-            f"across={level.current.name.lower()!r} stopped it. {_REMEDY}"
+            f"across={level.current.name.lower()!r} stopped it. {remedy} {_WARN_ONLY}"
         )
     for listener in listeners:
         listener(named)
