@@ -136,7 +136,7 @@ def test_nvls_is_refused_on_hopper_only(monkeypatch, nccl_group):
 )
 def test_a_setting_that_comes_too_late_warns(monkeypatch, name, module, replacement):
     monkeypatch.setattr("samebits.mode.findings._said", set())
-    monkeypatch.setattr("samebits.mode.stack._read_in_time", set())
+    monkeypatch.setattr("samebits.mode.undermining._read_in_time", set())
     monkeypatch.setattr(environment, "sys", types.SimpleNamespace(modules={module: replacement}, flags=sys.flags))
     with pytest.warns(samebits.SamebitsWarning, match=f"{name} comes too late"), samebits.reproducible():
         pass

@@ -11,15 +11,17 @@ import torch
 NAMES = {
     "torch._C": """
         ScriptFunction._debug_flush_compilation_cache ScriptMethod._debug_flush_compilation_cache
-        _jit_set_profiling_mode _get_graph_executor_optimize _set_graph_executor_optimize
+        _set_graph_executor_optimize
     """
 }
-# Nodes that compute without the dispatcher, as `torch.jit.optimize_for_inference` leaves them.
-_OPAQUE = re.compile(r"prim::(\w*mkldnn\w*|\w*FusionGroup|TensorExpr\w*Group|StaticSubgraph)", re.IGNORECASE)
+# Nodes that compute without the dispatcher, as `torch.jit.optimize_for_inference` leaves them, or on a thread whose
+# executor optimises.
+_OPAQUE = re.compile(r"prim::(\w*mkldnn\w*|\w*FusionGroup|TensorExpr\w*Group|StaticSubgraph|fork)", re.IGNORECASE)
 
-# For each graph whose executor holds a plain plan, its first opaque node or None. An executor keeps one plan.
-_plain: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
-_lock = threading.RLock()
+_opaque: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
+# A graph has an executor for each state of autocast. These hold no optimised plan, which they would go on using.
+_cleared: weakref.WeakKeyDictionary[Any, set[tuple[bool, bool]]] = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
 
 
 def _graph_of(function: Any) -> Any:
@@ -28,33 +30,23 @@ def _graph_of(function: Any) -> Any:
 
 
 def opaque_node(function: Any) -> str | None:
-    graph = _graph_of(function)
-    if graph in _plain:
-        return _plain[graph]
-    found = _OPAQUE.search(function.inlined_graph.str(False))
-    return found and found[0]
+    if (graph := _graph_of(function)) not in _opaque:
+        found = _OPAQUE.search(function.inlined_graph.str(False))
+        _opaque[graph] = found[0] if found else None
+    return _opaque[graph]
 
 
 def call_plain(function: Any, call: Callable[[], Any]) -> Any:
     """Run each node as it stands."""
-    graph = _graph_of(function)
-    if graph in _plain:
-        return call()
+    autocast = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
     with _lock:
-        function._debug_flush_compilation_cache()
-        # The executor reads these as it makes its plan, in the first call.
-        profiling = torch._C._jit_set_profiling_mode(False)
-        try:
-            with torch.jit.optimized_execution(False):
-                return call()
-        finally:
-            torch._C._jit_set_profiling_mode(profiling)
-            _plain[graph] = opaque_node(function)
-
-
-def restore(function: Any) -> None:
-    """Let the executor optimise again."""
-    if _plain and (graph := function.graph) in _plain:
-        with _lock:
-            _plain.pop(graph, None)
+        if autocast not in (cleared := _cleared.setdefault(_graph_of(function), set())):
             function._debug_flush_compilation_cache()
+            cleared.add(autocast)
+    with torch.jit.optimized_execution(False):
+        return call()
+
+
+def note_optimised(function: Any) -> None:
+    if _cleared:
+        _cleared.pop(function.graph, None)

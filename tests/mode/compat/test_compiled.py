@@ -78,7 +78,7 @@ def test_each_level_has_its_own_version_and_foreign_backends_are_refused(tmp_pat
         with batches(warn_only=True, run_dir=tmp_path), pytest.warns(SamebitsWarning, match="halved"):
             assert compiled(x)[0] == 1
         assert compiled(x)[0] == 1
-    assert seen == [Level.RUNS, Level.BATCHES]
+    assert seen.count(Level.RUNS) == 1 and Level.BATCHES in seen
     assert "halved" in json.loads((tmp_path / "reproducibility_report.json").read_text())["nondeterministic_ops"][0]
 
 

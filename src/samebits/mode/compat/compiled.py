@@ -166,10 +166,10 @@ def _captured_at(graph: Any) -> Level:
 def _run_scripts_plain(patch: Patcher, bindings: Any) -> None:
     def call(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not _in_force():
-            scripts.restore(function)
+            scripts.note_optimised(function)
             return original(function, *args, **kwargs)
         if (node := scripts.opaque_node(function)) is not None:
-            refuse(f"TorchScript's {node}", remedy="Leave out torch.jit.optimize_for_inference.")
+            refuse(f"TorchScript's {node}", remedy="Leave out torch.jit.optimize_for_inference and torch.jit.fork.")
         return scripts.call_plain(function, functools.partial(original, function, *args, **kwargs))
 
     for kind in (bindings.ScriptFunction, bindings.ScriptMethod):
