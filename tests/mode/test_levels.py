@@ -155,37 +155,31 @@ def test_the_precision_audit_measures_our_products_and_changes_no_bit():
 
 
 CHILDREN = """
-import json, multiprocessing, subprocess, sys
+import subprocess, sys
 import torch, samebits
 from samebits.runtime.level import across
 
 def level(_):
     return across()
 
-if __name__ == "__main__":
-    seen = [across()]
-    samebits.set_seed(42, **json.loads(sys.argv[1]))
-    seen.append(across())
-    for method in sys.argv[2:]:
-        if method == "subprocess":
-            code = "import torch, samebits.runtime.level as level; print(level.across(), end='')"
-            seen.append(subprocess.check_output([sys.executable, "-c", code], text=True))
-        else:
-            seen += torch.utils.data.DataLoader([0], num_workers=1, collate_fn=level, multiprocessing_context=method)
-    print(*seen)
+def in_a_worker(method):
+    return next(iter(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=level, multiprocessing_context=method)))
+
+if __name__ == "__main__" and across() is None:
+    samebits.set_seed(42, across="batches")
+    print(in_a_worker("fork"), in_a_worker("spawn"))
+elif __name__ == "__main__":
+    samebits.set_seed(42)
+    print(across(), in_a_worker("fork"), flush=True)
+    samebits.set_seed(42, across="runs")
+    subprocess.run([sys.executable, "-c", "import torch, samebits.runtime.level as level; print(level.across())"])
 """
 
 
 @pytest.mark.parametrize(
-    ("launcher", "words", "expected"),
-    [
-        (None, ['{"across": "batches"}', "fork", "spawn"], "None batches batches batches"),
-        (["--across", "batches"], ["{}", "fork"], "batches batches batches"),
-        ([], ['{"across": "batches"}', "subprocess"], "runs batches batches"),
-    ],
+    ("launcher", "expected"), [("", "batches batches"), ("-m samebits run --across batches", "batches batches runs")]
 )
-def test_a_scripts_own_seed_and_its_children_keep_the_level(tmp_path, launcher, words, expected):
+def test_a_scripts_own_seed_keeps_the_level_and_its_children_get_the_one_in_force(tmp_path, launcher, expected):
     (script := tmp_path / "children.py").write_text(CHILDREN)
-    command = [sys.executable, *([] if launcher is None else ["-m", "samebits", "run", *launcher]), script, *words]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert done.stdout.strip() == expected, done.stderr
+    done = subprocess.run([sys.executable, *launcher.split(), script], capture_output=True, text=True, timeout=300)
+    assert done.stdout.split() == expected.split(), done.stderr

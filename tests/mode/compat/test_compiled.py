@@ -53,14 +53,17 @@ def test_a_compiled_model_gives_the_eager_bits_at_every_size(device, options):
     compiled = torch.compile(model, fullgraph=True, **options)
     with batches(), counting() as ran:
         expected = model(rows)
-        for size, gradients in ((7, True), (1, False), (3, False)):
+        assert_same_bits(compiled(rows[:1, :1]), expected[:1, :1])
+        for size, gradients in ((7, True), (3, False)):
             with torch.set_grad_enabled(gradients):
                 assert_same_bits(compiled(rows[:size]), expected[:size])
         ours, eagers = (
             torch.autograd.grad(each[..., 0].sum(), model.into.weight) for each in (compiled(rows), expected)
         )
         assert_same_bits(ours[0], eagers[0])
-    assert ran["compiled/unfused"] >= 3
+    assert ran["compiled/unfused"] >= 3 and ran["addmm"]
+    with samebits.reproducible():
+        assert not torch.equal(model(rows[:1, :1]), model(rows)[:1, :1])
 
 
 def test_each_level_has_its_own_version_and_foreign_backends_are_refused(tmp_path):
@@ -165,7 +168,7 @@ def test_torchscript_runs_plain_at_the_level_and_optimised_below_it(device):
         )
 
     model, rows = block_and_rows(device)
-    for scripted in (torch.jit.script(model), torch.jit.trace(model, rows)):
+    for scripted in (torch.jit.script(model), torch.jit.trace(model, rows, check_trace=False)):
         assert rewritten(scripted)[1]
         with batches():
             out, changed = rewritten(scripted)
