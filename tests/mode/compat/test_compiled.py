@@ -61,7 +61,7 @@ def test_a_compiled_model_gives_the_eager_bits_at_every_size(device, options):
             torch.autograd.grad(each[..., 0].sum(), model.into.weight) for each in (compiled(rows), expected)
         )
         assert_same_bits(ours[0], eagers[0])
-    assert ran["compiled/unfused"] >= 3 and ran["addmm"]
+    assert ran["compiled/unfused"] >= 3 and ran["mm"]
     with samebits.reproducible():
         assert not torch.equal(model(rows[:1, :1]), model(rows)[:1, :1])
 
