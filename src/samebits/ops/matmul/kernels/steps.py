@@ -15,8 +15,8 @@ _GROUP = tl.constexpr(8)
 @triton.jit
 def place(tile: tl.tensor, down: tl.tensor, across: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """A tile's row and column, in a grid of `down` by `across`."""
-    first = tile // (_GROUP * across) * _GROUP
-    height, within = tl.minimum(down - first, _GROUP), tile % (_GROUP * across)
+    first = tile // (across * _GROUP) * _GROUP
+    height, within = tl.minimum(down - first, _GROUP), tile % (across * _GROUP)
     return first + within % height, within // height
 
 
