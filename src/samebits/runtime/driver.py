@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 # CUlaunchConfig: the grid, the block, shared memory, the stream, and no attributes.
 _CONFIG = "7I4xQ16x"
-# Triton adds pointers to scratch memory after a kernel's own arguments. Ours use none.
+# Triton adds pointers to scratch memory after a kernel's own arguments. Where one is used, it is given as an argument.
 _SCRATCH = "16x"
 _MOST_ARGUMENTS = 128
 _DEFAULT_SHARED, _MOST_SHARED, _PREFER_SHARED = 48 << 10, 8, 1
@@ -23,6 +23,8 @@ class Binary(NamedTuple):
     threads: int
     shared: int
     code: bytes
+    # Bytes of global memory for each program, where Triton puts a kernel's tensor descriptors.
+    scratch: int = 0
 
 
 class Loaded(NamedTuple):
@@ -30,6 +32,7 @@ class Loaded(NamedTuple):
     launch: Callable[[int, int, list[int]], None]
     # For the native launcher: the context, the function, its threads and its shared memory.
     handles: tuple[int, int, int, int]
+    scratch: int = 0
 
 
 @cache
@@ -66,9 +69,9 @@ _buffers: list[tuple[Any, Any]] = []
 
 
 def load(binary: Binary, device: int, arguments: int) -> Loaded:
-    """The kernel stays loaded for the life of the process."""
+    """The kernel stays loaded for the life of the process. The address of its scratch, if any, follows its arguments."""
     cuda, module, function = library(), ctypes.c_void_p(), ctypes.c_void_p()
-    name, threads, shared, code = binary
+    name, threads, shared, code, scratch = binary
     _enter_context(device)
     _check(cuda.cuModuleLoadData(ctypes.byref(module), code), f"loading {name}")
     _check(cuda.cuModuleGetFunction(ctypes.byref(function), module, name.encode()), f"loading {name}")
@@ -77,7 +80,7 @@ def load(binary: Binary, device: int, arguments: int) -> Loaded:
         _check(
             cuda.cuFuncSetAttribute(function, _MOST_SHARED, shared), f"giving {name} {shared} bytes of shared memory"
         )
-    pack, start = struct.Struct(f"{_CONFIG}{arguments}q{_SCRATCH}").pack_into, cuda.cuLaunchKernelEx
+    pack, start = struct.Struct(f"{_CONFIG}{arguments + bool(scratch)}q{_SCRATCH}").pack_into, cuda.cuLaunchKernelEx
 
     def launch(programs: int, stream: int, values: list[int]) -> None:
         try:
@@ -95,4 +98,4 @@ def load(binary: Binary, device: int, arguments: int) -> Loaded:
 
     context = ctypes.c_void_p()
     _check(cuda.cuCtxGetCurrent(ctypes.byref(context)), f"loading {name}")
-    return Loaded(launch, (context.value or 0, function.value or 0, threads, shared))
+    return Loaded(launch, (context.value or 0, function.value or 0, threads, shared), scratch)

@@ -128,9 +128,12 @@ class Recording(Program):
         self.steps.append([Step.CALL, len(self.ops) // 2, len(args), *values])
         self.ops += f"aten::{op}", overload
 
-    def launch(self, kernel: Sequence[int], programs: int, tensors: Iterable[Any], sizes: Iterable[int]) -> None:
+    def launch(
+        self, kernel: Sequence[int], programs: int, tensors: Iterable[Any], sizes: Iterable[int], scratch: Any = None
+    ) -> None:
         """`kernel` is a C function's address, or a GPU kernel's context, handle, threads and shared memory."""
         pairs = [(self._slot(x), x.offset) for x in tensors if x is not None] + [(-1, size) for size in sizes]
+        pairs += [] if scratch is None else [(self._slot(scratch), 0)]
         values = [word for slot, number in pairs for word in (slot, self.register(number))]
         step = Step.ON_CPU
         if len(kernel) > 1:

@@ -46,15 +46,16 @@ def binary_of(source: ASTSource, warps: int, device: int) -> Binary:
     major, minor = torch.cuda.get_device_capability(device)
     target, options, library = GPUTarget("cuda", 10 * major + minor, 32), options_for(warps, False), libtriton.__file__
     compiler = triton.__version__, library, os.path.getmtime(library), os.environ.get("TRITON_PTXAS_PATH")
-    key = source.hash(), target, options, compiler, sorted(libtriton.get_cache_invalidating_env_vars().items())
+    variables = sorted(libtriton.get_cache_invalidating_env_vars().items())
+    key = source.hash(), target, options, compiler, variables, Binary._fields
     cache = get_cache_manager(hashlib.sha256(repr(key).encode()).hexdigest())
     if (path := cache.get_file(_FILE)) and (stored := _read(path)):
         return stored
     compiled = triton.compile(source, target=target, options=options)
     found = compiled.metadata
-    assert not (found.global_scratch_size or found.profile_scratch_size), f"{found.name} asks for scratch memory"
-    binary = Binary(found.name, 32 * found.num_warps, found.shared, compiled.kernel)
-    content = json.dumps(binary[:3]).encode() + b"\n" + binary.code
+    assert not found.profile_scratch_size, f"{found.name} asks for a profiler's memory"
+    binary = Binary(found.name, 32 * found.num_warps, found.shared, compiled.kernel, found.global_scratch_size)
+    content = json.dumps([*binary[:3], binary.scratch]).encode() + b"\n" + binary.code
     cache.put(hashlib.sha256(content).digest() + content, _FILE)
     return binary
 
@@ -69,5 +70,5 @@ def _read(path: str) -> Binary | None:
     if hashlib.sha256(content).digest() != checksum:
         return None
     header, _, code = content.partition(b"\n")
-    name, threads, shared = json.loads(header)
-    return Binary(name, threads, shared, code)
+    name, threads, shared, scratch = json.loads(header)
+    return Binary(name, threads, shared, code, scratch)

@@ -51,7 +51,10 @@ class Kernel:
         loaded, device = self._loaded.get(key), key[0]
         if loaded is None or thread.queue or device != current_device():
             return self._launch_slowly(key, programs, warps, args)
-        return loaded.launch(programs, current_stream(device), [*addresses, *args[self.tensors : self.variables]])
+        values = [*addresses, *args[self.tensors : self.variables]]
+        if (scratch := _scratch(loaded, programs, args[0])) is not None:
+            values.append(scratch.data_ptr())
+        return loaded.launch(programs, current_stream(device), values)
 
     def _variant(self, warps: int, args: tuple[Any, ...]) -> tuple[_Key, list[int]]:
         addresses, parts = [], [args[0].get_device(), warps, args[self.variables :]]
@@ -66,7 +69,8 @@ class Kernel:
     def _record(self, programs: int, warps: int, args: tuple[Any, ...]) -> None:
         if (loaded := self._loaded.get(self._variant(warps, args)[0])) is None:
             raise Unplannable("a kernel that Triton launches")
-        recording.current().launch(loaded.handles, programs, args[: self.tensors], args[self.tensors : self.variables])
+        tensors, sizes = args[: self.tensors], args[self.tensors : self.variables]
+        recording.current().launch(loaded.handles, programs, tensors, sizes, _scratch(loaded, programs, args[0]))
 
     def _launch_slowly(self, key: _Key, programs: int, warps: int, args: tuple[Any, ...]) -> None:
         device = key[0]
@@ -87,6 +91,10 @@ class Kernel:
     def _compile(self, key: _Key, args: tuple[Any, ...]) -> driver.Binary:
         with self.compiling():
             return binary_of(source_of(self.jit, args, self.tensors, self.variables), warps=key[1], device=key[0])
+
+
+def _scratch(loaded: driver.Loaded, programs: int, like: torch.Tensor) -> torch.Tensor | None:
+    return like.new_empty(programs * loaded.scratch, dtype=torch.uint8) if loaded.scratch else None
 
 
 class DotKernel(Kernel):
