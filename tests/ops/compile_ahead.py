@@ -38,7 +38,7 @@ ON_ONE_DEVICE = {"_shares", "_causal_forward", "_causal_backward", "_loss_rows",
 ON_ONE_DEVICE |= {"_implicit_product", "_direct"}
 ON_ONE_DEVICE |= {"_attend"}
 # Kernels whose references fuse a * b + c too.
-FUSING = {"_softmax"}
+FUSING = {"product_tiles", "_softmax"}
 # With the KiB of shared memory that a block may have. sm_80's code also runs on sm_86 and sm_89, which have less.
 TARGETS = {
     "sm_75": (GPUTarget("cuda", 75, 32), 64),

@@ -45,11 +45,12 @@ def multiply(
     if a.dtype not in FLOATS:
         refuse(op, f"in {str(a.dtype).removeprefix('torch.')}")
         return None
-    if beta.imag or alpha.imag:
+    if any(isinstance(x, complex) and x.imag for x in (beta, alpha)):
         return None
     if addend is None or beta == 0:
         addend, beta = None, 1
-    return backend.pick(reference.product, a)(a, b, addend, float(beta.real), float(alpha.real), dtype), "chains"
+    product = backend.pick(reference.product, a)
+    return product(a, b, addend, complex(beta).real, complex(alpha).real, dtype), "chains"
 
 
 def _widens(dtype: torch.dtype, out_dtype: torch.dtype) -> bool:

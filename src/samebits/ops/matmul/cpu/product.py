@@ -5,6 +5,7 @@ from torch import Tensor
 
 from samebits.ops._core.backend import cpu_kernel_for
 from samebits.ops._core.cpu.launch import CpuKernel
+from samebits.ops._core.reference.order import accumulator
 from samebits.ops._core.sizes import blocks, float_bits
 from samebits.ops.matmul.operands import batch_of, broadcast_strides, lines_of
 from samebits.ops.matmul.reference import product as reference
@@ -30,7 +31,7 @@ def product(a: Tensor, b: Tensor, addend: Tensor | None, beta: float, alpha: flo
         # One column lies in memory as one row does, and a row fills the tiles.
         a, b, addend_row, addend_column = b.mT, a.mT, 0, addend_row
     (count, a_batch), rows, (inner, columns) = batch_of(a), a.size(-2), b.shape[-2:]
-    wide = torch.promote_types(a.dtype, torch.float32)
+    wide = accumulator(a.dtype)
     if a.dtype != wide or (a.stride(-1) != 1 and inner > 1):
         a = a.new_empty(a.shape, dtype=wide).copy_(a)
         a_batch = rows * inner

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from samebits.ops._core import backend
 from samebits.ops._core.kernels.launch import ROCM
+from samebits.ops._core.reference.order import accumulator
 from samebits.ops._core.sizes import blocks, float_bits
 from samebits.ops.matmul.kernels import tiled, tiles
 from samebits.ops.matmul.kernels.tiles import Tile
@@ -37,7 +38,7 @@ def unit_for(a: Tensor) -> str:
 def product(a: Tensor, b: Tensor, addend: Tensor | None, beta: float, alpha: float, dtype: torch.dtype) -> Tensor:
     out = a.new_empty((*a.shape[:-1], b.size(-1)), dtype=dtype)
     (rows, inner), columns, matrices = a.shape[-2:], b.size(-1), batch_of(a)[0]
-    unit, gpu, wide = unit_for(a), tiles.gpu_of(a.device), torch.promote_types(dtype, torch.float32)
+    unit, gpu, wide = unit_for(a), tiles.gpu_of(a.device), accumulator(dtype)
     segment = SEGMENTS[unit] if a.dim() == 2 and inner > SEGMENTS[unit] else 0
     segments = blocks(inner, segment) if segment else 1
     if segments * rows * columns * wide.itemsize > _MOST_APART:

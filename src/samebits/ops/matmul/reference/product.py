@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from samebits.ops._core.reference.elementary import multiply_add
+from samebits.ops._core.reference.order import accumulator
 
 CHAINS = 16
 # Elements of the result at a time.
@@ -21,7 +22,7 @@ def product(a: Tensor, b: Tensor, addend: Tensor | None, beta: float, alpha: flo
     If both factors are 1, the product is rounded before the addend joins it. PyTorch's `linear` adds its bias inside
     `addmm` or after `matmul`, depending on strides, and the two must agree.
     """
-    wide = torch.promote_types(a.dtype, torch.float32)
+    wide = accumulator(a.dtype)
     left, right = (functional.pad(x.to(wide), (0, -a.size(-1) % CHAINS)) for x in (a, b.mT))
     rows = max(_AT_ONCE * b.size(-2) // b.numel(), 1)
     total = torch.cat([_folded(some.unsqueeze(-2), right.unsqueeze(-3)) for some in left.split(rows, -2)], -2)
