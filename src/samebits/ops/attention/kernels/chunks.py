@@ -9,7 +9,7 @@ from samebits.ops._core.kernels.arithmetic import widen
 from samebits.ops.attention.kernels.spans import is_visible, load_bias
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-# Each row keeps this many sums of its weights. They are those that a tensor core leaves in separate registers.
+# The order of `tl.sum` depends on the layout. So a row's weights are added by a product with this many columns of ones.
 SUMS = tl.constexpr(8)
 # Times LOG2_E it is still finite.
 _LOWEST_BIAS = tl.constexpr(-2e38)
@@ -28,6 +28,16 @@ def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) 
 
 
 @triton.jit
+def _add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if b.dtype == tl.float32:
+        # Tensor cores round toward zero, which over many keys would show. Triton would fold a plain sum into the dot.
+        total = tl.fma(_dot(a, b, tl.zeros_like(total), PRECISION), 1.0, total)
+    else:
+        total = _dot(a, b, total, PRECISION)
+    return total
+
+
+@triton.jit
 def load_tile(
     base: tl.tensor, rows: tl.tensor, inside: tl.tensor, start: tl.tensor, COLUMNS: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
@@ -40,12 +50,11 @@ def load_tile(
 
 
 @triton.jit
-def fold(x: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
-    """Add each row's halves until COLUMNS are left. The order of `tl.sum` over more depends on the layout."""
-    for _ in tl.static_range(8):
-        if x.shape[1] > COLUMNS:
-            x = tl.sum(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), 1)
-    return x
+def _load_mask(rows: tl.tensor, at: tl.tensor, low: tl.tensor, high: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+    """In strips of 8 keys. As one unaligned tile, every thread would hold the addresses of half of the rows."""
+    place = tl.arange(0, CHUNK // 8)[None, :, None] * 8 + tl.arange(0, 8)[None, None, :]
+    strips = tl.load((rows + at)[:, None, None] + place, (place >= low - at) & (place < high - at), 0)
+    return tl.reshape(strips, (rows.shape[0], CHUNK))
 
 
 @triton.jit
@@ -64,7 +73,8 @@ def add_chunks(
     first, end = rows
     COLUMNS: tl.constexpr = q.shape[1]
     key_rows, value_rows = tl.arange(0, CHUNK) * key_step.to(tl.int32), tl.arange(0, CHUNK) * value_step.to(tl.int32)
-    for at in tl.range(start, stop, CHUNK, num_stages=STAGES):
+    ones = tl.full((CHUNK, SUMS), 1, tl.float32).to(q.dtype)
+    for at in tl.range(start, stop, CHUNK, num_stages=min(STAGES, 2) if HIDING == "mask" else STAGES):
         place = at + tl.arange(0, CHUNK)
         inside = tl.full((CHUNK,), 1, tl.int1) if HIDING == "nothing" else (place >= low) & (place < high)
         key_chunk, value_chunk = key + at * key_step, value + at * value_step
@@ -83,19 +93,21 @@ def add_chunks(
             visible = (place[None, :] >= first[:, None]) & (place[None, :] < end[:, None])
             if HIDING == "mask":
                 mask_rows, floors, only_row, only_floor, alone = masks
-                bias = load_bias(mask_rows[:, None] + place[None, :], visible)
-                visible = is_visible(bias, floors.to(tl.float32, bitcast=True)[:, None])
-                scores += tl.where(bias < _LOWEST_BIAS, _LOWEST_BIAS, bias) * LOG2_E
+                entries = _load_mask(mask_rows, at, low, high, CHUNK)
+                if entries.dtype.is_floating():
+                    bias = widen(entries)
+                    visible &= is_visible(bias, floors.to(tl.float32, bitcast=True)[:, None])
+                    scores += tl.where(bias < _LOWEST_BIAS, _LOWEST_BIAS, bias) * LOG2_E
+                else:
+                    visible &= entries != 0
                 inside &= ~alone | is_visible(load_bias(only_row + place, inside & alone), only_floor)
             scores = tl.where(visible, scores, float("-inf"))
 
         before, highest = highest, tl.maximum(highest, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - highest[:, None]), tl.exp2(before - highest)[:, None]
-        sums = sums * shrink + fold(weights, SUMS)
         v = load_tile(value_chunk, value_rows, inside, value_start, weighted.shape[1], VALUE_WIDTH)
-        if v.dtype == tl.float32:
-            # Tensor cores round toward zero, which over many keys would show in float32.
-            weighted = weighted * shrink + _dot(weights, v, tl.zeros_like(weighted), PRECISION)
-        else:
-            weighted = _dot(weights if _INTERPRETED else weights.to(v.dtype), v, weighted * shrink, PRECISION)
+        if not _INTERPRETED:
+            weights = weights.to(v.dtype)
+        sums = _add_product(sums * shrink, weights, ones, PRECISION)
+        weighted = _add_product(weighted * shrink, weights, v, PRECISION)
     return weighted, sums, highest

@@ -18,7 +18,7 @@ from torch import Tensor
 from samebits.ops._core import backend
 from samebits.ops._core.kernels.arithmetic import accumulator_of, store_quickly
 from samebits.ops._core.kernels.launch import ROCM, DotKernel, block_for, blocks, float_bits
-from samebits.ops.attention.kernels.chunks import LOG2_E, SUMS, add_chunks, fold, load_tile
+from samebits.ops.attention.kernels.chunks import LOG2_E, SUMS, add_chunks, load_tile
 from samebits.ops.attention.kernels.spans import PLAIN, spans_of
 from samebits.ops.attention.layouts import in_rows, steps_of
 from samebits.ops.attention.reference import forward as reference
@@ -139,7 +139,7 @@ def _attend(
             )
             if spans is not None:
                 stop = tl.where(common_end < 0, high, start)
-                mask_rows = mask + sample * mask_sample + head * mask_head + index * mask_row
+                mask_rows = mask + sample * mask_sample + head * mask_head + tl.minimum(index, length - 1) * mask_row
                 only_row = mask + sample * mask_sample + tl.sum(tl.where(leads, head * mask_head + index * mask_row, 0))
                 only_floor = tl.sum(tl.where(leads, floors, 0)).to(tl.float32, bitcast=True)
                 masks = mask_rows, floors, only_row, only_floor, alone
@@ -172,7 +172,7 @@ def _attend(
             # A hidden key's weight is 0, but times an infinity or a NaN that is NaN.
             spoiled = tl.max((weighted != weighted).to(tl.int32), 1) > 0
             done = active & (alone | ~spoiled)
-            total = tl.reshape(fold(sums, 1), (ROWS,))
+            total = tl.max(sums, 1)
             # Adding 0 drops the sign of a zero, which hidden keys can change.
             result = weighted * tl.div_rn(1.0, tl.where(total == 0, 1.0, total))[:, None] + 0.0
             out_rows = out + (sample * out_sample + head * out_head + index * out_row) * VECTOR
@@ -200,7 +200,9 @@ def shape_for(query: Tensor, value: Tensor) -> Shape:
     packed = next(heads for heads in range(16, 0, -1) if group % heads == 0)
     # One of the widths' factors, which dense rows always have.
     vector = next(size for size in (8, 4, 2, 1) if size * query.itemsize <= 16 and not (width | value_width) % size)
-    rows, stages = (32, 1) if modest else (64, 2 if single else 3)
+    # As many as fit the 99 KiB of shared memory that the smaller GPUs since Ampere have.
+    stages = 1 if modest else 3 - single - (max(columns, value_columns) == most)
+    rows = 32 if modest else 64
     return Shape(width, value_width, columns, value_columns, chunk, precision, rows, packed, vector, stages, 4)
 
 
