@@ -11,7 +11,7 @@ from torch import Tensor
 
 from samebits._patching.imports import after_import
 from samebits.errors import UnsupportedError
-from samebits.mode import alerts, fail_closed, findings
+from samebits.mode import alerts, fail_closed, findings, nvml
 from samebits.mode.compat import huggingface, reroutes, vision
 from samebits.ops._core import backend, registry
 from samebits.ops._core.forms import forms_of
@@ -42,7 +42,7 @@ def install(entered: Level) -> None:
                 _install(each, "CPU")
                 if level.all_on_cpu:
                     _install(each, "tests")
-        if entered > Level.RUNS or torch.backends.cuda.is_built():
+        if entered > Level.RUNS or nvml.driver().gpus:
             launcher.attach_all()
 
 

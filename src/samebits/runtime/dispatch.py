@@ -38,6 +38,7 @@ class _Stack(NamedTuple):
 
 
 _stacks: dict[tuple[str, str], _Stack] = {}
+_kernels: dict[tuple[str, str], Kernel | launcher.Front] = {}
 # Dropping a Library removes its kernels, which can crash a thread that is running one.
 _libraries: dict[str, torch.library.Library] = {}
 
@@ -58,10 +59,6 @@ class Mark:
 
     def set(self) -> AbstractContextManager[None]:
         return torch._C._SetExcludeDispatchKeyGuard(self._key, True)  # type: ignore[return-value]
-
-
-def scratch(like: Tensor, count: int, dtype: torch.dtype) -> Tensor:
-    return like.new_empty(count, dtype=dtype)
 
 
 def allocator(like: Tensor, device: torch.device | None = None, fills: bool = False) -> Callable[[], Tensor]:
@@ -144,6 +141,14 @@ def override(
     # Through the dispatcher, an earlier Python kernel would lead back to the latest one under a dispatch mode.
     layer = _Layer(owner, wrap, planned_from)
     bisect.insort(_stacks[name, key].layers, layer, key=lambda each: OWNERS.index(each.owner))
+    pytorchs, layers = _stacks[name, key]
+    compose, levels = partial(_composed, [*layers]), [each.planned_from for each in layers]
+    if None in levels:
+        _kernels[name, key] = compose(pytorchs.call_boxed)
+    else:
+        least = min(each for each in levels if each is not None)
+        _kernels[name, key] = launcher.Front(_qualified(name), key, pytorchs, least, compose)
+        untraced(launcher.Front.__call__)
     _register([(name, key)])
 
 
@@ -162,15 +167,10 @@ def _register(places: Iterable[tuple[str, str]]) -> None:
             library = _qualified(name).partition("::")[0]
             if library not in _libraries:
                 _libraries[library] = torch.library.Library(library, "IMPL")
-            pytorchs, layers = _stacks[name, key]
-            compose, levels = partial(_composed, [*layers]), [layer.planned_from for layer in layers]
-            least = None if None in levels else min(each for each in levels if each is not None)
-            front = None if least is None else launcher.Front(_qualified(name), key, pytorchs, least, compose)
-            untraced(kernel := compose(pytorchs.call_boxed) if front is None else front.kernel)
             launcher.remove(_qualified(name), key)
-            _libraries[library].impl(name, kernel, key, with_keyset=True, allow_override=True)
-            if front is not None:
-                front.registered()
+            _libraries[library].impl(name, kernel := _kernels[name, key], key, with_keyset=True, allow_override=True)
+            if isinstance(kernel, launcher.Front):
+                kernel.registered()
 
 
 def _composed(layers: list[_Layer], kernel: Kernel) -> Kernel:

@@ -12,6 +12,7 @@ from samebits.ops._core.forms import forms_of
 from samebits.ops._core.native import native
 from samebits.runtime import dispatch, level
 from samebits.runtime.level import Level
+from samebits.runtime.plans import launcher
 from tests.harness import overridden
 
 _names = itertools.count()
@@ -26,6 +27,7 @@ def op(monkeypatch):
     monkeypatch.setattr(registry, "_guards", [])
     monkeypatch.setattr(overrides, "_installed", set())
     monkeypatch.setattr(dispatch, "_stacks", {})
+    monkeypatch.setattr(launcher, "_fronts", {})
     name = f"doubled{next(_names)}"
     with torch.library._scoped_library("tests", "FRAGMENT") as library:
         for schema, kernel in {
@@ -36,6 +38,7 @@ def op(monkeypatch):
             library.define(schema)
             library.impl(schema.partition("(")[0], kernel, "CPU")
         yield name
+        launcher.remove_all()
         dispatch._libraries.pop("tests")._destroy()
 
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,6 +14,7 @@ import samebits
 from samebits.ops._core.native import native
 from samebits.runtime import dispatch, level
 from samebits.runtime.level import Level
+from samebits.runtime.plans import launcher
 from samebits.runtime.plans.sizes import needs_python
 from tests.harness import counting, overridden
 from tests.runtime.plans.ops import as_op
@@ -145,6 +147,17 @@ def test_tensors_with_more_to_them_are_left_to_python(plans):
     assert len(real) == 1 and torch.equal(op(plain.conj()), plain.conj())
 
 
+def test_a_kernel_that_another_library_put_on_top_stays_there(plans):
+    op, _ = as_op(lambda x: x.clone())
+    front = launcher._fronts[op.name(), "CPU"]
+    launcher._library.c.detach(front.handle)
+    front.handle = None  # as before the launcher is built
+    ours, theirs = torch.library.get_kernel(op, "CPU"), torch.library.Library("planned", "IMPL")
+    with warnings.catch_warnings(action="ignore"):
+        theirs.impl(op, lambda keys, x: ours.call_boxed(keys, x) + 1, "CPU", with_keyset=True, allow_override=True)
+    assert all(torch.equal(op(OUTSIDE), OUTSIDE + 1) for _ in range(5)) and front.handle is None
+
+
 def test_threads_and_forks_share_plans(plans):
     op, real = as_op(lambda x: x[x.size(0) % 5 :].to(torch.float64))
 
@@ -174,8 +187,6 @@ print(*found | {samebits.digest(x @ x.T)}, bool(launcher.made), launcher.attach_
 
 def test_it_is_built_in_the_background_and_without_a_compiler_python_gives_the_same_bits(tmp_path, plans):
     # Hands over the library that this process has, late, to spare a second build.
-    from samebits.runtime.plans import launcher
-
     slow = tmp_path / "c++"
     slow.write_text(
         f'#!/bin/sh\nwhile [ "$1" != -o ]; do shift; done\nsleep 1\ncp "{launcher._library.c._name}" "$2"\n'

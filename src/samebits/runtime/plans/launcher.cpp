@@ -20,7 +20,7 @@ static std::mutex lock;
 
 struct Kind {
   std::atomic<Plan*> first{nullptr};
-  std::atomic<int> misses{0};
+  std::atomic<int64_t> misses{0};
   std::vector<std::unique_ptr<Plan>> plans;
 };
 
@@ -41,6 +41,25 @@ struct Hash {
   }
 };
 
+// An op's plans at one dispatch key. They outlast its fronts.
+struct Table {
+  std::unordered_map<Words, std::shared_ptr<Kind>, Hash> kinds;
+  std::atomic<int64_t> calls{0}, requests{0};
+  int64_t era = 0;
+
+  std::shared_ptr<Kind> find(const Words& words) {
+    const std::lock_guard held(lock);
+    calls++;
+    if (era != shared.other_settings) kinds.clear(), requests = 0, era = shared.other_settings;
+    if (kinds.size() > 2048) kinds.clear();  // a number that changes with every call
+    auto& kind = kinds[words];
+    return kind ? kind : kind = std::make_shared<Kind>();
+  }
+
+  // A plan takes as long to make as twenty calls, so a kind must recur, and plans must be few beside the calls.
+  bool may_request(Kind& kind) { return kind.misses++ && requests <= 256 + calls / 256 && ++requests; }
+};
+
 static bool holds_sizes(c10::TypePtr type) {
   while (type->containedTypes().size() == 1 || type->kind() == c10::TypeKind::OptionalType)
     type = type->containedTypes()[0];
@@ -49,8 +68,9 @@ static bool holds_sizes(c10::TypePtr type) {
 
 class Front final : public c10::OperatorKernel {
  public:
-  Front(const c10::OperatorHandle& op, c10::DispatchKey key, const c10::SafeKernelFunction& pytorchs, int64_t least)
-      : pytorchs(pytorchs), python(op.getComputedKernelForDispatchKey(key)), least(least) {
+  Front(const c10::OperatorHandle& op, c10::DispatchKey key, const c10::SafeKernelFunction& pytorchs, int64_t least,
+        Table& table)
+      : pytorchs(pytorchs), python(op.getComputedKernelForDispatchKey(key)), least(least), table(table) {
     for (const auto& argument : op.schema().arguments()) sized.push_back(holds_sizes(argument.real_type()));
   }
 
@@ -58,7 +78,7 @@ class Front final : public c10::OperatorKernel {
     if (shared.level < least) return pytorchs.callBoxed(op, keys, stack);
     Call call;
     if (!(shared.enabled && is_plain(keys) && describe(call, keys, *stack))) return in_python(op, keys, stack, nullptr);
-    const std::shared_ptr<Kind> kind = find(call.kind);
+    const std::shared_ptr<Kind> kind = table.find(call.kind);
     const size_t variables = call.variables.size();
     const Plan* failed = nullptr;
     size_t at = 0;
@@ -70,9 +90,7 @@ class Front final : public c10::OperatorKernel {
       shared.served[plan->counter]++;
       return;
     }
-    // A plan takes as long to make as twenty calls, so a kind must recur, and plans must be few beside the calls.
-    if (!kind->misses++ || requests > 256 + calls / 256) return in_python(op, keys, stack, nullptr);
-    requests++;
+    if (!table.may_request(*kind)) return in_python(op, keys, stack, nullptr);
     Request wanted{kind, failed, at, call.starts};
     wanted.numbers.push_back(variables);
     wanted.numbers.append(call.variables.begin(), call.variables.begin() + variables);
@@ -82,10 +100,8 @@ class Front final : public c10::OperatorKernel {
  private:
   const c10::SafeKernelFunction pytorchs, python;
   const int64_t least;
+  Table& table;
   std::vector<bool> sized;
-  std::unordered_map<Words, std::shared_ptr<Kind>, Hash> kinds;
-  std::atomic<int64_t> calls{0}, requests{0};
-  int64_t era = 0;
 
   bool describe(Call& call, c10::DispatchKeySet keys, const torch::jit::Stack& stack) const {
     call.kind.append({shared.level, shared.other_settings, static_cast<int64_t>(keys.raw_repr())});
@@ -95,15 +111,6 @@ class Front final : public c10::OperatorKernel {
       if (!call.add(stack[stack.size() - sized.size() + i], sized[i])) return false;
     }
     return true;
-  }
-
-  std::shared_ptr<Kind> find(const Words& words) {
-    const std::lock_guard held(lock);
-    calls++;
-    if (era != shared.other_settings) kinds.clear(), requests = 0, era = shared.other_settings;
-    if (kinds.size() > 2048) kinds.clear();  // a number that changes with every call
-    auto& kind = kinds[words];
-    return kind ? kind : kind = std::make_shared<Kind>();
   }
 
   // A thread that has not called CUDA yet, or that has another GPU selected, is set right by Python's launch.
@@ -159,13 +166,17 @@ const char* dtype_name(int64_t number) {
   return number < known ? (name = c10::getDtypeNames(static_cast<c10::ScalarType>(number)).first).c_str() : nullptr;
 }
 
+Table* new_table() { return new Table; }
+
 // Below the level `least`, every call goes straight to PyTorch's kernel.
-void* attach(const char* name, const char* overload, const char* key, c10::SafeKernelFunction* pytorchs, int64_t least) {
+void* attach(const char* name, const char* overload, const char* key, c10::SafeKernelFunction* pytorchs, int64_t least,
+             Table* table) {
   auto& dispatcher = c10::Dispatcher::singleton();
   const auto op = dispatcher.findSchemaOrThrow(name, overload);
   const auto place = c10::parseDispatchKey(key);
   // Never freed, since a thread may still be in it when it is detached.
-  auto* front = new auto(c10::BoxedKernel::makeFromFunctor(std::make_unique<Front>(op, place, *pytorchs, least)));
+  auto* front = new auto(
+      c10::BoxedKernel::makeFromFunctor(std::make_unique<Front>(op, place, *pytorchs, least, *table)));
   Silent silent;
   const c10::WarningUtils::WarningHandlerGuard guard(&silent);
   return new c10::RegistrationHandleRAII(dispatcher.registerImpl(

@@ -32,7 +32,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "kernel_type": (c_void_p,),
     "type_of_types": (c_void_p,),
     "dtype_name": (c_char_p, c_int64),
-    "attach": (c_void_p, c_char_p, c_char_p, c_char_p, c_void_p, c_int64),
+    "attach": (c_void_p, c_char_p, c_char_p, c_char_p, c_void_p, c_int64, c_void_p),
+    "new_table": (c_void_p,),
     "detach": (None, c_void_p),
     "take_request": (c_void_p,),
     "numbers_of": (ctypes.POINTER(c_int64), c_void_p),
@@ -100,23 +101,27 @@ class Front:
     def __init__(self, op: str, key: str, pytorchs: Any, least: Level, compose: Callable[[Kernel], Kernel]) -> None:
         self.op, self.key, self.pytorchs, self.least, self.compose = op, key, pytorchs, least, compose
         self.handle: int | None = None
+        self.table: int | None = None
+        self.origin = ""
         self.threads: set[int] = set()
-        below = compose(pytorchs.call_boxed)
+        self.below = compose(pytorchs.call_boxed)
 
-        def kernel(keys: Any, *args: Any, **options: Any) -> Any:
-            if self.handle is None:
-                self._wait()
-            elif _library is not None and (request := _library.c.take_request()):
-                return self._learn(_library, request, below, keys, args, options)
-            return below(keys, *args, **options)
-
-        self.kernel = kernel
+    def __call__(self, keys: Any, /, *args: Any, **options: Any) -> Any:
+        if self.handle is None:
+            self._wait()
+        elif _library is not None and (request := _library.c.take_request()):
+            return self._learn(_library, request, keys, args, options)
+        return self.below(keys, *args, **options)
 
     def registered(self) -> None:
-        """`kernel` is now the op's, at the dispatcher."""
+        """This is now the op's kernel at the dispatcher."""
         with _lock:
-            _fronts[self.op, self.key] = self
+            _fronts[self.op, self.key], self.origin = self, self._origin()
             self._attach()
+
+    def _origin(self) -> str:
+        """Where the kernel that now serves the op was registered."""
+        return repr(torch.library.get_kernel(self.op, torch._C._parse_dispatch_key(self.key)))
 
     def _wait(self) -> None:
         global _calls
@@ -133,13 +138,16 @@ class Front:
         with _lock:
             if _library is None or _fault or self.handle is not None or _fronts.get((self.op, self.key)) is not self:
                 return
+            if self._origin() != self.origin:
+                return  # Another library has put its own kernel on top, which a plan would skip.
             if (address := _library.object_in(self.pytorchs)) is None:
                 _fault = "torch was built for another C++ library than the compiler's; name a matching one in CXX"
                 return
             name, _, overload = self.op.partition(".")
-            self.handle = _library.c.attach(name.encode(), overload.encode(), self.key.encode(), address, self.least)
+            self.table, names = self.table or _library.c.new_table(), map(str.encode, (name, overload, self.key))
+            self.handle = _library.c.attach(*names, address, self.least, self.table)
 
-    def _learn(self, library: _Library, request: int, below: Kernel, keys: Any, args: Any, options: Any) -> Any:
+    def _learn(self, library: _Library, request: int, keys: Any, args: Any, options: Any) -> Any:
         """The real call comes first: it compiles the kernels, and a call that fails gets no plan."""
         name, _, overload = self.op.partition(".")
         schema, numbers = torch._C._get_schema(name, overload), library.c.numbers_of(request)
@@ -147,7 +155,7 @@ class Front:
         values = numbers[count + 1 : count + 1 + numbers[count]]
         recording = Recording(schema, numbers[:count], values, library.dtypes, args, options)
         before = bytes(library.shared)
-        result = below(keys, *args, **options)
+        result = self.below(keys, *args, **options)
         dry = self.compose(recording.pass_on)
         plan = recording.plan(lambda *args, **options: dry(keys, *args, **options), result, "Autograd" in self.key)
         counter = library.counters.setdefault(plan.served, len(library.counters))
@@ -167,6 +175,7 @@ def remove(op: str, key: str) -> None:
         front = _fronts.pop((op, key), None)
         if front is not None and front.handle is not None and _library is not None:
             _library.c.detach(front.handle)
+            front.handle = None
 
 
 @atexit.register
@@ -213,17 +222,23 @@ def _load(path: str) -> None:
 
 
 def attach_all(*, build: bool = False) -> str | None:
-    """Use the launcher from now on, if it is built or with `build`. Otherwise say why not.
+    """Use the launcher from now on, or say why not. If it is yet to be built, `build` waits for that.
 
     Like any change at the dispatcher, this is for a time when no other thread is running ops.
     """
     try:
-        _load(building.load(_build())._name) if build and _library is None else _look(start=False)
+        if _library is None:
+            _load(building.load(_build())._name) if build else _look(start=_enabled)
     except building.BuildError as error:
         return str(error)
     for front in [*_fronts.values()]:
         front._attach()
-    return _fault or (None if _library else _background().failure() or "it is built on first use")
+    return failure() or (None if _library else "it is being built")
+
+
+def failure() -> str | None:
+    """Why Python will go on serving every call, as far as is known."""
+    return _fault or (None if _library else _background().failure())
 
 
 def reset(*, enabled: bool) -> None:

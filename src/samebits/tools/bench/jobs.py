@@ -14,6 +14,7 @@ import torch
 from samebits.errors import SamebitsError, SamebitsWarning
 from samebits.ops._core.calls import Call
 from samebits.ops._core.draws import RandomDraw
+from samebits.runtime.plans import launcher
 from samebits.runtime.profiling import kernels_of
 from samebits.tools.bench import variants as contexts
 from samebits.tools.bench.measure import measure, summary
@@ -64,6 +65,7 @@ def describe_machine(settings: Settings) -> Machine:
 
 def time_workload(target: Target, settings: Settings, machine: Machine) -> Row:
     try:
+        launcher.attach_all(build=True)
         watch, call = Stopwatch(_device(settings)), _build(target, settings)
         if isinstance(call, Program):
             row = Row.of(target, measure_program(call, settings, watch))

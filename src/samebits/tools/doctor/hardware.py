@@ -7,6 +7,7 @@ import torch
 from samebits.mode.compat import devices
 from samebits.ops._core import backend
 from samebits.runtime import cudnn
+from samebits.runtime.plans import launcher
 from samebits.tools.doctor.result import DoctorFinding
 
 _CHECK_IT = "Run `samebits check` on your script before you rely on it."
@@ -17,6 +18,9 @@ def findings() -> Iterator[DoctorFinding]:
         problem = f"Ops on the {name} device may vary with no error, so the mode raises when it is used."
         yield DoctorFinding("warning", name, problem, devices.REMEDY)
     if torch.cuda.is_available():
+        if fault := launcher.failure():
+            problem = f"The native launcher can't be built, so each small call takes some 50 µs longer: {fault[:300]}"
+            yield DoctorFinding("warning", "launcher", problem, "Install GCC 11 or later, or name a compiler in CXX.")
         found = (_of_gpu(torch.device("cuda", index)) for index in range(torch.cuda.device_count()))
         yield from dict.fromkeys(finding for each in found for finding in each)
 

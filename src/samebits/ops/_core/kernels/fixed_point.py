@@ -18,7 +18,6 @@ from samebits.ops._core.kernels.launch import Kernel, blocks
 from samebits.ops._core.kernels.terms import assert_in_range, coordinates, load_index, shared_strides, tiling
 from samebits.ops._core.reference import fixed_point as reference
 from samebits.ops._core.reference.order import bin_span
-from samebits.runtime.dispatch import scratch
 
 BLOCK = 512
 WARPS = 4
@@ -180,7 +179,7 @@ def fixed_point_sum(out: Tensor, index: Tensor, src: Tensor, wrap: bool) -> None
     size, span = out.size(1), bin_span(terms)
     bins, destinations = 256 // span, outer * size * width
     to_clear = blocks(bins * _COPIES * _SLOTS + (bins + 1) * destinations, BLOCK)
-    work = scratch(src, _HEAD + to_clear * BLOCK, torch.int64)
+    work = src.new_empty(_HEAD + to_clear * BLOCK, dtype=torch.int64)
     sizes, out_strides, index_strides = (outer, terms, width, size), out.stride(), shared_strides(index)
     programs = min(blocks(to_clear, 8), _SURVEYORS)
     _survey(programs, WARPS, out, work, index, *sizes, to_clear, *out_strides, *index_strides, wrap, BLOCK)

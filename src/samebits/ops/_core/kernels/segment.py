@@ -20,7 +20,6 @@ from samebits.ops._core.kernels.launch import Kernel, block_for, blocks, vector_
 from samebits.ops._core.kernels.terms import assert_in_range
 from samebits.ops._core.reference import segment as reference
 from samebits.ops._core.reference.order import Old, Reduce, Segments, accumulator, chunk_length
-from samebits.runtime.dispatch import scratch
 
 
 @triton.jit
@@ -213,7 +212,7 @@ def segment_reduce(
         old = "exclude"
     count, chunk = offsets.size(0) - 1, chunk_length(lanes)
     windows = blocks(terms, chunk) if terms > chunk and reduce != "last" else 0
-    work = scratch(out, blocks(windows, 4) * 8 + outer * windows * 2 * width + 1, accumulator(out.dtype))
+    work = out.new_empty(blocks(windows, 4) * 8 + outer * windows * 2 * width + 1, dtype=accumulator(out.dtype))
     vector, strides = vectorised(out, values)
     weight_strides = (0, 0) if weights is None else (weights.stride(0) if weights.size(0) > 1 else 0, weights.stride(1))
     args = (

@@ -1,7 +1,7 @@
 """A stable radix sort of small keys. It looks at the bits in use only, in a third of the launches of `torch.sort`.
 
 Each pass sorts tiles by one digit, works out where each tile's run of each digit belongs, and moves the runs there.
-One workspace serves all passes, since every allocation and view costs the host about as much as a launch.
+One workspace serves all passes, since an allocation costs the host about as much as a launch.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ from samebits.ops._core.kernels.launch import Kernel
 from samebits.ops._core.kernels.terms import assert_in_range, keys
 from samebits.ops._core.reference import sort as reference
 from samebits.ops._core.reference.terms import key_type
-from samebits.runtime.dispatch import scratch
 
 TILE, WARPS = 1024, 4
 _MOST_DIGIT_BITS = 10
@@ -141,9 +140,9 @@ def _sort(index: Tensor, count: int, step: int, size: int, largest: int, wrap: b
     passes = 1 if bits <= _MOST_DIGIT_BITS else 2
     bits = max(-(-bits // passes), 8)  # fewer would save nothing, and be compiled anew
     digits, tiles = 1 << bits, -(-count // TILE)
-    work = scratch(index, (4 * TILE + 2 * digits) * tiles + digits, torch.int32)
+    work = index.new_empty((4 * TILE + 2 * digits) * tiles + digits, dtype=torch.int32)
     # The order outlives the rest, so it has its own allocation.
-    order = scratch(index, count, torch.int32)
+    order = index.new_empty(count, dtype=torch.int32)
     for done in range(passes):
         side, placed = (passes - done) % 2, tiles * digits > FEW_RUNS
         _sort_tiles(

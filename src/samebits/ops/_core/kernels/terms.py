@@ -10,7 +10,6 @@ from torch import Tensor
 from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.launch import Kernel, block_for, blocks
 from samebits.ops._core.reference import terms as reference
-from samebits.runtime.dispatch import scratch
 
 BLOCK = 1024
 WARPS = 4
@@ -116,7 +115,7 @@ def _run(
 @kernel_for(reference.keys)
 def keys(index: Tensor, size: int, wrap: bool, dtype: torch.dtype) -> Tensor:
     """Flat destinations. An index out of range gets the key after the last, so that it joins no segment."""
-    out = scratch(index, index.numel(), dtype)
+    out = index.new_empty(index.numel(), dtype=dtype)
     if index.numel():
         _run("keys", out, index, None, None, size, wrap)
     return out
@@ -181,7 +180,7 @@ def _count_below(
 
 def _search(ascending: Tensor, first: int, count: int, end: int) -> Tensor:
     length = ascending.size(0)
-    out = scratch(ascending, count, torch.int32 if length < 2**31 else torch.int64)
+    out = ascending.new_empty(count, dtype=torch.int32 if length < 2**31 else torch.int64)
     if count:
         _count_below(blocks(count, 256), 8, out, ascending, count, length, first, length.bit_length(), end, 256)
     return out
