@@ -17,6 +17,7 @@ from samebits._patching.patcher import Owner
 from samebits.runtime import private
 from samebits.runtime.level import Level
 from samebits.runtime.plans import launcher
+from samebits.runtime.plans.sizes import needs_python
 from samebits.runtime.plans.tensors import shares_storage
 
 __all__ = ["DispatchMode", "is_wrapper", "shares_storage"]
@@ -74,7 +75,9 @@ def allocator(like: Tensor, device: torch.device | None = None, fills: bool = Fa
 
 def has_fake_tensors() -> bool:
     """Whether `torch.compile` or `torch.export` is working out shapes."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    if found := torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+        needs_python("fake tensors")
+    return found
 
 
 def untraced(function: Callable[..., Any]) -> None:

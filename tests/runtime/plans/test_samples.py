@@ -26,7 +26,7 @@ KNOWN_TO_THE_LAUNCHER = {
     *("_get_deterministic_algorithms", "_get_deterministic_algorithms_warn_only", "_get_fp32_precision_getter"),
     *("_get_cudnn_sdp_enabled", "_get_mem_efficient_sdp_enabled", "_get_flash_sdp_enabled", "_get_math_sdp_enabled"),
     *("_dispatch_tls_is_dispatch_key_excluded", "_len_torch_dispatch_stack", "raw_repr", "promote_types"),
-    *("_are_functorch_transforms_active", "_is_tracing"),
+    *("_are_functorch_transforms_active", "_is_tracing", "_get_dispatch_mode"),
     *("_push_on_torch_function_stack", "_pop_torch_function_stack", "_peek_should_skip_torch_function"),
     *(function.__name__ for function in recording.functions),
 }

@@ -247,6 +247,11 @@ def _sum(x: Dense, dim: int, *, out: Dense) -> Dense:
     return out
 
 
+def _promoted(a: torch.dtype, b: torch.dtype) -> torch.dtype:
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # type: ignore[attr-defined]
+        return torch.promote_types(a, b)
+
+
 functions.update({
     torch.empty: _empty,
     torch.zeros: lambda *args, **options: _empty(*args, **options).zero_(),
@@ -255,4 +260,5 @@ functions.update({
     torch.mm: _product("mm"),
     torch.bmm: _product("bmm"),
     torch.sum: _sum,
+    torch.promote_types: _promoted,
 })  # fmt: skip
