@@ -2,7 +2,7 @@
 
 A build's folder in the cache is named after all that goes into it. Its library is named after its own checksum, and
 the file `latest` holds that name. Both are put in place by renaming, so builds need no lock, and a damaged library is
-built again. This module imports no torch.
+built again. A builder in the background runs this file, so it needs only the standard library.
 """
 
 import ctypes
@@ -30,7 +30,8 @@ _PACKAGE = Path(__file__).parents[1]
 _INCLUDE = re.compile(rb'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
 _MOST_SECONDS = 600
 _RETRY_AFTER_SECONDS = 24 * 3600
-_IN_BACKGROUND = "import sys; sys.path.append(sys.argv[1]); import samebits.runtime.building as b; b._main(sys.argv[2])"
+# By this file's path, since importing its package would import torch.
+_IN_BACKGROUND = "import runpy, sys; sys.path.append(sys.argv[1]); runpy.run_path(sys.argv[2])['_main'](sys.argv[3])"
 # In `samebits check` and `record`, which end a run's processes with it and undo what it wrote.
 _SANDBOXED = "SAMEBITS_SANDBOX_MARK"
 
@@ -98,7 +99,7 @@ class Background:
         if _SANDBOXED in os.environ or not sys.executable or self.ready() or self.failure():
             return
         job = json.dumps([str(self._folder), self._build])
-        command = [sys.executable, "-I", "-S", "-c", _IN_BACKGROUND, str(_PACKAGE.parent), job]
+        command = [sys.executable, "-I", "-S", "-c", _IN_BACKGROUND, str(_PACKAGE.parent), __file__, job]
         with _own_work(), suppress(OSError):
             nowhere = subprocess.DEVNULL
             subprocess.run(command, stdin=nowhere, stdout=nowhere, stderr=nowhere, start_new_session=True)

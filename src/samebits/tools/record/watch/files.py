@@ -12,7 +12,6 @@ from typing import Any
 
 from samebits._patching import Function, Patcher
 from samebits.formats.trace.redacting import disguised
-from samebits.runtime import building
 from samebits.tools.record import hooks, places, state
 from samebits.tools.record.session import Writing
 
@@ -41,7 +40,7 @@ _open_files: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def install() -> None:
-    building.surroundings.append(state.unwatched)
+    _patch.when_imported("samebits.runtime.building", lambda building: building.surroundings.append(state.unwatched))
     _patch.wrap_builtin(io, "open", _open)
     # In `builtins` too. Python's import system keeps the original.
     _patch.rebind(io, ["open"], lambda names: names.get("__name__") not in ("_io", "_frozen_importlib_external"))
