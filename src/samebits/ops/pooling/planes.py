@@ -68,3 +68,8 @@ def gathered(grad: Tensor, kind: Kind, axes: Sequence[Axis], like: Tensor | None
 
 def _unchanged(axis: Axis) -> bool:
     return axis == Axis(axis.size, axis.size)
+
+
+def channels_first(x: Tensor) -> Tensor:
+    """Contiguous, and with the usual strides in dimensions of size 1 too, by which PyTorch tells a memory format."""
+    return x.contiguous().view(-1).view(x.shape)

@@ -41,7 +41,14 @@ def interpolate_backward(
         # Whatever the factors are, PyTorch copies.
         planes = Planes.of(shape, rank, like)
         return planes.restore(planes.view(grad).clone(), sizes), "copy"
-    number = np.float64 if grad.dtype == torch.float64 else np.float32
+    return gathered(grad, kind, resized_axes(kind, sizes, outputs, align_corners, factors, grad.dtype), like)
+
+
+def resized_axes(
+    kind: Kind, sizes: Sequence[int], outputs: Sequence[int], align_corners: bool, factors: Sequence[float | None],
+    dtype: torch.dtype,
+) -> list[Axis]:  # fmt: skip
+    number = np.float64 if dtype == torch.float64 else np.float32
     centred = int(kind.startswith("smooth") or not align_corners)
     axes = []
     for size, count, factor in zip(sizes, outputs, (*factors, None, None, None), strict=False):
@@ -53,7 +60,7 @@ def interpolate_backward(
         axes.append(
             Axis(size, size) if scale == 1 and size == count else Axis(size, count, centred, scale=float(scale))
         )
-    return gathered(grad, kind, axes, like)
+    return axes
 
 
 @_pads("reflection_pad1d", "reflect", 1)

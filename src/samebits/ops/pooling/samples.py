@@ -169,3 +169,22 @@ SAMPLES: dict[str, list[Sample]] = {
     ],
     "window_backward": [probed("2d", _window, _ordered_windows, (16, 16, 33, 33))],
 }
+
+
+def _forward(draw: Draw, /, op: Any, shape: Sequence[int], *args: Any, **options: Any) -> Call:
+    """With the channels last in memory."""
+    x = draw.between(-1, 1, shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+    return forward(lambda x: op(x, *args, **options), x, rows=Axis((0,), 0))
+
+
+BATCHES: dict[str, list[Sample]] = {
+    "interpolate": [
+        small("bicubic", _forward, F.interpolate, (2, 3, 5, 6), (8, 12), mode="bicubic"),
+        by_row("bilinear", _forward, F.interpolate, (5, 19, 15, 17), (70, 80), mode="bilinear"),
+        by_row("trilinear", _forward, F.interpolate, (5, 4, 3, 4, 5), (5, 7, 9), mode="trilinear"),
+    ],
+    "adaptive_avg_pool": [
+        small("channels_first: 2d", _forward, F.adaptive_avg_pool2d, (2, 3, 7, 9), 3),
+        by_row("channels_first: 2d", _forward, F.adaptive_avg_pool2d, (5, 19, 15, 17), 3),
+    ],
+}

@@ -157,3 +157,13 @@ SAMPLES: dict[str, list[Sample]] = {
         timed("deform_conv2d bwd", _deform, (4, 64, 64, 64), 64),
     ],
 }
+
+
+def _sampled(draw: Draw, mode: str) -> Call:
+    x, grid = draw.between(-1, 1, 5, 3, 9, 9), _lattice(draw.between(-1.2, 1.2, 5, 7, 7, 2), 1024)
+    padding = "zeros" if x.is_cuda else "reflection"
+    fn = partial(F.grid_sample, mode="bilinear" if x.is_cuda else mode, padding_mode=padding, align_corners=True)
+    return forward(fn, x, grid, rows=Axis((0, 0), 0))
+
+
+BATCHES: dict[str, list[Sample]] = {"grid_sample": [by_row("channels_first: bicubic", _sampled, "bicubic")]}

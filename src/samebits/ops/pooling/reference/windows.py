@@ -42,7 +42,7 @@ def adjoint(grad: Tensor, kind: Kind, axes: Sequence[Axis]) -> Tensor:
 
 
 def _along(grad: Tensor, kind: Kind, axis: Axis) -> Tensor:
-    first, count, weights = _windows(kind, axis, grad.dtype)
+    first, count, weights = windows(kind, axis, grad.dtype)
     output, tap = (torch.arange(weights.size(1), device="cpu") < count.unsqueeze(1)).nonzero().unbind(1)
     target, order = (first[output] + tap).sort(stable=True)
     output, weights = output[order], weights[output, tap][order]
@@ -53,7 +53,7 @@ def _along(grad: Tensor, kind: Kind, axis: Axis) -> Tensor:
     return total
 
 
-def _windows(kind: Kind, axis: Axis, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+def windows(kind: Kind, axis: Axis, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """For each output, the first input that it read, how many it read, and their weights."""
     j, last = torch.arange(axis.outputs, device="cpu"), axis.size - 1
     if kind in ("linear", "cubic"):
