@@ -10,6 +10,14 @@ from samebits.ops._core.reference.segment import segment_reduce
 from samebits.ops._core.reference.sort import sort_index, sort_keys
 from samebits.ops._core.reference.terms import count_below, key_type, run_starts
 from samebits.ops._core.reference.terms import keys as flat_keys
+from samebits.ops._core.refusing import in_backward
+from samebits.runtime import level
+from samebits.runtime.level import Level
+
+
+def in_chains() -> bool:
+    """Whether sums must take `chain_reduce`'s order. Gradients need only repeat, so they keep the quicker ones."""
+    return level.current >= Level.BATCHES and not in_backward()
 
 
 def keys_of(index: Tensor, size: int, wrap: bool = False) -> Tensor:

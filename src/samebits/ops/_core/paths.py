@@ -1,6 +1,7 @@
 """Picks the mechanism for a scatter: `out[o, index[o, e, w], w]` receives `src[o, e, w]`.
 
 A choice that can change bits looks at shapes and dtypes only. Strides and devices choose among paths of equal bits.
+Across batches there is no such choice: a destination's terms form one chain.
 """
 
 from collections.abc import Iterator
@@ -10,12 +11,14 @@ import torch
 from torch import Tensor
 
 from samebits.ops._core import backend
-from samebits.ops._core.dtypes import BITS
-from samebits.ops._core.grouping import group, keys_of, reduce_by_index
+from samebits.ops._core.dtypes import BITS, FLOATS
+from samebits.ops._core.grouping import group, group_index, in_chains, keys_of, reduce_by_index
+from samebits.ops._core.reference.chain import chain_reduce, every_segment
 from samebits.ops._core.reference.fixed_point import fixed_point_sum
 from samebits.ops._core.reference.order import Old, Reduce, Segments, accumulator, bin_span
 from samebits.ops._core.reference.segment import segment_reduce
 from samebits.ops._core.reference.terms import integer_sum, last_write
+from samebits.ops._core.refusing import refuse
 from samebits.runtime.dispatch import shares_storage
 
 WIDE = 16  # from this width on, sorting costs less than an atomic for each element
@@ -48,6 +51,8 @@ def scatter_into(out: Tensor, index: Tensor, src: Tensor, rule: Rule, segments: 
         return _write(out.view(BITS[dtype.itemsize]), index, src.view(BITS[dtype.itemsize]), rule)
     if dtype.is_complex and rule.reduce != "prod":
         return _by_parts(out, index, src, rule, segments)
+    if dtype.is_complex and rule.reduce == "prod":
+        refuse("A scatter's product", f"in {dtype}")
     if dtype == torch.bool:
         out, src = out.view(torch.uint8), (src if rule.alpha else src & False).view(torch.uint8)
         rule = rule._replace(reduce="amax" if rule.reduce in ("sum", "amax") else "amin", alpha=1)
@@ -58,7 +63,7 @@ def scatter_into(out: Tensor, index: Tensor, src: Tensor, rule: Rule, segments: 
         if dtype in (torch.int32, torch.int64):
             backend.pick(integer_sum, out)(out, index, src, rule.wrap)
             return "integer"
-        if dtype in _BINNED and _suits_bins(out, src):
+        if dtype in _BINNED and _suits_bins(out, src) and not in_chains():
             return _binned(out, index, src, rule)
     return _ordered(out, index, src, rule, segments)
 
@@ -104,7 +109,7 @@ def _ordered(out: Tensor, index: Tensor, src: Tensor, rule: Rule, segments: Segm
         outer = src.size(0)
     if outer * terms * width > _MOST_SORTED:
         # Rows and columns are independent. Terms are too if each slab can build on the one before.
-        chains = rule.old == "include" and rule.reduce != "mean"
+        chains = rule.old == "include" and rule.reduce != "mean" and not in_chains()
         dim = 1 if terms > _MOST_SORTED and chains else 0 if outer > 1 else 2 if width > 1 else None
         if dim is not None:
             step = _MOST_SORTED if dim == 1 else max(_MOST_SORTED * src.size(dim) // (outer * terms * width), 1)
@@ -128,12 +133,19 @@ def _shared(out: Tensor, index: Tensor, keys: Tensor | None, src: Tensor, rule: 
     scale = None if rule.alpha == 1 else _scale(src, rule.alpha)
     # Triton has no complex type, and only a product cannot be taken by parts.
     kernels = not out.is_complex() and backend.has_kernels(out)
+    chained = out.dtype in FLOATS and rule.reduce != "last" and in_chains()
     if segments is None and kernels:
         from samebits.ops._core.kernels.small import small_reduce
 
-        if small_reduce(out, index, src, rule.reduce, rule.old, rule.wrap, scale):
-            return "small"
+        if small_reduce(out, index, src, rule.reduce, rule.old, rule.wrap, scale, chained):
+            return "chain" if chained else "small"
     weights = None if scale is None else scale.expand(1, src.size(1))
+    if chained:
+        if segments is None and out.is_cpu and out.size(1) <= 16 * src.size(1):
+            segments = backend.pick(every_segment, out)(index, out.size(1), rule.wrap)
+        segments = segments or group_index(index, out.size(1), rule.wrap)
+        backend.pick(chain_reduce, out)(out, src, segments, rule.reduce, rule.old, None, weights)
+        return "chain"
     if segments is None and keys is None and kernels:
         reduce_by_index(out, index, src, rule.reduce, rule.old, rule.wrap, None, weights)
         return "segment"

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from samebits.ops._core import backend
-from samebits.ops._core.grouping import group_index, keys_of
+from samebits.ops._core.grouping import group_index, in_chains, keys_of
 from samebits.ops._core.paths import WIDE, Rule, scatter_into
+from samebits.ops._core.reference.chain import chain_reduce
 from samebits.ops._core.reference.order import Old, Segments
 from samebits.ops._core.reference.segment import segment_reduce
 from samebits.runtime import usage
@@ -70,7 +71,8 @@ def sum_messages(
     weights = None if weights is None else weights.reshape(edges, heads).T
     old: Old = "zero" if start is None else "include"
     segments = Segments(offsets, edges, order)
-    backend.pick(segment_reduce, out)(by_head(out), by_head(values), segments, "sum", old, senders.view(-1), weights)
+    add = backend.pick(chain_reduce, out) if in_chains() else backend.pick(segment_reduce, out)
+    add(by_head(out), by_head(values), segments, "sum", old, senders.view(-1), weights)
     return out
 
 

@@ -11,9 +11,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from samebits.ops._core.calls import Call, backward, forward
+from samebits.ops._core.calls import Axis, Call, backward, forward
 from samebits.ops._core.draws import BF16, C64, F16, F64, Draw
-from samebits.ops._core.samples import Sample, about, any_shape, full_size, probed, racing, small, timed, typical, upto
+from samebits.ops._core.samples import (
+    Sample,
+    about,
+    any_shape,
+    by_row,
+    full_size,
+    probed,
+    racing,
+    small,
+    timed,
+    typical,
+    upto,
+)
 
 
 def _window(draw: Draw, /, op: Any, shape: Sequence[int], *args: Any, last: bool = False, **options: Any) -> Call:

@@ -8,9 +8,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from samebits.ops._core.calls import Call, backward, needed
+from samebits.ops._core.calls import Axis, Call, backward, forward, needed
 from samebits.ops._core.draws import BF16, F16, F32, Draw
-from samebits.ops._core.samples import Sample, about, any_shape, full_size, probed, racing, small, timed, typical, upto
+from samebits.ops._core.samples import (
+    Sample,
+    about,
+    any_shape,
+    by_row,
+    full_size,
+    probed,
+    racing,
+    small,
+    timed,
+    typical,
+    upto,
+)
 
 
 def _gradients(draw: Draw, fn: Callable[..., Tensor], *args: Tensor, leaves: int, dtype: torch.dtype = F32) -> Call:
@@ -166,4 +178,9 @@ def _sampled(draw: Draw, mode: str) -> Call:
     return forward(fn, x, grid, rows=Axis((0, 0), 0))
 
 
-BATCHES: dict[str, list[Sample]] = {"grid_sample": [by_row("channels_first: bicubic", _sampled, "bicubic")]}
+BATCHES: dict[str, list[Sample]] = {
+    "grid_sample": [
+        small("channels_first: bilinear", _sampled, "bilinear"),
+        by_row("channels_first: bicubic", _sampled, "bicubic"),
+    ]
+}

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from samebits.ops._core import backend
 from samebits.ops._core.dtypes import FLOATS, INTEGERS
-from samebits.ops._core.grouping import group, keys_of, owners
+from samebits.ops._core.grouping import group, in_chains, keys_of, owners
+from samebits.ops._core.reference.chain import chain_reduce
 from samebits.ops._core.reference.order import LANES, Segments, accumulator
 from samebits.ops._core.reference.segment import segment_reduce
 from samebits.runtime.inspection import BY_ROW, stored_arrays
@@ -63,10 +64,13 @@ def _real_product(rows: _Rows, weights: Tensor, dense: Tensor, size: int, dtype:
     if not (out.numel() and rows.segments.terms):
         return out.zero_()
     by_height = out.as_strided((height, size // height, width), (width, height * width, 1))
-    backend.pick(segment_reduce, dense)(
-        by_height, dense.expand(height, -1, -1), rows.segments, "sum", "zero", rows.columns, weights,
-        LANES if width == 1 else 1,
-    )  # fmt: skip
+    values = dense.expand(height, -1, -1)
+    if dtype in FLOATS and in_chains():
+        backend.pick(chain_reduce, dense)(by_height, values, rows.segments, "sum", "zero", rows.columns, weights)
+    else:
+        backend.pick(segment_reduce, dense)(
+            by_height, values, rows.segments, "sum", "zero", rows.columns, weights, LANES if width == 1 else 1
+        )
     return out
 
 

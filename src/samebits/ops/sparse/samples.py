@@ -6,9 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.ops._core.calls import Call, backward, bytes_of, forward
+from samebits.ops._core.calls import Axis, Call, backward, bytes_of, forward
 from samebits.ops._core.draws import BF16, C64, F64, Draw
-from samebits.ops._core.samples import Sample, about, any_shape, full_size, probed, racing, small, timed, typical, upto
+from samebits.ops._core.samples import (
+    Sample,
+    about,
+    any_shape,
+    by_row,
+    full_size,
+    probed,
+    racing,
+    small,
+    timed,
+    typical,
+    upto,
+)
 
 
 def _product(draw: Draw, layout: str, rows: int, columns: int, count: int, *width: int) -> Call:
@@ -77,4 +89,22 @@ SAMPLES: dict[str, list[Sample]] = {
         probed("coo", _squaring, "coo", 1024, 2**17),
         timed("csr x csr", _squaring, "csr", 2**14, 2**20),
     ],
+}
+
+
+def _by_column(draw: Draw) -> Call:
+    """The batch is the dense factor's columns. Zeros that pad the matrix are stored."""
+
+    def multiply(entries: Tensor, dense: Tensor) -> Tensor:
+        stored = torch.ones_like(entries).to_sparse_csr()
+        matrix = torch.sparse_csr_tensor(stored.crow_indices(), stored.col_indices(), entries.flatten(), entries.shape)
+        return matrix @ dense
+
+    return forward(
+        multiply, draw.values(4, 300), draw.values(300, 6), rows=Axis((None, 1), 1), padded=Axis((1, 0), None)
+    )
+
+
+BATCHES: dict[str, list[Sample]] = {
+    "sparse_mm": [small("chain: coo", _product, "coo", 9, 400, 900, 3), by_row("chain: columns", _by_column)],
 }

@@ -74,7 +74,7 @@ def _tree(acc: tl.tensor, ROWS: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _bounds(offsets: tl.tensor, s: tl.tensor, live: tl.tensor, terms: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def bounds(offsets: tl.tensor, s: tl.tensor, live: tl.tensor, terms: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     # Clamped, because PyTorch does not check a sparse tensor's offsets.
     first = tl.minimum(tl.maximum(tl.load(offsets + s, live, other=0).to(tl.int64), 0), terms)
     end = tl.minimum(tl.load(offsets + s + 1, live, other=0).to(tl.int64), terms)
@@ -128,7 +128,7 @@ def _reduce(
         _note_owners(owners, top + tl.arange(0, EACH), windows, offsets, segments, search_steps, CHUNK)
     exists = tl.where(is_window, r < windows, r - window_rows < segments)
     s = tl.where(is_window, tl.load(owners + r, is_window & exists, other=0), r - window_rows)
-    first, count = _bounds(offsets, s, exists, terms)
+    first, count = bounds(offsets, s, exists, terms)
     second = first // CHUNK + 1  # the window of the segment's second chunk
     long = count > CHUNK
 
@@ -203,6 +203,7 @@ def segment_reduce(
     weights: Tensor | None = None,
     lanes: int = 1,
     chosen: Tensor | None = None,
+    chunk: int | None = None,
 ) -> None:
     """Reduce each segment in registers, to the bits of `reference.segment_reduce`. Lanes are for sums of width 1."""
     outer, _, width = out.shape
@@ -210,7 +211,7 @@ def segment_reduce(
     if old == "zero" and rows is not None:
         out.zero_()
         old = "exclude"
-    count, chunk = offsets.size(0) - 1, chunk_length(lanes)
+    count, chunk = offsets.size(0) - 1, chunk or chunk_length(lanes)
     windows = blocks(terms, chunk) if terms > chunk and reduce != "last" else 0
     work = out.new_empty(blocks(windows, 4) * 8 + outer * windows * 2 * width + 1, dtype=accumulator(out.dtype))
     vector, strides = vectorised(out, values)

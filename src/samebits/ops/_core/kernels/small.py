@@ -115,9 +115,9 @@ def _programs(outer: int, terms: int, size: int, width: int, columns: int) -> in
 
 
 def small_reduce(
-    out: Tensor, index: Tensor, src: Tensor, reduce: Reduce, old: Old, wrap: bool, scale: Tensor | None
+    out: Tensor, index: Tensor, src: Tensor, reduce: Reduce, old: Old, wrap: bool, scale: Tensor | None, chained: bool
 ) -> bool:
-    """If the problem is small, reduce it to the bits of `reference.segment_reduce` and return True."""
+    """If the problem is small, reduce it to the bits of `segment_reduce` or `chain_reduce`, and return True."""
     (outer, terms, width), size = src.shape, out.size(1)
     if not (programs := _programs(outer, terms, size, width, columns := block_for(width, 256))):
         return False
@@ -125,6 +125,6 @@ def small_reduce(
     _reduce_small(
         programs, WARPS, out, index, src, scale, index.new_empty(2 * terms, dtype=torch.int32),
         terms, size, width // vector, index.stride(1), *strides,
-        reduce, old, wrap, CHUNK, vector, ROWS, columns, SCAN, QUEUED, UNROLL,
+        reduce, old, wrap, _MOST_TERMS if chained else CHUNK, vector, ROWS, columns, SCAN, QUEUED, UNROLL,
     )  # fmt: skip
     return True

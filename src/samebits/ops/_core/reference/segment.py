@@ -19,6 +19,7 @@ def segment_reduce(
     weights: Tensor | None = None,
     lanes: int = 1,
     chosen: Tensor | None = None,
+    chunk: int | None = None,
 ) -> None:
     """Reduce each segment's terms into its row of `out[outer, rows, width]`.
 
@@ -56,7 +57,7 @@ def segment_reduce(
     if reduce == "last":
         out.index_copy_(1, rows, term(first + count - 1).to(out.dtype))
         return
-    chunk = chunk_length(lanes)
+    chunk = chunk or chunk_length(lanes)
     later = (count - 1) // chunk
     first_later = later.cumsum(0) - later
     owner = torch.repeat_interleave(later)

@@ -1,5 +1,6 @@
 """Samples of scatters, lookups and embeddings."""
 
-from samebits.ops.indexing.samples import lookups, scatters
+from samebits.ops.indexing.samples import batches, lookups, scatters
 
 SAMPLES = scatters.SAMPLES | lookups.SAMPLES
+BATCHES = batches.BATCHES

@@ -15,4 +15,6 @@ _PROGRAM_ELEMENTS = 1 << 14
 def resample(out: Tensor, x: Tensor, first: Tensor, count: Tensor, weights: Tensor) -> None:
     outer, outputs, inner = out.shape
     lines, step = outer * outputs, blocks(_PROGRAM_ELEMENTS, inner)
-    _resample(blocks(lines, step), out, x, first, count, weights, lines, step, x.size(1), outputs, inner, weights.size(1))
+    _resample(
+        blocks(lines, step), out, x, first, count, weights, lines, step, x.size(1), outputs, inner, weights.size(1)
+    )
