@@ -16,6 +16,8 @@ from samebits.ops._core.kernels.launch import Kernel, block_for, blocks, float_b
 from samebits.ops._core.reference.order import accumulator
 from samebits.ops.losses.reference import cross_entropy as reference
 from samebits.ops.losses.reference.cross_entropy import Objective
+from samebits.runtime import level
+from samebits.runtime.level import Level
 
 # Warps, BLOCK and UNROLL. In the first two, BLOCK and UNROLL decide the bits.
 FORWARD = 4, 1024, 4
@@ -34,9 +36,9 @@ def _exp(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _sum(x: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """A sum of two has one order, whatever the layout."""
-    for level in tl.static_range(1, 15):
-        if BLOCK >> level > 0:
-            x = tl.sum(tl.reshape(x, (BLOCK >> level, 2)), 1)
+    for depth in tl.static_range(1, 15):
+        if BLOCK >> depth > 0:
+            x = tl.sum(tl.reshape(x, (BLOCK >> depth, 2)), 1)
     return tl.sum(x, 0)
 
 
@@ -184,7 +186,8 @@ def forward(
     (rows, width), stride, wide = logits.shape, logits.stride(0), accumulator(logits.dtype)
     losses, statistics = logits.new_empty(rows, dtype=wide), logits.new_empty(4, rows, dtype=wide)
     if rows:
-        warps, block, unroll = _fitted(FORWARD if weights is None else BOTH, width)
+        # Across batches a loss has the same bits with and without its gradient.
+        warps, block, unroll = _fitted(FORWARD if weights is None or level.current >= Level.BATCHES else BOTH, width)
         vector = vector_for(logits, width, stride)
         _loss_rows(
             rows, warps, losses, statistics, logits, target, weights,

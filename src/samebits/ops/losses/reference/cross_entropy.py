@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 from samebits.ops._core.reference.order import accumulator
+from samebits.ops.reductions import rows
+from samebits.runtime import level
+from samebits.runtime.level import Level
 
 
 class Objective(NamedTuple):
@@ -37,11 +40,16 @@ def forward(
     peak = x.amax(1).clamp_(min=torch.finfo(x.dtype).min)
     near = column.clamp(0, x.size(1) - 1)
     picked = torch.where(near == column, x.gather(1, near.long()[:, None])[:, 0], 0)
-    total = x.sum(1) if objective.smoothing else torch.zeros_like(peak)
-    statistics = torch.stack([peak, (x - peak[:, None]).exp_().sum(1), picked, total]).masked_fill_(~counted, 0)
+    total = _row_sums(x) if objective.smoothing else torch.zeros_like(peak)
+    statistics = torch.stack([peak, _row_sums((x - peak[:, None]).exp_()), picked, total]).masked_fill_(~counted, 0)
     if weights is not None:
         backward(logits, logits, target, statistics, weights, objective)
     return losses(statistics, target, objective), statistics
+
+
+def _row_sums(x: Tensor) -> Tensor:
+    """PyTorch shares a lone row among its threads."""
+    return rows.total(x, [1]) if level.current >= Level.BATCHES and x.numel() else x.sum(1)
 
 
 def losses(statistics: Tensor, target: Tensor, objective: Objective) -> Tensor:
