@@ -68,7 +68,7 @@ def _normalised(
     x, (weight, bias), dims = x.contiguous(), _dense(weight, bias), range(first, x.dim())
     if x.dtype == torch.float64:
         spread, mean = (
-            moments(x, dims, True, x.dtype, width) if centred else (total(x, dims, True, None, "square", width), None)
+            moments(x, dims, True, x.dtype) if centred else (total(x, dims, True, None, "square", width), None)
         )
         scale = (spread + eps).rsqrt()
         return _affine((x if mean is None else x - mean) * scale, weight, bias, shape), mean, scale
@@ -106,7 +106,7 @@ def group_norm(
         return None
     dense = x.contiguous().view(samples, channels, places)
     grouped = dense.view(samples, groups, -1)
-    variance, mean = moments(grouped, [2], False, accumulator(x.dtype), grouped.size(2))
+    variance, mean = moments(grouped, [2], False, accumulator(x.dtype))
     out, (means, scales) = x.new_empty(x.shape), _statistics(x, (samples, groups), _widest(x, weight, bias))
     _standardise(out, means, scales, dense, mean, variance, weight, bias, eps, channels // groups)
     if _is_channels_last(x):
@@ -146,7 +146,8 @@ def batch_norm(
         x = x.contiguous()
         dense = x.view(x.size(0), channels, -1)
     if training:
-        variance, mean = moments(dense, [0, 2], False, accumulator(x.dtype), count := length(dense, [0, 2]))
+        variance, mean = moments(dense, [0, 2], False, accumulator(x.dtype))
+        count = length(dense, [0, 2])
         if running_mean is not None and running_var is not None:
             for running, new in (running_mean, mean), (running_var, variance * count / (count - 1)):
                 running.copy_(running.to(new.dtype) * (1 - momentum) + new * momentum)

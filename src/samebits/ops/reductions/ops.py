@@ -60,14 +60,14 @@ def variance(
     dims = checked_dims(x, dim)
     if dims is None or not x.numel() or x.dtype.to_real() not in FLOATS:
         return None
-    divisor = length(x, dims) - (1 if correction is None else correction)
-    if divisor <= 0:
+    correction = 1 if correction is None else correction
+    if length(x, dims) <= correction:
         return None  # PyTorch warns, and gives NaN or infinity.
     if x.is_complex():
-        parts, means = moments(torch.view_as_real(x), dims, keepdim, x.dtype.to_real(), divisor)
+        parts, means = moments(torch.view_as_real(x), dims, keepdim, x.dtype.to_real(), correction)
         spread, mean = total(parts, [parts.dim() - 1], root=root), torch.view_as_complex(means)
     else:
-        spread, mean = moments(x, dims, keepdim, x.dtype, divisor, root)
+        spread, mean = moments(x, dims, keepdim, x.dtype, correction, root)
     return (spread, mean) if with_mean else spread, "fixed_point"
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from samebits.ops._core import backend
 from samebits.ops.reductions.reference import totals
-from samebits.ops.reductions.reference.totals import Term
+from samebits.ops.reductions.reference.totals import Finish, Term
 
 Dims = Sequence[int] | None
 BOTH = "CUDA", "CPU"
@@ -64,23 +64,23 @@ def _merged(x: Tensor, dims: Sequence[int]) -> list[tuple[int, int]]:
 
 def total(
     x: Tensor, dims: Sequence[int], keepdim: bool = False, dtype: torch.dtype | None = None,
-    term: Term = "value", divisor: float = 1, root: bool = False,
+    term: Term = "value", divisor: int = 1, root: bool = False,
 ) -> Tensor:  # fmt: skip
     """See `reference.totals.reduce`. `x` is real and not empty."""
     out = x.new_empty(reduced_shape(x, dims, keepdim), dtype=dtype or x.dtype)
-    backend.pick(totals.reduce, x)(out, None, as_rows(x, dims), term, divisor, root)
+    backend.pick(totals.reduce, x)(out, None, as_rows(x, dims), term, Finish(divisor, 0, root))
     return out
 
 
 def moments(
-    x: Tensor, dims: Sequence[int], keepdim: bool, dtype: torch.dtype, divisor: float, root: bool = False
+    x: Tensor, dims: Sequence[int], keepdim: bool, dtype: torch.dtype, correction: float = 0, root: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """The squared deviations' total over the divisor, or the root of that, and the mean."""
-    if x.dtype == torch.float64:
-        mean = total(x, dims, True, divisor=length(x, dims))
-        spread = total(x - mean, dims, keepdim, None, "square", divisor, root)
-        return spread, mean.view(spread.shape)
+    """The variance, or the standard deviation, and the mean."""
+    finish, reduce = Finish(length(x, dims), correction, root), backend.pick(totals.reduce, x)
     spread = x.new_empty(reduced_shape(x, dims, keepdim), dtype=dtype)
-    mean = torch.empty_like(spread)
-    backend.pick(totals.reduce, x)(spread, mean, as_rows(x, dims), "deviation", divisor, root)
+    if x.dtype == torch.float64:
+        mean = total(x, dims, True, divisor=finish.divisor)
+        reduce(spread, None, as_rows(x - mean, dims), "square", finish)
+        return spread, mean.view(spread.shape)
+    reduce(spread, mean := torch.empty_like(spread), as_rows(x, dims), "deviation", finish)
     return spread, mean

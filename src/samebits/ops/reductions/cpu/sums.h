@@ -41,11 +41,26 @@ INLINE vector fetch(const x_type *x, int64_t step, int64_t count) {
     return found;
 }
 
+/* `b` if either is NaN. */
+#if VECTOR_BYTES > 16
+#define X86(name, a, b) ({ vector picked; __asm__(name " %2, %1, %0" : "=v"(picked) : "v"(a), "v"(b)); picked; })
+#if WIDE
+#define SUFFIX "pd"
+#else
+#define SUFFIX "ps"
+#endif
+INLINE vector lesser(vector a, vector b) { return X86("vmin" SUFFIX, a, b); }
+INLINE vector greater(vector a, vector b) { return X86("vmax" SUFFIX, a, b); }
+#else
+INLINE vector lesser(vector a, vector b) { return where(a < b, a, b); }
+INLINE vector greater(vector a, vector b) { return where(a > b, a, b); }
+#endif
+
 INLINE LaneBounds no_bounds(void) { return (LaneBounds){splat(INFINITY), splat(-INFINITY), {0}}; }
 
 INLINE void include(LaneBounds *bounds, vector x) {
-    bounds->low = where(x < bounds->low, x, bounds->low);
-    bounds->high = where(x > bounds->high, x, bounds->high);
+    bounds->low = lesser(x, bounds->low);
+    bounds->high = greater(x, bounds->high);
     bounds->unordered |= x != x;
 }
 
@@ -66,7 +81,7 @@ INLINE Bounds bounds_along(const x_type *x, int64_t step, int64_t count) {
         vector last = fetch(x + at * step, step, count - at);
         include(&even, where(lane_numbers() < (integer)(count - at), last, splat(last[0])));
     }
-    union { vector all; real lane[LANES]; } low = {minimum(even.low, odd.low)}, high = {maximum(even.high, odd.high)};
+    union { vector all; real lane[LANES]; } low = {lesser(even.low, odd.low)}, high = {greater(even.high, odd.high)};
     integers unordered = even.unordered | odd.unordered;
     integer any = 0;
     for (int i = 0; i < LANES; i++) any |= unordered[i];

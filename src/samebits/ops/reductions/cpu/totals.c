@@ -61,7 +61,7 @@ static void find_sums(Sums *sums, Tile tile, const Frame *frames) {
 static void reduce(
     int64_t program, out_type *out, means_type *means, const x_type *x, int64_t *work,
     int64_t outer, int64_t inner, int64_t terms, int64_t outer_step, int64_t inner_step, int64_t step,
-    double divisor, int64_t root, int64_t height, int64_t length, int64_t stage
+    int64_t count, double correction, int64_t root, int64_t height, int64_t length, int64_t stage
 ) {
     int64_t blocks = (inner + height - 1) / height, parts = (terms + length - 1) / length, rows = outer * inner;
     int64_t i = program % blocks * height, o = program / blocks % outer, part = program / blocks / outer;
@@ -87,11 +87,11 @@ static void reduce(
 
     for (int64_t r = 0; r < tile.rows; r++) {
 #ifdef TERM_deviation
-        Moments moments = moments_of(sums[r], frames[r], terms, divisor);
+        Moments moments = moments_of(sums[r], frames[r], terms, count - correction);
         double result = moments.spread;
         store_one(means + row + r, moments.mean);
 #else
-        double result = total_of(sums[r], frames[r], divisor);
+        double result = total_of(sums[r], frames[r], count - correction);
 #endif
         store_one(out + row + r, root ? sqrt(result) : result);
     }

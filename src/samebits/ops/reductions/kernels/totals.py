@@ -23,7 +23,7 @@ from samebits.ops.reductions.kernels.tiles import (
     total_of,
 )
 from samebits.ops.reductions.reference import totals as reference
-from samebits.ops.reductions.reference.totals import Term
+from samebits.ops.reductions.reference.totals import Finish, Term
 
 # Rows are cut if fewer programs than this would each take more steps than that. No choice here moves a bit.
 FEW_PROGRAMS, MANY_STEPS, AMPLE_PROGRAMS = 256, 20, 1024
@@ -58,7 +58,7 @@ def _finish(
 def _reduce(
     out: tl.tensor, means: tl.tensor, x: tl.tensor, bounds: tl.tensor, words: tl.tensor,
     rows: tl.int64, inner: tl.int64, terms: tl.int64, outer_step: tl.int64, inner_step: tl.int64, step: tl.int64,
-    divisor_bits: tl.int64, root: tl.int64, part_length: tl.int64, stage: tl.int64,
+    count: tl.int64, correction_bits: tl.int64, root: tl.int64, part_length: tl.int64, stage: tl.int64,
     TERM: tl.constexpr, ROWS: tl.constexpr, TERMS: tl.constexpr, LAYOUT: tl.constexpr, VECTOR: tl.constexpr,
 ) -> None:  # fmt: skip
     """Cut rows leave their parts' extremes in `bounds` [2, parts, rows], and their sums in `words` [4, parts, rows]."""
@@ -67,7 +67,7 @@ def _reduce(
     if bounds is not None:
         block, part = block % tl.cdiv(rows, ROWS), block // tl.cdiv(rows, ROWS)
     row, tile = place(block, rows, inner, outer_step, inner_step, step, ROWS, TERMS, LAYOUT, VECTOR)
-    live, divisor = tile[1], divisor_bits.to(tl.int64).to(tl.float64, bitcast=True)
+    live, divisor = tile[1], count.to(tl.float64) - correction_bits.to(tl.int64).to(tl.float64, bitcast=True)
     first = part * part_length
     end = tl.minimum(first + part_length, terms)
     if bounds is None:
@@ -98,11 +98,12 @@ def _reduce(
 
 
 @kernel_for(reference.reduce)
-def reduce(out: Tensor, means: Tensor | None, rows: Tensor, term: Term, divisor: float, root: bool) -> None:
+def reduce(out: Tensor, means: Tensor | None, rows: Tensor, term: Term, finish: Finish) -> None:
     tile, sizes = tiling(rows), sizes_of(rows)
     count, terms = sizes[0], sizes[2]
     programs, steps = blocks(count, tile.rows), blocks(terms, tile.terms)
-    numbers, constants = (*sizes, float_bits(divisor), int(root)), (term, *tile.constants())
+    numbers = *sizes, finish.divisor, float_bits(finish.correction), int(finish.root)
+    constants = term, *tile.constants()
     if programs >= FEW_PROGRAMS or steps <= MANY_STEPS:
         _reduce(programs, tile.warps, out, means, rows, None, None, *numbers, terms, 0, *constants)
         return

@@ -5,7 +5,7 @@ added as integers. So float32 terms down to 2**-24 of the largest lose nothing. 
 rounding left is added in the same way, for 48 more bits.
 """
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -17,18 +17,27 @@ Term = Literal["value", "number", "magnitude", "square", "deviation"]
 BITS = 47
 
 
-def reduce(out: Tensor, means: Tensor | None, rows: Tensor, term: Term, divisor: float, root: bool) -> None:
-    """Store each row's total over the divisor, or the root of that, and for "deviation" its mean if there is room.
+class Finish(NamedTuple):
+    """A total is divided by `divisor - correction`, and then its root may be taken. The divisor may be a length."""
+
+    divisor: int = 1
+    correction: float = 0
+    root: bool = False
+
+
+def reduce(out: Tensor, means: Tensor | None, rows: Tensor, term: Term, finish: Finish) -> None:
+    """Store each row's finished total, and for "deviation" its mean.
 
     `rows` is [outer, inner, terms] with any strides, and not empty. `out` and `means` are contiguous.
     """
+    divisor = finish.divisor - finish.correction
     if term == "deviation":
         mean, result = moments(rows, divisor)
         if means is not None:
             store(means, mean)
     else:
         result = total(rows, term, divisor, out.dtype == torch.float64)
-    store(out, square_root(result) if root else result)
+    store(out, square_root(result) if finish.root else result)
 
 
 def total(rows: Tensor, term: Term, divisor: float, precise: bool = False) -> Tensor:
