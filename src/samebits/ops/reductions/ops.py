@@ -4,13 +4,14 @@ An empty input goes to PyTorch, since it adds nothing.
 """
 
 from math import inf
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from samebits.ops._core.dtypes import FLOATS
 from samebits.ops._core.reference.order import accumulator
-from samebits.ops._core.refusing import refuse
+from samebits.ops._core.refusing import in_backward, refuse
 from samebits.ops._core.registry import Served, implements
 from samebits.ops.reductions.reference.totals import Term
 from samebits.ops.reductions.rows import BOTH, Dims, checked_dims, length, moments, total
@@ -19,6 +20,11 @@ from samebits.ops.reductions.rows import BOTH, Dims, checked_dims, length, momen
 def is_inexact(x: Tensor, *_: object, dtype: torch.dtype | None = None, out: Tensor | None = None) -> bool:
     kind = dtype or (x if out is None else out).dtype
     return kind.is_floating_point or kind.is_complex
+
+
+def _needs_our_sum(x: Tensor, *args: object, **options: Any) -> bool:
+    """A GPU's own sum repeats, which is enough for a gradient, and it reads long rows once where ours reads twice."""
+    return is_inexact(x, *args, **options) and not (x.is_cuda and in_backward())
 
 
 def converted(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -30,7 +36,7 @@ def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
     return wide == narrow or (wide.itemsize > narrow.itemsize and wide.is_complex == narrow.is_complex)
 
 
-@implements("sum.dim_IntList", across="batches", devices=BOTH, only_if=is_inexact)
+@implements("sum.dim_IntList", across="batches", devices=BOTH, only_if=_needs_our_sum)
 @implements("nansum", across="batches", devices=BOTH, only_if=is_inexact, given={"term": "number"})
 @implements("mean.dim", across="batches", devices=BOTH, only_if=is_inexact, given={"mean": True})
 def add_up(
