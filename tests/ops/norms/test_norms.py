@@ -54,6 +54,7 @@ LAYERS = {
 
 
 @each_device
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
 @pytest.mark.parametrize("dtype", [F32, BF16, F64])
 @pytest.mark.parametrize("name", LAYERS)
 def test_pytorchs_backward_takes_our_statistics(name, dtype, device):

@@ -25,8 +25,10 @@ def _layer_norm(draw: Draw, /, rows: int, width: int, dtype: torch.dtype = F32, 
 
 
 def _rms_norm(draw: Draw, /, rows: int, width: int, dtype: torch.dtype = F32, **kind: Any) -> Call:
-    def norm(x: Tensor, weight: Tensor) -> Any:
-        return torch.ops.aten._fused_rms_norm(x, [width], weight, 1e-6)[0]
+    # On a CPU, only inference reaches the fused op's override.
+    @torch.inference_mode(draw.device == "cpu")
+    def norm(x: Tensor, weight: Tensor) -> Tensor:
+        return functional.rms_norm(x, (width,), weight, 1e-6)
 
     return forward(norm, draw.values(rows, width, dtype=dtype, **kind), draw.values(width, dtype=dtype), rows=_ROWS)
 
