@@ -14,7 +14,7 @@ import torch
 
 from samebits.errors import SettingError
 from samebits.mode import alerts, backward_thread, environment, findings, inheritance, nvml, overrides, undermining
-from samebits.mode.compat import autotuning, compiled, devices, holding, nccl, packages, patches
+from samebits.mode.compat import autotuning, compiled, devices, holding, mapped, nccl, packages, patches
 from samebits.mode.precision import stack as precision_stack
 from samebits.mode.reporting import Reporter
 from samebits.mode.rng import rnn, seeding, streams
@@ -231,6 +231,7 @@ def _apply(settings: Settings) -> None:
 def _install_for_batches() -> None:
     inheritance.install(settings)
     compiled.install()
+    mapped.install()
 
 
 def _place_backward() -> None:

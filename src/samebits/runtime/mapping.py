@@ -1,0 +1,21 @@
+"""Calls a batching rule of ours from the dispatcher, as `torch.library.register_vmap` does."""
+
+from collections.abc import Callable
+from typing import Any
+
+from samebits.runtime import private
+
+KEY = "FuncTorchBatched"
+NAMES: private.Names = {
+    "torch._functorch.autograd_function": "custom_function_call_vmap_helper",
+    "torch._functorch.pyfunctorch": "retrieve_current_functorch_interpreter",
+}
+
+
+def apply_rule(rule: Callable[..., Any], op: Any, *args: Any, **options: Any) -> Any:
+    """`rule(info, mapped dimensions, *args)` gets the tensors unwrapped, and returns the result and its dimension."""
+    from torch._functorch.autograd_function import custom_function_call_vmap_helper
+    from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
+
+    interpreter: Any = retrieve_current_functorch_interpreter()
+    return custom_function_call_vmap_helper(interpreter, rule, op, *args, **options)
