@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.ops._core.native import thread
+from samebits.ops._core.native import wants_native
 from samebits.ops._core.refusing import in_backward
 from samebits.runtime import dispatch, level, mapping, private
 from samebits.runtime.level import Level
@@ -43,7 +43,7 @@ def _kernel(name: str, below: dispatch.Kernel) -> dispatch.Kernel:
     rule = functools.partial(_rule, name, op)
 
     def kernel(keys: Any, *args: Any, **options: Any) -> Any:
-        if level.current < Level.BATCHES or thread.wants_native or in_backward() or updates(*args):
+        if level.current < Level.BATCHES or wants_native.is_set() or in_backward() or updates(*args):
             return below(keys, *args, **options)
         return mapping.apply_rule(rule, op, *args, **options)
 
