@@ -133,3 +133,39 @@ class TestVerdicts:
         done = samebits("probe", "put", "--device", "cuda")
         assert done.exit_code == 2
         assert "PyTorch sees no GPU" in done.stderr
+
+
+def test_across_batches_lists_our_entries_and_every_group():
+    listed = samebits("catalog", "--across", "batches").output
+    assert all(f"  {entry.name} " in listed for entry in catalog.entries("batches"))
+    assert all(group.why in listed and group.ops[-1] in listed for group in catalog.groups())
+    printed = json.loads(samebits("catalog", "--across", "batches", "--json").output)
+    assert (len(printed["entries"]), len(printed["groups"])) == (len(catalog.entries("batches")), len(catalog.groups()))
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("torch.linalg.svd", "one matrix at a time"),
+        ("torch.amax", "Left to PyTorch: exact"),
+        ("F.gelu", "elementwise on a GPU (CUDA;"),
+        ("aten._scaled_mm.default", "Refused: low precision"),
+        ("aten.gelu_backward", "Outside the promise: gradients"),
+        ("torch.ops.quantized.linear_dynamic", "Refused: low precision"),
+        ("F.normalize", "made of other ops"),
+    ],
+)
+def test_across_batches_describes_one_op(name, said):
+    done = samebits("catalog", "--across", "batches", name)
+    assert said in done.output and done.exit_code == 2 * (name == "F.normalize")
+
+
+@pytest.mark.usefixtures("in_process")
+def test_measuring_across_batches_moves_rows(monkeypatch):
+    words = ("catalog", "cdist", "--measure", "--across", "batches", "--device", "cpu")
+    done = samebits(*words)
+    assert done.exit_code == 0 and "agrees     a row's bits change at the default level" in done.output
+    assert "leave out --runs" in samebits(*words, "--runs", "3").output
+    monkeypatch.setattr(jobs, "differences", lambda call: ["first row"])
+    done = samebits(*words)
+    assert done.exit_code == 1 and "across batches: first row" in done.output

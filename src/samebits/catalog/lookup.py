@@ -13,8 +13,10 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
+from samebits.catalog import grouping
+from samebits.catalog.grouping import Group
 from samebits.catalog.model import PROMISES, Cost, Entry
-from samebits.errors import SamebitsError
+from samebits.errors import SamebitsError, SettingError
 
 _PACKAGE = Path(__file__).parents[1]
 _DEFAULTS = tomllib.loads("""
@@ -37,6 +39,8 @@ class UnknownOpError(SamebitsError, LookupError):
 @cache
 def rows(across: str = "runs") -> dict[str, dict[str, Any]]:
     """Each entry's table by its name, with its family. Ours come first, and what has no kernel last."""
+    if across not in LEVELS:
+        raise SettingError(f"across is {across!r}; give {' or '.join(map(repr, LEVELS))}.")
     # By path, since importing `samebits.ops` would import torch.
     paths = sorted(_PACKAGE.glob("ops/*/catalog.toml"))
     found = {
@@ -69,6 +73,7 @@ def entries(across: str = "runs") -> tuple[Entry, ...]:
     return tuple(
         Entry(
             name=name,
+            across=across,
             functions=tuple(row["functions"]),
             reached_as=tuple(row["reached_as"]),
             promises=tuple(PROMISES[number - 1] for number in row["promises"]),
@@ -79,24 +84,43 @@ def entries(across: str = "runs") -> tuple[Entry, ...]:
     )
 
 
-def find(name: str) -> tuple[Entry, ...]:
+def find(name: str, across: str = "runs") -> tuple[Entry, ...]:
     """The entries for one of the catalog's own names, a public function or an ATen op. One of that name comes first.
 
     Raises:
         LookupError: If there is none, which says nothing about the op. It is a `SamebitsError` too.
     """
-    if not isinstance(name, str):
-        raise TypeError(f"name is a {type(name).__name__}; give it as text, such as find('F.interpolate')")
-    key = _key(name)
-    found = [entry for entry in entries() if key in map(_key, _names(entry))]
+    key = _checked_key(name)
+    found = [entry for entry in entries(across) if key in map(_key, _names(entry))]
     if found:
         return tuple(sorted(found, key=lambda entry: _key(entry.name) != key))
-    near = _near(key)
+    near = "".join(f"Did you mean {' or '.join(names)}? " for names in [_near(key, across)] if names)
+    if across == "batches":
+        raise UnknownOpError(
+            f"the catalog has no entry for {name!r} across batches. {near}A function that is made of other ops is "
+            "served or refused as they are, and an op that `samebits catalog --across batches` lacks is refused."
+        )
     raise UnknownOpError(
-        f"the catalog has no entry for {name!r}, which doesn't mean that it repeats. "
-        + (f"Did you mean {' or '.join(near)}? " if near else "")
-        + "`samebits catalog` lists the entries, and samebits.probe(fn, *args) tests any call."
+        f"the catalog has no entry for {name!r}, which doesn't mean that it repeats. {near}"
+        "`samebits catalog` lists the entries, and samebits.probe(fn, *args) tests any call."
     )
+
+
+def groups(name: str | None = None) -> tuple[Group, ...]:
+    """What `across="batches"` does with the ops that have no entry: all the groups, or those that list this op."""
+    if name is None:
+        return grouping.all_groups()
+    key = _checked_key(name)
+    op = grouping.stem(name.removeprefix("torch.ops.").replace("aten.", "aten::"))
+    by_pattern = grouping.by_pattern(op) or grouping.by_pattern(name.removeprefix("torch.ops.").replace(".", "::", 1))
+    named = tuple(group for group in groups() if key in (_key(each.partition(".")[0]) for each in group.ops))
+    return named or tuple(by_pattern)
+
+
+def _checked_key(name: str) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"name is a {type(name).__name__}; give it as text, such as find('F.interpolate')")
+    return _key(name)
 
 
 def _names(entry: Entry) -> tuple[str, ...]:
@@ -110,9 +134,9 @@ def _key(name: str) -> str:
     return ".".join([*(part for part in path if part not in _NAMESPACES), last.replace("_", "")])
 
 
-def _near(key: str) -> list[str]:
+def _near(key: str, across: str) -> list[str]:
     spelt: dict[str, str] = {}
-    for entry in entries():
+    for entry in entries(across):
         for name in _names(entry):
             spelt.setdefault(_key(name), name)
     close = difflib.get_close_matches(key, spelt, cutoff=0.75)

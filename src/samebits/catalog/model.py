@@ -22,6 +22,8 @@ class Entry:
     """An op, or a family of ops that vary for one reason. Its claims are about CUDA tensors unless it says so."""
 
     name: str
+    across: str = "runs"
+    """The level that it describes. Across batches, "varies" means with the batch."""
     functions: tuple[str, ...]
     """Public functions that reach it, forward or backward."""
     reached_as: tuple[str, ...]

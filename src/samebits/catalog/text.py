@@ -3,9 +3,11 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from samebits.catalog.grouping import Group
 from samebits.catalog.model import Cost, Entry
 
 _WIDTH = 120
+_VERDICTS = {"safe": "Left to PyTorch", "outside": "Outside the promise", "refused": "Refused"}
 _OWNERS = {"samebits": "samebits' kernel", "pytorch": "PyTorch's kernel", "none": "no deterministic kernel"}
 
 
@@ -46,6 +48,31 @@ def machines_of(entries: Sequence[Entry]) -> str:
     return "; ".join(dict.fromkeys(cost.measured_on for entry in entries for cost in entry.costs if cost.measured_on))
 
 
+def title_of(group: Group) -> str:
+    return f"{_VERDICTS[group.verdict]}: {group.kind}"
+
+
+def scope_of(group: Group) -> str:
+    forms = ", in forms with no kernel of their own" * group.composite
+    return f"{' and '.join(group.devices)}; {', '.join(group.layouts)} tensors{forms}"
+
+
+def listing_across_batches(entries: Sequence[Entry], groups: Sequence[Group]) -> Iterator[str]:
+    names = max(len(entry.name) for entry in entries)
+    yield "Served by samebits' kernels"
+    for entry in entries:
+        yield f"  {entry.name:{names}}  {textwrap.shorten(', '.join(entry.functions), _WIDTH - names - 4, placeholder=' ...')}"
+    for group in groups:
+        yield from ("", *group_details(group))
+        yield from textwrap.wrap(" ".join(group.ops), _WIDTH, initial_indent="    ", subsequent_indent="    ")
+    yield "\nAny other op with a kernel is refused. `samebits catalog --across batches NAME` says more."
+
+
+def group_details(group: Group) -> Iterator[str]:
+    yield f"{title_of(group)} ({scope_of(group)})"
+    yield f"  {group.why}"
+
+
 def listing(entries: Sequence[Entry]) -> Iterator[str]:
     names = max(len(entry.name) for entry in entries)
     costs = max(len(cost_range(entry)) for entry in entries)
@@ -71,6 +98,9 @@ def details(entry: Entry) -> Iterator[str]:
         "Cost": costs,
         "Measured on": [machines_of([entry])],
     }
+    if entry.across == "batches":
+        facts = {"Reached from": facts["Reached from"], "Reached as": facts["Reached as"], "By default": [entry.why]}
+        facts |= {"Across batches": [entry.path], "Promises": [promises_of(entry)]}
     yield f"{entry.name}: {heading_of(entry)[0].lower()}{heading_of(entry)[1:]}"
     for label, paragraphs in facts.items():
         lines = [line for text in paragraphs for line in textwrap.wrap(text, _WIDTH - 18, break_on_hyphens=False)]

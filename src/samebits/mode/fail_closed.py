@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from samebits._patching import Patcher, ignore
-from samebits.catalog import groups
+from samebits.catalog import grouping
 from samebits.ops._core import registry
 from samebits.ops._core.native import wants_native
 from samebits.ops._core.refusing import refuse
@@ -35,10 +35,10 @@ def install() -> None:
 @functools.cache
 def _install_once() -> None:
     private.require("across='batches'", operators.NAMES)
-    for device in groups.DEVICES if torch.backends.cuda.is_built() else ("CPU",):
+    for device in grouping.DEVICES if torch.backends.cuda.is_built() else ("CPU",):
         for kernel in list(refused(device)):
             detail = "" if kernel.layout == "dense" else f"on {kernel.layout} tensors"
-            name = f"aten.{groups.stem(kernel.schema)}"
+            name = f"aten.{grouping.stem(kernel.schema)}"
             refusing = functools.partial(_refusing, name, detail)
             dispatch.override(kernel.schema, kernel.key, refusing, planned_from=Level.BATCHES)
     operators.watch(_patch, _review)
@@ -61,7 +61,7 @@ def overridden() -> set[tuple[str, str]]:
 
 def refused(device: str) -> Iterator[AtenKernel]:
     for kernel in operators.aten_kernels(device):
-        group = groups.group_of(kernel.schema, device, kernel.layout, kernel.composite)
+        group = grouping.group_of(kernel.schema, device, kernel.layout, kernel.composite)
         if group.verdict != "refused" or (kernel.schema, kernel.key) in overridden():
             continue
         if not (kernel.composite and operators.is_generated(kernel.schema)):
@@ -95,13 +95,13 @@ def _review(names: list[str]) -> None:
         if name in _reviewed or not operators.takes_tensors(name):
             continue
         _reviewed.add(name)
-        if groups.group_of(name, composite=True).verdict != "refused" or any(x[0] == name for x in overridden()):
+        if grouping.group_of(name, composite=True).verdict != "refused" or any(x[0] == name for x in overridden()):
             continue
-        refusing = functools.partial(_refusing, groups.stem(name).replace("::", "."), "")
+        refusing = functools.partial(_refusing, grouping.stem(name).replace("::", "."), "")
         dispatch.override(name, operators.BEFORE_DEVICE, functools.partial(_before_device, name, refusing))
         # C++ that is registered with no key counts as made of other ops, whatever it does, and runs at autograd's.
         if _claims_to_be_composite(name) and not operators.is_defined_in_python(name):
-            for device in groups.DEVICES:
+            for device in grouping.DEVICES:
                 dispatch.override(name, f"Autograd{device}", refusing)
 
 

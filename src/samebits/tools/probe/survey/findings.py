@@ -71,6 +71,17 @@ def judge(entry: Entry, default: ProbeResult, mode: ProbeResult, served: bool, g
     return "not seen", "the control did not vary, so this shows little"
 
 
+def judge_rows(moved: str, control: str, served: bool) -> tuple[Verdict, str]:
+    """The first two list the changes that moved a row's bits, across batches and at the default level."""
+    if moved:
+        return "disagrees", f"a row's bits change across batches: {moved}"
+    if not control:
+        return "not seen", "no row's bits changed at the default level either, so this shows little"
+    if not served:
+        return "disagrees", "samebits' kernel did not run"
+    return "agrees", "a row's bits change at the default level, and not across batches"
+
+
 def _first_line(result: ProbeResult) -> str:
     return (result.raised or "its output is empty").splitlines()[0]
 

@@ -10,13 +10,14 @@ from samebits.errors import SamebitsError
 from samebits.mode.scope import reproducible
 from samebits.ops._core.calls import Call, Unavailable
 from samebits.ops._core.draws import Draw, RandomDraw
-from samebits.ops._core.samples import probed, samples
+from samebits.ops._core.samples import by_row, probed, samples
 from samebits.runtime import usage
 from samebits.tools.bench.measure import summary
 from samebits.tools.bench.variants import CONTEXTS
 from samebits.tools.probe.probing import probe
 from samebits.tools.probe.result import ProbeResult
-from samebits.tools.probe.survey.findings import ProbedEntry, Settings, judge
+from samebits.tools.probe.survey.findings import ProbedEntry, Settings, judge, judge_rows
+from samebits.tools.probe.survey.rows import differences
 
 _CPU_SCALE = 1 / 16
 
@@ -51,6 +52,8 @@ def describe_machine(settings: Settings) -> dict[str, object]:
 def examine(entry: Entry, settings: Settings) -> ProbedEntry:
     draw = inputs_for(settings)
     gpu = draw.device.type == "cuda"
+    if entry.across == "batches":
+        return _examine_rows(entry, draw.device)
 
     def repeat(call: Call) -> ProbeResult:
         control = settings.cpu_control and call.cpu_control
@@ -74,3 +77,22 @@ def examine(entry: Entry, settings: Settings) -> ProbedEntry:
             return ProbedEntry(entry.name, "failed", summary(error))
     mechanisms = tuple(sorted(name for name in ran if "/" in name))
     return ProbedEntry(entry.name, *judge(entry, default, mode, entry.name in ran, gpu), default, mode, mechanisms)
+
+
+def _examine_rows(entry: Entry, device: torch.device) -> ProbedEntry:
+    def changes(across: str) -> str:
+        with reproducible(across=across):
+            return ", ".join(dict.fromkeys(name for call in calls for name in differences(call)))
+
+    try:
+        calls = [sample(Draw(sample.name, device)) for sample in samples(by_row, "batches") if sample.op == entry.name]
+        before = usage.ran()
+        moved = changes("batches")
+        mechanisms = tuple(sorted(name for name in usage.ran() - before if "/" in name))
+        control = changes("runs")
+    except Unavailable as lack:
+        return ProbedEntry(entry.name, "skipped", str(lack))
+    except Exception as error:
+        return ProbedEntry(entry.name, "failed", summary(error))
+    served = any(name.startswith(f"{entry.name}/") for name in mechanisms)
+    return ProbedEntry(entry.name, *judge_rows(moved, control, served), mechanisms=mechanisms)

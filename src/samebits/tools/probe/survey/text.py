@@ -22,11 +22,13 @@ def heading(machine: dict[str, Any]) -> str:
 
 def table(machine: dict[str, Any], findings: Sequence[ProbedEntry]) -> Iterator[str]:
     width = max(len(finding.name) for finding in findings)
-    yield f"{heading(machine)}. a/b: a distinct outputs in b runs.\n"
-    yield click.style(f"{'entry':{width}}  {'default':>7}  {'mode':>7}  verdict", bold=True)
+    counted = machine.get("across", "runs") == "runs"
+    yield f"{heading(machine)}.{' a/b: a distinct outputs in b runs.' * counted}\n"
+    yield click.style(f"{'entry':{width}}  {'default     mode  ' * counted}verdict", bold=True)
     for each in findings:
         verdict = click.style(f"{each.verdict:9}", fg=_COLOURS.get(each.verdict))
-        yield f"{each.name:{width}}  {_cell(each.default):>7}  {_cell(each.mode):>7}  {verdict}  {each.reason}"
+        cells = f"{_cell(each.default):>7}  {_cell(each.mode):>7}  " * counted
+        yield f"{each.name:{width}}  {cells}{verdict}  {each.reason}"
     counts = ", ".join(f"{verdict}: {n}" for verdict, n in Counter(each.verdict for each in findings).items())
     yield f"\n{counts[0].upper()}{counts[1:]}."
     if not machine["gpu"]:

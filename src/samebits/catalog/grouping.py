@@ -6,11 +6,11 @@ come after all names. An op that no group has is refused.
 """
 
 import tomllib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 DEVICES = ("CPU", "CUDA")
 
@@ -28,6 +28,10 @@ class Group:
     composite: bool = False
     """Whether it holds only for those of an op's forms that have no kernel for the device."""
 
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return asdict(self)
+
 
 UNLISTED = Group(
     verdict="refused", kind="not listed", why="It is not known to give a row the same bits in every batch."
@@ -35,7 +39,7 @@ UNLISTED = Group(
 
 
 @cache
-def groups() -> tuple[Group, ...]:
+def all_groups() -> tuple[Group, ...]:
     tables = tomllib.loads(Path(__file__).with_name("batches.toml").read_text("utf-8"))["group"]
     tables = [table | {"ops": table["ops"].split()} for table in tables]
     return tuple(Group(**{key: tuple(x) if isinstance(x, list) else x for key, x in each.items()}) for each in tables)
@@ -44,10 +48,10 @@ def groups() -> tuple[Group, ...]:
 @cache
 def _index() -> tuple[dict[str, list[Group]], list[tuple[str, Group]]]:
     names: dict[str, list[Group]] = {}
-    for group in groups():
+    for group in all_groups():
         for op in group.ops:
             names.setdefault(op, []).append(group)
-    return names, [(op, group) for group in groups() for op in group.ops if "*" in op]
+    return names, [(op, group) for group in all_groups() for op in group.ops if "*" in op]
 
 
 def stem(schema: str) -> str:
@@ -57,7 +61,7 @@ def stem(schema: str) -> str:
 
 
 @cache
-def _by_pattern(op: str) -> list[Group]:
+def by_pattern(op: str) -> list[Group]:
     # Another library's op may be called anything, so only ours and torchvision's are known by their endings.
     known = op.rpartition("::")[0] in ("", "samebits", "torchvision")
     return [group for pattern, group in _index()[1] if (known or "::" in pattern) and fnmatchcase(op, pattern)]
@@ -71,4 +75,4 @@ def group_of(schema: str, device: str = "CPU", layout: str = "dense", composite:
         return device in group.devices and layout in group.layouts and composite >= group.composite
 
     named = filter(fits, (*names.get(f"{op}.{schema.partition('.')[2]}", ()), *names.get(op, ())))
-    return next(named, None) or next(filter(fits, _by_pattern(op)), UNLISTED)
+    return next(named, None) or next(filter(fits, by_pattern(op)), UNLISTED)
