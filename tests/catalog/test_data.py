@@ -74,7 +74,11 @@ def test_an_entry_across_batches_has_a_small_sample_and_one_by_row(entry):
 
 
 def test_no_key_is_misspelt():
-    known = {field.name for field in fields(catalog.Entry)} - {"name", "across", "costs"} | {"sparse", "bench", "family"}
+    known = {field.name for field in fields(catalog.Entry)} - {"name", "across", "costs"} | {
+        "sparse",
+        "bench",
+        "family",
+    }
     assert {key for across in lookup.LEVELS for row in lookup.rows(across).values() for key in row} == known
 
 

@@ -152,12 +152,12 @@ def test_across_batches_lists_our_entries_and_every_group():
         ("aten._scaled_mm.default", "Refused: low precision"),
         ("aten.gelu_backward", "Outside the promise: gradients"),
         ("torch.ops.quantized.linear_dynamic", "Refused: low precision"),
-        ("F.normalize", "made of other ops"),
+        ("torch.kron", "made of other ops"),
     ],
 )
 def test_across_batches_describes_one_op(name, said):
     done = samebits("catalog", "--across", "batches", name)
-    assert said in done.output and done.exit_code == 2 * (name == "F.normalize")
+    assert said in done.output and done.exit_code == 2 * (name == "torch.kron")
 
 
 @pytest.mark.usefixtures("in_process")

@@ -26,14 +26,16 @@ def refused(name):
         yield
 
 
+def nested():
+    return torch.nested.nested_tensor([X, X[:2]])
+
+
 CALLS = {
     "aten._compute_linear_combination": lambda: torch._compute_linear_combination(X, X.T),
     "aten._sparse_softmax on sparse tensors": lambda: torch.sparse.softmax(X.to_sparse(), 1).to_dense(),
     "aten.gelu on mkldnn tensors": lambda: nn.functional.gelu(X.to_mkldnn()).to_dense(),
-    "aten._softmax on nested tensors": lambda: torch.nested.nested_tensor([X, X[:2]]).softmax(2)[0],
-    "aten._nnpack_spatial_convolution": lambda: torch._nnpack_spatial_convolution(
-        X[None, None], X[None, None], None, 0
-    ),
+    "aten.native_layer_norm on nested tensors": lambda: torch.layer_norm(nested(), [6], X[0], X[1])[0],
+    "aten.linalg_lstsq": lambda: torch.linalg.lstsq(torch.eye(4), X, driver="gels").solution,
     "aten.quantize_per_tensor_dynamic": lambda: torch.quantize_per_tensor_dynamic(X, torch.quint8, False).int_repr(),
 }
 
@@ -43,14 +45,38 @@ CALLS = {
 def test_a_refused_op_names_itself_and_is_unchanged_elsewhere(name, tmp_path):
     with refused(name):
         CALLS[name]()
-    if "nnpack" in name and not torch._nnpack_available():
-        return
     expected = CALLS[name]()
     with samebits.reproducible():
         assert_same_bits(CALLS[name](), expected)
     with batches(warn_only=True, run_dir=tmp_path):
         assert_same_bits(CALLS[name](), expected)
     assert f"{name} (across batches)" in report.read(tmp_path)["nondeterministic_ops"]
+
+
+def test_an_op_that_computes_above_autograd_is_refused():
+    for mode in (torch.enable_grad, torch.inference_mode):
+        with refused("aten.fbgemm_linear_fp16_weight"), mode():
+            torch.fbgemm_linear_fp16_weight(X, torch.zeros(8, dtype=torch.uint8), X[0])
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_ring_is_refused_in_a_model_on_over_two_ranks(ranks):
+    import torch.distributed as dist
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    class Parallel(nn.Module):
+        def forward(self, x):
+            dist.all_reduce(x, async_op=True).wait()
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    try:
+        with batches():
+            dist.all_reduce(X.clone())
+            Parallel()(torch.arange(3))
+        with refused("c10d.allreduce in a model") if ranks > 2 else batches():
+            Parallel()(X.clone())
+    finally:
+        dist.destroy_process_group()
 
 
 def test_integers_run():

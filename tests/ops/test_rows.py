@@ -6,8 +6,8 @@ import torch
 from samebits.ops._core.calls import Axis, forward
 from samebits.ops._core.draws import Draw
 from samebits.ops._core.samples import by_row
-from tests.harness import DEVICES, overridden
 from samebits.tools.probe.survey.rows import differences
+from tests.harness import DEVICES, overridden
 from tests.samples import available, family, label, path
 
 BY_ROW = available(by_row)

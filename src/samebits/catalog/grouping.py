@@ -27,6 +27,8 @@ class Group:
     layouts: tuple[str, ...] = ("dense",)
     composite: bool = False
     """Whether it holds only for those of an op's forms that have no kernel for the device."""
+    above_autograd: bool = False
+    """Whether its ops compute where PyTorch takes others apart, and so must be stopped there."""
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""

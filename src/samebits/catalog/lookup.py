@@ -63,9 +63,13 @@ def _tables(path: Path, across: str) -> dict[str, dict[str, Any]]:
     return {name: {"flag": "Changes nothing."} | row for name, row in tables.get(across, {}).items()}
 
 
-@cache
 def entries(across: str = "runs") -> tuple[Entry, ...]:
     """Every entry of the catalog for one level."""
+    return _entries(across)
+
+
+@cache
+def _entries(across: str) -> tuple[Entry, ...]:
     measured = {
         row["workload"]: Cost(workload=row["workload"], ratio=float(row["ratio"]), measured_on=row["measured_on"])
         for row in csv.DictReader((_PACKAGE / "catalog" / "costs.csv").read_text("utf-8").splitlines())

@@ -61,7 +61,8 @@ def listing_across_batches(entries: Sequence[Entry], groups: Sequence[Group]) ->
     names = max(len(entry.name) for entry in entries)
     yield "Served by samebits' kernels"
     for entry in entries:
-        yield f"  {entry.name:{names}}  {textwrap.shorten(', '.join(entry.functions), _WIDTH - names - 4, placeholder=' ...')}"
+        functions = textwrap.shorten(", ".join(entry.functions), _WIDTH - names - 4, placeholder=" ...")
+        yield f"  {entry.name:{names}}  {functions}"
     for group in groups:
         yield from ("", *group_details(group))
         yield from textwrap.wrap(" ".join(group.ops), _WIDTH, initial_indent="    ", subsequent_indent="    ")

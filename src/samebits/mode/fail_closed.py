@@ -4,6 +4,7 @@ Only refused ops get a kernel of ours, so the others cost nothing. Like override
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ from samebits._patching import Patcher, ignore
 from samebits.catalog import grouping
 from samebits.ops._core import registry
 from samebits.ops._core.native import wants_native
-from samebits.ops._core.refusing import refuse
+from samebits.ops._core.refusing import in_model, refuse
 from samebits.runtime import dispatch, level, operators, private
 from samebits.runtime.dispatch import Kernel
 from samebits.runtime.level import Level
@@ -41,6 +42,9 @@ def _install_once() -> None:
             name = f"aten.{grouping.stem(kernel.schema)}"
             refusing = functools.partial(_refusing, name, detail)
             dispatch.override(kernel.schema, kernel.key, refusing, planned_from=Level.BATCHES)
+    for op in (op for group in grouping.all_groups() if group.above_autograd for op in group.ops):
+        for schema, key in itertools.product(operators.overloads(op), ("AutogradCPU", "CPU")):
+            dispatch.override(schema, key, functools.partial(_refusing, f"aten.{op}", ""))
     operators.watch(_patch, _review)
     _patch.wrap("triton.runtime.jit", "JITFunction.run", _launch)
     _patch.wrap("triton.runtime.interpreter", "InterpretedFunction.run", _launch)
@@ -84,6 +88,17 @@ def _refusing(name: str, detail: str, below: Kernel) -> Kernel:
     return kernel
 
 
+def _refusing_rings(name: str, below: Kernel) -> Kernel:
+    """Losses, metrics and gradients are summed outside the model, and two numbers have one sum in either order."""
+
+    def kernel(keys: Any, *args: Any, **options: Any) -> Any:
+        if level.current >= Level.BATCHES and _is_inexact(args) and operators.ranks_of(args) > 2 and in_model():
+            refuse(grouping.stem(name).replace("::", "."), "in a model, without `samebits run --reductions exact`,")
+        return below(keys, *args, **options)
+
+    return kernel
+
+
 def _is_inexact(values: Any) -> bool:
     tensors = (x for x in tree_leaves(values) if isinstance(x, Tensor) and not x.is_meta)
     return any(x.is_floating_point() or x.is_complex() or x.is_quantized for x in tensors)
@@ -98,6 +113,8 @@ def _review(names: list[str]) -> None:
         if grouping.group_of(name, composite=True).verdict != "refused" or any(x[0] == name for x in overridden()):
             continue
         refusing = functools.partial(_refusing, grouping.stem(name).replace("::", "."), "")
+        if name.startswith("c10d::"):
+            refusing = functools.partial(_refusing_rings, name)
         dispatch.override(name, operators.BEFORE_DEVICE, functools.partial(_before_device, name, refusing))
         # C++ that is registered with no key counts as made of other ops, whatever it does, and runs at autograd's.
         if _claims_to_be_composite(name) and not operators.is_defined_in_python(name):

@@ -61,6 +61,16 @@ def is_generated(schema: str) -> bool:
     return torch.Tag.generated in getattr(getattr(torch.ops.aten, op), overload or "default").tags
 
 
+def overloads(op: str) -> list[str]:
+    return [f"{op}.{x.overload_name}".removesuffix(".") for x in _C._jit_get_schemas_for_operator(f"aten::{op}")]
+
+
+def ranks_of(args: tuple[Any, ...]) -> int:
+    """The size of the process group among a c10d op's arguments."""
+    group = next(x for x in args if isinstance(x, torch.ScriptObject))
+    return int(torch.distributed.ProcessGroup.unbox(group).size())
+
+
 def other_libraries() -> list[str]:
     """Each overload outside ATen, as "library::op.overload"."""
     return [name for name in _C._dispatch_get_all_op_names() if not name.startswith("aten::")]

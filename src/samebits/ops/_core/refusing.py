@@ -1,6 +1,7 @@
 """Refuses a call whose result may depend on the batch, unless it is outside the promise of `across="batches"`."""
 
 import sys
+import traceback
 from collections.abc import Callable
 from types import FrameType
 
@@ -49,11 +50,20 @@ def in_backward() -> bool:
     return recomputation.in_engine() and not torch.is_grad_enabled() and not recomputation.may_be_running()
 
 
+def in_model() -> bool:
+    """Whether a module's forward has made this call."""
+    return any(_is_a_models(frame) for frame, _ in traceback.walk_stack(sys._getframe(1)))
+
+
+def _is_a_models(frame: FrameType) -> bool:
+    return frame.f_code.co_name in ("_call_impl", "forward")
+
+
 def _has_no_rows(frame: FrameType | None) -> bool:
     """The innermost caller decides, since an optimizer's step may run the model through a closure."""
     while frame is not None:
         module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
-        if (module, function) == ("torch.nn.modules.module", "_call_impl") or "closure" in function:
+        if _is_a_models(frame) or "closure" in function:
             return False
         if module.startswith(_WITHOUT_ROWS):
             return True

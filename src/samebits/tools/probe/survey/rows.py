@@ -75,7 +75,9 @@ def _along(values: Sequence[Any], dims: Any, change: Callable[[Tensor, int], Ten
 
 
 def _on_floats(args: Sequence[Any], change: Callable[[Tensor], Tensor]) -> list[Any]:
-    return [change(x) if isinstance(x, Tensor) and x.layout == torch.strided and x.is_floating_point() else x for x in args]
+    return [
+        change(x) if isinstance(x, Tensor) and x.layout == torch.strided and x.is_floating_point() else x for x in args
+    ]
 
 
 def _length(args: Sequence[Any], axis: Axis) -> int:
