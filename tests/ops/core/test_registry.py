@@ -10,7 +10,7 @@ from samebits.mode import overrides
 from samebits.ops._core import registry
 from samebits.ops._core.forms import forms_of
 from samebits.ops._core.native import native
-from samebits.runtime import dispatch, level
+from samebits.runtime import dispatch, level, operators
 from samebits.runtime.level import Level
 from samebits.runtime.plans import launcher
 from tests.harness import overridden
@@ -21,8 +21,10 @@ _names = itertools.count()
 @pytest.fixture
 def op(monkeypatch):
     """A new op that doubles, with an in-place and an `out=` form. What a test declares is for it alone."""
-    with samebits.reproducible():
+    with samebits.reproducible(across="batches"):
         pass
+    # Another library's op would be refused at that level.
+    monkeypatch.setattr(operators, "takes_tensors", lambda name: False)
     monkeypatch.setattr(registry, "_overrides", [])
     monkeypatch.setattr(registry, "_guards", [])
     monkeypatch.setattr(overrides, "_installed", set())
