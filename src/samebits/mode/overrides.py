@@ -70,7 +70,7 @@ def _register(override: Override, device: str, *_: object) -> None:
         return
     if device not in override.devices and dispatch.has_own_kernel(override.schema, "CompositeImplicitAutograd"):
         # Autograd must still see the parts of an op that has a kernel, and a backward kernel, on a GPU only.
-        dispatch.override(override.schema, f"Autograd{device}", lambda below: below)
+        dispatch.override(override.schema, f"Autograd{device}", lambda below: lambda *args: below(*args))
     declared = {other.schema for other in registry.overrides() if other.level is override.level} - {override.schema}
     for layout in override.layouts:
         for schema, serve in forms_of(override, layout + device):
