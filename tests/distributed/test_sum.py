@@ -7,11 +7,12 @@ from unittest import mock
 import pytest
 import torch
 
-from samebits.distributed import native
+from samebits.ops._core.cpu import columns as on_cpu
 from samebits.ops._core.reference import columns
 from samebits.ops._core.reference import columns as reference
 from samebits.ops._core.reference.exact import MOST_TERMS, exact_sum
 from tests.distributed.values import FLOATS, hard_columns, rational_sum, same_bytes
+from tests.invariance import threads
 
 each_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 
@@ -35,18 +36,20 @@ def test_the_reference_rounds_the_exact_result_once(dtype, terms):
             assert same_bytes(summed(reference, rows, divisor), expected)
 
 
-def compiled(dtype):
-    """The C kernel, with no way round it."""
+def compiled():
     if shutil.which(os.environ.get("CC", "cc").split()[0]) is None:
         pytest.skip("needs a C compiler")
-    summed(native, torch.ones(4, native.WORTH_BUILDING // 4, dtype=dtype))
-    assert native.built[dtype] is not None
-    return native
+    return on_cpu
+
+
+def use_compiler(monkeypatch, name):
+    monkeypatch.setenv("CC", name)
+    monkeypatch.setattr(on_cpu._add_columns, "_loaded", {})
 
 
 @each_float
 def test_the_c_kernel_has_the_references_bits(dtype):
-    backend = compiled(dtype)
+    backend = compiled()
     with mock.patch.object(columns, "column_sum", side_effect=AssertionError("the kernel must run")):
         for terms in (2, 3, 4, 33)[dtype != torch.float32 :]:
             rows = hard_columns(dtype, terms, each=50)[:, 1:]
@@ -66,28 +69,35 @@ def test_the_c_kernel_has_the_references_bits(dtype):
 @each_float
 @pytest.mark.parametrize("in_c", [False, True])
 def test_a_sum_may_replace_its_first_term(dtype, in_c, monkeypatch):
-    compiled(dtype) if in_c else monkeypatch.setitem(native.built, dtype, None)
+    compiled() if in_c else use_compiler(monkeypatch, "no-such-compiler")
     for terms in (1, 2, 3):
         rows = hard_columns(dtype, terms, each=50)
         for divisor in (1, terms):
             out, others = rows[0].clone(), torch.cat([torch.full_like(rows[:1], 7), rows[1:]])
-            native.column_sum(out, others, divisor, first=out)
+            on_cpu.column_sum(out, others, divisor, first=out)
             assert same_bytes(out, exact_sum(rows, divisor))
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true"])
 def test_the_sum_needs_no_compiler(monkeypatch, compiler):
-    monkeypatch.setenv("CC", compiler)
-    monkeypatch.setattr(native, "built", {})
-    rows = torch.randn(4, native.WORTH_BUILDING // 4, generator=torch.Generator().manual_seed(0))
-    assert same_bytes(summed(native, rows), summed(reference, rows))
-    assert native.built == {torch.float32: None}
+    use_compiler(monkeypatch, compiler)
+    rows = torch.randn(4, 1000, generator=torch.Generator().manual_seed(0))
+    with mock.patch.object(reference, "column_sum", wraps=reference.column_sum) as slow_path:
+        assert same_bytes(summed(on_cpu, rows), exact_sum(rows, 1))
+    assert slow_path.called
+
+
+def test_threads_share_the_columns():
+    rows = hard_columns(torch.float32, 3, each=50)
+    times = 100_000 // rows.size(1)
+    with threads(3):
+        assert same_bytes(summed(compiled(), rows.repeat(1, times)), exact_sum(rows, 1).repeat(times))
 
 
 @each_float
 @pytest.mark.parametrize("in_c", [False, True])
 def test_shortcuts_hold_at_every_spread_of_exponents(dtype, in_c):
-    backend = compiled(dtype) if in_c else reference
+    backend = compiled() if in_c else reference
     generator = torch.Generator().manual_seed(0)
     for terms in (3, 8):
         values = 2 - torch.rand(terms, 120, 40, generator=generator, dtype=torch.float64) ** 8

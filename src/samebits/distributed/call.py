@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from samebits.distributed import native
 from samebits.errors import UnsupportedError
 from samebits.ops._core import backend
+from samebits.ops._core.cpu import columns as on_cpu
 from samebits.ops._core.reference.columns import column_sum, settle_nans
 from samebits.ops._core.reference.exact import FORMATS
 from samebits.values.bits import packed
@@ -47,7 +47,7 @@ class Operation(NamedTuple):
     def combine(self, out: Tensor, rows: Tensor, first: Tensor | None = None) -> None:
         """Reduce each column, to bits that don't depend on the order of the rows. `first` stands for row 0."""
         if self.kind == "sum" and rows.is_cpu:
-            native.column_sum(out, rows, self.divisor, first)
+            on_cpu.column_sum(out, rows, self.divisor, first)
             return
         if first is not None:
             rows[0].copy_(first)

@@ -1,21 +1,12 @@
 /* The first pass of `reference/columns.py`, fused: the same float64 arithmetic, and the same columns left in doubt.
  *
- * `native.py` builds it for one float type, given by BITS and FRACTION. The inner loops have no branch, so that the
+ * It is built for one float type, given by BITS and FRACTION. The inner loops have no branch, so that the
  * compiler vectorises them.
  */
-#include <float.h>
-#include <math.h>
-#include <stdint.h>
-#include <string.h>
-
-#if FLT_EVAL_METHOD == 2 || FLT_EVAL_METHOD < 0 || defined(__FAST_MATH__)
-#error "Each operation must round once, to its own type."
-#endif
+#include "ops/_core/cpu/kernel.h"
 
 #define JOIN(a, b, c) a##b##c
 #define UINT(bits) JOIN(uint, bits, _t)
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
-#define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CAST(name, From, To) static inline To name(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
 
 typedef UINT(BITS) Word;
@@ -120,33 +111,37 @@ static int add_block(Word *restrict out, uint8_t *restrict doubts, const Word *r
 
 #endif
 
-/* Returns how many columns are in doubt, and lists them in `doubtful`. `bound` is `room` or `spread` above.
- * `first` stands for row 0 and may be `out`. It is copied to row 0 only where a column is in doubt. */
-int64_t column_sum(Word *out, int64_t *doubtful, const Word *first, Word *rows, int64_t stride, int64_t terms,
-                   int64_t width, int64_t divisor, int64_t bound) {
+/* Counts the columns in doubt at `found_at`, and lists them at `doubtful_at`. `bound` is `room` or `spread` above.
+ * `head` stands for row 0 and may be `sums`. It is copied to row 0 only where a column is in doubt. */
+static void add_columns(int64_t span, void *sums, const void *head, void *all_rows, int64_t found_at,
+                        int64_t doubtful_at, int64_t stride, int64_t terms, int64_t width, int64_t divisor,
+                        int64_t bound) {
+    Word *out = sums, *rows = all_rows;
+    const Word *first = head;
+    const int64_t begin = span * SPAN, end = MIN(begin + SPAN, width);
 #if BITS == 32
     /* float64 has over twice the bits, so one addition in it leaves no doubt. Halving it is exact. */
     if (terms == 2 && divisor <= 2) {
         if (divisor == 1)
-            for (int64_t i = 0; i < width; i++) out[i] = rounded(widened(first[i]) + widened(rows[stride + i]));
+            for (int64_t i = begin; i < end; i++) out[i] = rounded(widened(first[i]) + widened(rows[stride + i]));
         else
-            for (int64_t i = 0; i < width; i++)
+            for (int64_t i = begin; i < end; i++)
                 out[i] = rounded(((double)widened(first[i]) + widened(rows[stride + i])) * 0.5);
-        return 0;
+        return;
     }
 #endif
-    int64_t found = 0;
     uint8_t doubts[BLOCK];
-    Word head[BLOCK];
-    for (int64_t start = 0; start < width; start += BLOCK) {
-        int count = MIN(width - start, BLOCK);
-        for (int i = 0; i < count; i++) head[i] = first[start + i];
-        if (add_block(out + start, doubts, head, rows + start, stride, terms, count, divisor, bound))
+    Word saved[BLOCK];
+    for (int64_t start = begin; start < end; start += BLOCK) {
+        int count = MIN(end - start, BLOCK);
+        for (int i = 0; i < count; i++) saved[i] = first[start + i];
+        if (add_block(out + start, doubts, saved, rows + start, stride, terms, count, divisor, bound))
             for (int i = 0; i < count; i++)
                 if (doubts[i]) {
-                    doubtful[found++] = start + i;
-                    if (first != rows) rows[start + i] = head[i];
+                    ((int64_t *)doubtful_at)[__atomic_fetch_add((int64_t *)found_at, 1, __ATOMIC_RELAXED)] = start + i;
+                    if (first != rows) rows[start + i] = saved[i];
                 }
     }
-    return found;
 }
+
+ENTRY
