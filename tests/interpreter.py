@@ -2,10 +2,14 @@
 
 from dataclasses import replace
 from functools import cache
+from unittest import mock
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.runtime import interpreter
+
+from samebits.ops._core.reference.elementary import multiply_add
 
 
 @cache
@@ -46,6 +50,16 @@ def keep_comparisons_boolean():
         return result
 
     interpreter.InterpreterBuilder.binary_op = typed
+
+
+def fused_multiply_adds():
+    """Its `tl.fma` rounds twice. In this context a float32 one rounds once, as on a GPU."""
+
+    def fused(self, *operands):
+        result = multiply_add(*(torch.tensor(x.data) for x in operands))
+        return interpreter.TensorHandle(result.numpy(), operands[2].dtype.scalar)
+
+    return mock.patch.object(interpreter.InterpreterBuilder, "create_fma", fused)
 
 
 def _xor_whole_arrays():

@@ -76,3 +76,7 @@ def evaluate(function: Callable[..., Term], *inputs: Tensor) -> Tensor:
 
 exp = partial(evaluate, functions.exp)
 log = partial(evaluate, functions.log)
+expm1 = partial(evaluate, functions.expm1)
+log1p = partial(evaluate, functions.log1p)
+tanh = partial(evaluate, functions.tanh)
+sigmoid = partial(evaluate, functions.sigmoid)
