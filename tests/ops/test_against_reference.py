@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.harness import assert_same_bits, digest, kernels_on_cpu, overridden
-from tests.samples import SMALL, golden, is_portable, label, path, run
+from tests.samples import SMALL, family, golden, is_portable, label, path, run
 
 pytest.importorskip("triton")
 each_sample = pytest.mark.parametrize("sample", SMALL, ids=label)
@@ -37,6 +37,8 @@ def test_interpreted(sample):
 @pytest.mark.gpu
 @each_sample
 def test_on_gpu(sample):
+    if family(sample) == "pointwise":
+        pytest.skip("only the CPU's elementwise kernels are replaced")
     with overridden(across=sample.across):
         expected = run(sample)
     digests = set()

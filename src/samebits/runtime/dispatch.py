@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wra
 
 from samebits._patching import OWNERS, Patch
 from samebits._patching.patcher import Owner
-from samebits.runtime import private
+from samebits.runtime import numbers, private
 from samebits.runtime.level import Level
 from samebits.runtime.plans import launcher
 from samebits.runtime.plans.sizes import needs_python
@@ -147,7 +147,7 @@ def override(
     pytorchs, layers = _stacks[name, key]
     compose, levels = partial(_composed, [*layers]), [each.planned_from for each in layers]
     if None in levels:
-        _kernels[name, key] = compose(pytorchs.call_boxed)
+        _kernels[name, key] = compose(numbers.accepting(_qualified(name), key, pytorchs.call_boxed))
     else:
         least = min(each for each in levels if each is not None)
         _kernels[name, key] = launcher.Front(_qualified(name), key, pytorchs, least, compose)

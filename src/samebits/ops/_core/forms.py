@@ -24,6 +24,8 @@ def forms_of(override: Override, key: str) -> Iterator[tuple[str, Serve]]:
             yield form, serve
         elif forms[form] == "out":
             yield form, _into_outputs(functional, dispatch.takes_dtype(schema), in_place)
+        elif not in_place and "out" in inspect.signature(override.serve).parameters:
+            yield form, _into_self(serve)
         else:
             yield form, functional if in_place else _into_self(_into_outputs(serve, dispatch.takes_dtype(schema)))
 

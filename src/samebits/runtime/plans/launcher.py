@@ -18,6 +18,7 @@ import torch
 
 from samebits.runtime import building, driver, level, usage
 from samebits.runtime.level import Level
+from samebits.runtime.numbers import accepting
 from samebits.runtime.plans.recording import Recording
 
 Kernel = Callable[..., Any]
@@ -104,7 +105,7 @@ class Front:
         self.table: int | None = None
         self.origin = ""
         self.threads: set[int] = set()
-        self.below = compose(pytorchs.call_boxed)
+        self.below = compose(accepting(op, key, pytorchs.call_boxed))
 
     def __call__(self, keys: Any, /, *args: Any, **options: Any) -> Any:
         if self.handle is None:

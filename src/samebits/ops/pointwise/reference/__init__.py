@@ -1,0 +1,1 @@
+"""Elementwise ops in plain torch."""
