@@ -11,6 +11,7 @@ from torch import nn
 import samebits
 from samebits.errors import UnsupportedError
 from samebits.formats import report
+from samebits.ops._core.draws import Draw
 from tests.harness import assert_same_bits
 
 X = torch.linspace(-2, 3, 24).view(4, 6)
@@ -35,7 +36,7 @@ CALLS = {
     "aten._sparse_softmax on sparse tensors": lambda: torch.sparse.softmax(X.to_sparse(), 1).to_dense(),
     "aten.gelu on mkldnn tensors": lambda: nn.functional.gelu(X.to_mkldnn()).to_dense(),
     "aten.native_layer_norm on nested tensors": lambda: torch.layer_norm(nested(), [6], X[0], X[1])[0],
-    "aten.linalg_lstsq": lambda: torch.linalg.lstsq(torch.eye(4), X, driver="gels").solution,
+    "aten.linalg_ldl_factor_ex": lambda: torch.linalg.ldl_factor(X[:, :4]).LD,
     "aten.quantize_per_tensor_dynamic": lambda: torch.quantize_per_tensor_dynamic(X, torch.quint8, False).int_repr(),
 }
 
@@ -77,6 +78,17 @@ def test_a_ring_is_refused_in_a_model_on_over_two_ranks(ranks):
             Parallel()(X.clone())
     finally:
         dist.destroy_process_group()
+
+
+def test_nested_attention_gives_a_sequence_its_own_bits():
+    def attend(*sequences):
+        x = torch.nested.nested_tensor(list(sequences), layout=torch.jagged).transpose(1, 2)
+        return nn.functional.scaled_dot_product_attention(x, x, x).unbind()[-1]
+
+    short, long = Draw("nested").values(300, 2, 8), Draw("nested").values(500, 2, 8)
+    with batches():
+        assert_same_bits(attend(long, short), attend(short, short))
+    assert not torch.equal(attend(long, short), attend(short, short))
 
 
 def test_integers_run():

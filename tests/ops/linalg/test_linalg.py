@@ -41,6 +41,11 @@ CALLS = {
         linalg.lu_solve(*linalg.lu_factor(a), fits(b, left), left=left, adjoint=adjoint)
         for _, left, adjoint in FLAGS[:4]
     ],
+    "least squares": lambda a, b: [
+        linalg.lstsq(*system, driver=driver)[:2]
+        for system in ((a[0], b), (b.mT, b.mT[..., 0].sin()), (b, a[:1, 0]))
+        for driver in (["gels"] if a.is_cuda else ["gels", "gelsd"])
+    ],
     "cholesky": lambda a, b: [torch.cholesky_solve(b, linalg.cholesky(square(a), upper=x), x) for x in (False, True)],
     "fft": lambda a, b: (fft.rfft(b, dim=1), fft.irfftn(fft.rfftn(a, dim=(3, 0)), dim=(2, 1)), fft.ifft(b[0, 0])),
     "cdist": lambda a, b: torch.cdist(a, b.mT),

@@ -48,6 +48,7 @@ BATCHES: dict[str, list[Sample]] = {
         small("substitution: general", _solve, torch.linalg.solve, 7),
         by_row("substitution: general", _solve, torch.linalg.solve, 37),
         by_row("substitution: triangular", _solve, _lower, 37),
+        by_row("pseudo_inverse: least squares", _solve, lambda a, b: torch.linalg.lstsq(a[:, :9], b).solution, 37),
     ],
     "fft": [
         small("alone: real", _fft, torch.fft.rfft, 3, 50),

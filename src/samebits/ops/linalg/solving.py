@@ -40,6 +40,11 @@ def _by_factors(lu: Tensor, pivots: Tensor, b: Tensor, transposed: bool) -> Tens
     return _substituted(lu, _substituted(lu, permuted(b, permutation.argmax(-2)), upper=False, unit=True), upper=True)
 
 
+def _holds_vectors(a: Tensor, b: Tensor) -> bool:
+    """PyTorch's rule for a right-hand side."""
+    return b.dim() == 1 or b.shape == a.shape[:-1]
+
+
 def _rewritten(op: str, solve: Callable[[], Tensor], *args: Any, **options: Any) -> Served:
     if args[0].is_complex():
         refuse(f"aten.{op}", f"in {args[0].dtype}")
@@ -90,9 +95,27 @@ def lu_solve(lu: Tensor, pivots: Tensor, b: Tensor, *, left: bool = True, adjoin
 def solve_general(a: Tensor, b: Tensor, *, left: bool = True, check_errors: bool = False) -> Served:
     def solve() -> Tensor:
         lu, pivots, _ = torch.linalg.lu_factor_ex(a)
-        # PyTorch's rule for what is a batch of vectors.
-        if b.dim() == 1 or b.shape == a.shape[:-1]:
+        if _holds_vectors(a, b):
             return _by_factors(lu, pivots, b[..., None], not left)[..., 0]
         return _by_factors(lu, pivots, b, False) if left else _by_factors(lu, pivots, b.mT, True).mT
 
     return _rewritten("_linalg_solve_ex", solve, a, b, left=left, check_errors=check_errors)
+
+
+@implements("linalg_lstsq", name="solve", all_forms=False, **FORWARD)
+def least_squares(a: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None) -> Served:
+    """By the pseudo-inverse, which serves every right-hand side alike."""
+    whole = solution, residuals, _, singular_values = native(aten.linalg_lstsq, a, b, rcond, driver=driver)
+    if a.numel() and b.numel():
+        columns = b[..., None] if _holds_vectors(a, b) else b
+        # The GPU's only driver, which takes the rank to be full.
+        full_rank = a.is_cuda or (driver or "").lower() == "gels"
+        # To LAPACK a negative cutoff means the machine's precision.
+        cutoff = 0.0 if full_rank else torch.finfo(a.dtype).eps if rcond is not None and rcond < 0 else rcond
+        solved = torch.linalg.pinv(a, rtol=cutoff) @ columns
+        solution.copy_(solved.view(solution.shape))
+        if residuals.numel():
+            residuals.copy_((a @ solved - columns).square().sum(-2).view(residuals.shape))
+        if singular_values.numel():
+            singular_values.copy_(torch.linalg.svdvals(a))
+    return whole, "pseudo_inverse"
