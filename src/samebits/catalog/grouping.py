@@ -43,8 +43,10 @@ UNLISTED = Group(
 @cache
 def all_groups() -> tuple[Group, ...]:
     tables = tomllib.loads(Path(__file__).with_name("batches.toml").read_text("utf-8"))["group"]
-    tables = [table | {"ops": table["ops"].split()} for table in tables]
-    return tuple(Group(**{key: tuple(x) if isinstance(x, list) else x for key, x in each.items()}) for each in tables)
+    for table in tables:
+        table["ops"] = table["ops"].split()
+        table |= {key: tuple(value) for key, value in table.items() if isinstance(value, list)}
+    return tuple(Group(**table) for table in tables)
 
 
 @cache

@@ -110,7 +110,7 @@ def _review(names: list[str]) -> None:
         if name in _reviewed or not operators.takes_tensors(name):
             continue
         _reviewed.add(name)
-        if grouping.group_of(name, composite=True).verdict != "refused" or any(x[0] == name for x in overridden()):
+        if grouping.group_of(name, composite=True).verdict != "refused" or (name, "CPU") in overridden():
             continue
         refusing = functools.partial(_refusing, grouping.stem(name).replace("::", "."), "")
         if name.startswith("c10d::"):
@@ -131,6 +131,8 @@ def _before_device(name: str, refusing: Callable[[Kernel], Kernel], _: Kernel) -
     checked = refusing(onward)
 
     def kernel(*args: Any, **options: Any) -> Any:
+        if level.current < Level.BATCHES:
+            return onward(*args, **options)
         # Inference mode brings these here, and their own ops are seen.
         seen_through = _claims_to_be_composite(name) and operators.is_defined_in_python(name)
         return (onward if seen_through else checked)(*args, **options)
@@ -141,7 +143,9 @@ def _before_device(name: str, refusing: Callable[[Kernel], Kernel], _: Kernel) -
 def _launch(original: Callable[..., Any], kernel: Any, /, *args: Any, **options: Any) -> Any:
     if level.current >= Level.BATCHES and not options.get("warmup") and not wants_native.is_set():
         module = str(kernel.fn.__module__)
+        # A tensor descriptor holds its tensor.
+        operands = [getattr(x, "base", x) for x in tree_leaves((args, options))]
         # PyTorch's own serve ops that have a verdict already.
-        if module.partition(".")[0] not in ("samebits", "torch") and _is_inexact((args, options)):
+        if module.partition(".")[0] not in ("samebits", "torch") and _is_inexact(operands):
             refuse(f"The Triton kernel {module}.{kernel.fn.__name__}")
     return original(kernel, *args, **options)

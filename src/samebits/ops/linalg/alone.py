@@ -29,7 +29,7 @@ def _is_forward(*_: object, **__: object) -> bool:
 
 
 ACROSS_BATCHES: dict[str, Any] = {"across": "batches", "devices": ("CUDA", "CPU"), "replay": 0}
-FORWARD = ACROSS_BATCHES | {"only_if": _is_forward}
+FORWARD: dict[str, Any] = ACROSS_BATCHES | {"only_if": _is_forward}
 
 
 @contextmanager
@@ -80,7 +80,7 @@ def factorize(*args: Any, op: str, visible: int | None = None, **options: Any) -
 def _with_vectors(op: str, first: Any = None, vectors: bool = True, *_: object) -> Callable[[Tensor], Any] | None:
     """PyTorch leaves the vectors out where no gradient is needed, and then finds the values in another way."""
     if op == "_linalg_eigvals":
-        return torch.linalg.eig
+        return partial(torch.linalg.eig)
     if op == "_linalg_eigh" and not vectors:
         return partial(torch.linalg.eigh, UPLO=first)
     return partial(torch.linalg.svd, full_matrices=False) if op == "_linalg_svd" and not vectors else None
