@@ -52,7 +52,10 @@ _empty_on_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
 
 class Mark:
-    """A flag of the current thread that the native launcher sees too: an unused dispatch key, among the excluded."""
+    """A flag of the current thread that the native launcher sees too: an unused dispatch key, among the excluded.
+
+    It must be a backend's key. Those above `Python` are all excluded while a dispatch mode or a tensor subclass runs.
+    """
 
     def __init__(self, key: str) -> None:
         self._key = torch._C._parse_dispatch_key(key)

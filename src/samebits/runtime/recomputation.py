@@ -23,7 +23,7 @@ _State = tuple[Level, Flags]
 _lock = threading.RLock()
 # The backward passes that are now recomputing a checkpoint that isn't reentrant.
 _recomputing: list[int] = []
-_mark = Mark("TESTING_ONLY_GenericWrapper")  # tells the native launcher
+_mark = Mark("Metal")  # tells the native launcher
 _backward_pass = torch._C._current_graph_task_id
 
 

@@ -4,13 +4,14 @@ import itertools
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import samebits
 from samebits.mode import overrides
 from samebits.ops._core import registry
 from samebits.ops._core.forms import forms_of
 from samebits.ops._core.native import native
-from samebits.runtime import dispatch, level, operators
+from samebits.runtime import dispatch, level, operators, usage
 from samebits.runtime.level import Level
 from samebits.runtime.plans import launcher
 from tests.harness import overridden
@@ -85,6 +86,13 @@ def test_an_override_reaches_another_unless_it_asks_for_pytorchs(op, reach, call
     with overridden(warn_only=True) as ran:
         assert getattr(torch.ops.tests, op)(torch.tensor([1.0, 2.0])).tolist() == [2, 2]
     assert (ran[op], ran["put"]) == (1, calls)
+
+
+def test_an_override_is_reached_through_a_dispatch_mode():
+    before = usage.ran()
+    with samebits.reproducible(across="batches"), FlopCounterMode(display=False):
+        torch.ones(2, 3) @ torch.ones(3, 2)
+    assert (usage.ran() - before)["mm"] == 1
 
 
 def test_the_audit_stays_outside_the_mode_whichever_came_first(op):

@@ -9,7 +9,7 @@ from samebits.runtime.plans.sizes import needs_python
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-wants_native = Mark("TESTING_ONLY_GenericMode")
+wants_native = Mark("FPGA")
 
 
 def native(function: Callable[_P, _R], /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
