@@ -26,6 +26,14 @@ def events(path):
     return list(stream)
 
 
+@pytest.mark.parametrize(("training", "verdict"), [(False, "identical"), (True, "different")])
+def test_dropout_that_is_off_reads_no_random_state_under_inference_mode(tmp_path, training, verdict):
+    for seed in range(2):
+        with samebits.reproducible(seed), samebits.record(tmp_path / str(seed)), torch.inference_mode():
+            nn.Sequential(nn.Dropout(), nn.AlphaDropout(), nn.RReLU()).train(training)(torch.ones(4, 4))
+    assert samebits.diff(tmp_path / "0", tmp_path / "1").verdict == verdict
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_each_op_has_its_step_phase_module_line_and_shapes(tmp_path, device):
     found = [event for event in events(recorded(tmp_path, count=3, device=device)) if event.step == 1]

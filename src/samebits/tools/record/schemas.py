@@ -78,6 +78,10 @@ class Schema:
         self.random = torch.Tag.nondeterministic_seeded in tags
         # Attention and recurrent layers carry the tag even when their dropout is off.
         self.dropout = self.positions.get("dropout_p", self.positions.get("dropout"))
+        # So does dropout in a model that is not training, which under inference mode arrives as one op.
+        self.training = self.positions.get("train", self.positions.get("training"))
+        if "dropout" in short:
+            self.dropout = self.positions.get("p")
         self.role = PLAIN
         if space in ("profiler", "prim") or short in _IGNORED:
             self.role = IGNORED

@@ -45,6 +45,8 @@ def generator_of(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) ->
     """The generator that a random op will draw from, if it will."""
     if schema.dropout is not None and not (args[schema.dropout] if schema.dropout < len(args) else 0):
         return None
+    if schema.training is not None and (schema.training >= len(args) or args[schema.training] is False):
+        return None
     given = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)), None)
     if given is not None:
         return given
