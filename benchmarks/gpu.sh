@@ -19,4 +19,5 @@ export PYTHONPATH=src${PYTHONPATH:+:$PYTHONPATH}
 "$python" -m tests.endurance.sanitize --workers 6 > benchmarks/results/sanitize.csv
 # A missed target exits with 1, and must not cost the other area its run.
 "$python" -m samebits bench --area ordinary --csv benchmarks/results/ordinary.csv || [[ $? == 1 ]]
+"$python" -m samebits bench --area batches --csv benchmarks/results/batches.csv || [[ $? == 1 ]]
 "$python" -m samebits bench --area={sums,sparse,coverage,language} --csv "${CSV:-benchmarks/results/ops.csv}" "$@"

@@ -9,7 +9,7 @@ from samebits import catalog
 from samebits.errors import SamebitsError
 from samebits.ops._core.draws import RandomDraw
 from samebits.ops._core.samples import samples, timed
-from samebits.tools.bench import models, targets
+from samebits.tools.bench import batches, models, targets
 from samebits.tools.bench.ordinary.programs import PROGRAMS
 from samebits.tools.bench.workload import build
 from samebits.values.contents import contents_of
@@ -25,20 +25,20 @@ def package_for(target):
         return "torch_geometric"
     if target.workload.startswith("timm"):
         return "timm"
-    if target.workload.startswith("hf "):
+    if target.workload.startswith(("hf ", "llama ", "cpu embeddings")):
         return "transformers"
     return "torchvision" if re.search("torchvision|roi_|deform", target.workload) else None
 
 
 def test_targets_and_builders_match():
-    assert sorted([*models.WORKLOADS, *PROGRAMS, *(x.name for x in samples(timed))]) == sorted(
+    assert sorted([*models.WORKLOADS, *PROGRAMS, *batches.PROGRAMS, *(x.name for x in samples(timed))]) == sorted(
         x.workload for x in targets.load()
     )
     assert all(x.name in [cost.workload for cost in catalog.find(x.op)[0].costs] for x in samples(timed))
 
 
 @pytest.mark.parametrize(
-    "target", [x for x in targets.load() if x.area != "ordinary"], ids=lambda target: target.workload
+    "target", [x for x in targets.load() if x.area not in ("ordinary", "batches")], ids=lambda target: target.workload
 )
 def test_workload_yields_values_and_keeps_no_state(target):
     if package := package_for(target):

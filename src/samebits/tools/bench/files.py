@@ -33,11 +33,14 @@ class CsvWriter:
         file.flush()
 
     def write(self, row: Row) -> None:
-        for variant, measurement in row.variants.items():
+        parts = [(f"{row.workload} {label}", each) for label, part in row.parts.items() for each in part.values()]
+        for workload, measurement in [*((row.workload, each) for each in row.variants.values()), *parts]:
             line = asdict(measurement) | asdict(self.machine)
-            line.update(workload=row.workload, area=row.area, least_bytes=row.least_bytes)
+            line.update(workload=workload, area=row.area, least_bytes=row.least_bytes)
             line.update(mechanisms=" ".join(measurement.mechanisms))
-            if variant == "samebits":
+            if row.area == "batches" and self.machine.across == "runs":
+                line.update(across="batches")
+            if (workload, measurement.variant) == (row.workload, "samebits"):
                 line.update(target=row.target, verdict=row.verdict)
                 line.update(target_extra_us=row.target_extra_us, target_memory=row.target_memory)
             self.writer.writerow({key: f"{v:.5g}" if isinstance(v, float) else v for key, v in line.items()})

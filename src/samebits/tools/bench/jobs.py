@@ -4,7 +4,7 @@ import gc
 import platform
 import traceback
 import warnings
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from importlib import metadata
 from typing import Any
@@ -18,9 +18,9 @@ from samebits.runtime.plans import launcher
 from samebits.runtime.profiling import kernels_of
 from samebits.tools.bench import variants as contexts
 from samebits.tools.bench.measure import measure, summary
-from samebits.tools.bench.ordinary.pairing import measure_program
-from samebits.tools.bench.ordinary.program import Program
-from samebits.tools.bench.results import Machine, Row, Settings
+from samebits.tools.bench.ordinary.pairing import measure_program, measure_sweep
+from samebits.tools.bench.ordinary.program import Program, Sweep
+from samebits.tools.bench.results import PEER, Machine, Row, Settings
 from samebits.tools.bench.targets import Target
 from samebits.tools.bench.timing import Stopwatch
 from samebits.tools.bench.variants import CONTEXTS, ORDINARY_CONTEXTS
@@ -34,12 +34,19 @@ def _device(settings: Settings) -> torch.device:
     return torch.device(settings.device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
+def _settings_for(target: Target, settings: Settings) -> Settings:
+    settings = replace(settings, device="cpu") if target.on_cpu else settings
+    # Its kernels are for a GPU alone.
+    left_out = PEER if _device(settings).type == "cpu" else None
+    return replace(settings, variants=tuple(name for name in settings.variants if name != left_out))
+
+
 def _build(target: Target, settings: Settings) -> Call | Program:
     gc.collect(1)  # Frees the last workload's inputs, without a walk over all of torch's objects.
     warnings.filterwarnings("ignore", r"Sparse .* (in beta|implicitly disabled)|.* is in beta")
     # All variants share one process, and so the cuBLAS workspace that PyTorch comes with.
     warnings.filterwarnings("ignore", ".*CUBLAS_WORKSPACE_CONFIG", SamebitsWarning)
-    contexts.across = settings.across
+    contexts.across = settings.across_for(target)
     # The mode's first entry drops all compiled code, which would by then hold the default's.
     with CONTEXTS["samebits"]():
         pass
@@ -66,8 +73,12 @@ def describe_machine(settings: Settings) -> Machine:
 def time_workload(target: Target, settings: Settings, machine: Machine) -> Row:
     try:
         launcher.attach_all(build=True)
+        settings = _settings_for(target, settings)
         watch, call = Stopwatch(_device(settings)), _build(target, settings)
-        if isinstance(call, Program):
+        if isinstance(call, Sweep):
+            means, parts = measure_sweep(call, settings, watch)
+            row = replace(Row.of(target, means), parts=parts)
+        elif isinstance(call, Program):
             row = Row.of(target, measure_program(call, settings, watch))
         else:
             row = Row.of(target, measure(call, settings, watch, machine.copy_gb_per_s))
@@ -76,14 +87,14 @@ def time_workload(target: Target, settings: Settings, machine: Machine) -> Row:
         if not isinstance(error, SamebitsError):
             traceback.print_exception(error, limit=-4)
         return Row.failure(target, settings, summary(error))
-    # The targets are those of the default level.
-    if watch.gpu and settings.scale == 1 and settings.across == "runs":
+    if (watch.gpu or target.on_cpu) and settings.scale == 1 and settings.across_for(target) == target.across:
         row.judge()
     return row
 
 
 def profile_workload(target: Target, settings: Settings, variants: list[str]) -> dict[str, list[dict[str, Any]]]:
     """Each variant's kernels, as plain data that a process without torch can load."""
+    settings = _settings_for(target, settings)
     built, found = _build(target, settings), {}
     for variant in variants:
         with (ORDINARY_CONTEXTS if isinstance(built, Program) else CONTEXTS)[variant]():

@@ -39,11 +39,13 @@ _SMALL: dict[str, dict[str, Any]] = {
 }
 
 
-def language_model(kind: str, device: torch.device, small: bool, dtype: torch.dtype, **options: Any) -> Any:
+def language_model(
+    kind: str, device: torch.device, small: bool, dtype: torch.dtype, layers: int | None = None, **options: Any
+) -> Any:
     """With random weights. A small one suits a CPU."""
     transformers = needed("transformers")
     sizes = _SMALL_BASE | _SMALL[kind] if small else _BASE | _FULL[kind]
-    config = transformers.AutoConfig.for_model(kind, **sizes)
+    config = transformers.AutoConfig.for_model(kind, **sizes | ({"num_hidden_layers": layers} if layers else {}))
     with device:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
 

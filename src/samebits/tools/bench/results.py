@@ -3,11 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any, Literal
 
 from samebits.tools.bench.targets import Target
 
-ALL_VARIANTS = ("default", "calling_thread", "flag", "flag_nofill", "samebits")
+# Thinking Machines' package of that name, which is timed beside `across="batches"` where it is installed.
+PEER = "batch_invariant_ops"
+ALL_VARIANTS = ("default", "calling_thread", "flag", "flag_nofill", PEER, "samebits")
 # What is timed unless the user chooses.
 VARIANTS = ("default", "flag", "flag_nofill", "samebits")
 ORDINARY_VARIANTS = ("default", "calling_thread", "samebits")
@@ -22,7 +25,13 @@ class Settings:
     across: str = "runs"  # The level of the samebits variant.
 
     def variants_for(self, target: Target) -> tuple[str, ...]:
-        return self.variants or (ORDINARY_VARIANTS if target.area == "ordinary" else VARIANTS)
+        usual: tuple[str, ...] = ORDINARY_VARIANTS if target.area == "ordinary" else VARIANTS
+        if target.area == "batches":
+            usual = ("default", PEER, "samebits") if find_spec(PEER) else ("default", "samebits")
+        return self.variants or usual
+
+    def across_for(self, target: Target) -> str:
+        return target.across if self.across == "runs" else self.across
 
 
 @dataclass
@@ -65,6 +74,10 @@ class Measurement:
     ratio_to_calling_thread: float | None = None
 
 
+# Of a sweep over sizes: for each size, each variant's times.
+Parts = dict[str, dict[str, Measurement]]
+
+
 @dataclass
 class Row:
     workload: str
@@ -78,6 +91,7 @@ class Row:
     profile_error: str | None = None
     target_extra_us: float | None = None
     target_memory: float | None = None
+    parts: Parts = field(default_factory=dict)
 
     @classmethod
     def of(cls, target: Target, variants: dict[str, Measurement]) -> "Row":
@@ -102,7 +116,7 @@ class Row:
         return bool(self.target_memory and default and ours and ours > self.target_memory * default)
 
     def judge(self) -> None:
-        """Sets the verdict. Only for full-size runs on a GPU, which is what the targets are about."""
+        """Sets the verdict. Only for full-size runs on the device and at the level that the target is set for."""
         ours = self.variants.get("samebits")
         if ours is None:
             return

@@ -7,7 +7,7 @@ from importlib.resources import files
 
 from samebits.catalog import lookup
 
-AREAS = ("sums", "sparse", "coverage", "language", "ordinary")
+AREAS = ("sums", "sparse", "coverage", "language", "ordinary", "batches")
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,16 @@ class Target:
     ratio: float
     extra_us: float | None = None  # Allowed on top of the ratio.
     memory: float | None = None  # The most peak memory, as a multiple of the default's.
+
+    @property
+    def across(self) -> str:
+        """The level that it is set for."""
+        return "batches" if self.area == "batches" else "runs"
+
+    @property
+    def on_cpu(self) -> bool:
+        """Whether it is set for the CPU, and runs there even beside a GPU."""
+        return self.workload.startswith("cpu ")
 
 
 def time_allowed(ratio: float, extra_us: float | None) -> str:

@@ -25,7 +25,9 @@ def heading(machine: Machine) -> str:
 
 class Table:
     def __init__(self, workloads: Sequence[str], variants: Sequence[str]) -> None:
-        self.columns = {"workload": -max(map(len, ["workload", *workloads]))} | dict.fromkeys(variants, 17)
+        self.columns = {"workload": -max(map(len, ["workload", *workloads]))} | {
+            name: max(len(name), 17) for name in variants
+        }
         if "samebits" in variants:
             self.columns |= {"error": 5, "kernels": 7} if "calling_thread" in variants else {}
             self.columns |= {"ms": 7, "target": 7, "verdict": 7, "of copy": 7, "gap": 5}
@@ -48,6 +50,9 @@ class Table:
             }
             cells |= {"of copy": _number(ours.bandwidth_share, ".0%"), "gap": _number(ours.gap_to_default, ".0e")}
         yield f"{self._line(cells)}  {' '.join(ours.mechanisms if ours else ())}".rstrip()
+        for label, variants in row.parts.items():
+            cells = dict.fromkeys(self.columns, "") | {name: _cell(each) for name, each in variants.items()}
+            yield self._line(cells | {"workload": f"  {label}"}).rstrip()
         if row.exceeds_memory:
             yield f"    samebits: more than {row.target_memory:g}x the default's peak memory"
         messages: dict[str, list[str]] = {}
@@ -73,6 +78,10 @@ def footer(rows: Sequence[Row]) -> str:
     notes = caveats(row.workload for row in rows)
     if any("calling_thread" in row.variants for row in rows):
         notes.append("calling_thread: the default, with backward on the calling thread. kernels: samebits over that.")
+    if any(row.area == "batches" for row in rows):
+        notes.append(
+            'In the area "batches", samebits runs at that level. A row over several M is their geometric mean.'
+        )
     text = "\n".join([*notes, text])
     failures = sum(row.failed for row in rows)
     return f"\n{text} {failures} of {len(rows)} workloads failed." if failures else f"\n{text}"
@@ -101,7 +110,7 @@ def _cell(each: Measurement) -> str:
         return each.status
     digits = 2 if each.ratio_error is None else 3
     time = f"{each.ms:.3f}ms" if each.variant == "default" or each.ratio is None else f"{each.ratio:.{digits}f}x"
-    return time if each.distinct == 1 else f"[{each.distinct}/{each.runs}] {time}"
+    return time if each.distinct in (1, None) else f"[{each.distinct}/{each.runs}] {time}"
 
 
 def _number(value: float | None, style: str) -> str:

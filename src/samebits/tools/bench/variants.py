@@ -1,14 +1,17 @@
 """The settings under which a workload is timed."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from importlib import import_module
 
 import torch
 
 from samebits.mode.scope import reproducible
 from samebits.runtime.dispatch import overrides_removed
 from samebits.runtime.flags import Flags
+from samebits.tools.bench.results import PEER
 
 
 @contextmanager
@@ -31,6 +34,18 @@ def _calling_thread() -> Iterator[None]:
 
 
 @contextmanager
+def _peer() -> Iterator[None]:
+    peer = import_module(PEER)
+    with CONTEXTS["default"](), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
+        peer.enable_batch_invariant_mode()
+        try:
+            yield
+        finally:
+            peer.disable_batch_invariant_mode()
+
+
+@contextmanager
 def _with_cudnn_benchmark(variant: str) -> Iterator[None]:
     with CONTEXTS[variant]():  # It puts the flags back.
         Flags.current()._replace(cudnn_benchmark=True).apply()
@@ -45,6 +60,7 @@ CONTEXTS: dict[str, Callable[[], AbstractContextManager[object]]] = {
     "calling_thread": _calling_thread,
     "flag": partial(_pytorch, deterministic=True, fill_memory=True),
     "flag_nofill": partial(_pytorch, deterministic=True, fill_memory=False),
+    PEER: _peer,
     "samebits": lambda: reproducible(0, across=across),
 }
 # Those who don't need repeatable results let cuDNN choose its convolutions by timing.

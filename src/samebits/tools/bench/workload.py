@@ -13,7 +13,7 @@ from samebits.errors import SamebitsError
 from samebits.ops._core.calls import Call, bytes_of
 from samebits.ops._core.draws import Draw
 from samebits.ops._core.samples import samples, timed
-from samebits.tools.bench import models
+from samebits.tools.bench import batches, models
 from samebits.tools.bench.ordinary.program import Program
 from samebits.tools.bench.ordinary.programs import PROGRAMS
 
@@ -24,6 +24,8 @@ def build(name: str, draw: Draw) -> Call | Program:
     torch.manual_seed(0)
     if name in PROGRAMS:
         return PROGRAMS[name](draw)
+    if name in batches.PROGRAMS:
+        return batches.PROGRAMS[name](draw)
     if name in models.WORKLOADS:
         return models.WORKLOADS[name](draw)
     call = {sample.name: sample for sample in samples(timed)}[name](draw)

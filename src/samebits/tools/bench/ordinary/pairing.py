@@ -14,8 +14,8 @@ import torch
 
 from samebits.runtime import usage
 from samebits.tools.bench.measure import Contender, gap, mechanisms_since
-from samebits.tools.bench.ordinary.program import Program
-from samebits.tools.bench.results import Measurement, Settings
+from samebits.tools.bench.ordinary.program import Program, Sweep
+from samebits.tools.bench.results import Measurement, Parts, Settings
 from samebits.tools.bench.timing import Stopwatch
 from samebits.tools.bench.variants import ORDINARY_CONTEXTS
 from samebits.tools.bench.workload import for_one_variant
@@ -36,6 +36,11 @@ def _seed() -> None:
 
 class _Paired(Contender[Program]):
     """Its `times` hold each turn's mean."""
+
+    def __init__(self, variant: str, call: Program, watch: Stopwatch) -> None:
+        super().__init__(variant, call, watch)
+        # For each turn, the time of each of its steps.
+        self.steps: list[list[float]] = []
 
     def see_every_batch(self) -> None:
         """Kernels are compiled, and cuDNN tunes itself for each size and on each thread."""
@@ -63,21 +68,45 @@ class _Paired(Contender[Program]):
             # The first step after a change of variant is slow. So it isn't timed, and serves to compare outputs.
             _seed()
             output = torch.cat([tensor.flatten() for tensor in self.call(0)])
-            total = 0.0
+            steps = []
             for batch in batches:
                 _seed()
-                total += self.watch.time(partial(self.call, batch))[1]
-            self.times.append(total / len(batches) / self.call.calls)
+                steps.append(self.watch.time(partial(self.call, batch))[1] / self.call.calls)
+            self.steps.append(steps)
+            self.times.append((statistics.geometric_mean if isinstance(self.call, Sweep) else statistics.fmean)(steps))
             self.tally.add(contents_of(output))
 
     def over(self, other: "_Paired") -> tuple[float, float]:
-        """The median of the rounds' ratios, and its standard error were they normal with these quartiles."""
-        ratios = [ours / theirs for ours, theirs in zip(self.times, other.times, strict=True)]
-        low, median, high = statistics.quantiles(ratios, n=4)
-        return median, 0.93 * (high - low) / math.sqrt(len(ratios))
+        return _ratio(self.times, other.times)
+
+
+def _ratio(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, float]:
+    """The median of the rounds' ratios, and its standard error were they normal with these quartiles."""
+    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+    low, median, high = statistics.quantiles(ratios, n=4)
+    return median, 0.93 * (high - low) / math.sqrt(len(ratios))
 
 
 def measure_program(program: Program, settings: Settings, watch: Stopwatch) -> dict[str, Measurement]:
+    return _measure(program, settings, watch)[0]
+
+
+def measure_sweep(sweep: Sweep, settings: Settings, watch: Stopwatch) -> tuple[dict[str, Measurement], Parts]:
+    """The geometric means, and each size's own times."""
+    means, ran = _measure(sweep, settings, watch)
+    parts: Parts = {}
+    for at, label in enumerate(sweep.labels):
+        times = {name: [turn[at] for turn in contender.steps] for name, contender in ran.items()}
+        parts[label] = {name: Measurement(name, ms=statistics.median(each)) for name, each in times.items()}
+        for name, part in parts[label].items() if "default" in ran else ():
+            part.ratio, part.ratio_error = _ratio(times[name], times["default"])
+    return means, parts
+
+
+def _measure(
+    program: Program, settings: Settings, watch: Stopwatch
+) -> tuple[dict[str, Measurement], dict[str, _Paired]]:
+    """And the variants that ran to the end."""
     stock = for_one_variant(program)  # The thread of the backward pass changes no compiled code.
     contenders = {
         name: _Paired(name, stock if name in ("default", "calling_thread") else for_one_variant(program), watch)
@@ -93,7 +122,9 @@ def measure_program(program: Program, settings: Settings, watch: Stopwatch) -> d
     cycle = itertools.cycle(range(1, len(program.batches)))
     deadline = time.perf_counter() + BUDGETS * settings.budget * len(contenders)
     for done in itertools.count(1):
-        batches = list(itertools.islice(cycle, STEPS_IN_A_TURN))
+        batches = list(
+            range(len(program.batches)) if isinstance(program, Sweep) else itertools.islice(cycle, STEPS_IN_A_TURN)
+        )
         # Back and forth, so that a drift in the machine's speed favours none.
         for contender in list(working().values())[:: 1 if done % 2 else -1]:
             contender.take_turn(batches)
@@ -106,10 +137,10 @@ def measure_program(program: Program, settings: Settings, watch: Stopwatch) -> d
 
     results, ran = {name: each.finish() for name, each in contenders.items()}, working()
     for name, contender in ran.items():
-        results[name].timed_runs = len(contender.times) * STEPS_IN_A_TURN * program.calls
+        results[name].timed_runs = sum(map(len, contender.steps)) * program.calls
         if "default" in ran:
             results[name].ratio, results[name].ratio_error = contender.over(ran["default"])
             results[name].gap_to_default = gap(contender.tally.first, ran["default"].tally.first)
         if "calling_thread" in ran:
             results[name].ratio_to_calling_thread = contender.over(ran["calling_thread"])[0]
-    return results
+    return results, ran

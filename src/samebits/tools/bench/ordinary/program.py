@@ -34,6 +34,13 @@ class Program:
         return [tensor for tensor in result if tensor is not None]
 
 
+@dataclass
+class Sweep(Program):
+    """Each of its batches is timed apart, and its time is their geometric mean."""
+
+    labels: list[str] = field(default_factory=list)
+
+
 def training(
     draw: Draw, network: nn.Module, loss: Callable[..., Tensor], batches: Iterable[Batch], amp: bool = False
 ) -> Program:
