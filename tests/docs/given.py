@@ -68,3 +68,14 @@ def resume():
     yield {"model": nn.Linear(4, 4)}
     yield {}
     yield {}
+
+
+def batches():
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    tokens = torch.tensor([[0, 0, 5, 6], [7, 8, 9, 10]])
+    tokenized = transformers.BatchEncoding({"input_ids": tokens, "attention_mask": (tokens > 0).long()})
+    yield {"model": nn.Linear(512, 96), "x": torch.randn(40, 512)}
+    yield {"language_model": transformers.GPT2LMHeadModel(config).eval(), "tokenized": tokenized}
+    yield {"probabilities": torch.rand(2, 50)}

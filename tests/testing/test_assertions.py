@@ -1,11 +1,10 @@
 import itertools
-import types
 
 import pytest
 import torch
 
 import samebits
-from samebits.testing import assert_batch_invariant, assert_reproducible, assert_resumable
+from samebits.testing import assert_reproducible, assert_resumable
 from tests import recordings
 from tests.recordings import Training, line_of
 
@@ -68,40 +67,6 @@ def test_a_run_that_does_not_repeat_is_not_blamed_on_its_checkpoint():
         assert_resumable(Training, lambda t, n: t.step(n, lambda x, _: x + next(counter)), whole_save, whole_load)
 
 
-def test_rows_that_stand_alone_pass():
-    assert_batch_invariant(
-        lambda batch: [batch["x"] * batch["y"]], {"x": torch.randn(3, 20), "y": torch.randn(20)}, dim=-1
-    )
-
-
-@pytest.mark.parametrize(
-    ("fn", "when"),
-    [
-        (lambda x: x - x.amax(0), "is alone"),
-        (lambda x: x.cumsum(0), "reversed"),
-        (lambda x: x + (len(x) == 5), "last 5"),
-    ],
-)
-def test_rows_that_depend_on_their_batch_fail(fn, when):
-    with pytest.raises(AssertionError, match=rf"Row \d of result changes .*{when}"):
-        assert_batch_invariant(fn, torch.arange(24.0).view(6, 4))
-
-
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
-        (lambda: assert_batch_invariant(torch.neg, torch.ones(1, 3)), r"sizes \[1\]"),
-        (lambda: assert_batch_invariant(torch.sum, torch.ones(4, 3)), "a result per row"),
-        (lambda: assert_batch_invariant(lambda x: None, torch.ones(4, 3)), "nothing to compare"),
-        (lambda: assert_resumable(Training, Training.step, whole_save, whole_load, at=6), "from 1 to 5, not 6"),
-    ],
-)
-def test_bad_calls_are_refused(call, message):
-    with pytest.raises(samebits.SamebitsError, match=message):
-        call()
-
-
-def test_a_batch_that_cannot_be_sliced_is_refused_and_not_blamed_on_the_function():
-    batch = types.SimpleNamespace(x=torch.arange(4.0))
-    with pytest.raises(samebits.SamebitsError, match="The batch has sizes"):
-        assert_batch_invariant(lambda batch: batch.x * 2, batch)
+def test_a_break_after_the_last_step_is_refused():
+    with pytest.raises(samebits.SamebitsError, match="from 1 to 5, not 6"):
+        assert_resumable(Training, Training.step, whole_save, whole_load, at=6)

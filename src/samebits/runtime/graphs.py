@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+modes_off = _disable_current_modes
 # On the stack while a module runs, and while a backward pass does.
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 BACKWARD_CALL = inspect.unwrap(torch.autograd.graph._engine_run_backward).__code__

@@ -44,6 +44,11 @@ def running_node_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def hooked_kwargs(caller: FrameType) -> dict[str, Any]:
+    """A module's keyword arguments, from the frame that called a global pre-hook. The hook isn't given them."""
+    return dict(caller.f_locals["kwargs"])
+
+
 def is_loaders_thread(thread: Any) -> bool:
     return getattr(thread._target, "__name__", "") == "_pin_memory_loop"
 

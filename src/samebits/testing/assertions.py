@@ -3,20 +3,17 @@
 import io
 import platform
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
-from samebits.errors import SamebitsError, SettingError
 from samebits.formats.trace.reading import Trace
 from samebits.mode import machine
 from samebits.mode.rng.checkpoint import rng_state, set_rng_state
 from samebits.mode.settings import checked_integer
-from samebits.runtime.inspection import map_tensors, tensors_among
 from samebits.tools.diff import traces
 from samebits.tools.diff.conclusion import conclude
 from samebits.tools.diff.result import DiffResult
@@ -25,13 +22,10 @@ from samebits.tools.probe.trial import CallRaised, Trial
 from samebits.tools.record import hooks, state
 from samebits.tools.record.plan import Plan
 from samebits.tools.record.start import mark_step, recording
-from samebits.values.bits import distance, equal_bytes
-from samebits.values.contents import contents_of
 from samebits.values.copies import tensors_in
 from samebits.version import NUMERICS_VERSION
 
 _State = TypeVar("_State")
-_MOST_ROWS_ALONE = 8
 
 
 def assert_reproducible(fn: Callable[..., object], /, *args: Any, runs: int = 5, backward: bool = False) -> None:
@@ -104,54 +98,6 @@ def assert_resumable(
         set_rng_state(start)
     if result.verdict != "identical":
         raise AssertionError(f"The run that resumed at step {pause} does not match the unbroken one.\n{result}")
-
-
-def assert_batch_invariant(fn: Callable[[Any], object], batch: Any, /, *, dim: int = 0) -> None:
-    """Fail unless each row's result has the same bits alone, in a smaller batch and at another place in the batch.
-
-    Args:
-        fn: Takes a batch. Each tensor that it returns has a row for each of the batch's.
-        batch: A tensor, or a tuple, list or dict of tensors with the same number of rows.
-        dim: The batch's dimension, in inputs and outputs.
-    """
-    __tracebackhide__ = True
-    sizes = {x.shape[dim] if -x.dim() <= dim < x.dim() else 0 for x in tensors_among(batch)}
-    if len(sizes) != 1 or min(sizes) < 2:
-        raise SettingError(f"The batch has sizes {sorted(sizes)} in dim {dim}; give tensors of one size, 2 or more.")
-    count, start = sizes.pop(), rng_state()
-
-    def results(rows: Sequence[int]) -> Mapping[str, Tensor]:
-        set_rng_state(start)
-        part = map_tensors(lambda x: x.index_select(dim, torch.tensor(rows, device=x.device)), batch)
-        contents = contents_of(fn(part))
-        contents.require_comparable()
-        for path, x in contents.tensors.items():
-            if not -x.dim() <= dim < x.dim() or x.shape[dim] != len(rows):
-                raise SettingError(f"{path} has shape {list(x.shape)} for {len(rows)} rows; return a result per row.")
-        if not contents.tensors:
-            raise SamebitsError("fn returned no tensor, so there is nothing to compare. Return a result per row.")
-        return contents.clone().tensors
-
-    everything = list(range(count))
-    alone = [(f"when row {row} is alone", [row]) for row in everything[:: -(-count // _MOST_ROWS_ALONE)]]
-    trials = [
-        ("when the same batch is run again", everything),
-        ("when the batch is reversed", everything[::-1]),
-        *alone,
-    ]
-    trials += [(f"in a batch of the last {size}", everything[-size:]) for size in sorted({count // 2, count - 1})]
-    try:
-        whole = results(everything)
-        for when, rows in trials:
-            for path, found in results(rows).items():
-                for at, row in enumerate(rows):
-                    ours, theirs = found.select(dim, at), whole[path].select(dim, row)
-                    if not equal_bytes(ours, theirs):
-                        gap = distance(ours, theirs)
-                        by = f", by up to {gap[0]:.6g} ulps ({gap[1]:.2g})" if gap else ""
-                        raise AssertionError(f"Row {row} of {path} changes {when}{by}. The batch has {count} rows.")
-    finally:
-        set_rng_state(start)
 
 
 def compare_calls(calls: Sequence[Callable[[], object]]) -> DiffResult:

@@ -20,19 +20,20 @@ def packed(tensor: Tensor) -> Tensor:
     return flat.as_strided(flat.shape, (1,))
 
 
-def _words(tensor: Tensor) -> Tensor:
+def as_integers(tensor: Tensor) -> Tensor:
+    """The bits of the elements, flat."""
     flat = packed(tensor)
     return flat.view(_INTEGERS[min(flat.element_size(), 8)])
 
 
 def equal_bytes(a: Tensor, b: Tensor) -> bool:
     """Whether shape, dtype and every byte agree: a NaN equals its copy, and 0.0 differs from -0.0."""
-    return a.shape == b.shape and a.dtype == b.dtype and torch.equal(_words(a), _words(b).to(a.device))
+    return a.shape == b.shape and a.dtype == b.dtype and torch.equal(as_integers(a), as_integers(b).to(a.device))
 
 
 def fingerprint(tensor: Tensor) -> int:
     """A 64-bit hash of the bytes and their positions. Integer sums have no order, so it repeats on any device."""
-    words = _words(tensor)
+    words = as_integers(tensor)
     total = torch.zeros((), dtype=torch.int64, device=words.device)
     for start in range(0, len(words), _CHUNK):
         chunk = words[start : start + _CHUNK]
@@ -62,7 +63,7 @@ def distance(a: Tensor, b: Tensor) -> tuple[float, float] | None:
 
 def _gap(a: Tensor, b: Tensor) -> tuple[float, float]:
     magnitude = (1 << (8 * a.element_size() - 1)) - 1
-    i, j = _words(a).long(), _words(b).long()
+    i, j = as_integers(a).long(), as_integers(b).long()
     m, n = i & magnitude, j & magnitude
     # Across zero the count can overflow int64.
     ulps = torch.where((i < 0) == (j < 0), (m - n).abs().double(), m.double() + n.double())

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from samebits.formats.trace.redacting import relative
 from samebits.mode import environment
 from samebits.tools._text import counted, listed
-from samebits.tools.check import outputs
+from samebits.tools.check import batches, outputs
 from samebits.tools.check.conditions import Conditions
 from samebits.tools.check.diagnosis import Diagnosis
 from samebits.tools.check.experiments import MOST_OPS, USUAL_RUNS, Experiments, may_be_times
@@ -24,7 +24,7 @@ from samebits.tools.diff.suspect import Kind
 from samebits.tools.diff.traces import Comparison
 from samebits.tools.record.plan import Plan
 
-CONDITIONS = ("threads", "workers", "listing", "hashseed")
+CONDITIONS = ("threads", "workers", "listing", "hashseed", "batch")
 _NEVER_VARIED = ("hardware", "versions")
 
 
@@ -58,15 +58,33 @@ class Check:
         # The first two runs that differ.
         self._found: Comparison | None = None
         self._diagnoses: list[Diagnosis] = []
+        # The answer, while only its remedy remains to be tried.
+        self._settled: Answer | None = None
         self._replays_clock = False
         self._watches_printing = True
 
     def so_far(self) -> Answer | None:
         """What is known when the check is interrupted."""
         self.notes.append("Interrupted, so there may be more causes.")
-        return None if self._found is None else self._different(None)
+        return self._settled or (None if self._found is None else self._different(None))
 
     def answer(self) -> Answer:
+        answer = self._compare_runs()
+        return self._vary_batch(answer) if "batch" in self.options.vary and answer.comparison else answer
+
+    def _vary_batch(self, answer: Answer) -> Answer:
+        """Its control is inside the run, so it needs no runs that match."""
+        trial = Trial(self.runner, self.plan._replace(first=0, last=0), (self._condition(), self._condition()))
+        outcome = batches.vary(trial)
+        result = batches.joined(answer.result, outcome)
+        if outcome.findings and self._found is None:
+            self._tell(result)
+        self._settled = Answer(result, answer.comparison) if outcome.findings else None
+        if any(each.reason == "rounding" and not each.under_level for each in outcome.findings):
+            result = batches.with_rerun(result, trial)
+        return Answer(result, answer.comparison, outcome.run.log if result.error else None)
+
+    def _compare_runs(self) -> Answer:
         trial = self._as_written(self._condition(), self._condition())
         first = trial.run("as written", 0)
         if first.failure:
@@ -167,7 +185,7 @@ class Check:
             self.notes.append(f"Set aside as times, since they match once the clock is replayed: {_where(found)}.")
             self.notes += found.files.notes
             self._replays_clock, self._found = True, None
-            return self.answer()
+            return self._compare_runs()
         if not experiments.diagnoses and (weak or (self._found is None and experiments.baseline is None)):
             why = "in a format that samebits can't read" if weak else "and may be times, which could not be tested"
             summary = f"{_where(found)} differ, {why}; all else matches"

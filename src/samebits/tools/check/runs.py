@@ -35,7 +35,7 @@ class Condition(NamedTuple):
     # Whether the script and the processes that it spawns get that seed too.
     pass_on_hash_seed: bool = False
     threads: int | None = None
-    # "listing" or "workers".
+    # "listing", "workers" or "batch".
     vary: str | None = None
     # The options of `samebits run`, for a run under it.
     launcher: dict[str, Any] | None = None

@@ -44,7 +44,7 @@ def conclude(found: Comparison) -> DiffResult:
         op=None if form.kind == "file" else form.name,
         phase=form.phase,
         module=form.module,
-        source=_source(form.site),
+        source=source_of(form.site),
     )
     notes = result.notes
     pair = next((pair for pair in found.pairs if pair.a is difference.a), None)
@@ -62,7 +62,7 @@ def _extent(found: Comparison) -> str:
     return f"{counted(compared.values, 'value')} match in {counted(compared.runs, 'run')}{extent and f' ({extent})'}"
 
 
-def _source(site: Site | None) -> Source | None:
+def source_of(site: Site | None) -> Source | None:
     return site and Source(site.file, site.line, site.text, site.via, site.first, site.context)
 
 
@@ -81,7 +81,7 @@ def cause_of(suspect: Suspect, found: Comparison) -> Cause:
         rank=difference.a.rank,
         summary=suspect.summary,
         advice=suspect.advice or suspect.kind.value,
-        source=_source(suspect.site),
+        source=source_of(suspect.site),
         catalog=entry_for(form.name, sparse) if listed else None,
     )
 

@@ -124,6 +124,10 @@ def cause_line(cause: Cause) -> str:
     return f"{'' if cause.confirmed else 'Likely: '}{where}{cause.summary}"
 
 
+def cause_text(cause: Cause) -> str:
+    return printable("\n  ".join([cause_line(cause), *_quoted(cause.source), *cause_details(cause)]))
+
+
 def cause_details(cause: Cause) -> list[str]:
     lines = list(cause.evidence)
     if cause.catalog is not None:

@@ -27,7 +27,10 @@ class Kind(Enum):
     UNINITIALISED = "Use `zeros`, or write every element before reading it."
     THREADS = "Fix the count with `torch.set_num_threads(N)`, or use `samebits run --threads N`."
     WORKERS = "Seed for each sample and not for each worker, as `samebits.SeededDataset` does."
-    BATCH_SIZE = "Use one batch size. A kernel adds in another order for another shape, even within a row."
+    BATCH_SIZE = "Use one batch size. For results per row, `samebits run --across batches` lets it vary."
+    BATCH = 'Use `samebits run --across batches`, or `samebits.set_seed(seed, across="batches")`.'
+    BATCH_MIXING = "Compute each row from that row alone. No level changes what a model computes."
+    BATCH_DRAWS = "Call `model.eval()` to turn dropout off, and sample under `samebits.keyed_sampling`."
     WORLD_SIZE = "Use one number of ranks, or train with `samebits.distributed.GradientAccumulator`."
     BUCKETS = "Use `samebits run`, whose sums don't depend on the buckets."
     COMPILED = "Compile in both runs or in neither. Fused kernels round differently."

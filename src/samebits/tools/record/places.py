@@ -174,6 +174,16 @@ def loader_calls() -> bool:
     return any(str(frame.f_globals.get("__name__")).startswith("torch.utils.data") for frame in own)
 
 
+def called_by_samebits() -> bool:
+    """Whether one of our ops, and not the program, made the call that the recorder is watching."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and _kind_of(frame) == _INTERNAL:
+        if frame.f_code.co_filename.startswith(os.path.join(_PACKAGE, "ops", "")):
+            return True
+        frame = frame.f_back
+    return False
+
+
 def is_users_frame(frame: FrameType) -> bool:
     return _kind_of(frame) == _USER
 

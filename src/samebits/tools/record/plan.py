@@ -24,7 +24,7 @@ class Plan(NamedTuple):
     thorough: bool = False
     # Rewrite the user's code to see where it walks through sets and draws from generator objects.
     rewrite: bool = False
-    # "listing" or "workers".
+    # "listing", "workers" or "batch".
     vary: str | None = None
     # A check chose the hash seed, so that its experiments can keep it. The script must not see that.
     hide_hash_seed: bool = False

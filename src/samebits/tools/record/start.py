@@ -68,6 +68,10 @@ def _begin_with_torch() -> None:
             from samebits.runtime.flags import guard_cudnn_benchmark
 
             guard_cudnn_benchmark(lambda: False)
+        if hooks.session is not None and hooks.session.plan.vary == "batch":
+            from samebits.tools.record.batch.script import Varying
+
+            Varying(hooks.session.plan.path)
     if hooks.session is not None:
         current.recorder = Recorder(hooks.session, ops.Mode(), _stop)
 

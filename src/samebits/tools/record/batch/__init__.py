@@ -1,0 +1,1 @@
+"""Runs a call on other batches of the same rows, and finds the first op at which a row's result changes."""
