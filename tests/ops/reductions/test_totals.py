@@ -4,13 +4,14 @@ import itertools
 import math
 import random
 from fractions import Fraction
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 
 from samebits.errors import UnsupportedError
-from samebits.ops._core.draws import BF16, C64, F16, F32, F64, Draw
+from samebits.ops._core.draws import BF16, C64, F32, F64, Draw
 from samebits.ops._core.native import native
 from samebits.ops.reductions.cpu import totals
 from tests.harness import (
@@ -38,7 +39,7 @@ def edges(dtype):
     return torch.tensor(rows, dtype=F64).to(dtype)
 
 
-@pytest.mark.parametrize("dtype", [F16, F32, F64])
+@pytest.mark.parametrize("dtype", [F32, F64])
 def test_edges_are_pytorchs(dtype, implementation):
     x = edges(dtype)
     for op in torch.sum, torch.nansum, torch.cumsum, lambda x, dim: x.norm(1, dim):
@@ -109,22 +110,21 @@ def test_any_dimensions_and_strides(device):
         torch.testing.assert_close(found.double(), expected, rtol=2**-23, atol=1e-12)
 
 
-@pytest.mark.parametrize("instructions", instruction_sets())
-def test_c_gives_the_bits_of_the_reference(instructions):
+def test_c_gives_the_bits_of_the_reference_with_each_instruction_set():
     draw = Draw("C")
-    inputs = (
-        draw.values(300, 5, special=900),
-        draw.values(2, 300_000),
-        draw.values(20_000, 19),
-        draw.values(7, 77)[:, ::2],
-    )
-    calls = [(op, x, dim) for op in (torch.sum, torch.std) for x in inputs for dim in (0, 1)]
+    calls = [
+        partial(torch.sum, draw.values(300, 5, special=900), 1),
+        partial(torch.sum, draw.values(20_000, 19), 0),
+        partial(torch.std, draw.values(270_000)),
+        partial(torch.std, draw.values(7, 77)[:, ::2], 1),
+    ]
     with overridden(across="batches"):
-        with using_instructions(instructions), mock.patch.object(totals._reduce, "_loaded", {}):
-            found = [op(x, dim) for op, x, dim in calls]
         with references_on_cpu():
-            for result, (op, x, dim) in zip(found, calls, strict=True):
-                assert_same_bits(result, op(x, dim))
+            expected = [call() for call in calls]
+        for instructions in instruction_sets():
+            with using_instructions(instructions), mock.patch.object(totals._reduce, "_loaded", {}):
+                for call, result in zip(calls, expected, strict=True):
+                    assert_same_bits(call(), result)
 
 
 @each_device

@@ -117,9 +117,10 @@ def _in_order(
     for first in range(0, terms, UNROLL):
         found = ()
         for k in tl.static_range(UNROLL):
-            found += (widen(tl.load(x + start + (first + k) * step, live & (first + k < terms), other=NOTHING)),)
+            loaded = tl.load(x + start + (first + k) * step, live & (first + k < terms), other=NOTHING)
+            found += (widen(loaded).to(tl.float64),)
         for k in tl.static_range(UNROLL):
-            term = found[k].to(tl.float64)
+            term = found[k]
             if KIND == "product":
                 total *= term
                 result = total
