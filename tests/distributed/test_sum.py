@@ -11,8 +11,8 @@ from samebits.ops._core.cpu import columns as on_cpu
 from samebits.ops._core.reference import columns
 from samebits.ops._core.reference import columns as reference
 from samebits.ops._core.reference.exact import MOST_TERMS, exact_sum
+from samebits.tools.probe.survey.rows import threads
 from tests.distributed.values import FLOATS, hard_columns, rational_sum, same_bytes
-from tests.invariance import threads
 
 each_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 
