@@ -147,7 +147,7 @@ def test_across_batches_lists_our_entries_and_every_group():
     ("name", "said"),
     [
         ("torch.linalg.svd", "one matrix at a time"),
-        ("torch.amax", "Left to PyTorch: exact"),
+        ("torch.amax", "Safe: exact"),
         ("F.gelu", "elementwise on a GPU (CUDA;"),
         ("aten._scaled_mm.default", "Refused: low precision"),
         ("aten.gelu_backward", "Outside the promise: gradients"),

@@ -99,7 +99,7 @@ def test_integers_run():
 
 def test_safe_ops_never_enter_python():
     def work():
-        return X.T.contiguous().exp().sqrt().amax(0).sort().values.clamp(1).neg()
+        return X.T.contiguous().exp().sqrt().amax(0).flip(0).clamp(1).neg()
 
     with batches(), cProfile.Profile() as profile:
         work()

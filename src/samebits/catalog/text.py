@@ -7,7 +7,7 @@ from samebits.catalog.grouping import Group
 from samebits.catalog.model import Cost, Entry
 
 _WIDTH = 120
-_VERDICTS = {"safe": "Left to PyTorch", "outside": "Outside the promise", "refused": "Refused"}
+_VERDICTS = {"safe": "Safe", "outside": "Outside the promise", "refused": "Refused"}
 _OWNERS = {"samebits": "samebits' kernel", "pytorch": "PyTorch's kernel", "none": "no deterministic kernel"}
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from samebits.ops._core.calls import Axis, Call, forward
 from samebits.ops._core.draws import BF16, C64, F16, F32, F64, Draw
@@ -28,6 +29,13 @@ def _of_two(draw: Draw, fn: Callable[..., Any], dtype: torch.dtype = F32) -> Cal
 def _mean_over_tokens(draw: Draw) -> Call:
     lengths = draw.index(9, 1, size=500, skewed=False) * 2 + 257
     return forward(torch.div, draw.values(9, 45, dtype=BF16), lengths, rows=Axis((0, 0), 0))
+
+
+def _positions(draw: Draw, rows: int) -> Call:
+    def numbered(x: Tensor) -> Tensor:
+        return torch.arange(0.3, 0.3 + 0.1 * x.numel() + 1, 0.1, dtype=x.dtype, device=x.device)[: x.size(1)] + x
+
+    return forward(numbered, draw.values(rows, 13), rows=Axis((0,), 0))
 
 
 _gelu_tanh = partial(F.gelu, approximate="tanh")
@@ -57,4 +65,5 @@ BATCHES = {
         by_row("whole_vectors: complex product", _of_two, torch.mul, C64),
         by_row("whole_vectors: mean over tokens", _mean_over_tokens),
     ],
+    "arange": [small("float64: tenths", _positions, 3), by_row("float64: tenths", _positions, 9)],
 }
