@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from samebits._patching import Patcher, ignore
 from samebits.catalog import grouping
+from samebits.mode.compat.huggingface import attention
 from samebits.ops._core import registry
 from samebits.ops._core.native import wants_native
 from samebits.ops._core.refusing import in_model, refuse
@@ -46,6 +47,7 @@ def _install_once() -> None:
         for schema, key in itertools.product(operators.overloads(op), ("AutogradCPU", "CPU")):
             dispatch.override(schema, key, functools.partial(_refusing, f"aten.{op}", ""))
     operators.watch(_patch, _review)
+    attention.install()
     _patch.wrap("triton.runtime.jit", "JITFunction.run", _launch)
     _patch.wrap("triton.runtime.interpreter", "InterpretedFunction.run", _launch)
 

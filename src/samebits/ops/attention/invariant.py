@@ -45,7 +45,8 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
 
 
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *gradients.of(grad, *ctx.saved_tensors, *ctx.options, ctx.needs_input_grad[3]), None, None
+    arguments = *ctx.saved_tensors, *ctx.options, ctx.needs_input_grad[3]
+    return *gradients.of(grad, *arguments), None, None
 
 
 _attention = custom_ops.served(_attention_op, _backward, _remember)

@@ -70,11 +70,6 @@ static void widen(real *to, int64_t padded, const key_type *from, int64_t step, 
 /* One query of a tile. */
 typedef struct { const query_type *query; const mask_type *mask; out_type *out; logsumexp_type *sum; Span span; } Row;
 
-INLINE int sees(const Row *row, int64_t key) {
-    if (key < row->span.first || key >= row->span.end) return 0;
-    return !HAS_mask || is_visible(bias_at(row->mask + key), row->span.floor);
-}
-
 /* Scales the scores of the keys from `low` on, adds the bias, and gives those that are hidden -inf. */
 static void apply_masks(Lanes *scores, const Row *rows, int count, int64_t low, int64_t keys, real scale) {
     for (int v = 0; v * LANES < count; v++) {
@@ -109,6 +104,23 @@ static void exponentiate(Lanes *scores, int vectors, int64_t keys, Lanes *totals
     }
 }
 
+/* One query's weighted sum, with the width in the lanes. It has the bits of the tile's, and skips hidden keys. */
+static void weigh_alone(real *sums, const Row *row, const Lanes *weights, int lane, int64_t low,
+                        const value_type *value, int64_t step, int64_t width) {
+    for (int64_t at = 0; at < width; at += 4 * LANES) {
+        vector parts[4] = {0};
+        for (int64_t key = row->span.first; key < row->span.end; key++) {
+            if (HAS_mask && !is_visible(bias_at(row->mask + key), row->span.floor)) continue;
+            vector weight = splat(weights[key - low].lanes[lane]);
+            UNROLL for (int v = 0; v < 4; v++) {
+                int64_t column = at + v * LANES;
+                parts[v] = multiply_add(weight, load_some(value + key * step + column, width - column), parts[v]);
+            }
+        }
+        UNROLL for (int v = 0; v < 4; v++) *(vector *)(sums + at + v * LANES) = parts[v];
+    }
+}
+
 /* Up to two vectors of queries that share their keys. */
 static void attend_tile(const Row *rows, int count, const key_type *key, int64_t key_step, const value_type *value,
                         int64_t value_step, int64_t width, int64_t value_width, real scale, real lowest) {
@@ -138,7 +150,8 @@ static void attend_tile(const Row *rows, int count, const key_type *key, int64_t
     }
     apply_masks(scores, rows, count, low, keys, scale);
     exponentiate(scores, vectors, keys, &totals, &logarithms);
-    for (int64_t start = 0; start < keys; start += BLOCK) {
+    int few = 4 * count <= LANES;
+    for (int64_t start = 0; !few && start < keys; start += BLOCK) {
         int64_t some = MIN(BLOCK, keys - start);
         widen(block, padded, value + (low + start) * value_step, value_step, some, value_width);
         for (int64_t at = 0; at < value_width; at += AT_ONCE)
@@ -147,17 +160,10 @@ static void attend_tile(const Row *rows, int count, const key_type *key, int64_t
 
     for (int lane = 0; lane < count; lane++) {
         const Row *row = rows + lane;
-        for (int64_t at = 0; at < value_width; at++) {
-            real sum = weighted[at].lanes[lane];
-            if (__builtin_expect(sum != sum, 0) && totals.lanes[lane] == totals.lanes[lane]) {
-                /* A hidden key's weight is 0, but times an infinity or a NaN that is NaN. */
-                sum = 0;
-                for (int64_t k = row->span.first; k < row->span.end && sum == sum; k++)
-                    if (sees(row, k))
-                        sum = multiply_add_one(scores[k - low].lanes[lane], load_one(value + k * value_step + at), sum);
-            }
-            block[at] = sum;
-        }
+        /* A hidden key's weight is 0, but times an infinity or a NaN that is NaN. */
+        int spoiled = 0;
+        for (int64_t at = 0; at < value_width; at++) spoiled |= isnan(block[at] = weighted[at].lanes[lane]);
+        if (few || spoiled) weigh_alone(block, row, scores, lane, low, value, value_step, value_width);
         for (int64_t at = 0; at < value_width; at += LANES)
             store_some(row->out + at, *(vector *)(block + at) / totals.lanes[lane] + (real)0, value_width - at);
         *row->sum = logarithms.lanes[lane] < lowest ? 0 : logarithms.lanes[lane];

@@ -59,13 +59,13 @@ def _load_mask(rows: tl.tensor, at: tl.tensor, low: tl.tensor, high: tl.tensor, 
 
 @triton.jit
 def add_chunks(
-    state: tl.tuple, queries: tl.tuple, keys: tl.tuple, rows: tl.tuple, masks: tl.tuple | None,
+    state: tl.tuple, queries: tl.tuple, keys: tl.tuple, rows: tl.tuple, masks: tl.tuple,
     start: tl.tensor, stop: tl.tensor, HIDING: tl.constexpr,
     WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Take in the keys from `start` to `stop`. A chunk that a row can't see leaves its state as it is.
 
-    HIDING: what hides keys from rows here, "nothing", their "spans" or the "mask".
+    HIDING: what hides keys from rows here, "nothing", their "spans" or the "mask". Only the last needs `masks`.
     """
     weighted, sums, highest = state
     q, query, query_rows, active, scale = queries
