@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import samebits
+from samebits.formats import report
 from tests.integrations.data import our_warnings
 
 pytest.importorskip("accelerate")
@@ -60,3 +62,15 @@ def test_transformers():
         for folder in (TRANSFORMERS, Path("out/checkpoint-2"))
     )
     assert (written["args"], fields(written["state"])) == (stored["args"], fields(stored["state"]))
+
+
+@pytest.mark.parametrize("framework", ["lightning", "transformers"])
+def test_a_callback_takes_a_level_and_these_checkpoints_were_made_at_the_default(framework):
+    train, checkpoint = (lightning_runs.fit, LIGHTNING) if framework == "lightning" else (hf_runs.train, TRANSFORMERS)
+    with our_warnings() as said:
+        train(ours={"across": "batches", "run_dir": "run"}, resume=checkpoint)
+    assert any("the level (`across`) is 'runs', and now it is 'batches'" in message for message in said)
+    written = report.read("run/from-step-2")
+    assert written["across"] == "batches" and "mm" in written["kernels"]
+    with pytest.raises(samebits.SamebitsError, match="not available"):
+        train(ours={"across": "hardware"})

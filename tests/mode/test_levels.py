@@ -5,6 +5,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ import samebits
 from samebits import SamebitsError
 from samebits.cli import main
 from samebits.formats import report
-from samebits.launcher import like
+from samebits.launcher import command, handover, like
 from samebits.runtime.level import across
 
 TESTS = Path(__file__).parents[1]
@@ -63,10 +64,18 @@ def test_a_bad_level_changes_nothing(options, message):
     assert across() is None
 
 
-@pytest.mark.parametrize("command", ["run", "record", "check", "probe", "bench"])
-def test_commands_refuse_a_level_that_is_not_there(command):
-    done = CliRunner().invoke(main, [command, "--across", "hardware", "x"])
+@pytest.mark.parametrize("name", ["run", "record", "check", "probe", "bench"])
+def test_commands_refuse_a_level_that_is_not_there(name):
+    done = CliRunner().invoke(main, [name, "--across", "hardware", "x"])
     assert done.exit_code == 2 and "not available" in done.output
+
+
+@pytest.mark.parametrize("words", [["run"], ["record", "-o", "trace"]])
+def test_commands_hand_the_level_to_the_script(words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with mock.patch.object(command, "become", side_effect=SystemExit(0)) as become:
+        assert CliRunner().invoke(main, [*words, "--across", "batches", __file__]).exit_code == 0
+    assert handover.Run.load(become.call_args.args[1][handover.RUN]).settings.across == "batches"
 
 
 def test_a_generator_has_its_level_only_while_it_runs():
@@ -151,7 +160,11 @@ def test_the_precision_audit_measures_our_products_and_changes_no_bit():
     with batches(), samebits.audit_precision() as audit:
         out = step()
     assert torch.equal(out, batches()(step)())
-    assert "Linear" in str(audit) or "test_levels.py" in str(audit)
+    with batches(), samebits.audit_precision() as recurrent:
+        torch.nn.LSTM(64, 8)(torch.randn(1, 64))
+    assert {row.phase for row in audit.rows} == {"forward", "backward"}
+    # PyTorch would use cuDNN, and no tensor cores for one row.
+    assert [(row.kind, row.capable) for row in recurrent.rows] == [("matmul", True)] * len(recurrent.rows) != []
 
 
 CHILDREN = """

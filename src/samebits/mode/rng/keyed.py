@@ -2,9 +2,9 @@
 
 import functools
 import operator
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,7 +54,7 @@ def keyed_sample(weights: Tensor, keys: Keys, positions: Positions, *, seed: int
 
 @contextmanager
 def keyed_sampling(keys: Keys, *, repeats: int = 1, start: Positions = 0, seed: int | None = None) -> Iterator[None]:
-    """Give `torch.multinomial` keyed draws in this block and thread, as for one call of transformers' `generate`.
+    """Give `torch.multinomial` keyed draws in this block, as for one call of transformers' `generate`.
 
     The block's n-th call draws what `keyed_sample(weights, keys, start + n)` does. So left padding changes nothing,
     and temperature, top-k and top-p act as they do without it.
@@ -72,11 +72,12 @@ def keyed_sampling(keys: Keys, *, repeats: int = 1, start: Positions = 0, seed: 
     keys = (keys[:, None] ^ _moved(shifts, keys.device)).flatten()
     block = _Block(keys, starts, repeats, seed_or_default(seed, "keyed_sampling()"))
     _install()
-    outer, _thread.block = _thread.block, block
+    outer = _block.get()
+    _block.set(block)
     try:
         yield
     finally:
-        _thread.block = outer
+        _block.set(outer)
     if not block.calls:
         findings.warn(
             "samebits.keyed_sampling() did nothing, since this thread never called torch.multinomial in it. Pass "
@@ -118,11 +119,7 @@ class _Block:
         return (drawn[0] if count == 1 else torch.cat(drawn, 1)).view(*weights.shape[:-1], count)
 
 
-class _Thread(threading.local):
-    block: _Block | None = None
-
-
-_thread = _Thread()
+_block: ContextVar[_Block | None] = ContextVar("keyed_sampling", default=None)
 
 
 def _draw(weights: Tensor, keys: Tensor, positions: Tensor, offset: int, seed: int, number: int) -> Tensor:
@@ -198,7 +195,7 @@ def _install() -> None:
 
 def _keyed_multinomial(below: dispatch.Kernel) -> dispatch.Kernel:
     def kernel(dispatch_keys: Any, weights: Tensor, count: int, replacement: bool = False, **options: Any) -> Any:
-        block = _thread.block
+        block = _block.get()
         sound = weights.dim() in (1, 2) and weights.is_floating_point() and count > 0
         # PyTorch raises for bad arguments, and a generator of the caller's own is still honoured.
         if block is None or options.get("generator") is not None or not sound:
@@ -212,7 +209,7 @@ def _keyed_multinomial(below: dispatch.Kernel) -> dispatch.Kernel:
 
 
 def _generate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    block = _thread.block
+    block = _block.get()
     if block is None or block.generating:
         return original(*args, **kwargs)
     if block.calls:

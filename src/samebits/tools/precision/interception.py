@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samebits.runtime import dispatch, generators, graphs
+from samebits.runtime import dispatch, generators, graphs, level
+from samebits.runtime.level import Level
 from samebits.tools.precision import emulation, origins
 from samebits.tools.precision.auditor import Auditor
 from samebits.tools.precision.calls import COMPOSITES, KERNELS, Op, changed_factors
@@ -41,8 +42,9 @@ def _kernel(op: Op, native: Callable[..., Any]) -> Callable[..., Any]:
         first = args[op.factors[0] if op.factors else 0]
         # Tracing and vmap pass tensors with no values of their own.
         plain = type(first) in (Tensor, nn.Parameter) and not first.is_nested and not graphs.under_transform(first)
-        # Autocast reaches a recurrent layer only further in.
-        if not plain or (op.kind == "rnn" and torch.is_autocast_enabled(first.device.type)):
+        # Autocast reaches a recurrent layer only further in. Across batches, the layer is made of plain products.
+        further_in = op.kind == "rnn" and (torch.is_autocast_enabled(first.device.type) or level.current > Level.RUNS)
+        if not plain or further_in:
             return native(keys, *args, **options)
         if first.dtype not in _SINGLE or not first.numel() or generators.capturing():
             if first.dtype in (torch.float16, torch.bfloat16):
