@@ -71,13 +71,15 @@ def test_pytorchs_backward_takes_our_statistics(name, dtype, device):
             y = own(x)
         return y, *torch.autograd.grad(y, [x, *own.parameters()], upstream.to(y.dtype)), *own.buffers()
 
+    # PyTorch's GPU kernel takes a float64 weight's root in float32.
+    eps = torch.finfo(F32 if (name, dtype, device) == ("weight_norm", F64, "cuda") else dtype).eps
     for layout in x, x.contiguous(memory_format=torch.channels_last):
         expected = run(layout)
         with overridden(across="batches") as ran:
             found = run(layout)
         assert ran and found[0].stride() == expected[0].stride()
         for ours, theirs in zip(found, expected, strict=True):
-            room = torch.finfo(dtype).eps * (2 if dtype == BF16 else 32) * theirs.abs().max().item()
+            room = eps * (2 if dtype == BF16 else 32) * theirs.abs().max().item()
             torch.testing.assert_close(ours, theirs, rtol=0, atol=room)
 
 

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.ops._core.backend import kernel_for
+from samebits.ops._core.kernels import elementary
 from samebits.ops._core.kernels.arithmetic import store_quickly, widen
 from samebits.ops._core.kernels.launch import Kernel, blocks
 from samebits.ops.norms.reference import softmax as reference
@@ -33,40 +34,20 @@ LOG2_E, LN2_HIGH, LN2_LOW = (
     tl.constexpr(math.log(2) - _LN2_HIGH),
 )
 SHIFTER = tl.constexpr(1.5 * 2**23)
-
-
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-
-
-@triton.jit
-def multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
-    return (a.to(tl.float64) * b + c).to(tl.float32) if _INTERPRETED else tl.fma(a, b, c)
-
-
-@triton.jit
-def _log(x: tl.tensor) -> tl.tensor:
-    """`elementary.log` of a normal, positive number."""
-    bits, one = x.to(tl.int32, bitcast=True), tl.full(x.shape, 1, tl.float32)
-    exponent = (bits - 0x3F3504F3) >> 23
-    f, k = (bits - (exponent << 23)).to(tl.float32, bitcast=True) - 1, exponent.to(tl.float32)
-    s, half_square, series = tl.div_rn(f, f + 2), 0.5 * f * f, one * (2 / 9)
-    for n in tl.static_range(3):
-        series = multiply_add(series, s * s, one * (2 / (7 - 2 * n)))
-    series = multiply_add(s * s, series, half_square)
-    return multiply_add(k, one * LN2_HIGH, multiply_add(s, series, k * LN2_LOW) - half_square + f)
+# Fewer than a sum has, since the number of keys grows with every token.
+TILES = (128, 16, 32, 2), (2048, 1, 256, 1), (None, 1, 4096, 16)
 
 
 @triton.jit
 def _exp(x: tl.tensor) -> tl.tensor:
     """The bits of `elementary.exp` for x <= 0, in half the instructions."""
     x = tl.maximum(x, -104.0)
-    one = tl.full(x.shape, 1, tl.float32)
-    shifted = multiply_add(x, one * LOG2_E, one * SHIFTER)
+    shifted = tl.fma(x, LOG2_E, SHIFTER)
     whole = shifted - SHIFTER
-    r = multiply_add(whole, one * -LN2_LOW, multiply_add(whole, one * -LN2_HIGH, x))
-    power = one * (1 / 5040)
+    r = tl.fma(whole, -LN2_LOW, tl.fma(whole, -LN2_HIGH, x))
+    power = tl.full(x.shape, 1 / 5040, tl.float32)
     for n in tl.static_range(7):
-        power = multiply_add(power, r, one * (1 / (720, 120, 24, 6, 2, 1, 1)[n]))
+        power = tl.fma(power, r, 1 / (720, 120, 24, 6, 2, 1, 1)[n])
     # 2**64 too large, so that the last product rounds a subnormal result.
     raised = power.to(tl.int32, bitcast=True) + ((shifted.to(tl.int32, bitcast=True) + 64) << 23)
     return raised.to(tl.float32, bitcast=True) * 2.0**-64
@@ -90,7 +71,7 @@ def _softmax(
             sums += to_fixed(_exp(widen(tl.load(x + offsets, inside, other=float("-inf"))) - top).to(tl.float64))
         words = carried(words, sums, 0 if LAYOUT == "across" else 1)
     total = value_of(words)
-    factor = _log(total.to(tl.float32)) if LOG else (1 / total).to(tl.float32)
+    factor = elementary.log(total.to(tl.float32)) if LOG else (1 / total).to(tl.float32)
     factor = tl.where(is_finite(top), factor, float("nan"))
 
     steps = tl.cdiv(end, TERMS)
@@ -104,5 +85,5 @@ def _softmax(
 @kernel_for(reference.softmax)
 def softmax(out: Tensor, x: Tensor, dim: int, log: bool) -> None:
     rows = around(x, dim)
-    tile, sizes = tiling(rows), sizes_of(rows)
+    tile, sizes = tiling(rows, TILES), sizes_of(rows)
     _softmax(blocks(sizes[0], tile.rows), tile.warps, out, x, *sizes, log, *tile.constants())

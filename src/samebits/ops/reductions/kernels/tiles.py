@@ -20,8 +20,9 @@ SHIFTER, SHIFTER_BITS = tl.constexpr(48.0), tl.constexpr(0x4048 << 48)
 SPAN = tl.constexpr(1 << 14)
 
 # No tile moves a bit. Each is the longest row that it serves, then its rows, terms and warps.
-ALONG = (32, 64, 16, 4), (1024, 16, 128, 4), (16384, 1, 2048, 4), (None, 1, 8192, 16)
-ACROSS = (16, 512, 2, 4), (None, 64, 32, 4)
+Tiles = tuple[tuple[int | None, int, int, int], ...]
+ALONG = (8, 128, 4, 4), (128, 16, 32, 2), (1024, 1, 256, 1), (3072, 1, 512, 2), (16384, 1, 1024, 4), (None, 1, 2048, 8)
+ACROSS = (32, 512, 1, 4), (None, 64, 16, 4)
 
 
 class Tiling(NamedTuple):
@@ -36,11 +37,13 @@ class Tiling(NamedTuple):
         return self.rows, self.terms, self.layout, self.vector
 
 
-def tiling(x: Tensor) -> Tiling:
+def tiling(x: Tensor, along: Tiles | None = None) -> Tiling:
     """Loads are 16 bytes wide or one element, so that a changing length meets few variants."""
     (_, inner, terms), (outer_step, inner_step, step), wide = x.shape, x.stride(), 16 // x.element_size()
     across = step != 1 and inner_step == 1 and inner >= 16
-    rows, block, warps = next(tile for most, *tile in (ACROSS if across else ALONG) if most is None or terms <= most)
+    rows, block, warps = next(
+        tile for most, *tile in (ACROSS if across else along or ALONG) if most is None or terms <= most
+    )
     if step != 1 and not across:
         return Tiling(rows, block, warps, "strided", 1)
     sizes = (outer_step, inner, step) if across else (outer_step, inner_step, terms)
@@ -96,21 +99,11 @@ def reach(tile: tl.tuple, first: tl.tensor, end: tl.tensor, LAYOUT: tl.constexpr
 
 
 @triton.jit
-def _largest(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """NaN if any is, which `tl.max` of floats is not. Integers in the floats' order are quicker too."""
-    INTEGER: tl.constexpr = tl.int64 if x.dtype == tl.float64 else tl.int32
-    SIGN: tl.constexpr = x.dtype.primitive_bitwidth - 1
-    bits = tl.where(x != x, (1 << SIGN) - 1, x.to(INTEGER, bitcast=True))
-    top = tl.max(bits ^ ((bits >> SIGN) & ((1 << SIGN) - 1)), AXIS, keep_dims=True)
-    return (top ^ ((top >> SIGN) & ((1 << SIGN) - 1))).to(x.dtype, bitcast=True)
-
-
-@triton.jit
 def extremes(
     x: tl.tensor, tile: tl.tuple, first: tl.tensor, end: tl.tensor,
     TERM: tl.constexpr, LAYOUT: tl.constexpr, VECTOR: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Each row's least and greatest element. The greatest is NaN if any is."""
+    """Each row's least and greatest element, or magnitude if signs don't matter. A NaN counts as both infinities."""
     AXIS: tl.constexpr = 0 if LAYOUT == "across" else 1
     shape: tl.constexpr = (tile[0] + tile[2]).shape
     high = tl.full(shape, float("-inf"), tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32)
@@ -121,11 +114,14 @@ def extremes(
         values = widen(tl.load(x + offsets, inside, other=float("-inf") if TERM == "exp" else 0))
         if TERM == "number":
             values = tl.where(values != values, 0, values)
+        elif TERM == "magnitude" or TERM == "square":
+            values = tl.abs(values)
         higher, lower = tl.maximum(high, values, propagate_nan=tl.PropagateNan.ALL), tl.minimum(low, values)
         if TERM == "deviation":
             higher, lower = tl.where(inside, higher, high), tl.where(inside, lower, low)
         high, low = higher, lower
-    return -_largest(-low, AXIS), _largest(high, AXIS)
+    low, high = tl.where(high != high, float("-inf"), low), tl.where(high != high, float("inf"), high)
+    return tl.min(low, AXIS, keep_dims=True), tl.max(high, AXIS, keep_dims=True)
 
 
 @triton.jit
@@ -146,12 +142,10 @@ def frame_of(low: tl.tensor, high: tl.tensor, TERM: tl.constexpr) -> tl.tuple:
         centre = (low + high) * 0.5
         peak = tl.maximum(high - centre, centre - low)
     else:
-        # Infinities and NaN add up alike in any order.
-        low, high = (
-            _term(low, "value" if TERM == "number" else TERM),
-            _term(high, "value" if TERM == "number" else TERM),
-        )
-        centre, peak = low * 0.5 + high * 0.5, tl.maximum(tl.abs(low), tl.abs(high))
+        # Infinities add up alike in any order.
+        low, high = low.to(tl.float64), _term(high, "square" if TERM == "square" else "value")
+        centre = low * 0.5 + high * 0.5
+        peak = high if TERM == "square" else tl.maximum(-low, high)
     field = tl.minimum(tl.maximum((peak.to(tl.int64, bitcast=True) >> 52) & 2047, 1), 2046)
     return centre, ((2047 - field) << 52).to(tl.float64, bitcast=True) * 0.5, (field << 52).to(tl.float64, bitcast=True)
 

@@ -85,7 +85,8 @@ def _reduce(
             OF_PARTS: tl.constexpr = "across" if LAYOUT == "across" else "strided"
             at = tl.arange(0, min(TERMS, 512))
             of_parts = row, live, at[:, None] if LAYOUT == "across" else at[None, :], rows
-            frame = frame_of(*extremes(bounds, of_parts, 0 * parts, 2 * parts, TERM, OF_PARTS, 1), TERM)
+            low, high = extremes(bounds, of_parts, 0 * parts, 2 * parts, "deviation", OF_PARTS, 1)
+            frame = frame_of(low, high, TERM)
             if stage == SUMS:
                 sums = fixed_sums(x, tile, first, end, frame, TERM, PRECISE, LAYOUT, VECTOR)
                 for k in tl.static_range(4):
