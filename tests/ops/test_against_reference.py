@@ -1,6 +1,7 @@
 """Tiers 2 and 4: each kernel gives its reference's bits, in Triton's interpreter and on a GPU."""
 
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -25,10 +26,13 @@ def assert_matches(sample, actual, expected):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the infinities that we feed it
 @each_sample
 def test_interpreted(sample):
+    from tests.interpreter import fused_multiply_adds
+
     with overridden(across=sample.across):
         expected = run(sample)
     # Memory is filled so that reading unwritten scratch shows.
-    with overridden(across=sample.across, fill_memory=True) as ran, kernels_on_cpu():
+    rounding = fused_multiply_adds() if is_portable(sample) else nullcontext()
+    with overridden(across=sample.across, fill_memory=True) as ran, kernels_on_cpu(), rounding:
         actual = run(sample)
     assert ran[path(sample)]
     assert_matches(sample, actual, expected)
