@@ -122,6 +122,25 @@ def test_c_gives_the_bits_of_the_reference(instructions):
             assert_same_bits(ours, theirs)
 
 
+def test_the_slow_path_gives_the_bits_of_c():
+    draw = Draw("slow")
+    x, positive = draw.values(3, 6, 5, 4), draw.between(0.5, 2, 6)
+
+    def run():
+        return (
+            x.log_softmax(2),
+            F.group_norm(x, 2, positive, positive),
+            F.instance_norm(x, None, None, positive, positive),
+            F.batch_norm(x.contiguous(memory_format=torch.channels_last), *[positive] * 4),
+        )
+
+    with overridden(across="batches"):
+        expected = run()
+        with references_on_cpu():
+            for slow, quick in zip(run(), expected, strict=True):
+                assert_same_bits(slow, quick)
+
+
 def test_a_fused_loss_is_one_with_and_without_its_gradient(implementation):
     draw = Draw("fused", implementation)
     logits, target = draw.between(-4, 4, 3, 9000), draw.index(3, size=9000)

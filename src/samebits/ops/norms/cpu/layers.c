@@ -10,7 +10,8 @@ static void normalise(
         const x_type *own = x + row * width;
         Frame frame = frame_of(bounds_along(own, 1, width));
         Sums sums = sums_along(own, 1, width, frame);
-        Moments moments = HAS_means ? moments_of(sums, frame, width, width) : (Moments){0, total_of(sums, frame, width)};
+        Moments moments =
+            HAS_means ? moments_of(sums, frame, width, width) : (Moments){0, total_of(sums, frame, width)};
         real mean = moments.mean, scale = 1 / sqrt(moments.spread + eps);
         if (HAS_means) store_one(means + row, mean);
         store_one(scales + row, scale);
@@ -35,7 +36,8 @@ static void standardise(
 #if CHANNELS_LAST
     for (int64_t at = 0; at < columns; at += LANES) {
         int64_t left = columns - at;
-        vector centre = load_some(mean + at, left), factor = 1 / vector_sqrt(load_some(variance + at, left) + (real)eps);
+        vector centre = load_some(mean + at, left);
+        vector factor = 1 / vector_sqrt(load_some(variance + at, left) + (real)eps);
         if (HAS_means && !program) {
             store_some(means + at, centre, left);
             store_some(scales + at, factor, left);

@@ -23,8 +23,9 @@ INLINE void one_row(out_type *out, const x_type *x, int64_t width) {
     real factor = !isfinite(top) ? NAN : LOG ? vector_log(splat(total))[0] : (real)(1 / total);
     for (int64_t at = 0; at < width; at += LANES) {
         int64_t left = width - at;
-        if (LOG) store_some(out + at, load_some(x + at, left) - top - factor, left);
-        else store_some(out + at, (KEEPS ? load_some(out + at, left) : vector_exp(load_some(x + at, left) - top)) * factor, left);
+        vector below = load_some(x + at, left) - top;
+        if (LOG) store_some(out + at, below - factor, left);
+        else store_some(out + at, (KEEPS ? load_some(out + at, left) : vector_exp(below)) * factor, left);
     }
 }
 

@@ -1,4 +1,4 @@
-/* The sums of `reference/totals.py`, for rows of `x_type`. TERM says what is added, and PRECISE asks for 48 more bits. */
+/* The sums of `reference/totals.py`, for rows of `x_type`. TERM says what is added. PRECISE keeps 48 more bits. */
 #pragma once
 #include "ops/_core/cpu/kernel.h"
 
@@ -19,7 +19,7 @@ typedef __attribute__((vector_size(VECTOR_BYTES))) double wides;
 typedef __attribute__((vector_size(VECTOR_BYTES))) int64_t longs;
 typedef union { doubles whole; wides half[HALVES]; } Widened;
 
-/* The greatest is NaN if any element is. */
+/* `high` is NaN if any element is. */
 typedef struct { double low, high; } Bounds;
 /* The centre is finite if the row is. */
 typedef struct { double centre, scale, unscale; } Frame;
@@ -157,7 +157,8 @@ INLINE Sums sums_along(const x_type *x, int64_t step, int64_t count, Frame frame
     for (int64_t span = 0; span < count; span += SPAN) {
         LaneSums lanes = {0};
         int64_t at = span, end = MIN(span + SPAN, count);
-        for (; at + LANES <= end; at += LANES) add_terms(&lanes, fetch(x + at * step, step, LANES), &centre, &scale, LANES);
+        for (; at + LANES <= end; at += LANES)
+            add_terms(&lanes, fetch(x + at * step, step, LANES), &centre, &scale, LANES);
         if (at < end) add_terms(&lanes, fetch(x + at * step, step, end - at), &centre, &scale, end - at);
         carry_lanes(&sums.first, lanes.first), carry_lanes(&sums.second, lanes.second);
     }

@@ -51,13 +51,14 @@ static void find_bounds(Bounds *bounds, Tile tile) {
 static void find_sums(Sums *sums, Tile tile, const Frame *frames) {
     for (int64_t r = 0; r < tile.rows; r++) {
         const x_type *x = tile.x + r * tile.apart;
-        sums[r] = tile.step == 1 ? sums_along(x, 1, tile.terms, frames[r]) : sums_along(x, tile.step, tile.terms, frames[r]);
+        if (tile.step == 1) sums[r] = sums_along(x, 1, tile.terms, frames[r]);
+        else sums[r] = sums_along(x, tile.step, tile.terms, frames[r]);
     }
 }
 #endif
 
-/* A program takes `height` rows of one `outer`, and `length` of their terms. Unless the stage is WHOLE, `work` holds the
- * Bounds of each part of each row, and then their Sums. */
+/* A program takes `height` rows of one `outer`, and `length` of their terms. Unless the stage is WHOLE, `work` holds
+ * the Bounds of each part of each row, and then their Sums. */
 static void reduce(
     int64_t program, out_type *out, means_type *means, const x_type *x, int64_t *work,
     int64_t outer, int64_t inner, int64_t terms, int64_t outer_step, int64_t inner_step, int64_t step,
