@@ -50,10 +50,11 @@ def _wrap(number: complex) -> Tensor:
 
 @lru_cache(1024)
 def _wrapped(number: Any, _: str) -> Tensor:
-    marked = _marked()["unsigned" if type(number) is int and number >= 2**63 else type(number)]
+    marked: Any = _marked()["unsigned" if type(number) is int and number >= 2**63 else type(number)]
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode(False):
         # An alias keeps the mark.
-        return marked.detach().set_(torch.scalar_tensor(number, dtype=marked.dtype, device="cpu"))
+        made: Tensor = marked.detach().set_(torch.scalar_tensor(number, dtype=marked.dtype, device="cpu"))
+    return made
 
 
 @cache

@@ -1,6 +1,5 @@
 """The common activations, in C. In float64 and for integers, PyTorch's vector loop computes them."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,7 @@ from samebits.ops.pointwise.reference import activation as reference
 _NARROW = (torch.float32, torch.bfloat16, torch.float16)
 _LARGEST = torch.finfo(torch.float32).max
 
-_activation: Callable[..., Any] = partial(implements, name="activation", across="batches", devices=("CPU",))
+_activation = partial(implements, name="activation", across="batches", devices=("CPU",))
 
 
 def _serve(op: str, x: Tensor, out: Tensor | None, *parameters: Any, function: str = "", **options: str) -> Served:

@@ -74,7 +74,7 @@ _DEPENDS: dict[str, Test] = {
     **dict.fromkeys(["add.Tensor", "sub.Tensor"], _scaled),
     **dict.fromkeys(["mul.Tensor", "div.Tensor"], _product),
     **dict.fromkeys(["div.Tensor_mode", "floor_divide"], _quotient),
-    "pow.Tensor_Scalar": _power,
+    **dict.fromkeys(["pow.Tensor_Scalar"], _power),
 }
 # Their `out=` must have the result's dtype.
 _NO_CASTS = ("softshrink", "lerp.Scalar", "sgn")
