@@ -18,6 +18,7 @@ from samebits.runtime.driver import Binary
 
 # Fusing a * b + c would change bits. `debug` keeps the assertions that make a bad index an error.
 OPTIONS = {"enable_fp_fusion": False, "debug": True, "sanitize_overflow": False}
+UNALIGNED = "index"
 _FILE = "samebits.bin"
 
 
@@ -36,7 +37,7 @@ def source_of(jit: Any, args: Sequence[Any], tensors: int, variables: int) -> AS
             signature[name] = "i64"
         else:
             signature[name] = mangle_type(value)
-            if value.data_ptr() % 16 == 0:
+            if name != UNALIGNED and value.data_ptr() % 16 == 0:
                 aligned[at,] = [["tt.divisibility", 16]]
     return ASTSource(jit, signature, constants, aligned)
 

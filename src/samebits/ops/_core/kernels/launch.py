@@ -13,7 +13,7 @@ import torch
 import triton
 
 from samebits.ops._core.deferral import Deferred, thread
-from samebits.ops._core.kernels.compiling import binary_of, options_for, source_of
+from samebits.ops._core.kernels.compiling import UNALIGNED, binary_of, options_for, source_of
 from samebits.runtime import driver
 from samebits.runtime.dispatch import current_device, current_stream
 from samebits.runtime.plans import recording
@@ -29,7 +29,8 @@ _environment = threading.Lock()
 class Kernel:
     """A Triton entry point whose parameters are tensors (or None), then `tl.int64` sizes, then constants.
 
-    Sizes are never specialised on, so shapes that change every step compile nothing new.
+    Sizes are never specialised on, so shapes that change every step compile nothing new. Nor is the alignment of
+    a tensor named `index`, which is often the second row of an edge list.
     """
 
     def __init__(self, fn: Callable[..., None]) -> None:
@@ -38,6 +39,7 @@ class Kernel:
         self.tensors = list(kinds).index(sizes[0])
         self.variables = self.tensors + len(sizes)
         self.jit = triton.jit(fn, do_not_specialize=sizes)
+        self._alignments = [0 if name == UNALIGNED else 15 for name in kinds][: self.tensors]
         self._loaded: dict[_Key, driver.Loaded] = {}
 
     def compiling(self) -> AbstractContextManager[None]:
@@ -58,12 +60,12 @@ class Kernel:
 
     def _variant(self, warps: int, args: tuple[Any, ...]) -> tuple[_Key, list[int]]:
         addresses, parts = [], [args[0].get_device(), warps, args[self.variables :]]
-        for tensor in args[: self.tensors]:
+        for tensor, mask in zip(args, self._alignments, strict=False):
             if tensor is None:
                 parts.append(None)
             else:
                 addresses.append(address := tensor.data_ptr())
-                parts += tensor.dtype, not address & 15
+                parts += tensor.dtype, not address & mask
         return tuple(parts), addresses
 
     def _record(self, programs: int, warps: int, args: tuple[Any, ...]) -> None:

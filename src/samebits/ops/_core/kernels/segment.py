@@ -183,8 +183,9 @@ def tile(width: int, vector: int, lanes: int, join: bool) -> tuple[int, int, int
     """Warps, rows, columns and unrolling. They change the speed, never the bits."""
     if join:
         # Few windows have anything to join, and each that does is one long chain: keep many loads in flight.
+        # Twice as many would take seconds to compile.
         columns = block_for(width, 256)
-        return 8, 256 // columns, columns, 32 if lanes == 1 else 8
+        return 8, 256 // columns, columns, 16 if lanes == 1 else 8
     if lanes > 1:
         return 4, 128, 1, 2
     columns = block_for(width, 64 * vector)
