@@ -12,7 +12,7 @@ import torch
 
 from samebits.runtime import dispatch, transforms
 from samebits.runtime.level import Level
-from samebits.runtime.plans import recording
+from samebits.runtime.plans.functions import functions
 from samebits.runtime.plans.sizes import needs_python
 
 _C: Any = torch._C
@@ -63,7 +63,7 @@ def served(
     for device in _DEVICES:
         dispatch.override(overload.name(), f"Autograd{device}", with_autograd, planned_from=Level.OFF)
         dispatch.override(overload.name(), device, lambda _: lambda keys, *args: compute(*args), planned_from=Level.OFF)
-    recording.functions[overload] = lambda *args: _needs_gradient(args) or run(*args)
+    functions[overload] = lambda *args: _needs_gradient(args) or run(*args)
 
     def call(*args: Any) -> Any:
         transforms.refuse_tangents(name, *args)

@@ -1,9 +1,11 @@
 """What the launcher serves, what it passes on to PyTorch, and what it leaves to Python."""
 
+import gc
 import os
 import subprocess
 import sys
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +14,7 @@ from torch.autograd import forward_ad
 
 import samebits
 from samebits.ops._core.native import native
+from samebits.ops.matmul.ops import multiply
 from samebits.runtime import dispatch, level
 from samebits.runtime.level import Level
 from samebits.runtime.plans import launcher
@@ -66,6 +69,25 @@ def _noted(x):
 def test_anything_else_is_left_to_python(function, plans):
     assert in_python(function) == 6
     assert [why is None for _, why in plans] == [False]
+
+
+def test_a_dry_run_that_takes_another_turn_gives_no_plan(plans):
+    def by_type(x):
+        return multiply("mm", x[None], x[:, None])[0] if type(x) is torch.Tensor else x.new_zeros(1, 1)
+
+    assert in_python(by_type) == 6
+    assert "other than the real call's" in str(plans)
+
+
+def test_making_a_plan_keeps_no_tensor_alive(plans):
+    op, real = as_op(lambda x: x.clone())
+    gc.disable()
+    try:
+        kept = [weakref.ref(y) for x in map(torch.rand, (3, 4, 5)) for y in (x, op(x))]
+        real.clear()
+        assert plans and not any(each() is not None for each in kept)
+    finally:
+        gc.enable()
 
 
 def test_a_dry_run_draws_no_random_number(plans):

@@ -11,6 +11,7 @@ from samebits.ops._core import backend
 from samebits.ops._core.draws import Draw
 from samebits.runtime import driver
 from samebits.runtime.plans import launcher, recording
+from samebits.runtime.plans.functions import functions
 from tests.harness import DEVICES, assert_same_bits, counting, overridden
 from tests.samples import ANY_SHAPE, Sizes, output
 
@@ -25,10 +26,16 @@ KNOWN_TO_THE_LAUNCHER = {
     *("is_grad_enabled", "_current_graph_task_id", "_is_fwd_grad_enabled", "_current_autograd_node"),
     *("_get_deterministic_algorithms", "_get_deterministic_algorithms_warn_only", "_get_fp32_precision_getter"),
     *("_get_cudnn_sdp_enabled", "_get_mem_efficient_sdp_enabled", "_get_flash_sdp_enabled", "_get_math_sdp_enabled"),
-    *("_dispatch_tls_is_dispatch_key_excluded", "_len_torch_dispatch_stack", "raw_repr", "promote_types"),
+    *(
+        "_dispatch_tls_is_dispatch_key_excluded",
+        "_len_torch_dispatch_stack",
+        "set_code_exec_strategy",
+        "raw_repr",
+        "promote_types",
+    ),
     *("_are_functorch_transforms_active", "_is_tracing", "_get_dispatch_mode"),
     *("_push_on_torch_function_stack", "_pop_torch_function_stack", "_peek_should_skip_torch_function"),
-    *(function.__name__ for function in recording.functions),
+    *(function.__name__ for function in functions),
 }
 
 

@@ -26,9 +26,8 @@ struct Call {
   Tensors tensors;
 
   // All that a planned function may read besides its arguments. tests/runtime/plans holds them to it.
-  void add_settings() {
+  static int64_t switches() {
     const auto& context = at::globalContext();
-    const auto local = c10::impl::tls_local_dispatch_key_set();
     const bool in_engine = torch::autograd::get_current_graph_task_id() != -1;
     const auto node = in_engine ? torch::autograd::get_current_node() : nullptr;
     const bool in_python_backward = node && std::strstr(typeid(*node).name(), "PyNode");
@@ -41,8 +40,12 @@ struct Call {
       flags = 2 * flags + flag;
     for (auto op : {at::Float32Op::MATMUL, at::Float32Op::CONV})
       flags = 8 * flags + static_cast<int64_t>(context.float32Precision(at::Float32Backend::CUDA, op));
-    kind.append({flags, static_cast<int64_t>(local.included_.raw_repr())});
-    kind.push_back(local.excluded_.raw_repr());
+    return flags;
+  }
+
+  void add_thread_keys(c10::DispatchKeySet keys) {
+    const auto local = c10::impl::tls_local_dispatch_key_set();
+    for (auto each : {keys, local.included_, local.excluded_}) kind.push_back(each.raw_repr());
   }
 
   // False for an argument that no plan can take. `sized` says that its integers are sizes.

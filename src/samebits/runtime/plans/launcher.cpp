@@ -29,9 +29,12 @@ struct Request {
   std::shared_ptr<Kind> kind;
   const Plan* failed;
   size_t at;
+  int64_t level, switches;
   Words numbers;  // each argument's first variable, the number of variables, and their values
 };
 static thread_local Request* request;
+// Python is watching a call, and must see the launches of the ops inside it too.
+static thread_local bool watched;
 
 struct Hash {
   size_t operator()(const Words& words) const {
@@ -77,7 +80,8 @@ class Front final : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     if (shared.level < least) return pytorchs.callBoxed(op, keys, stack);
     Call call;
-    if (!(shared.enabled && is_plain(keys) && describe(call, keys, *stack))) return in_python(op, keys, stack, nullptr);
+    if (watched || !(shared.enabled && is_plain(keys) && describe(call, keys, *stack)))
+      return in_python(op, keys, stack, nullptr);
     const std::shared_ptr<Kind> kind = table.find(call.kind);
     const size_t variables = call.variables.size();
     const Plan* failed = nullptr;
@@ -91,7 +95,7 @@ class Front final : public c10::OperatorKernel {
       return;
     }
     if (!table.may_request(*kind)) return in_python(op, keys, stack, nullptr);
-    Request wanted{kind, failed, at, call.starts};
+    Request wanted{kind, failed, at, call.kind[0], call.kind[1], call.starts};
     wanted.numbers.push_back(variables);
     wanted.numbers.append(call.variables.begin(), call.variables.begin() + variables);
     in_python(op, keys, stack, &wanted);
@@ -104,8 +108,8 @@ class Front final : public c10::OperatorKernel {
   std::vector<bool> sized;
 
   bool describe(Call& call, c10::DispatchKeySet keys, const torch::jit::Stack& stack) const {
-    call.kind.append({shared.level, shared.other_settings, static_cast<int64_t>(keys.raw_repr())});
-    call.add_settings();
+    call.kind.append({shared.level, Call::switches(), shared.other_settings});
+    call.add_thread_keys(keys);
     for (size_t i = 0; i < sized.size(); i++) {
       call.starts.push_back(call.variables.size());
       if (!call.add(stack[stack.size() - sized.size() + i], sized[i])) return false;
@@ -121,9 +125,10 @@ class Front final : public c10::OperatorKernel {
 
   void in_python(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack, Request* wanted) {
     struct Withdraw {
-      ~Withdraw() { request = nullptr; }
+      bool before = watched;
+      ~Withdraw() { request = nullptr, watched = before; }
     } withdraw;
-    request = wanted;
+    request = wanted, watched |= wanted != nullptr;
     python.callBoxed(op, keys, stack);
   }
 };
@@ -191,6 +196,7 @@ Request* take_request() { return std::exchange(request, nullptr); }
 const int64_t* numbers_of(Request* wanted) { return wanted->numbers.data(); }
 
 void add_plan(Request* wanted, const int64_t* words, int64_t count, const char* ops) {
+  if (wanted->level != shared.level || wanted->switches != Call::switches()) return;  // changed by another thread
   auto plan = std::make_unique<Plan>(words, count, ops);
   const std::lock_guard held(lock);
   Kind& kind = *wanted->kind;

@@ -9,7 +9,6 @@ import itertools
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable
 from ctypes import c_char_p, c_int64, c_void_p
 from functools import cache
 from typing import Any
@@ -19,9 +18,7 @@ import torch
 from samebits.runtime import building, driver, level, usage
 from samebits.runtime.level import Level
 from samebits.runtime.numbers import accepting
-from samebits.runtime.plans.recording import Recording
-
-Kernel = Callable[..., Any]
+from samebits.runtime.plans.recording import Compose, Recording
 
 # A short script is not worth a build, and looking for one is a system call.
 _CALLS_BETWEEN_LOOKS = 128
@@ -41,6 +38,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "add_plan": (None, c_void_p, c_void_p, c_int64, c_char_p),
     "take_count": (c_int64, c_int64),
 }
+_wrap = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_void_p, c_void_p)(("PyCapsule_New", ctypes.pythonapi))
+_name_of = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_unwrap = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_void_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
 
 
 class _Shared(ctypes.Structure):
@@ -71,12 +71,9 @@ class _Library:
 
     def object_in(self, kernel: Any) -> int | None:
         """The C++ object in what `torch.library.get_kernel` returns, by pybind11's protocol between extensions."""
-        wrap = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_void_p, c_void_p)(("PyCapsule_New", ctypes.pythonapi))
-        name = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-        unwrap = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_void_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
-        wanted = wrap(self.c.kernel_type(), self.c.type_of_types(), None)
+        wanted = _wrap(self.c.kernel_type(), self.c.type_of_types(), None)
         found = kernel._pybind11_conduit_v1_(self.c.abi(), wanted, b"raw_pointer_ephemeral")
-        return None if found is None else int(unwrap(found, name(found)))
+        return None if found is None else int(_unwrap(found, _name_of(found)))
 
     @cache  # noqa: B019
     def find_driver(self) -> None:
@@ -99,13 +96,14 @@ class Front:
     `compose` builds that kernel on top of PyTorch's, or of what stands for it. Below `least` it only passes calls on.
     """
 
-    def __init__(self, op: str, key: str, pytorchs: Any, least: Level, compose: Callable[[Kernel], Kernel]) -> None:
+    def __init__(self, op: str, key: str, pytorchs: Any, least: Level, compose: Compose) -> None:
         self.op, self.key, self.pytorchs, self.least, self.compose = op, key, pytorchs, least, compose
         self.handle: int | None = None
         self.table: int | None = None
         self.origin = ""
         self.threads: set[int] = set()
-        self.below = compose(accepting(op, key, pytorchs.call_boxed))
+        self.bottom = accepting(op, key, pytorchs.call_boxed)
+        self.below = compose(self.bottom)
 
     def __call__(self, keys: Any, /, *args: Any, **options: Any) -> Any:
         if self.handle is None:
@@ -155,13 +153,12 @@ class Front:
         count = len(schema.arguments)
         values = numbers[count + 1 : count + 1 + numbers[count]]
         recording = Recording(schema, numbers[:count], values, library.dtypes, args, options)
-        before = bytes(library.shared)
-        result = self.below(keys, *args, **options)
-        dry = self.compose(recording.pass_on)
-        plan = recording.plan(lambda *args, **options: dry(keys, *args, **options), result, "Autograd" in self.key)
-        counter = library.counters.setdefault(plan.served, len(library.counters))
-        # Another thread may have changed the level meanwhile.
-        if bytes(library.shared) == before and counter < _COUNTERS:
+        try:
+            result = recording.watch(self.compose, self.bottom, keys, args, options)
+            plan = recording.plan(self.compose, keys, result, "Autograd" in self.key)
+        finally:
+            recording.given.clear()  # The rest waits for the garbage collector.
+        if (counter := library.counters.setdefault(plan.served, len(library.counters))) < _COUNTERS:
             if recording.context:
                 library.find_driver()
             words = (c_int64 * (len(plan.words) + 1))(counter, *plan.words)

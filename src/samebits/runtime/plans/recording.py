@@ -8,19 +8,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from samebits.runtime.inspection import stored_arrays
-from samebits.runtime.plans import strides
+from samebits.runtime.plans.functions import DryFunctions
 from samebits.runtime.plans.sizes import Program, Size, Unplannable, thread, value_of
-from samebits.runtime.plans.tensors import Dense, Described, Memory, Shape, Sparse
+from samebits.runtime.plans.tensors import Dense, Memory, Shape, Sparse
 
 # As in plan.h.
 Step = IntEnum("Step", "ALLOCATE FREE ON_GPU ON_CPU CALL RETURN PASS_ON PYTHON", start=0)
 Value = IntEnum("Value", "NONE TENSOR VIEW INTEGER FLOAT BOOL INTEGERS", start=0)
 
-# What stands for each function of torch in a dry run. Our custom ops add themselves.
-functions: dict[Any, Callable[..., Any]] = {}
+Kernel = Callable[..., Any]
+# Builds our kernel for an op on top of PyTorch's, or of what stands for it.
+Compose = Callable[[Kernel], Kernel]
+
 _PASSED_ON = object()
 
 
@@ -45,6 +46,8 @@ class Recording(Program):
         self.steps: list[list[int]] = []
         self.last_use: dict[int, int] = {}
         self.ops: list[str] = []
+        self.launches: list[Any] = []
+        self.real_launches: list[Any] = []
         self.given: dict[int, Any] = {}  # each real tensor, by the id of its symbolic one
         self.returns = [str(each.type) for each in schema.returns]
         symbolic: dict[str, Any] = {}
@@ -129,18 +132,19 @@ class Recording(Program):
         self.ops += f"aten::{op}", overload
 
     def launch(
-        self, kernel: Sequence[int], programs: int, tensors: Iterable[Any], sizes: Iterable[int], scratch: Any = None
+        self, kernel: Sequence[int], programs: int, tensors: Iterable[Any], sizes: Sequence[int], scratch: Any = None
     ) -> None:
         """`kernel` is a C function's address, or a GPU kernel's context, handle, threads and shared memory."""
         pairs = [(self._slot(x), x.offset) for x in tensors if x is not None] + [(-1, size) for size in sizes]
         pairs += [] if scratch is None else [(self._slot(scratch), 0)]
         values = [word for slot, number in pairs for word in (slot, self.register(number))]
+        self.launches.append((*kernel, value_of(programs), *map(value_of, sizes)))
         step = Step.ON_CPU
         if len(kernel) > 1:
             step, (self.context, *kernel) = Step.ON_GPU, kernel
         self.steps.append([step, *kernel, self.register(programs), len(pairs), *values])
 
-    def pass_on(self, keys: Any, *args: Any, **options: Any) -> object:
+    def _pass_on(self, keys: Any, *args: Any, **options: Any) -> object:
         """Stands for PyTorch's kernel."""
         same = len(args) == len(self.args) and all(a is b for a, b in zip(args, self.args, strict=True))
         if self.steps or not same or options.keys() != self.options.keys():
@@ -149,15 +153,31 @@ class Recording(Program):
             raise Unplannable("PyTorch's kernel gets other arguments")
         return _PASSED_ON
 
-    def plan(self, run: Callable[..., Any], real: Any, above_autograd: bool) -> Plan:
-        """`run` takes the symbolic arguments, and `real` is what it returned for the real ones."""
+    def watch(self, compose: Compose, pytorchs: Kernel, keys: Any, args: Any, options: Any) -> Any:
+        """Make the real call, and list its launches. A dry run that makes others has taken a wrong turn."""
+
+        def pass_on(*args: Any, **options: Any) -> Any:
+            self.real_launches.append(_PASSED_ON)
+            thread.launches = None
+            return pytorchs(*args, **options)
+
+        thread.launches = self.real_launches
+        try:
+            return compose(pass_on)(keys, *args, **options)
+        finally:
+            thread.launches = None
+
+    def plan(self, compose: Compose, keys: Any, real: Any, above_autograd: bool) -> Plan:
+        """`real` is the real call's result."""
         differentiated = (
             above_autograd and torch.is_grad_enabled() and any(x.requires_grad for x in self.given.values())
         )
         why, outer, thread.program = None, thread.program, self
         try:
-            with torch._C._EnableTorchFunction(), _Functions():  # type: ignore[attr-defined]
-                result = run(*self.args, **self.options)
+            with torch._C._EnableTorchFunction(), DryFunctions():  # type: ignore[attr-defined]
+                result = compose(self._pass_on)(keys, *self.args, **self.options)
+            if self.real_launches != ([result] if result is _PASSED_ON else self.launches):
+                raise Unplannable("launches other than the real call's")
             if result is _PASSED_ON and not self.steps:
                 steps = [Step.PASS_ON.value]
             elif differentiated:
@@ -203,62 +223,11 @@ def current() -> Recording:
     return thread.program
 
 
+def note_launch(kernel: Sequence[int], programs: int, sizes: Sequence[int]) -> None:
+    if thread.launches is not None:
+        thread.launches.append((*kernel, programs, *sizes))
+
+
 def with_constants(args: tuple[Any, ...], first: int) -> tuple[Any, ...]:
     """A launch's arguments, with those that pick the kernel's variant fixed at their values."""
     return (*args[:first], *(int(x) if type(x) is Size else x for x in args[first:]))
-
-
-class _Functions(TorchFunctionMode):
-    """Nothing real may happen in a dry run, not even a random draw."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in functions:
-            raise Unplannable(getattr(func, "__qualname__", None) or str(func))
-        with self:
-            return functions[func](*args, **kwargs or {})
-
-
-def _empty(
-    *sizes: Any, dtype: torch.dtype, device: torch.device, memory_format: Any = torch.contiguous_format
-) -> Dense:
-    if device.type == "cuda" and device.index is None:
-        raise Unplannable("the current device")
-    like = Dense(dtype=dtype, device=device, memory=Memory(0, 0, 0, device, current()))
-    if memory_format == torch.contiguous_format:
-        return like.new_empty(*sizes)
-    vars(like).update(shape=Shape(*sizes), strides=strides.packed(*sizes), offset=0)
-    return like.empty_like(None, memory_format)
-
-
-def _product(op: str) -> Callable[..., Described]:
-    def multiply(a: Dense, b: Dense, *, out: Dense) -> Dense:
-        if out.shape != (*a.shape[:-1], b.shape[-1]):
-            raise Unplannable("an output that is resized")
-        current().call(op, "out", a, b, out)
-        return out
-
-    return multiply
-
-
-def _sum(x: Dense, dim: int, *, out: Dense) -> Dense:
-    if out.shape != x.select(dim, 0).shape:
-        raise Unplannable("an output that is resized")
-    current().call("sum", "IntList_out", x, [dim], False, None, out)
-    return out
-
-
-def _promoted(a: torch.dtype, b: torch.dtype) -> torch.dtype:
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # type: ignore[attr-defined]
-        return torch.promote_types(a, b)
-
-
-functions.update({
-    torch.empty: _empty,
-    torch.zeros: lambda *args, **options: _empty(*args, **options).zero_(),
-    torch.empty_like: Dense.empty_like,
-    torch.zeros_like: lambda *args, **options: Dense.empty_like(*args, **options).zero_(),
-    torch.mm: _product("mm"),
-    torch.bmm: _product("bmm"),
-    torch.sum: _sum,
-    torch.promote_types: _promoted,
-})  # fmt: skip

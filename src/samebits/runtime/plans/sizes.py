@@ -17,6 +17,7 @@ class Unplannable(BaseException):
 
 class _Thread(threading.local):
     program: "Program | None" = None  # during a dry run
+    launches: list[Any] | None = None  # during the real call before one
 
 
 thread = _Thread()

@@ -88,7 +88,9 @@ class CpuKernel:
             return
         values = [x.data_ptr() for x in args[: self.tensors] if x is not None]
         values += args[self.tensors : self.variables]
-        self.variant(args).call(programs, torch.get_num_threads(), struct.pack(f"{len(values)}q", *values))
+        variant = self.variant(args)
+        recording.note_launch([variant.address], programs, args[self.tensors : self.variables])
+        variant.call(programs, torch.get_num_threads(), struct.pack(f"{len(values)}q", *values))
 
     def variant(self, args: Sequence[Any]) -> Variant:
         """Looks at dtypes and constants only. Raises BuildError, which `backend.pick` answers with the reference."""

@@ -53,7 +53,8 @@ class Kernel:
         loaded, device = self._loaded.get(key), key[0]
         if loaded is None or thread.queue or device != current_device():
             return self._launch_slowly(key, programs, warps, args)
-        values = [*addresses, *args[self.tensors : self.variables]]
+        recording.note_launch(loaded.handles, programs, sizes := args[self.tensors : self.variables])
+        values = [*addresses, *sizes]
         if (scratch := _scratch(loaded, programs, args[0])) is not None:
             values.append(scratch.data_ptr())
         return loaded.launch(programs, current_stream(device), values)
