@@ -98,7 +98,7 @@ def _kernel(override: Override, schema: str, serve: Serve, device: str, below: d
         if native_repeats is not None and backend.lacks_kernels(args[0]) and native_repeats(*args, **options):
             _say_why(args[0].get_device())
             return below(keys, *args, **options)
-        if not override.replay:
+        if not override.planned:
             needs_python("an override that reads other state")
         if (served := serve(*args, **options)) is not None:
             if served[1] is not None:

@@ -35,7 +35,7 @@ class Override(NamedTuple):
     all_forms: bool
     only_if: Test | None
     native_repeats: Test | None
-    replay: int
+    planned: bool
     composite: bool
 
 
@@ -60,7 +60,7 @@ def implements(
     all_forms: bool = True,
     only_if: Test | None = None,
     native_repeats: Test | None = None,
-    replay: int = 1,
+    planned: bool = True,
     composite: bool = False,
     given: dict[str, Any] | None = None,
 ) -> Callable[[_F], _F]:
@@ -72,7 +72,7 @@ def implements(
     all_forms: also serve the op's functional, in-place and `out=` forms.
     only_if: a quick test of the arguments, where most calls are not ours.
     native_repeats: whether PyTorch's GPU kernel repeats for these arguments. It then serves where Triton can't run.
-    replay: 0 if the function has side effects or reads other state than plans/call.h knows, and so needs Python.
+    planned: False if the function has side effects, or reads state that runtime/plans/call.h lacks.
     composite: the op is made of others, so it is replaced above autograd, and the function calls differentiable ops.
     given: keyword arguments for the function, where it serves several ops.
     """
@@ -82,7 +82,7 @@ def implements(
         serve = functools.partial(function, **given) if given else function
         level = Level[across.upper()]
         _overrides.append(
-            Override(op, schema, serve, level, devices, layouts, all_forms, only_if, native_repeats, replay, composite)
+            Override(op, schema, serve, level, devices, layouts, all_forms, only_if, native_repeats, planned, composite)
         )
         return function
 

@@ -21,7 +21,7 @@ from samebits.runtime import generators
 
 def _backend(name: str, dropout_at: int, device: str = "CUDA") -> Callable[[Serve], Serve]:
     def declare(function: Serve) -> Serve:
-        @implements(name, name="attention", across="batches", devices=(device,), replay=0)
+        @implements(name, name="attention", across="batches", devices=(device,), planned=False)
         @wraps(function)
         def serve(*args: Any, **options: Any) -> Served:
             if any(args[dropout_at : dropout_at + 1]):

@@ -69,14 +69,14 @@ def _cudnn_transposed(
     return convolution(x, weight, None, stride, padding, dilation, True, extra, groups, allow_tf32=switches[2])
 
 
-@implements("cudnn_convolution_relu", replay=0, **_ON_GPU)
+@implements("cudnn_convolution_relu", planned=False, **_ON_GPU)
 def _cudnn_relu(x: Tensor, weight: Tensor, *args: Any) -> Served:
     bias, stride, padding, dilation, groups = args
     served = convolution(x, weight, bias, stride, padding, dilation, False, (0,), groups)
     return served and (served[0].relu_(), served[1])
 
 
-@implements("cudnn_convolution_add_relu", replay=0, **_ON_GPU)
+@implements("cudnn_convolution_add_relu", planned=False, **_ON_GPU)
 def _cudnn_add_relu(x: Tensor, weight: Tensor, z: Tensor, alpha: float | None, *args: Any) -> Served:
     bias, stride, padding, dilation, groups = args
     served = convolution(x, weight, bias, stride, padding, dilation, False, (0,), groups)

@@ -53,7 +53,7 @@ def _is_strided(weight: Tensor, *args: Any) -> bool:
 
 def _bags(op: str) -> Callable[[Serve], Serve]:
     options: Any = {"across": "batches", "devices": ("CPU",), "only_if": _is_strided, "given": {"op": op}}
-    return implements(op, name="embedding_bag", all_forms=False, replay=0, **options)
+    return implements(op, name="embedding_bag", all_forms=False, planned=False, **options)
 
 
 @_bags("_embedding_bag")
@@ -71,7 +71,7 @@ def _is_a_line(data: Tensor, *_: object, axis: int = 0, **__: object) -> bool:
     return data.dim() == 1 and data.dtype in FLOATS and axis in (0, -1)
 
 
-@implements("segment_reduce", across="batches", only_if=_is_a_line, all_forms=False, replay=0)
+@implements("segment_reduce", across="batches", only_if=_is_a_line, all_forms=False, planned=False)
 def segment_reduce(data: Tensor, reduce: str, **options: Any) -> Served:
     """A GPU adds the segments of a line in a tree, and those of a column in order."""
     column = data.to(torch.promote_types(data.dtype, torch.float32)).unsqueeze(1)

@@ -28,7 +28,7 @@ def _is_forward(*_: object, **__: object) -> bool:
     return not in_backward()
 
 
-ACROSS_BATCHES: dict[str, Any] = {"across": "batches", "devices": ("CUDA", "CPU"), "replay": 0}
+ACROSS_BATCHES: dict[str, Any] = {"across": "batches", "devices": ("CUDA", "CPU"), "planned": False}
 FORWARD: dict[str, Any] = ACROSS_BATCHES | {"only_if": _is_forward}
 
 

@@ -15,9 +15,9 @@ def is_reduced(input: Tensor, target: Tensor, weight: Tensor | None, reduction: 
     return reduction != _UNREDUCED and input.dim() > 1 and input.numel() > 0
 
 
-@implements("nll_loss_forward", name="nll_loss", across="batches", devices=BOTH, only_if=is_reduced, replay=0)
+@implements("nll_loss_forward", name="nll_loss", across="batches", devices=BOTH, only_if=is_reduced, planned=False)
 @implements(
-    "nll_loss2d_forward", name="nll_loss", across="batches", devices=BOTH, only_if=is_reduced, replay=0,
+    "nll_loss2d_forward", name="nll_loss", across="batches", devices=BOTH, only_if=is_reduced, planned=False,
     given={"spatial": True},
 )  # fmt: skip
 def nll_loss(

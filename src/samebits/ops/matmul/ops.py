@@ -127,7 +127,7 @@ def in_place(addend: Tensor, a: Tensor, b: Tensor, *, functional: Any, **scales:
     return (addend.copy_(served[0]), served[1]) if served and served[0].shape == addend.shape else None
 
 
-@implements("_addmm_activation", name="mm", replay=0, **_BOTH)
+@implements("_addmm_activation", name="mm", planned=False, **_BOTH)
 def addmm_activation(addend: Tensor, a: Tensor, b: Tensor, *, use_gelu: bool = False, **scales: Any) -> Served:
     if (served := addmm(addend, a, b, **scales)) is None:
         return None

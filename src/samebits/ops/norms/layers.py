@@ -200,7 +200,7 @@ def batch_norm_no_stats(
     return batch_norm(x, weight, bias, None, None, training, momentum, eps)
 
 
-@implements("_weight_norm_interface", name="weight_norm", across="batches", devices=BOTH, replay=0)
+@implements("_weight_norm_interface", name="weight_norm", across="batches", devices=BOTH, planned=False)
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Served:
     if not v.dim() or dim not in (0, v.dim() - 1) or not _suit(v, v.size(dim), False, g):
         return None

@@ -30,7 +30,7 @@ def softmax(x: Tensor, dim: int, half_to_float: bool, *, log: bool = False) -> S
     return out, "fixed_point"
 
 
-@implements("_masked_softmax", name="softmax", across="batches", devices=BOTH, replay=0)
+@implements("_masked_softmax", name="softmax", across="batches", devices=BOTH, planned=False)
 def masked_softmax(x: Tensor, mask: Tensor, dim: int | None = None, mask_type: int | None = None) -> Served:
     """What the fast path of `nn.MultiheadAttention` calls."""
     if mask.dtype != torch.bool or mask_type not in (0, 1, 2):

@@ -87,7 +87,7 @@ def _declare(schema: str, depends: Test) -> None:
     def only_if(*args: Any, **options: Any) -> bool:
         return depends(*args, **options) and not in_backward()
 
-    @implements(schema, name="elementwise", across="batches", devices=("CPU",), only_if=only_if, replay=0)
+    @implements(schema, name="elementwise", across="batches", devices=("CPU",), only_if=only_if, planned=False)
     def serve(*args: Any, out: Tensor | None = None, **options: Any) -> Served:
         if schema == "lerp.Tensor" and _complex(*args):
             # Its vector loop picks a formula by a neighbour's weight.

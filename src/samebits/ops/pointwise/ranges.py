@@ -13,7 +13,7 @@ def _rounds(start: float, end: float, step: float = 1, *, out: Tensor) -> bool:
     return bool(start % 1 or step % 1) or max(abs(start), abs(end)) * torch.finfo(out.dtype).eps > 1
 
 
-@implements("arange.start_out", across="batches", devices=("CPU",), only_if=_rounds, all_forms=False, replay=0)
+@implements("arange.start_out", across="batches", devices=("CPU",), only_if=_rounds, all_forms=False, planned=False)
 def arange(start: float, end: float, step: float = 1, *, out: Tensor) -> Served:
     """So that a table of positions begins alike whatever its length."""
     places = torch.arange(native(torch.arange, start, end, step, out=out).numel(), device=out.device)

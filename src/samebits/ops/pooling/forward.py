@@ -37,7 +37,7 @@ def _in_one_format(op: str, x: Tensor, *args: Any) -> Served:
 
 def _pools(op: str, devices: tuple[str, ...]) -> Callable[[Serve], Serve]:
     options: Any = {"across": "batches", "devices": devices, "only_if": _may_seem_channels_last, "given": {"op": op}}
-    return implements(op, name="adaptive_avg_pool", replay=0, **options)
+    return implements(op, name="adaptive_avg_pool", planned=False, **options)
 
 
 @_pools("_adaptive_avg_pool2d", _BOTH)
@@ -52,7 +52,9 @@ def _is_ours(x: Tensor, *_: Any, **__: Any) -> bool:
 
 def _resizes(op: str, kind: Kind, rank: int) -> Callable[[Serve], Serve]:
     given = {"op": op, "kind": kind, "rank": rank}
-    return implements(op, name="interpolate", across="batches", devices=_BOTH, only_if=_is_ours, replay=0, given=given)
+    return implements(
+        op, name="interpolate", across="batches", devices=_BOTH, only_if=_is_ours, planned=False, given=given
+    )
 
 
 @_resizes("upsample_linear1d", "linear", 1)
