@@ -35,10 +35,10 @@ from tests.samples import SMALL, run
 INEXACT = ("fused multiply-add", "flush to zero", "approximate division")
 # Kernels whose bits we promise on one device only.
 ON_ONE_DEVICE = {"_shares", "_causal_forward", "_causal_backward", "_loss_rows", "_loss_gradient"}
-ON_ONE_DEVICE |= {"_implicit_product", "_direct"}
 ON_ONE_DEVICE |= {"_attend"}
 # Kernels whose references fuse a * b + c too.
 FUSING = {"product_tiles", "_softmax"}
+FUSING |= {"_implicit_product", "_direct", "_advance", "_chains"}
 # With the KiB of shared memory that a block may have. sm_80's code also runs on sm_86 and sm_89, which have less.
 TARGETS = {
     "sm_75": (GPUTarget("cuda", 75, 32), 64),

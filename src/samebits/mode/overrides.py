@@ -13,6 +13,7 @@ from samebits._patching.imports import after_import
 from samebits.errors import UnsupportedError
 from samebits.mode import alerts, fail_closed, findings, nvml
 from samebits.mode.compat import huggingface, reroutes, vision
+from samebits.mode.compat.huggingface import recurrences
 from samebits.ops._core import backend, registry
 from samebits.ops._core.forms import forms_of
 from samebits.ops._core.native import wants_native
@@ -35,6 +36,7 @@ def install(entered: Level) -> None:
         huggingface.install()
         if entered >= Level.BATCHES:
             fail_closed.install()
+            recurrences.install()
         for each in Level:
             if Level.OFF < each <= entered:
                 if torch.backends.cuda.is_built():

@@ -36,6 +36,11 @@ class Geometry(NamedTuple):
         return prod(axis.length for axis in self.axes)
 
     @property
+    def pointwise(self) -> bool:
+        """Whether each output reads the input at its own position, and no other."""
+        return not self.transposed and all(axis.taps == axis.stride == 1 and not axis.padding for axis in self.axes)
+
+    @property
     def phases(self) -> int:
         """Outputs of a transposed convolution use the same taps if they lie a multiple of the stride apart."""
         return prod(axis.stride for axis in self.axes) if self.transposed else 1

@@ -24,6 +24,7 @@ from samebits.ops.pooling.resizing import resized_axes
 from samebits.runtime.inspection import prefers_channels_last
 
 _BOTH = ("CUDA", "CPU")
+_NEAREST: dict[str, Any] = {"name": "interpolate", "across": "batches", "devices": ("CPU",), "replay": 0}
 
 
 def _may_seem_channels_last(x: Tensor, *_: Any, **__: Any) -> bool:
@@ -81,6 +82,17 @@ def interpolate(
         backend.pick(reference.resample, x)(out, flat.view(out.size(0), -1, out.size(2)), *_table(kind, axes[at], wide))
         flat = out.view(*before, outputs[at], *after)
     return planes.restore(flat, outputs), "by_axis"
+
+
+def _has_two_rules(x: Tensor, outputs: Sequence[int], *factors: float | None) -> bool:
+    return x.dim() > 3 and any(factor and factor != round(factor) for factor in factors)
+
+
+@implements("upsample_nearest2d", given={"op": "upsample_nearest2d"}, only_if=_has_two_rules, **_NEAREST)
+@implements("upsample_nearest3d", given={"op": "upsample_nearest3d"}, only_if=_has_two_rules, **_NEAREST)
+def nearest(x: Tensor, *args: Any, op: str) -> Served:
+    """Where the size stays or doubles, the CPU's kernel for channels-last images ignores the factor."""
+    return _in_one_format(op, x, *args)
 
 
 @lru_cache(maxsize=64)

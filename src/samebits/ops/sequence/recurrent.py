@@ -12,7 +12,9 @@ from samebits.ops._core.dtypes import FLOATS
 from samebits.ops._core.reference.order import accumulator
 from samebits.ops.sequence.reference import recurrent as reference
 from samebits.ops.sequence.reference.recurrent import Operands, Options, state_shape
-from samebits.runtime import custom_ops, usage
+from samebits.ops.sequence.stepwise import stepwise
+from samebits.runtime import custom_ops, level, usage
+from samebits.runtime.level import Level
 
 # Head sizes are padded to a multiple of this, so that every row starts on 16 bytes.
 _ALIGNMENT = 8
@@ -37,7 +39,8 @@ def gated_delta_rule(
     `scale` defaults to `K ** -0.5`. `normalize_qk` first divides `q` and `k` by `sqrt(sum of squares + 1e-6)`.
 
     With `cu_seqlens` the batch is one row, in which sequence n is tokens `cu_seqlens[n]:cu_seqlens[n + 1]`. Chunks are
-    counted from each sequence's own start and taken in order, so it has the same bits packed as alone.
+    counted from each sequence's own start and taken in order, so it has the same bits packed as alone. Across
+    batches the tokens are taken one at a time, so a sequence may also be cut anywhere and go on from its final state.
     """
     x = _checked(Operands(q, k, v, g, beta, None, None, None, initial_state), cu_seqlens, ("q", "k", "v", "g"))
     scale = float(k.size(3) ** -0.5 if scale is None else scale)
@@ -185,7 +188,8 @@ class _Recurrence(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
-        out, final, *kept = _forward(*args)
+        ctx.stepwise = level.current >= Level.BATCHES
+        out, final, *kept = (stepwise if ctx.stepwise else _forward)(*args)
         ctx.options = args[10:]
         ctx.save_for_backward(*args[:10], *kept)
         if not torch.compiler.is_compiling():
@@ -200,5 +204,6 @@ class _Recurrence(torch.autograd.Function):
             x, options = Operands(*saved[:9]), Options(*ctx.options)
             grads = iter(reference.gradients(x, saved[9], options, d_out, d_final, create_graph=True))
         else:
-            grads = iter(_backward(*saved[:10], *ctx.options, list(saved[10:]), d_out, d_final))
+            kept = _forward(*saved, *ctx.options)[2:] if ctx.stepwise else list(saved[10:])
+            grads = iter(_backward(*saved[:10], *ctx.options, kept, d_out, d_final))
         return *(None if part is None else next(grads) for part in saved[:9]), *[None] * (1 + len(ctx.options))

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from samebits import ops
-from samebits.ops._core.calls import Call, backward, either
+from samebits.ops._core.calls import Axis, Call, backward, either, forward
 from samebits.ops._core.draws import BF16, F32, Draw
-from samebits.ops._core.samples import Sample, about, any_shape, probed, small, timed, typical, upto
+from samebits.ops._core.samples import Sample, about, any_shape, by_row, probed, small, timed, typical, upto
 from samebits.ops.sequence.reference.recurrent import Operands, Options, chunked
 
 
@@ -127,5 +127,31 @@ SAMPLES: dict[str, list[Sample]] = {
         any_shape("one head", _one_head, "mamba", upto(2), upto(100), about(16, 8)),
         probed("layer", mamba_layer, 1, 1000, plain=False),
         timed("mamba2_scan 1x4096 bwd bf16", mamba_layer, 1),
+    ],
+}
+
+
+def _rows(draw: Draw, op: str, batch: int, time: int, width: int, signed_zeros: bool = True) -> Call:
+    """Two heads share a group. Padding is zeros."""
+    q, k, v = (draw.between(-1, 1, batch, time, heads, width) for heads in (1, 1, 2))
+    gate, beta = draw.between(-0.5, 0, batch, time, 2), draw.between(0, 1, batch, time, 2)
+    axes: Any = {"rows": Axis((0,) * 5, 0), "padded": Axis((1,) * 5, 1), "signed_zeros": signed_zeros}
+    if op == "delta":
+        return forward(lambda *args: ops.gated_delta_rule(*args, normalize_qk=True)[0], q, k, v, gate, beta, **axes)
+    rates, skip = draw.between(-1, -0.5, 2), draw.between(-1, 1, 2)
+    return forward(
+        lambda x, dt, B, C, _: ops.mamba2_scan(x, dt, rates, B, C, D=skip, dt_softplus=True)[0], v, gate, k, q, beta, **axes
+    )
+
+
+BATCHES: dict[str, list[Sample]] = {
+    "gated_delta_rule": [
+        typical("stepwise: few tokens", _rows, "delta", 2, 5, 24, signed_zeros=False),
+        any_shape("two heads", _rows, "delta", upto(2), upto(20), about(16, 8)),
+        by_row("stepwise: two chunks", _rows, "delta", 4, 70, 16),
+    ],
+    "mamba2_scan": [
+        small("stepwise: few tokens", _rows, "mamba", 2, 5, 24, signed_zeros=False),
+        by_row("stepwise: two chunks", _rows, "mamba", 4, 70, 16),
     ],
 }

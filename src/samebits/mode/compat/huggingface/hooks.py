@@ -60,12 +60,12 @@ def _hook_loss(module: Any) -> None:
     model: Any = getattr(module, "PreTrainedModel", None)
     losses = sys.modules.get("transformers.loss.loss_utils")
     chosen, stock = getattr(model, "loss_function", None), getattr(losses, "ForCausalLMLoss", None)
-    if not (isinstance(chosen, property) and chosen.fget and stock and _is_stock(stock)):
+    if not (isinstance(chosen, property) and chosen.fget and stock and is_stock(stock)):
         return _patch.no_place("transformers.PreTrainedModel.loss_function")
     choose, losses_intact, torch_intact = chosen.fget, _intact(losses), _intact(F, ("cross_entropy",))
     inner = getattr(losses, "fixed_cross_entropy", stock)
     # It gets the keywords that are left over, so a new one would not show in the loss's own parameters.
-    known = not _is_stock(inner) or list(inspect.signature(inner).parameters) == _CROSS_ENTROPY_TAKES
+    known = not is_stock(inner) or list(inspect.signature(inner).parameters) == _CROSS_ENTROPY_TAKES
     hook = _hooked(stock, replacements.causal_loss, lambda _: losses_intact() and torch_intact(), known=known)
 
     def loss_function(self: Any) -> Any:
@@ -82,7 +82,7 @@ def _hook_experts(module: Any) -> None:
     # The decorator's flags list every way in which experts can differ from the plain kind, in this release.
     options = getattr(getattr(module, "use_experts_implementation", None), "__kwdefaults__", None) or {}
     flags = {name: False for name, value in options.items() if isinstance(value, bool)}
-    if "has_gate" in flags and hasattr(interface, "register") and _is_stock(interface.get(default)):
+    if "has_gate" in flags and hasattr(interface, "register") and is_stock(interface.get(default)):
         ours, intact = replacements.experts_with(flags | {"has_gate": True, "is_concatenated": True}), _intact(module)
         interface.register(default, _hooked(interface[default], ours, lambda _: intact()))
     _keep_experts_one_way(module, interface)
@@ -99,7 +99,7 @@ def _keep_experts_one_way(module: Any, interface: Any) -> None:
 
     if hasattr(module, "get_best_experts_implementation"):
         _patch.wrap(module, "get_best_experts_implementation", best)
-    elif "grouped_mm" in interface and _is_stock(batched := interface.get("batched_mm")):
+    elif "grouped_mm" in interface and is_stock(batched := interface.get("batched_mm")):
         # In earlier releases, `generate` switches the model over while it decodes.
         @functools.wraps(batched)
         def either(experts: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -110,17 +110,17 @@ def _keep_experts_one_way(module: Any, interface: Any) -> None:
 
 
 def _hook_functions(functions: dict[str, Function], module: Any) -> None:
-    applies = _computes_as_we_do(module)
+    applies = computes_as_we_do(module)
     for name, ours in functions.items():
         theirs: Any = getattr(module, name, None)
         if isinstance(theirs, torch.nn.Module):
             # The `kernels` package makes a module of each, and finds it by this name when a model is unpickled.
             _patch.set(module, f"{name}.forward", _hooked(theirs.forward, ours, applies, name))
-        elif _is_stock(theirs):
+        elif is_stock(theirs):
             _patch.set(module, name, _hooked(theirs, ours, applies))
 
 
-def _computes_as_we_do(module: Any) -> Condition:
+def computes_as_we_do(module: Any) -> Condition:
     """Whether a call with these keywords has one meaning, whichever kernel packages are installed."""
     release = libraries.numbers(getattr(sys.modules.get("transformers"), "__version__", "")) or ()
     packs, intact = release >= _PACKING_SINCE, _intact(module)
@@ -135,7 +135,7 @@ def _computes_as_we_do(module: Any) -> Condition:
     return applies
 
 
-def _is_stock(function: object, package: str = "transformers") -> bool:
+def is_stock(function: object, package: str = "transformers") -> bool:
     """By its globals, since `functools.wraps` gives a user's wrapper the `__module__` of what it wraps."""
     return inspect.isfunction(function) and str(function.__globals__.get("__name__")).startswith(f"{package}.")
 
@@ -143,14 +143,14 @@ def _is_stock(function: object, package: str = "transformers") -> bool:
 def _intact(module: Any, names: tuple[str, ...] = _HELPERS) -> Callable[[], bool]:
     """Says whether those of these functions that the module has are still its own."""
     found = [(name, getattr(module, name)) for name in names if hasattr(module, name)]
-    stock = all(_is_stock(function, module.__name__.partition(".")[0]) for _, function in found)
+    stock = all(is_stock(function, module.__name__.partition(".")[0]) for _, function in found)
     return lambda: stock and all(getattr(module, name) is function for name, function in found)
 
 
 def _hooked(
     theirs: Function, ours: Function, applies: Condition, name: str | None = None, known: bool = True
 ) -> Function:
-    known = known and _takes_what_it_takes(ours, theirs)
+    known = known and takes_what_it_takes(ours, theirs)
     complaint = (
         f"samebits doesn't know the arguments of {name or theirs.__name__} in this release of transformers, which "
         "therefore runs its own code. That may be slower. Update samebits."
@@ -170,7 +170,7 @@ def _hooked(
     return hook
 
 
-def _takes_what_it_takes(ours: Function, theirs: Function) -> bool:
+def takes_what_it_takes(ours: Function, theirs: Function) -> bool:
     """With the same names, order and defaults. A parameter that we have never seen may change the mathematics."""
     mine, its = (
         [

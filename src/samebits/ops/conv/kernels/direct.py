@@ -12,7 +12,7 @@ from samebits.ops.conv.kernels.packing import pack
 from samebits.ops.conv.kernels.windows import count_terms, down_rows, first_pixel, locate, reach, within
 
 # By whether channels are last: warps, the outputs of one program, and the most channels among them.
-TILES = {False: (4, 1024, 4), True: (4, 4096, 64)}
+TILES = {False: (4, 1024, 4), True: (4, 2048, 64)}
 _MOST_UNROLLED = 7
 
 
@@ -90,7 +90,7 @@ def convolve(out: Tensor, x: Tensor, filters: Tensor, bias: Tensor | None, geome
         pack(by_tap, weight[None, None], run)
         weight = by_tap
     warps, elements, most_columns = TILES[channels_last]
-    columns = block_for(outputs, most_columns)
+    columns = block_for(outputs, most_columns if outputs % 64 == 0 else min(most_columns, 32))
     rows, height = out.size(0) * geometry.positions_in_phase, min(elements // columns, 512)
     neighbours = channels == last.dilation == 1 and not geometry.transposed
     unroll = last.taps if neighbours and last.taps <= _MOST_UNROLLED else 1

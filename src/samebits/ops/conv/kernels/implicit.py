@@ -15,7 +15,7 @@ from torch import Tensor
 from samebits.ops._core.kernels.arithmetic import as_index, store_quickly, widen
 from samebits.ops._core.kernels.launch import DotKernel, block_for, blocks, vector_for
 from samebits.ops.conv.geometry import Geometry
-from samebits.ops.conv.kernels.packing import pack
+from samebits.ops.conv.kernels.packing import pack, to_tf32
 from samebits.ops.conv.kernels.windows import count_terms, down_rows, first_pixel, locate, quotient, reach
 
 # The copy of the input with its channels last is made for as many samples at a time as fit in this.
@@ -44,12 +44,13 @@ def _implicit_product(
     b0: tl.int64, b1: tl.int64, b2: tl.int64, b3: tl.int64, b4: tl.int64, b5: tl.int64,
     c0: tl.int64, c1: tl.int64, c2: tl.int64, c3: tl.int64, c4: tl.int64, c5: tl.int64,
     RANK: tl.constexpr, TRANSPOSED: tl.constexpr, WIDE: tl.constexpr, PRECISION: tl.constexpr, VECTOR: tl.constexpr,
-    CHANNELS_LAST: tl.constexpr, RUN: tl.constexpr,
+    PLANAR: tl.constexpr, CHANNELS_LAST: tl.constexpr, RUN: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """`x` is [pixels, groups, vectors, VECTOR] and `weight` [groups, width, taps, vectors, VECTOR].
 
     Without tensor cores, the weight has its width last instead, padded to a multiple of 4.
+    If PLANAR, the filter has one tap and `x` is [samples, channels, positions], as the output is.
     The output's last dimension comes in units of RUN: `width` if CHANNELS_LAST, and else `positions` and `rows`.
     """
     rows, phases, groups = as_index(rows, WIDE), as_index(phases, WIDE), as_index(groups, WIDE)
@@ -80,7 +81,12 @@ def _implicit_product(
             term = quotient(vector, vectors)
             distance, _, inside = reach(walks, starts, term, inside, 0, RANK)
             vector += distance * line - term * vectors
-        a = tl.load(x + ((left + vector) * VECTOR + part), inside, other=0)
+        if PLANAR:
+            planes = (row // positions * line + group * vectors + done) * VECTOR + k[None, :]
+            a = tl.load(x + (planes * positions + row % positions), (row < rows) & (vector < inner), other=0)
+            a = to_tf32(a) if PRECISION == "tf32" else a
+        else:
+            a = tl.load(x + ((left + vector) * VECTOR + part), inside, other=0)
 
         vector, part = (done + k // VECTOR)[:, None], (k % VECTOR)[:, None]
         inside = vector < inner
@@ -114,15 +120,22 @@ def _implicit_product(
 
 def tile_for(rows: int, others: int, width: int, inner: int, size: int, precision: Precision) -> Tile:
     """For `others` products of [rows, inner] and [inner, width], with elements of `size` bytes."""
-    columns = max(block_for(width, 128), 16)
+    columns, step = max(block_for(width, 128), 16), 128 // size
+
+    def programs(height: int, columns: int) -> int:
+        return others * blocks(rows, height) * blocks(width, columns)
+
     if precision == "ieee":
-        columns = min(columns, 64)
-        many = others * blocks(rows, 128) * blocks(width, columns) >= _ENOUGH_PROGRAMS
-        return Tile(4, 128, columns, 16, 3) if many else Tile(4, 32, min(columns, 32), 32, 3)
-    step = (128 if inner * size > 64 else 64) // size
-    if others * blocks(rows, 128) * blocks(width, columns) >= _ENOUGH_PROGRAMS:
-        return Tile(8 if columns == 128 else 4, 128, columns, step, 3)
-    return Tile(4, 64, min(columns, 64), step, 4)
+        height = 64 if columns == 128 else 128
+        if programs(height, columns) >= _ENOUGH_PROGRAMS:
+            return Tile(4, height, columns, 16, 2 if columns == 128 else 3)
+        return Tile(4, 32, min(columns, 32), 32, 3)
+    if programs(128, columns) >= _ENOUGH_PROGRAMS:
+        # With few terms, the time goes into storing: small steps leave room for more programs at once.
+        return Tile(4, 128, columns, step, 3) if inner > 256 else Tile(4, 128, min(columns, 64), step // 2, 4)
+    if programs(64, 64) >= _ENOUGH_PROGRAMS // 2:
+        return Tile(4, 64, min(columns, 64), step, 4)
+    return Tile(4, 64, 16, 2 * step, 4)
 
 
 def convolve(
@@ -145,6 +158,9 @@ def convolve(
 
     if as_given and x.permute(0, *range(2, x.dim()), 1).is_contiguous():
         return _multiply(out, x, weight, bias, geometry, vector, precision, wide)
+    dense = padded == channels and x.is_contiguous() and out.is_contiguous()
+    if dense and geometry.pointwise and geometry.positions % 4 == 0:
+        return _multiply(out, x, weight, bias, geometry, vector, precision, wide, planar=True)
     x = x.reshape(x.size(0), groups, channels, -1)
     batch, pixels = x.size(0), x.size(3)
     each = pixels * groups * padded * x.element_size()
@@ -161,7 +177,7 @@ def convolve(
 
 def _multiply(
     out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry,
-    vector: int, precision: Precision, wide: bool,
+    vector: int, precision: Precision, wide: bool, planar: bool = False,
 ) -> None:  # fmt: skip
     groups, width, taps, padded = (
         geometry.groups,
@@ -173,8 +189,7 @@ def _multiply(
     rows = out.size(0) * geometry.positions_in_phase
     tile = tile_for(rows, phases * groups, width, taps * padded, x.element_size(), precision)
     programs = blocks(rows, tile.rows) * phases * groups * blocks(width, tile.columns)
-    pointwise = all(axis.taps == axis.stride == 1 and not axis.padding for axis in geometry.axes)
-    rank = 0 if pointwise and not geometry.transposed else len(geometry.axes)
+    rank = 0 if geometry.pointwise else len(geometry.axes)
     if channels_last := out.stride(1) == 1:
         width //= (run := vector_for(out, width))
     else:
@@ -183,5 +198,5 @@ def _multiply(
     _implicit_product(
         programs, tile.warps, out, x, weight, bias,
         rows, phases, groups, taps, padded // vector, width, positions, *geometry.numbers(),
-        rank, geometry.transposed, wide, precision, vector, channels_last, run, *tile[1:],
+        rank, geometry.transposed, wide, precision, vector, planar, channels_last, run, *tile[1:],
     )  # fmt: skip

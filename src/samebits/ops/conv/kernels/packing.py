@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from samebits.ops._core.kernels.launch import Kernel, block_for, blocks, vector_for
 
 TILE, MOST_CHANNELS = 4096, 64
+
+
+@triton.jit
+def to_tf32(x: tl.tensor) -> tl.tensor:
+    """Rounded to nearest. Tensor cores would cut the low bits off, which makes every product too small."""
+    bits = x.to(tl.int32, bitcast=True)
+    return tl.where(x != x, 0x7FC00000, (bits + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
 
 
 @Kernel
@@ -33,10 +41,7 @@ def _pack(
     src += (a * src_a + b * src_b) * RUN
     src += (c if ALONG == "channels" else c * src_c * RUN) + (p if ALONG == "places" else p * src_p * RUN)
     x = tl.load(src, (c < channels) & (p < places), other=0)
-    if TF32:
-        # Tensor cores would cut the low bits off, which makes every product too small.
-        bits = x.to(tl.int32, bitcast=True)
-        x = tl.where(x != x, 0x7FC00000, (bits + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    x = to_tf32(x) if TF32 else x
     tl.store(out + (a * out_a + b * out_b + p * out_p) * VECTOR + c, x, (c < vectors * VECTOR) & (p < places))
 
 

@@ -56,7 +56,7 @@ BATCHES: dict[str, list[Sample]] = {
     for op in _SCATTERS
 }
 BATCHES["scatter_add"] += [
-    typical("chain: hubs", _graphs, "scatter_add", 1, 700, 8, BF16),
+    typical("chain: hubs", _graphs, "scatter_add", 1, 2000, 8, BF16),
     any_shape("graphs", _graphs, "scatter_add", upto(3), upto(2000), about(8)),
 ]
 BATCHES["embedding_bag"] = [small("weighted", _bags), by_row("weighted", _bags)]

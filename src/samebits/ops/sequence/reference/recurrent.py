@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from samebits.ops._core.reference.order import accumulator
+from samebits.ops.sequence.reference.stepwise import bounds_of
 from samebits.runtime.graphs import recording_gradients
 
 CHUNK = 64
@@ -64,7 +65,7 @@ def _in_chunks(x: Tensor, heads: int, dtype: torch.dtype) -> Tensor:
     return x.contiguous().view(x.size(0), heads, -1, CHUNK, x.size(3))
 
 
-def _gates(x: Operands, options: Options, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def gates(x: Operands, options: Options, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The log decay, and the weight of what each token writes."""
     gate = x.gate.to(dtype).contiguous()
     if x.A is None:
@@ -75,13 +76,17 @@ def _gates(x: Operands, options: Options, dtype: torch.dtype) -> tuple[Tensor, T
     return step * x.A.to(dtype), step
 
 
+def normalized(x: Tensor) -> Tensor:
+    return x * (x.square().sum(-1, keepdim=True) + NORM_EPSILON).rsqrt()
+
+
 def chunked(x: Operands, options: Options) -> tuple[Tensor, Tensor]:
     """The output and final state of a batch of sequences, of one token or more. Autograd can follow it."""
     dtype, delta, (_, time, heads, _) = accumulator(x.v.dtype), x.A is None, x.v.shape
     q, k, v = (_in_chunks(part, heads, dtype) for part in x[:3])
-    g, beta = (_in_chunks(part.unsqueeze(3), heads, dtype) for part in _gates(x, options, dtype))
+    g, beta = (_in_chunks(part.unsqueeze(3), heads, dtype) for part in gates(x, options, dtype))
     if options.normalize:
-        q, k = (part * (part.square().sum(4, keepdim=True) + NORM_EPSILON).rsqrt() for part in (q, k))
+        q, k = normalized(q), normalized(k)
 
     # In float64, so that a weak decay is not lost beside a strong one.
     total = g.clamp(min=_LEAST_LOG_DECAY).double().cumsum(3)
@@ -111,19 +116,9 @@ def chunked(x: Operands, options: Options) -> tuple[Tensor, Tensor]:
     return out.flatten(2, 3)[:, :, :time].transpose(1, 2).to(x.v.dtype), state if delta else state.mT
 
 
-def _bounds(x: Operands, cu_seqlens: Tensor | None) -> list[int]:
-    batch, time = x.v.shape[:2]
-    if cu_seqlens is None:
-        return [row * time for row in range(batch + 1)]
-    bounds: list[int] = cu_seqlens.tolist()
-    if bounds[0] != 0 or bounds[-1] != time or bounds != sorted(bounds):
-        raise ValueError(f"cu_seqlens must go from 0 to the number of tokens, {time}, and never fall; got {bounds}")
-    return bounds
-
-
 def _each_alone(x: Operands, cu_seqlens: Tensor | None, options: Options) -> tuple[Tensor, Tensor]:
     """One sequence at a time, because torch's vectorised functions round by where an element lies in its tensor."""
-    bounds, dtype = _bounds(x, cu_seqlens), accumulator(x.v.dtype)
+    bounds, dtype = bounds_of(cu_seqlens, x.v.size(0), x.v.size(0) * x.v.size(1)), accumulator(x.v.dtype)
     lengths = [end - start for start, end in pairwise(bounds)]
     pieces = {
         name: part.flatten(0, 1).unsqueeze(0).split(lengths, 1)
