@@ -42,7 +42,7 @@ def built(kind, device="cpu", **sizes):
 def in_pieces(model, tokens, *lengths):
     cache, logits = transformers.DynamicCache(config=model.config), []
     for piece in tokens.split(lengths, 1):
-        logits.append(model(piece, past_key_values=cache, use_cache=True).logits)
+        logits.append(model(piece, cache=cache, use_cache=True).logits)
     return torch.cat(logits, 1)
 
 
@@ -55,7 +55,7 @@ def test_decoding_and_padding_move_no_bit(kind, device):
     where = {"attention_mask": padded != 0, "position_ids": (padded != 0).cumsum(1) - 1}
     with samebits.precision("ieee"):
         stock = model(tokens, use_cache=False).logits
-        assert not torch.equal(in_pieces(model, tokens, 67, 1, 1, 1), stock)
+        assert not torch.equal(in_pieces(model, tokens[1:2], 67, 1, 1, 1), stock[1:2])
         with samebits.reproducible(across="batches"), counting() as ran:
             whole = model(tokens, use_cache=False).logits
             assert_same_bits(in_pieces(model, tokens[1:2], 67, 1, 1, 1), whole[1:2])
@@ -91,9 +91,9 @@ def test_what_cannot_match_one_pass_is_refused():
         with pytest.raises(UnsupportedError, match="MiniMaxLightningAttention"):
             lightning(tokens, use_cache=False)
         cache = transformers.DynamicCache(config=mamba2.config)
-        mamba2(tokens, past_key_values=cache, use_cache=True)
+        mamba2(tokens, cache=cache, use_cache=True)
         states = cache.layers[0].recurrent_states
         states[0] = states[0].bfloat16()
         with pytest.raises(UnsupportedError, match="mamba2_selective_state_update"):
-            mamba2(tokens[:, :1], past_key_values=cache, use_cache=True)
+            mamba2(tokens[:, :1], cache=cache, use_cache=True)
     assert lightning(tokens, use_cache=False).logits.isfinite().all()
