@@ -31,6 +31,8 @@ def test_nothing_moves_a_row(sample, device):
 def test_the_default_level_moves_one(name, device):
     if (name, device) == ("pointwise", "cuda"):
         pytest.skip("only the CPU's elementwise kernels depend on position")
+    if (name, device) == ("sampling", "cuda"):
+        pytest.skip("a GPU changes its kernel only past 2**31 elements")
     with overridden(across="runs"):
         assert any(differences(sample(Draw(sample.name, device))) for sample in BY_ROW if family(sample) == name)
 

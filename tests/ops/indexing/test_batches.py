@@ -47,7 +47,9 @@ def test_the_cpus_kernel_has_the_references_bits(dtype):
 def test_long_chains_among_many_empty_rows_in_the_interpreter():
     draw = Draw("hubs")
     index, src = draw.index(900, size=30000), draw.values(900, 2)
-    matrix = torch.sparse_coo_tensor(torch.stack([index, torch.arange(900)]), src[:, 0], (30000, 900), check_invariants=True)
+    matrix = torch.sparse_coo_tensor(
+        torch.stack([index, torch.arange(900)]), src[:, 0], (30000, 900), check_invariants=True
+    )
     with across_batches():
         expected = matrix @ src
         with kernels_on_cpu():

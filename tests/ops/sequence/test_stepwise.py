@@ -74,7 +74,9 @@ def test_kernels_have_the_references_bits(delta, device):
 
     expected = advanced(lambda *args: native(reference.advance, *args), "cpu")
     if device != "interpreter":
-        return assert_same_bits(advanced(backend.pick(reference.advance, torch.ones(1, device=device)), device), expected)
+        return assert_same_bits(
+            advanced(backend.pick(reference.advance, torch.ones(1, device=device)), device), expected
+        )
     if os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("the GPU runs these kernels instead")
     with kernels_on_cpu():

@@ -38,6 +38,7 @@ BATCHES: dict[str, list[Sample]] = {
         typical("ordered: 3x3 bf16", _convolution, 2, 24, 20, 3, 5, 6, dtype=BF16),
         typical("ordered: depthwise, channels last", _depthwise, 2, 8, 3, 5, 6, channels_last=True),
         small("ordered: transposed in groups", _convolution, 2, 6, 10, 4, 9, stride=2, groups=2, transposed=True),
+        small("ordered: 1x1 bf16", _convolution, 3, 16, 20, 1, 2, 6, dtype=BF16),
         any_shape("3x3", _convolution, upto(4), about(16), about(16), 3, upto(20), upto(20), dtype=BF16),
         any_shape("depthwise", _depthwise, upto(4), about(8), 4, upto(300)),
         by_row("ordered: 3x3", _convolution, 5, 40, 24, 3, 6, 7, tf32=True),

@@ -52,14 +52,14 @@ def _is_strided(weight: Tensor, *args: Any) -> bool:
 
 
 def _bags(op: str) -> Callable[[Serve], Serve]:
-    options: Any = {"across": "batches", "devices": ("CPU",), "only_if": _is_strided, "given": {"op": op}}
+    options: Any = {"across": "batches", "devices": ("CUDA", "CPU"), "only_if": _is_strided, "given": {"op": op}}
     return implements(op, name="embedding_bag", all_forms=False, planned=False, **options)
 
 
 @_bags("_embedding_bag")
 @_bags("_embedding_bag_forward_only")
 def embedding_bag(weight: Tensor, *args: Any, op: str) -> Served:
-    """PyTorch adds a bag in order, but leaves strided operands to a kernel that rounds in another way."""
+    """PyTorch adds a bag in order, but a CPU leaves strided operands to a kernel that rounds in another way."""
     dense = (
         x.clone(memory_format=torch.contiguous_format) if at == 5 and x is not None else x for at, x in enumerate(args)
     )

@@ -173,8 +173,9 @@ SAMPLES: dict[str, list[Sample]] = {
 
 def _sampled(draw: Draw, mode: str) -> Call:
     x, grid = draw.between(-1, 1, 5, 3, 9, 9), _lattice(draw.between(-1.2, 1.2, 5, 7, 7, 2), 1024)
-    padding = "zeros" if x.is_cuda else "reflection"
-    fn = partial(F.grid_sample, mode="bilinear" if x.is_cuda else mode, padding_mode=padding, align_corners=True)
+    # A GPU has a choice only where cuDNN can serve.
+    mode, padding = ("bilinear", "zeros") if x.is_cuda or mode == "bilinear" else (mode, "reflection")
+    fn = partial(F.grid_sample, mode=mode, padding_mode=padding, align_corners=True)
     return forward(fn, x, grid, rows=Axis((0, 0), 0))
 
 

@@ -140,7 +140,13 @@ def _rows(draw: Draw, op: str, batch: int, time: int, width: int, signed_zeros: 
         return forward(lambda *args: ops.gated_delta_rule(*args, normalize_qk=True)[0], q, k, v, gate, beta, **axes)
     rates, skip = draw.between(-1, -0.5, 2), draw.between(-1, 1, 2)
     return forward(
-        lambda x, dt, B, C, _: ops.mamba2_scan(x, dt, rates, B, C, D=skip, dt_softplus=True)[0], v, gate, k, q, beta, **axes
+        lambda x, dt, B, C, _: ops.mamba2_scan(x, dt, rates, B, C, D=skip, dt_softplus=True)[0],
+        v,
+        gate,
+        k,
+        q,
+        beta,
+        **axes,
     )
 
 
