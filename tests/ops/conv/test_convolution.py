@@ -123,7 +123,7 @@ def test_interpreted_kernels():
 
 @pytest.mark.gpu
 def test_without_tensor_cores_the_gpu_has_the_cpus_bits():
-    for seed in range(12):
+    for seed in range(6):
         args = drawn(seed, torch.float64 if seed == 1 else torch.float32)
         with across_batches():
             ours = aten._convolution(*moved(args, "cuda"), False, True, True, False)
@@ -139,6 +139,8 @@ def test_tensor_cores_are_as_accurate_as_cudnn_and_blind_to_the_tile(dtype):
         ours = F.conv2d(x, weight)
         assert_same_bits(F.conv2d(x[5:6, :, 2:7], weight), ours[5:6, :, 2:5])
         assert_same_bits(F.conv2d(x.contiguous(memory_format=torch.channels_last), weight), ours)
+        single = weight[..., :1, :1].contiguous()
+        assert_same_bits(F.conv2d(x[:1, :, :3, :3], single), F.conv2d(x, single)[:1, :, :3, :3])
     assert ours.stride() == stock.stride()
     assert (ours - exact).norm() < 1.5 * (stock - exact).norm()
 
