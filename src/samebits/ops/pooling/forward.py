@@ -24,7 +24,7 @@ from samebits.ops.pooling.resizing import resized_axes
 from samebits.runtime.inspection import prefers_channels_last
 
 _BOTH = ("CUDA", "CPU")
-_NEAREST: dict[str, Any] = {"name": "interpolate", "across": "batches", "devices": ("CPU",), "replay": 0}
+_NEAREST: dict[str, Any] = {"name": "interpolate", "across": "batches", "devices": ("CPU",), "planned": False}
 
 
 def _may_seem_channels_last(x: Tensor, *_: Any, **__: Any) -> bool:
