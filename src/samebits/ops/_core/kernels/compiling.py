@@ -42,10 +42,11 @@ def source_of(jit: Any, args: Sequence[Any], tensors: int, variables: int) -> AS
     return ASTSource(jit, signature, constants, aligned)
 
 
-def binary_of(source: ASTSource, warps: int, device: int) -> Binary:
+def binary_of(source: ASTSource, warps: int, device: int, registers: int | None = None) -> Binary:
     """Triton's cache is keyed by a hash of its whole library, which takes most of a second in every process."""
     major, minor = torch.cuda.get_device_capability(device)
     target, options, library = GPUTarget("cuda", 10 * major + minor, 32), options_for(warps, False), libtriton.__file__
+    options["maxnreg"] = registers
     compiler = triton.__version__, library, os.path.getmtime(library), os.environ.get("TRITON_PTXAS_PATH")
     variables = sorted(libtriton.get_cache_invalidating_env_vars().items())
     key = source.hash(), target, options, compiler, variables, Binary._fields

@@ -31,6 +31,7 @@ class Kernel:
 
     Sizes are never specialised on, so shapes that change every step compile nothing new. Nor is the alignment of
     a tensor named `index`, which is often the second row of an edge list.
+    A constant named `REGISTERS` caps each thread's on NVIDIA's GPUs, so that more programs run at once.
     """
 
     def __init__(self, fn: Callable[..., None]) -> None:
@@ -92,8 +93,9 @@ class Kernel:
                 self(programs, warps, *args)
 
     def _compile(self, key: _Key, args: tuple[Any, ...]) -> driver.Binary:
+        registers = dict(zip(self.jit.arg_names, args, strict=True)).get("REGISTERS")
         with self.compiling():
-            return binary_of(source_of(self.jit, args, self.tensors, self.variables), warps=key[1], device=key[0])
+            return binary_of(source_of(self.jit, args, self.tensors, self.variables), key[1], key[0], registers)
 
 
 def _scratch(loaded: driver.Loaded, programs: int, like: torch.Tensor) -> torch.Tensor | None:

@@ -59,25 +59,28 @@ def _load_mask(rows: tl.tensor, at: tl.tensor, low: tl.tensor, high: tl.tensor, 
 
 @triton.jit
 def add_chunks(
-    state: tl.tuple, queries: tl.tuple, keys: tl.tuple, rows: tl.tuple, masks: tl.tuple,
-    start: tl.tensor, stop: tl.tensor, HIDING: tl.constexpr,
+    state: tl.tuple, queries: tl.tuple, keys: tl.tuple, spans: tl.tuple, masks: tl.tuple,
+    start: tl.tensor, stop: tl.tensor,
     WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Take in the keys from `start` to `stop`. A chunk that a row can't see leaves its state as it is.
 
-    HIDING: what hides keys from rows here, "nothing", their "spans" or the "mask". Only the last needs `masks`.
+    `masks` is None if the rows' spans say all.
     """
     weighted, sums, highest = state
     q, query, query_rows, active, scale = queries
     key, key_step, value, value_step, value_start, low, high = keys
-    first, end = rows
+    first, end, common_end = spans
     COLUMNS: tl.constexpr = q.shape[1]
-    key_rows, value_rows = tl.arange(0, CHUNK) * key_step.to(tl.int32), tl.arange(0, CHUNK) * value_step.to(tl.int32)
-    ones = tl.full((CHUNK, SUMS), 1, tl.float32).to(q.dtype)
-    for at in tl.range(start, stop, CHUNK, num_stages=min(STAGES, 2) if HIDING == "mask" else STAGES):
-        place = at + tl.arange(0, CHUNK)
-        inside = tl.full((CHUNK,), 1, tl.int1) if HIDING == "nothing" else (place >= low) & (place < high)
+    place, ones = tl.arange(0, CHUNK), tl.full((CHUNK, SUMS), 1, tl.float32).to(q.dtype)
+    key_rows, value_rows = place * key_step.to(tl.int32), place * value_step.to(tl.int32)
+    for at in tl.range(start, stop, CHUNK, num_stages=STAGES):
         key_chunk, value_chunk = key + at * key_step, value + at * value_step
+        inside = (place >= low - at) & (place < high - at)
+        if masks is not None:
+            mask_rows, floors, only_row, only_floor, alone = masks
+            entries = _load_mask(mask_rows, at, low, high, CHUNK)
+
         scores = tl.zeros((q.shape[0], CHUNK), tl.float32)
         if WIDTH <= COLUMNS:
             k = load_tile(key_chunk, key_rows, inside, 0, COLUMNS, WIDTH)
@@ -89,19 +92,19 @@ def add_chunks(
                 scores = _dot(part, tl.trans(k), scores, PRECISION)
         scores *= scale
 
-        if HIDING != "nothing":
-            visible = (place[None, :] >= first[:, None]) & (place[None, :] < end[:, None])
-            if HIDING == "mask":
-                mask_rows, floors, only_row, only_floor, alone = masks
-                entries = _load_mask(mask_rows, at, low, high, CHUNK)
-                if entries.dtype.is_floating():
-                    bias = widen(entries)
-                    visible &= is_visible(bias, floors.to(tl.float32, bitcast=True)[:, None])
-                    scores += tl.where(bias < _LOWEST_BIAS, _LOWEST_BIAS, bias) * LOG2_E
-                else:
-                    visible &= entries != 0
-                inside &= ~alone | is_visible(load_bias(only_row + place, inside & alone), only_floor)
+        if masks is not None:
+            if entries.dtype.is_floating():
+                bias = widen(entries)
+                visible = is_visible(bias, floors.to(tl.float32, bitcast=True)[:, None])
+                scores += tl.where(bias < _LOWEST_BIAS, _LOWEST_BIAS, bias) * LOG2_E
+            else:
+                visible = entries != 0
             scores = tl.where(visible, scores, float("-inf"))
+            inside &= ~alone | is_visible(load_bias(only_row + at + place, inside & alone), only_floor)
+        # A branch is quicker than a loop of its own for the last chunks, whose loads would start late.
+        if at + CHUNK > common_end:
+            from_first = (place[None, :] + (at - first)[:, None]).to(tl.uint32)
+            scores = tl.where(from_first < tl.maximum(end - first, 0).to(tl.uint32)[:, None], scores, float("-inf"))
 
         before, highest = highest, tl.maximum(highest, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - highest[:, None]), tl.exp2(before - highest)[:, None]

@@ -45,6 +45,7 @@ class Shape(NamedTuple):
     packed: int  # heads in a tile, which share their keys
     vector: int  # the unit of the strides
     stages: int
+    registers: int
     warps: int
 
 
@@ -71,7 +72,7 @@ def _attend(
     span_sample: tl.int64, span_head: tl.int64, span_row: tl.int64,
     WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, COLUMNS: tl.constexpr, VALUE_COLUMNS: tl.constexpr,
     CHUNK: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, PACKED: tl.constexpr, VECTOR: tl.constexpr,
-    STAGES: tl.constexpr,
+    STAGES: tl.constexpr, REGISTERS: tl.constexpr,
 ) -> None:  # fmt: skip
     QUERIES: tl.constexpr = ROWS // PACKED
     PARTS: tl.constexpr = (VALUE_WIDTH + VALUE_COLUMNS - 1) // VALUE_COLUMNS
@@ -111,6 +112,8 @@ def _attend(
         # The first row that waits leads a pass. It goes alone once a pass has met an infinity or a NaN.
         leader, alone = 0, tile < 0
         while leader < ROWS:
+            # The pass reads the keys from `low` to `high`, in chunks from `start`. All its rows see those before
+            # `common_end`, which is -1 if the mask must be read.
             leads = row == leader
             if spans is None:
                 active = waiting & (leads | ~alone)
@@ -131,7 +134,7 @@ def _attend(
             q = load_tile(query, query_rows, active, 0, COLUMNS, WIDTH)
             asking = q, query, query_rows, active, accumulator_of(scale, logsumexp)
             asked = key, key_row * VECTOR, value, value_row * VECTOR, value_start, low, high
-            rows = first, end
+            rows = first, end, common_end
             state = (
                 tl.zeros((ROWS, VALUE_COLUMNS), tl.float32),
                 tl.zeros((ROWS, SUMS), tl.float32),
@@ -144,29 +147,11 @@ def _attend(
                 only_floor = tl.sum(tl.where(leads, floors, 0)).to(tl.float32, bitcast=True)
                 masks = mask_rows, floors, only_row, only_floor, alone
                 state = add_chunks(
-                    state, asking, asked, rows, masks, start, stop, "mask", WIDTH, VALUE_WIDTH, CHUNK, PRECISION, STAGES
-                )
-                start = stop
-            if q.dtype != tl.float32:
-                stop = start + tl.maximum(common_end - start, 0) // CHUNK * CHUNK
-                state = add_chunks(
-                    state,
-                    asking,
-                    asked,
-                    rows,
-                    None,
-                    start,
-                    stop,
-                    "nothing",
-                    WIDTH,
-                    VALUE_WIDTH,
-                    CHUNK,
-                    PRECISION,
-                    STAGES,
+                    state, asking, asked, rows, masks, start, stop, WIDTH, VALUE_WIDTH, CHUNK, PRECISION, min(STAGES, 2)
                 )
                 start = stop
             weighted, sums, highest = add_chunks(
-                state, asking, asked, rows, None, start, high, "spans", WIDTH, VALUE_WIDTH, CHUNK, PRECISION, STAGES
+                state, asking, asked, rows, None, start, high, WIDTH, VALUE_WIDTH, CHUNK, PRECISION, STAGES
             )
 
             # A hidden key's weight is 0, but times an infinity or a NaN that is NaN.
@@ -193,17 +178,21 @@ def shape_for(query: Tensor, value: Tensor) -> Shape:
     width, value_width, group = query.shape[3], value.shape[3], query.shape[1] // value.shape[1]
     single, modest = query.dtype == torch.float32, ROCM or backend.before_ampere(query.device)
     most = 128 if single or modest else 256
-    columns = max(16, block_for(width, most)) if width <= most else 64
-    value_columns = max(16, block_for(value_width, most))
-    chunk = 32 if single or modest or max(columns, value_columns) > 128 else 64
-    precision = "tf32x3" if single and not modest else "ieee"
+    # ptxas 12.8 miscompiles Hopper's products if tiles with rows of 32, 64 and 128 bytes take turns at one address.
+    least = 16 if modest else 64
+    columns = max(least, block_for(width, most)) if width <= most else 64
+    value_columns = max(least, block_for(value_width, most))
+    widest = max(columns, value_columns)
+    chunk = 32 if single or modest or widest > 128 else 64
+    precision = "bf16x6" if single and not modest else "ieee"
     packed = next(heads for heads in range(16, 0, -1) if group % heads == 0)
     # One of the widths' factors, which dense rows always have.
     vector = next(size for size in (8, 4, 2, 1) if size * query.itemsize <= 16 and not (width | value_width) % size)
     # As many as fit the 99 KiB of shared memory that the smaller GPUs since Ampere have.
-    stages = 1 if modest else 3 - single - (max(columns, value_columns) == most)
-    rows = 32 if modest else 64
-    return Shape(width, value_width, columns, value_columns, chunk, precision, rows, packed, vector, stages, 4)
+    stages = 1 if modest else 3 - single - (widest == most)
+    rows, registers = 32 if modest else 64, 168 if chunk == widest == 64 else 255
+    sizes = width, value_width, columns, value_columns, chunk
+    return Shape(*sizes, precision, rows, packed, vector, stages, registers, 4)
 
 
 def _in_vectors(x: Tensor, vector: int) -> tuple[Tensor, list[int]]:
