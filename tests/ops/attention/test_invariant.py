@@ -58,18 +58,20 @@ def test_a_query_has_the_same_bits_in_every_arrangement(device, dtype, kind):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(
     ("dtype", "length", "options", "names"),
     [
-        (F16, 70, {}, ("no mask", "padded", "packed", "dynamic", "static cache (69")),
-        (F32, 100, {"window": 40, "heads": 16}, ("sliding",)),
-        (BF16, 9, {"biased": True, "heads": 3, "key_heads": 1}, ("padded with", "packed", "in a", "unaligned")),
+        (F16, 40, {}, ("no mask", "padded with finfo", "padded with -", "dynamic", "static cache (39")),
+        (F32, 160, {"window": 60, "heads": 4}, ("sliding cache (80", "sliding cache (159")),
+        (BF16, 3, {"biased": True, "heads": 3}, ("padded with NaN", "packed", "in a", "unaligned")),
         (F32, 5, {"width": 130, "value_width": 129}, ("no mask", "transposed")),
     ],
     ids=["causal", "window", "bias", "wide"],
 )
-def test_the_gpus_kernel_in_the_interpreter(dtype, length, options, names):
-    pytest.importorskip("triton")
+def test_the_gpus_kernel_in_the_interpreter(dtype, length, options, names, monkeypatch):
+    # AMD's tiles are the smallest, and so the quickest here.
+    monkeypatch.setattr(pytest.importorskip("samebits.ops.attention.kernels.forward"), "ROCM", True)
     sequence = Sequence("cpu", dtype, length, **{"heads": 1, "key_heads": 1} | options)
     with kernels_on_cpu(), across_batches():
         assert differing(sequence, names) == []

@@ -74,7 +74,9 @@ def add_chunks(
     COLUMNS: tl.constexpr = q.shape[1]
     place, ones = tl.arange(0, CHUNK), tl.full((CHUNK, SUMS), 1, tl.float32).to(q.dtype)
     key_rows, value_rows = place * key_step.to(tl.int32), place * value_step.to(tl.int32)
-    for at in tl.range(start, stop, CHUNK, num_stages=STAGES):
+    # Triton 3.8 doesn't load ahead in a loop whose start comes from a reduction.
+    for offset in tl.range(0, stop - start, CHUNK, num_stages=STAGES):
+        at = start + offset
         key_chunk, value_chunk = key + at * key_step, value + at * value_step
         inside = (place >= low - at) & (place < high - at)
         if masks is not None:
