@@ -93,5 +93,6 @@ BATCHES = {
     "rnn": [
         small("lstm", _recurrent, torch.lstm, 4, 3),
         by_row("lstm", _recurrent, torch.lstm, 4, 7),
+        by_row("gru", _recurrent, torch.gru, 3, 7),
     ],
 }  # fmt: skip

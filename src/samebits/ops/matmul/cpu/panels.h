@@ -51,37 +51,48 @@ INLINE void transpose(vector x[LANES]) {
     }
 }
 
-/* The vector of column c that starts at term k. */
-#define PLACE(panel, k, c) (panel).strips[(c) / STRIP][(k) % CHAINS / LANES][(k) / CHAINS][(c) % STRIP]
-#define WHOLE(size, block) (((size) + (block) - 1) / (block) * (block))
+/* Where column c has the vector that starts at term k. */
+INLINE vector *place(Panel *panel, uint64_t k, uint64_t c) {
+    return &panel->strips[c / STRIP][k % CHAINS / LANES][k / CHAINS][c % STRIP];
+}
 
-/* From `count` dense columns of any floating type, `line` apart. */
-#define PACK_COLUMNS(panel, from, line, terms, count)                                                \
-    for (unsigned k_ = 0; k_ < WHOLE(terms, CHAINS); k_ += LANES) {                                  \
-        if (count == PANEL && k_ + LANES <= terms) {                                                 \
-            UNROLL for (unsigned c_ = 0; c_ < PANEL; c_++) PLACE(panel, k_, c_) = load(from + c_ * line + k_); \
-        } else                                                                                       \
-            for (int c_ = 0; c_ < WHOLE(count, STRIP); c_++)                                         \
-                PLACE(panel, k_, c_) = c_ < count ? load_some(from + c_ * line + k_, terms - (int)k_) : splat(0); \
+INLINE int64_t whole(int64_t size, int64_t block) { return (size + block - 1) & -block; }
+
+/* From `count` dense columns, `line` apart. */
+static void pack_columns(Panel *panel, const b_type *from, int64_t line, int64_t terms, int64_t count) {
+    for (int64_t k = 0; k < whole(terms, CHAINS); k += LANES) {
+        const b_type *at = from + k;
+        if (count == PANEL && k + LANES <= terms) {
+            UNROLL for (int c = 0; c < PANEL; c++, at += line) *place(panel, k, c) = load(at);
+        } else
+            for (int c = 0; c < whole(count, STRIP); c++, at += line)
+                *place(panel, k, c) = c < count ? load_some(at, terms - k) : splat(0);
     }
+}
 
 /* From `terms` dense rows. */
-#define PACK_ROWS(panel, from, line, terms, count)                                                   \
-    for (int k_ = 0; k_ < WHOLE(terms, CHAINS); k_ += LANES)                                         \
-        for (int c_ = 0; c_ < WHOLE(count, STRIP); c_ += LANES) {                                    \
-            vector x_[LANES];                                                                        \
-            if (k_ + LANES <= terms && c_ + LANES <= count) {                                        \
-                UNROLL for (int i_ = 0; i_ < LANES; i_++) x_[i_] = load(from + (k_ + i_) * line + c_); \
-            } else                                                                                   \
-                for (int i_ = 0; i_ < LANES; i_++)                                                   \
-                    x_[i_] = k_ + i_ < terms ? load_some(from + (k_ + i_) * line + c_, count - c_) : splat(0); \
-            transpose(x_);                                                                           \
-            UNROLL for (int i_ = 0; i_ < LANES; i_++) PLACE(panel, k_, c_ + i_) = x_[i_];            \
+static void pack_rows(Panel *panel, const b_type *from, int64_t line, int64_t terms, int64_t count) {
+    for (int64_t k = 0; k < whole(terms, CHAINS); k += LANES)
+        UNROLL for (int c = 0; c < PANEL; c += LANES) {
+            const b_type *at = from + k * line + c;
+            vector x[LANES], edge[LANES];
+            if (k + LANES <= terms && c + LANES <= count) {
+                UNROLL for (int i = 0; i < LANES; i++, at += line) x[i] = load(at);
+            } else {
+                for (int i = 0; i < LANES; i++, at += line) edge[i] = k + i < terms ? load_some(at, count - c) : splat(0);
+                UNROLL for (int i = 0; i < LANES; i++) x[i] = edge[i];
+            }
+            transpose(x);
+            UNROLL for (int i = 0; i < LANES; i++) *place(panel, k, c + i) = x[i];
         }
+}
 
 INLINE void take_step(vector *sums, const real *a, int64_t line, int rows, const vector *strip, int count) {
     vector x[TILE_ROWS];
-    UNROLL for (int r = 0; r < rows; r++) x[r] = load_some(a + r * line, count);
+    UNROLL for (int r = 0; r < rows; r++) {
+        x[r] = load_some(a + r * line, count);
+        __builtin_prefetch(a + (r + TILE_ROWS) * line);
+    }
     UNROLL for (int c = 0; c < STRIP; c++) {
         vector y = strip[c];
 #if VECTOR_BYTES > 16
@@ -130,19 +141,23 @@ INLINE void multiply_tile(
     UNROLL for (int r = 0; r < rows; r++) memcpy(totals + r * PANEL, (real *)folded + r * STRIP, sizeof(real[STRIP]));
 }
 
-/* Take `terms` of `rows` dense rows, `line` apart, with `count` columns. The `last` depth fills in the totals. */
-static void multiply_panel(
-    Sums *sums, const real *a, int64_t line, int rows, const Panel *panel, int terms, int count, int first, int last, Ahead next
+/* Take `terms` of `rows` dense rows, `line` apart, with `count` columns. The `last` depth fills in the totals,
+ * and fetches the memory of the `results` that they will become. */
+__attribute__((noinline)) static void multiply_panel(
+    Sums *sums, const real *a, int64_t line, int rows, const Panel *panel, int terms, int count,
+    int first, int last, Ahead next, const char *results, int64_t results_stride
 ) {
     int strips = (count + STRIP - 1) / STRIP, tiles = (rows + TILE_ROWS - 1) / TILE_ROWS;
     /* With few tiles, the panel is wanted too soon for fetching ahead to pay. */
     int share = tiles < 2 ? 0 : next.runs * ((next.bytes + 63) / 64) / (strips * tiles) + 1, fetched = 0;
     for (int s = 0; s < strips; s++)
-        for (int r = 0; r < rows; r += TILE_ROWS) {
+        for (uint64_t r = 0; r < rows; r += TILE_ROWS) {
             for (int i = 0; i < share && next.runs; i++) {
                 __builtin_prefetch(next.at + fetched, 0, 2);
                 if ((fetched += 64) >= next.bytes) next.at += next.stride, next.runs--, fetched = 0;
             }
+            if (last && s == 0)
+                UNROLL for (int i = 0; i < TILE_ROWS; i++) __builtin_prefetch(results + (r + i) * results_stride, 1, 2);
 #define TILE(height) multiply_tile( \
     sums->totals[r] + s * STRIP, sums->chains[s][r / TILE_ROWS], a + r * line, line, height, panel->strips[s], terms, first, last)
             if (rows - r >= 3) TILE(3);

@@ -2,7 +2,9 @@
 #include "ops/matmul/cpu/panels.h"
 
 /* Scale `count` totals of one row, join the addend, whose `step` is 0 or 1, and store them. */
-INLINE void finish(out_type *out, vector total, int64_t count, const addend_type *addend, int64_t step, real beta, real alpha) {
+INLINE void finish(
+    out_type *out, vector total, int64_t count, const addend_type *addend, int64_t step, real beta, real alpha
+) {
     int scaled = beta != 1 || alpha != 1;
     total += 0;
     if (scaled) total *= alpha;
@@ -13,6 +15,7 @@ INLINE void finish(out_type *out, vector total, int64_t count, const addend_type
     store_some(out, total, count);
 }
 
+/* Moves the pointers to this program's first row. Its columns are those from `first` to `end`. */
 #define LOCATE                                                                                        \
     int64_t across = (columns + width - 1) / width, down = (rows + height - 1) / height;              \
     int64_t matrix = program / across / down, top = program / across % down * height;                 \
@@ -21,8 +24,9 @@ INLINE void finish(out_type *out, vector total, int64_t count, const addend_type
     a += matrix * a_batch + top * a_line, b += matrix * b_batch, out += (matrix * rows + top) * columns; \
     if (HAS_addend) addend += matrix * addend_batch + top * addend_row
 
-#define FINISH(r, c, total) \
-    finish(out + r * columns + c, total, end - (c), addend + r * addend_row + (c) * addend_column, addend_column, beta, alpha)
+#define FINISH(r, c, total) finish(               \
+    out + r * columns + c, total, end - (c),      \
+    addend + r * addend_row + (c) * addend_column, addend_column, beta, alpha)
 
 #ifdef BUILD_by_panels
 /* A program takes `height` rows by `width` columns, a panel at a time. */
@@ -41,14 +45,16 @@ static void by_panels(
         for (int64_t k = 0; k < inner; k += depth) {
             int terms = MIN(inner - k, depth), last = k + depth >= inner;
             const b_type *from = b + k * k_step + c * c_step;
-            if (INNER_LAST) { PACK_COLUMNS(panel, from, b_line, terms, count) }
-            else { PACK_ROWS(panel, from, b_line, terms, count) }
+            (INNER_LAST ? pack_columns : pack_rows)(&panel, from, b_line, terms, count);
             Ahead next = {(const char *)(last ? b + (c + PANEL) * c_step : from + depth * k_step), b_line * sizeof *b};
             if (!last || c + PANEL < columns) {
                 next.runs = INNER_LAST ? PANEL : depth;
                 next.bytes = (INNER_LAST ? depth : PANEL) * sizeof *b;
             }
-            multiply_panel(&sums, a + k, a_line, height, &panel, terms, count, k == 0, last, next);
+            multiply_panel(
+                &sums, a + k, a_line, height, &panel, terms, count,
+                k == 0, last, next, (const char *)(out + c), columns * sizeof *out
+            );
         }
         for (int64_t r = 0; r < height; r++)
             for (int i = 0; i < count; i += LANES) FINISH(r, c + i, load(sums.totals[r] + i));
@@ -58,14 +64,17 @@ static void by_panels(
 
 #ifdef BUILD_by_streams
 /* For a few rows, times a right factor with dense rows, which is read once and needs no transposing. */
-#define MOST_VECTORS 128 /* in `height` by `width` */
-#define TERMS 4          /* that a chain takes between its load and its store */
+#define MOST_BYTES 8192 /* of `height` by `width` results */
+#define TERMS 4         /* that a chain takes between its load and its store */
 
-INLINE void stream(vector *chain, const real *a, int64_t a_line, int height, const b_type *b, int64_t b_line, int count, int terms) {
-    for (int c = 0; c < count; c += LANES) {
+INLINE void stream(
+    vector *chain, const real *a, int64_t a_line, int64_t height,
+    const b_type *b, int64_t b_line, int64_t count, int terms
+) {
+    for (int64_t c = 0; c < count; c += LANES) {
         vector y[TERMS];
         UNROLL for (int i = 0; i < terms; i++) y[i] = load_some(b + i * CHAINS * b_line + c, count - c);
-        for (int r = 0; r < height; r++, chain++) {
+        for (int64_t r = 0; r < height; r++, chain++) {
             vector sum = *chain;
             UNROLL for (int i = 0; i < terms; i++) sum = multiply_add(splat(a[r * a_line + i * CHAINS]), y[i], sum);
             *chain = sum;
@@ -80,7 +89,8 @@ static void by_streams(
     int64_t addend_batch, int64_t addend_row, int64_t addend_column, double beta, double alpha
 ) {
     LOCATE;
-    vector chains[CHAINS][MOST_VECTORS * 64 / VECTOR_BYTES + 1];
+    /* One more keeps the chains out of each other's cache sets. */
+    vector chains[CHAINS][MOST_BYTES / VECTOR_BYTES + 1];
     int count = end - first, size = (count + LANES - 1) / LANES * height;
     for (int i = 0; i < CHAINS; i++) memset(chains[i], 0, size * sizeof(vector));
     int64_t k = 0;
