@@ -46,7 +46,8 @@ INLINE void transpose(vector x[LANES]) {
     integers zip = (lane_numbers() >> 1) + (lane_numbers() & 1) * LANES;
     UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {
         vector y[LANES];
-        UNROLL for (int i = 0; i < LANES; i++) y[i] = shuffled(x[i / 2], x[i / 2 + LANES / 2], zip + i % 2 * (LANES / 2));
+        UNROLL for (int i = 0; i < LANES; i++)
+            y[i] = shuffled(x[i / 2], x[i / 2 + LANES / 2], zip + i % 2 * (LANES / 2));
         UNROLL for (int i = 0; i < LANES; i++) x[i] = y[i];
     }
 }
@@ -79,7 +80,8 @@ static void pack_rows(Panel *panel, const b_type *from, int64_t line, int64_t te
             if (k + LANES <= terms && c + LANES <= count) {
                 UNROLL for (int i = 0; i < LANES; i++, at += line) x[i] = load(at);
             } else {
-                for (int i = 0; i < LANES; i++, at += line) edge[i] = k + i < terms ? load_some(at, count - c) : splat(0);
+                for (int i = 0; i < LANES; i++, at += line)
+                    edge[i] = k + i < terms ? load_some(at, count - c) : splat(0);
                 UNROLL for (int i = 0; i < LANES; i++) x[i] = edge[i];
             }
             transpose(x);
@@ -159,7 +161,8 @@ __attribute__((noinline)) static void multiply_panel(
             if (last && s == 0)
                 UNROLL for (int i = 0; i < TILE_ROWS; i++) __builtin_prefetch(results + (r + i) * results_stride, 1, 2);
 #define TILE(height) multiply_tile( \
-    sums->totals[r] + s * STRIP, sums->chains[s][r / TILE_ROWS], a + r * line, line, height, panel->strips[s], terms, first, last)
+    sums->totals[r] + s * STRIP, sums->chains[s][r / TILE_ROWS], \
+    a + r * line, line, height, panel->strips[s], terms, first, last)
             if (rows - r >= 3) TILE(3);
             else if (rows - r == 2) TILE(2);
             else TILE(1);
