@@ -26,6 +26,7 @@ from samebits.ops._core.kernels.compiling import options_for, source_of
 from samebits.ops._core.kernels.launch import DotKernel, Kernel
 from samebits.ops._core.samples import typical
 from samebits.ops.digest.kernels import digest
+from samebits.ops.matmul.kernels import product, tiled, tiles
 from samebits.ops.moe.kernels import grouped
 from samebits.ops.sequence.kernels import recurrent
 from samebits.runtime import level
@@ -119,7 +120,9 @@ def is_particular(kernel):
 
 
 def is_wanted(kernel, target, extent):
-    if target == "sm_75" and isinstance(kernel, DotKernel):
+    if kernel is tiled.copied_tiles and target != "sm_90":
+        return False
+    if target == "sm_75" and isinstance(kernel, DotKernel) and kernel is not tiled.product_tiles:
         return False  # never launched there
     return extent != "particular" or is_particular(kernel)
 
@@ -127,12 +130,18 @@ def is_wanted(kernel, target, extent):
 def chosen_launches(target, extent):
     # Where the tensor cores or the shared memory call for care.
     widths = [] if target not in ("sm_100", "gfx942") else [128, 256] if extent == "launches" else [128]
-    with mock.patch.object(recurrent, "ROCM", TARGETS[target][0].backend == "hip"):
+    rocm = TARGETS[target][0].backend == "hip"
+    with (
+        mock.patch.object(recurrent, "ROCM", rocm),
+        mock.patch.object(product, "ROCM", rocm),
+        mock.patch.object(product, "before_ampere", lambda device: target == "sm_75"),
+        mock.patch.object(tiles, "gpu_of", lambda device: tiles.Gpu(2, target == "sm_90")),
+    ):
         seen = launches([sample for sample in SMALL if sample.use is typical or extent == "launches"], widths)
     chosen = {}
     for launch in seen:
         kernel, _, warps, *args = launch
-        kinds = [getattr(x, "dtype", x is None) for x in args[: kernel.variables]]
+        kinds = [getattr(getattr(x, "base", x), "dtype", x is None) for x in args[: kernel.variables]]
         variant = repr((warps, kinds, args[kernel.variables :])) if extent == "launches" else None
         if is_wanted(kernel, target, extent):
             chosen.setdefault((kernel, variant), launch)

@@ -20,7 +20,7 @@ from samebits.runtime import dispatch, driver
 from tests.harness import assert_same_bits, counting
 
 
-def fake_driver(monkeypatch, statuses, scratch=0):
+def fake_driver(monkeypatch, statuses):
     seen = []
 
     def launch(config, function, places, _):
@@ -34,7 +34,7 @@ def fake_driver(monkeypatch, statuses, scratch=0):
     )
     library = SimpleNamespace(**{f"cu{name}": lambda *_: 0 for name in names.split()}, cuLaunchKernelEx=launch)
     monkeypatch.setattr(driver, "library", lambda: library)
-    return driver.load(driver.Binary("kernel", 128, 64, b"", scratch), 0, 3).launch, seen
+    return driver.load(driver.Binary("kernel", 128, 64, b""), 0, 3).launch, seen
 
 
 def test_the_driver_gets_the_grid_the_stream_and_the_arguments(monkeypatch):
@@ -42,12 +42,6 @@ def test_the_driver_gets_the_grid_the_stream_and_the_arguments(monkeypatch):
     launch(7, 2**40, [2**47, -1, 5])
     launch(0, 0, [1, 2, 3])
     assert seen == [(7, 1, 1, 128, 1, 1, 64, 2**40, 2**47, -1, 5, 0, 0)]
-
-
-def test_scratch_memory_follows_the_arguments(monkeypatch):
-    launch, seen = fake_driver(monkeypatch, [0], scratch=384)
-    launch(7, 0, [1, 2, 3, 2**46])
-    assert seen[0][-5:] == (1, 2, 3, 2**46, 0)
 
 
 def test_a_missing_context_is_mended_and_any_other_failure_raised(monkeypatch):
@@ -91,12 +85,14 @@ def test_no_launch_is_put_off_while_a_dispatch_mode_watches():
 
 def test_a_damaged_binary_on_disk_is_compiled_again(monkeypatch, tmp_path):
     compiling = pytest.importorskip("samebits.ops._core.kernels.compiling")
-    found = SimpleNamespace(name="kernel", num_warps=4, shared=64, global_scratch_size=384, profile_scratch_size=0)
+    found = SimpleNamespace(name="kernel", num_warps=4, shared=64, global_scratch_size=0, profile_scratch_size=0)
+    found.tensordesc_meta = [{"elem_type": 10, "swizzle": 3, "elem_size": 2, "block_size": [16, 8]}]
     compile = mock.Mock(return_value=SimpleNamespace(metadata=found, kernel=b"\x7fELF\ncode"))
     monkeypatch.setattr(compiling.triton, "compile", compile)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    load = partial(compiling.binary_of, SimpleNamespace(hash=lambda: "source"), 4, 0)
+    signature = {"out": "*bf16", "bias": "constexpr", "a": "tensordesc<bf16[16, 8]>"}
+    load = partial(compiling.binary_of, SimpleNamespace(hash=lambda: "source", signature=signature), 4, 0)
 
     expected = load()
     (path,) = tmp_path.glob("*/samebits.bin")
@@ -104,7 +100,7 @@ def test_a_damaged_binary_on_disk_is_compiled_again(monkeypatch, tmp_path):
     for content in (whole[:-1], b"", bytes(len(whole)), whole.replace(b"64", b"32")):
         compile.reset_mock()
         path.write_bytes(content)
-        assert load() == load() == expected == ("kernel", 128, 64, b"\x7fELF\ncode", 384)
+        assert load() == load() == expected == ("kernel", 128, 64, b"\x7fELF\ncode", ((1, 9, 3, 2, 16, 8),))
         assert compile.call_count == 1
 
 

@@ -40,10 +40,11 @@ def test_c_gives_the_bits_of_the_reference(instructions, dtype, monkeypatch):
             (draw.values(columns, dtype=dtype), 1, 1),
             (draw.values(2, rows, 1, dtype=dtype), 0.3, -1.7),
         ):
-            expected = reference.product(a, b, addend, *scales, dtype)
+            reference.product(expected := a.new_empty(2, rows, columns), a, b, addend, *scales)
             for right in (b, b.mT.contiguous().mT):
                 with using_instructions(instructions):
-                    assert_same_bits(compiled.product(a, right, addend, *scales, dtype), expected)
+                    compiled.product(ours := torch.zeros_like(expected), a, right, addend, *scales)
+                assert_same_bits(ours, expected)
 
 
 @each_device

@@ -80,11 +80,11 @@ def launches(monkeypatch):
     seen, alive = [], []
 
     def load(kernel, key, programs, warps, args):
-        tensors = sum(x is not None for x in args[: kernel.tensors])
+        are_tensors = [isinstance(x, torch.Tensor) for x in kernel.arguments(args)]
 
         def note(programs, _, values):
-            sizes = values[tensors : tensors + kernel.variables - kernel.tensors]
-            seen.extend([(kernel, key, programs, [x % 64 for x in values[:tensors]], sizes)] * bool(programs))
+            given = [values[at] % 64 if is_tensor else values[at] for at, is_tensor in enumerate(are_tensors)]
+            seen.extend([(kernel, key, programs, given)] * bool(programs))
 
         alive.append(ENTRY(note))
         kernel._loaded[key] = driver.Loaded(note, (ctypes.cast(alive[-1], ctypes.c_void_p).value,))

@@ -12,9 +12,9 @@ def lines_of(x: Tensor) -> tuple[Tensor, bool, int]:
     """`x`, copied if neither side is dense; whether its last side is the dense one; and the other side's stride."""
     outer, inner = x.shape[-2:]
     if x.stride(-1) == 1 and inner > 1:
-        return x, True, x.stride(-2) if outer > 1 else 0
+        return x, True, x.stride(-2) if outer > 1 else inner
     if x.stride(-2) == 1 and outer > 1:
-        return x, False, x.stride(-1) if inner > 1 else 0
+        return x, False, x.stride(-1) if inner > 1 else outer
     if inner == 1:
         return x, True, x.stride(-2)
     return x.contiguous(), True, inner

@@ -10,8 +10,9 @@ from samebits.ops._core import backend
 from samebits.ops._core.dtypes import FLOATS
 from samebits.ops._core.refusing import in_backward, refuse
 from samebits.ops._core.registry import Served, implements
-from samebits.ops._core.results import writable
+from samebits.ops._core.results import resized, writable
 from samebits.ops.matmul.reference import product as reference
+from samebits.runtime.dispatch import shares_storage
 
 _HALVES = torch.float16, torch.bfloat16
 
@@ -28,6 +29,7 @@ _BOTH: dict[str, Any] = {**_CUDA, "devices": ("CUDA", "CPU")}
 def multiply(
     op: str, a: Tensor, b: Tensor, addend: Tensor | None = None,
     beta: complex = 1, alpha: complex = 1, out_dtype: torch.dtype | None = None, rank: int = 2,
+    out: Tensor | None = None,
 ) -> Served:  # fmt: skip
     """`beta * addend + alpha * (a @ b)`, of factors with `rank` dimensions. `op` is the name for a refusal."""
     dtype = out_dtype or a.dtype
@@ -49,8 +51,17 @@ def multiply(
         return None
     if addend is None or beta == 0:
         addend, beta = None, 1
-    product = backend.pick(reference.product, a)
-    return product(a, b, addend, complex(beta).real, complex(alpha).real, dtype), "chains"
+    if out is not None and (out.dtype, out.device) != (dtype, a.device):
+        return None
+    result = out if out is not None and _takes_directly(out, shape, a, b, addend) else a.new_empty(shape, dtype=dtype)
+    backend.pick(reference.product, a)(result, a, b, addend, complex(beta).real, complex(alpha).real)
+    return result if out is None or out is result else resized(out, shape).copy_(result), "chains"
+
+
+def _takes_directly(out: Tensor, shape: tuple[int, ...], *read: Tensor | None) -> bool:
+    return (
+        out.shape == shape and out.is_contiguous() and not any(x is not None and shares_storage(out, x) for x in read)
+    )
 
 
 def _widens(dtype: torch.dtype, out_dtype: torch.dtype) -> bool:
@@ -68,22 +79,23 @@ def _viewed(served: Served, *shape: int) -> Served:
 
 @implements("mm", **_BOTH)
 @implements("mm.dtype", **_CUDA)
-def mm(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Served:
-    return multiply("mm", a, b, out_dtype=out_dtype)
+def mm(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None, *, out: Tensor | None = None) -> Served:
+    return multiply("mm", a, b, out_dtype=out_dtype, out=out)
 
 
 @implements("bmm", **_BOTH)
 @implements("bmm.dtype", **_CUDA)
-def bmm(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Served:
-    return multiply("bmm", a, b, out_dtype=out_dtype, rank=3)
+def bmm(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None, *, out: Tensor | None = None) -> Served:
+    return multiply("bmm", a, b, out_dtype=out_dtype, rank=3, out=out)
 
 
 @implements("addmm", name="mm", **_BOTH)
 @implements("addmm.dtype", name="mm", **_CUDA)
 def addmm(
-    addend: Tensor, a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None, *, beta: complex = 1, alpha: complex = 1
-) -> Served:
-    return multiply("addmm", a, b, addend, beta, alpha, out_dtype)
+    addend: Tensor, a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None,
+    *, beta: complex = 1, alpha: complex = 1, out: Tensor | None = None,
+) -> Served:  # fmt: skip
+    return multiply("addmm", a, b, addend, beta, alpha, out_dtype, out=out)
 
 
 @implements("baddbmm", name="bmm", **_BOTH)
@@ -127,7 +139,7 @@ def in_place(addend: Tensor, a: Tensor, b: Tensor, *, functional: Any, **scales:
     return (addend.copy_(served[0]), served[1]) if served and served[0].shape == addend.shape else None
 
 
-@implements("_addmm_activation", name="mm", planned=False, **_BOTH)
+@implements("_addmm_activation", name="mm", **_BOTH)
 def addmm_activation(addend: Tensor, a: Tensor, b: Tensor, *, use_gelu: bool = False, **scales: Any) -> Served:
     if (served := addmm(addend, a, b, **scales)) is None:
         return None

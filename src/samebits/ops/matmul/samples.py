@@ -62,6 +62,8 @@ _SCALED = {"beta": 0.5, "alpha": -1.5}
 BATCHES = {
     "mm": [
         typical("linear in bfloat16", _linear, 40, 136, 72, BF16),
+        small("large tiles", _linear, 200, 72, 264, BF16),
+        small("a few rows", _of, torch.mm, (3, 72), (72, 136), dtype=F16),
         typical("segments", _linear, 9, 1100, 24, bias=True),
         small("float16, odd sizes", _of, torch.mm, (5, 37), (37, 19), dtype=F16),
         small("float64", _linear, 3, 21, 5, F64, bias=True),

@@ -49,7 +49,7 @@ def _multiply(plain: Product, a: Tensor, b: Tensor, offsets: Tensor, *shape: int
     return backend.pick(plain, a, tiled)(a, b, offsets.contiguous())
 
 
-@implements("_grouped_mm", across="batches", devices=("CUDA", "CPU"), only_if=in_forward, planned=False)
+@implements("_grouped_mm", across="batches", devices=("CUDA", "CPU"), only_if=in_forward)
 def grouped_in_aten(
     a: Tensor, b: Tensor, offsets: Tensor | None = None, bias: Tensor | None = None, dtype: torch.dtype | None = None
 ) -> Served:

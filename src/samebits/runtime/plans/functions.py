@@ -64,5 +64,6 @@ functions: dict[Any, Callable[..., Any]] = {
     torch.mm: _product("mm"),
     torch.bmm: _product("bmm"),
     torch.sum: _sum,
+    torch.ops.aten._unsafe_view: Dense.view,
     torch.promote_types: _promoted,
 }

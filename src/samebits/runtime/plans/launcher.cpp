@@ -148,8 +148,10 @@ Shared* start() {
   return &shared;
 }
 
-void use_driver(decltype(driver.launch) launch, decltype(driver.context) context, decltype(driver.stream) stream) {
-  driver = {launch, context, stream};
+void use_driver(
+    decltype(driver.launch) launch, decltype(driver.context) context, decltype(driver.stream) stream,
+    decltype(driver.encode) encode) {
+  driver = {launch, context, stream, encode};
 }
 
 int64_t take_count(int64_t counter) { return shared.served[counter].exchange(0); }

@@ -25,7 +25,7 @@ _CALLS_BETWEEN_LOOKS = 128
 _COUNTERS = 4096
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "start": (c_void_p,),
-    "use_driver": (None, c_void_p, c_void_p, c_void_p),
+    "use_driver": (None, c_void_p, c_void_p, c_void_p, c_void_p),
     "abi": (c_char_p,),
     "kernel_type": (c_void_p,),
     "type_of_types": (c_void_p,),
@@ -79,7 +79,8 @@ class _Library:
     def find_driver(self) -> None:
         streams = ctypes.CDLL(os.path.join(os.path.dirname(torch.__file__), "lib", "libtorch_cuda.so"))
         cuda = driver.library()
-        self.c.use_driver(cuda.cuLaunchKernel, cuda.cuCtxGetCurrent, streams.aoti_torch_get_current_cuda_stream)
+        stream = streams.aoti_torch_get_current_cuda_stream
+        self.c.use_driver(cuda.cuLaunchKernel, cuda.cuCtxGetCurrent, stream, cuda.cuTensorMapEncodeTiled)
 
 
 _library: _Library | None = None

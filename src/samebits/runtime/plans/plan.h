@@ -26,8 +26,25 @@ struct Driver {
   int (*launch)(int64_t, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**);
   int (*context)(int64_t*);
   int (*stream)(int32_t, void**);
+  int (*encode)(
+      void*, int, unsigned, int64_t, const int64_t*, const int64_t*, const int*, const int*, int, int, int, int);
 };
 inline Driver driver;
+
+// As `TensorMap` and `_encode` in driver.py.
+struct TensorMap {
+  int64_t at, kind, swizzle, element_size, rows, columns;
+  struct alignas(128) Encoded { uint64_t words[16]; };
+
+  int encode(Encoded& out, const Words& values, int64_t faulty_below) const {
+    const int64_t sizes[] = {values[at + 2], values[at + 1]}, line = values[at + 3] * element_size;
+    const int box[] = {static_cast<int>(columns), static_cast<int>(rows)}, ones[] = {1, 1};
+    const int status = driver.encode(&out, kind, 2, values[at], sizes, &line, box, ones, 0, swizzle, 2, 0);
+    if ((sizes[1] - 1) * line + sizes[0] * element_size <= faulty_below) out.words[1] &= ~(uint64_t{1} << 21);
+    return status;
+  }
+};
+constexpr int64_t MOST_MAPS = 8;
 
 struct Instruction {
   int64_t operation, a, b;
@@ -145,8 +162,11 @@ class Run {
   }
 
   void on_gpu() {
-    const int64_t function = at[0], threads = at[1], shared = at[2], programs = r[at[3]];
-    at += 4;
+    const int64_t function = at[0], threads = at[1], shared = at[2], faulty_below = at[3], mapped = at[4];
+    TORCH_CHECK(mapped <= MOST_MAPS, "samebits cannot launch a kernel with ", mapped, " tensor maps");
+    const auto* maps = reinterpret_cast<const TensorMap*>(at + 5);
+    at = reinterpret_cast<const int64_t*>(maps + mapped);
+    const int64_t programs = r[*at++];
     Words values = arguments();
     values.append(2, 0);  // Triton's pointers to scratch memory
     c10::SmallVector<void*, 96> places;
@@ -154,6 +174,11 @@ class Run {
     TORCH_CHECK(0 <= programs && programs <= INT32_MAX, "samebits cannot launch ", programs, " programs at once");
     void* stream = nullptr;
     int status = driver.stream(plan.device.index(), &stream);
+    TensorMap::Encoded encoded[MOST_MAPS];
+    for (int64_t i = 0; i < mapped && programs && !status; i++) {
+      status = maps[i].encode(encoded[i], values, faulty_below);
+      places[maps[i].at] = &encoded[i];
+    }
     if (programs && !status)
       status = driver.launch(function, programs, 1, 1, threads, 1, 1, shared, stream, places.data(), nullptr);
     TORCH_CHECK(!status, "CUDA error ", status, " while samebits was launching a kernel");

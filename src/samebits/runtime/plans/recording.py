@@ -131,12 +131,10 @@ class Recording(Program):
         self.steps.append([Step.CALL, len(self.ops) // 2, len(args), *values])
         self.ops += f"aten::{op}", overload
 
-    def launch(
-        self, kernel: Sequence[int], programs: int, tensors: Iterable[Any], sizes: Sequence[int], scratch: Any = None
-    ) -> None:
-        """`kernel` is a C function's address, or a GPU kernel's context, handle, threads and shared memory."""
-        pairs = [(self._slot(x), x.offset) for x in tensors if x is not None] + [(-1, size) for size in sizes]
-        pairs += [] if scratch is None else [(self._slot(scratch), 0)]
+    def launch(self, kernel: Sequence[int], programs: int, tensors: Iterable[Any], sizes: Sequence[int]) -> None:
+        """`kernel` is a C function's address, or a GPU kernel's `handles`. A mapped tensor brings sizes of its own."""
+        given = (x for x in (*tensors, *sizes) if x is not None)
+        pairs = [(-1, x) if isinstance(x, int) else (self._slot(x), x.offset) for x in given]
         values = [word for slot, number in pairs for word in (slot, self.register(number))]
         self.launches.append((*kernel, value_of(programs), *map(value_of, sizes)))
         step = Step.ON_CPU

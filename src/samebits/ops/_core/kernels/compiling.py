@@ -13,8 +13,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.cache import get_cache_manager
 from triton.runtime.jit import mangle_type
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from samebits.runtime.driver import Binary
+from samebits.runtime.driver import Binary, TensorMap
 
 # Fusing a * b + c would change bits. `debug` keeps the assertions that make a bad index an error.
 OPTIONS = {"enable_fp_fusion": False, "debug": True, "sanitize_overflow": False}
@@ -37,9 +38,21 @@ def source_of(jit: Any, args: Sequence[Any], tensors: int, variables: int) -> AS
             signature[name] = "i64"
         else:
             signature[name] = mangle_type(value)
-            if name != UNALIGNED and value.data_ptr() % 16 == 0:
+            if name != UNALIGNED and type(value) is not TensorDescriptor and value.data_ptr() % 16 == 0:
                 aligned[at,] = [["tt.divisibility", 16]]
     return ASTSource(jit, signature, constants, aligned)
+
+
+def maps_of(source: ASTSource, metadata: Any) -> tuple[TensorMap, ...]:
+    """A matrix's descriptor becomes five arguments: its map, its sizes and its strides."""
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+
+    kinds = [kind for kind in source.signature.values() if kind != "constexpr"]
+    places = [at for at, kind in enumerate(kinds) if kind.startswith("tensordesc")]
+    return tuple(
+        TensorMap(at + 4 * i, TMA_DTYPE_DEVICE_TO_HOST[x["elem_type"]], x["swizzle"], x["elem_size"], *x["block_size"])
+        for i, (at, x) in enumerate(zip(places, metadata.tensordesc_meta or (), strict=True))
+    )
 
 
 def binary_of(source: ASTSource, warps: int, device: int, registers: int | None = None) -> Binary:
@@ -55,9 +68,9 @@ def binary_of(source: ASTSource, warps: int, device: int, registers: int | None 
         return stored
     compiled = triton.compile(source, target=target, options=options)
     found = compiled.metadata
-    assert not found.profile_scratch_size, f"{found.name} asks for a profiler's memory"
-    binary = Binary(found.name, 32 * found.num_warps, found.shared, compiled.kernel, found.global_scratch_size)
-    content = json.dumps([*binary[:3], binary.scratch]).encode() + b"\n" + binary.code
+    assert not (found.global_scratch_size or found.profile_scratch_size), f"{found.name} asks for scratch memory"
+    binary = Binary(found.name, 32 * found.num_warps, found.shared, compiled.kernel, maps_of(source, found))
+    content = json.dumps([*binary[:3], binary.maps]).encode() + b"\n" + binary.code
     cache.put(hashlib.sha256(content).digest() + content, _FILE)
     return binary
 
@@ -72,5 +85,5 @@ def _read(path: str) -> Binary | None:
     if hashlib.sha256(content).digest() != checksum:
         return None
     header, _, code = content.partition(b"\n")
-    name, threads, shared, scratch = json.loads(header)
-    return Binary(name, threads, shared, code, scratch)
+    name, threads, shared, maps = json.loads(header)
+    return Binary(name, threads, shared, code, tuple(map(TensorMap._make, maps)))

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from samebits.ops._core.deferral import Deferred, thread
 from samebits.ops._core.kernels.compiling import UNALIGNED, binary_of, options_for, source_of
@@ -32,6 +33,7 @@ class Kernel:
     Sizes are never specialised on, so shapes that change every step compile nothing new. Nor is the alignment of
     a tensor named `index`, which is often the second row of an edge list.
     A constant named `REGISTERS` caps each thread's on NVIDIA's GPUs, so that more programs run at once.
+    On Hopper, a tensor after the first may be a matrix's `TensorDescriptor`.
     """
 
     def __init__(self, fn: Callable[..., None]) -> None:
@@ -55,26 +57,33 @@ class Kernel:
         if loaded is None or thread.queue or device != current_device():
             return self._launch_slowly(key, programs, warps, args)
         recording.note_launch(loaded.handles, programs, sizes := args[self.tensors : self.variables])
-        values = [*addresses, *sizes]
-        if (scratch := _scratch(loaded, programs, args[0])) is not None:
-            values.append(scratch.data_ptr())
-        return loaded.launch(programs, current_stream(device), values)
+        return loaded.launch(programs, current_stream(device), [*addresses, *sizes])
 
     def _variant(self, warps: int, args: tuple[Any, ...]) -> tuple[_Key, list[int]]:
         addresses, parts = [], [args[0].get_device(), warps, args[self.variables :]]
         for tensor, mask in zip(args, self._alignments, strict=False):
             if tensor is None:
                 parts.append(None)
+            elif type(tensor) is TensorDescriptor:
+                addresses += tensor.base.data_ptr(), *tensor.shape, *tensor.strides
+                parts += tensor.base.dtype, *tensor.block_shape
             else:
                 addresses.append(address := tensor.data_ptr())
                 parts += tensor.dtype, not address & mask
         return tuple(parts), addresses
 
+    def arguments(self, args: tuple[Any, ...]) -> list[Any]:
+        """The tensors and sizes that the compiled kernel takes."""
+        found: list[Any] = []
+        for x in args[: self.variables]:
+            found += (x.base, *x.shape, *x.strides) if type(x) is TensorDescriptor else () if x is None else (x,)
+        return found
+
     def _record(self, programs: int, warps: int, args: tuple[Any, ...]) -> None:
         if (loaded := self._loaded.get(self._variant(warps, args)[0])) is None:
             raise Unplannable("a kernel that Triton launches")
-        tensors, sizes = args[: self.tensors], args[self.tensors : self.variables]
-        recording.current().launch(loaded.handles, programs, tensors, sizes, _scratch(loaded, programs, args[0]))
+        given, sizes = self.arguments(args), args[self.tensors : self.variables]
+        recording.current().launch(loaded.handles, programs, given[: -len(sizes)], sizes)
 
     def _launch_slowly(self, key: _Key, programs: int, warps: int, args: tuple[Any, ...]) -> None:
         device = key[0]
@@ -88,18 +97,13 @@ class Kernel:
         else:
             with torch.cuda.device(device):
                 if key not in self._loaded:
-                    count = sum(x is not None for x in args[: self.variables])
-                    self._loaded[key] = driver.load(self._compile(key, args), device, count)
+                    self._loaded[key] = driver.load(self._compile(key, args), device, len(self.arguments(args)))
                 self(programs, warps, *args)
 
     def _compile(self, key: _Key, args: tuple[Any, ...]) -> driver.Binary:
         registers = dict(zip(self.jit.arg_names, args, strict=True)).get("REGISTERS")
         with self.compiling():
             return binary_of(source_of(self.jit, args, self.tensors, self.variables), key[1], key[0], registers)
-
-
-def _scratch(loaded: driver.Loaded, programs: int, like: torch.Tensor) -> torch.Tensor | None:
-    return like.new_empty(programs * loaded.scratch, dtype=torch.uint8) if loaded.scratch else None
 
 
 class DotKernel(Kernel):

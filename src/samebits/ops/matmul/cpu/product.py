@@ -1,6 +1,5 @@
 """Divides a product among programs. The division moves no bit."""
 
-import torch
 from torch import Tensor
 
 from samebits.ops._core.backend import cpu_kernel_for
@@ -22,8 +21,7 @@ _COLUMNS = 64
 
 
 @cpu_kernel_for(reference.product)
-def product(a: Tensor, b: Tensor, addend: Tensor | None, beta: float, alpha: float, dtype: torch.dtype) -> Tensor:
-    out = a.new_empty((*a.shape[:-1], b.size(-1)), dtype=dtype)
+def product(out: Tensor, a: Tensor, b: Tensor, addend: Tensor | None, beta: float, alpha: float) -> None:
     if addend is not None and broadcast_strides(addend)[2] > 1:
         addend = addend.contiguous()
     addend_batch, addend_row, addend_column = broadcast_strides(addend)
@@ -50,4 +48,3 @@ def product(a: Tensor, b: Tensor, addend: Tensor | None, beta: float, alpha: flo
         rows, columns, inner, height, width, a_batch, a.stride(-2), batch_of(b)[1], b_line,
         addend_batch, addend_row, addend_column, float_bits(beta), float_bits(alpha), *constants,
     )  # fmt: skip
-    return out

@@ -7,13 +7,14 @@ is a width of the model. They get tensor cores where PyTorch would use them, and
 
 import torch
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from samebits.ops._core import backend
+from samebits.ops._core.backend import before_ampere, kernel_for
 from samebits.ops._core.kernels.launch import ROCM
 from samebits.ops._core.reference.order import accumulator
 from samebits.ops._core.sizes import blocks, float_bits
 from samebits.ops.matmul.kernels import tiled, tiles
-from samebits.ops.matmul.kernels.tiles import Tile
+from samebits.ops.matmul.kernels.tiles import Gpu
 from samebits.ops.matmul.operands import batch_of, broadcast_strides, lines_of
 from samebits.ops.matmul.reference import product as reference
 from samebits.runtime import tf32
@@ -21,75 +22,101 @@ from samebits.runtime import tf32
 # Terms in a segment. These define bits. Tensor cores' is longer than most widths, since a second sum costs registers.
 SEGMENTS = {"half": 32768, "tf32": 32768, "fma": 512, "scalar": 512}
 _FINISH_BLOCK = 256
-# Bytes of segments' sums that may be set aside, so that each segment can have programs of its own.
-_MOST_APART = 32 << 20
+# Each segment gets programs of its own if their sums fit in so many bytes, unless there are ENOUGH results for each
+# multiprocessor anyway.
+_MOST_APART, _ENOUGH = 64 << 20, 12_000
 
 
 def unit_for(a: Tensor) -> str:
     """What multiplies. AMD's matrix cores group the terms by the tile's shape, so they are not used."""
     if a.dtype == torch.float64 or ROCM:
         return "scalar"
-    if a.dim() == 3 or backend.before_ampere(a.device):
+    if a.dim() == 3 or before_ampere(a.device):
         return "fma"
     return "half" if a.dtype != torch.float32 else "tf32" if tf32.allowed("matmul") else "fma"
 
 
-@backend.kernel_for(reference.product)
-def product(a: Tensor, b: Tensor, addend: Tensor | None, beta: float, alpha: float, dtype: torch.dtype) -> Tensor:
-    out = a.new_empty((*a.shape[:-1], b.size(-1)), dtype=dtype)
-    (rows, inner), columns, matrices = a.shape[-2:], b.size(-1), batch_of(a)[0]
-    unit, gpu, wide = unit_for(a), tiles.gpu_of(a.device), accumulator(dtype)
+@kernel_for(reference.product)
+def product(out: Tensor, a: Tensor, b: Tensor, addend: Tensor | None, beta: float, alpha: float) -> None:
+    (rows, inner), columns = a.shape[-2:], b.size(-1)
+    unit, gpu, wide = unit_for(a), tiles.gpu_of(a.device), accumulator(a.dtype)
     segment = SEGMENTS[unit] if a.dim() == 2 and inner > SEGMENTS[unit] else 0
     segments = blocks(inner, segment) if segment else 1
-    if segments * rows * columns * wide.itemsize > _MOST_APART:
+    if segment and (
+        segments * out.numel() * wide.itemsize > _MOST_APART or out.numel() > gpu.multiprocessors * _ENOUGH
+    ):
         segments = 1
-    left, right, transposed = _arranged(a, b.mT, unit)
-    tile = tiles.tile_for(unit, gpu, matrices * segments, left.size(-2), right.size(-2))
 
     scaled, strides = beta != 1 or alpha != 1, broadcast_strides(addend)
     if segments == 1 and not scaled and (addend is None or strides == (0, 0, 1)):
-        multiply(out, left, right, addend, transposed, unit, segment, False, tile)
-        return out
+        return _multiply(out, a, b.mT, addend, unit, gpu, segment, False)
     parts = a.new_empty((segments, *out.shape), dtype=wide)
-    multiply(parts, left, right, None, transposed, unit, segment, segments > 1, tile)
-    tiled.finish_product(
+    _multiply(parts, a, b.mT, None, unit, gpu, segment, segments > 1)
+    return tiled.finish_product(
         blocks(out.numel(), _FINISH_BLOCK), 4, out, parts, addend, out.numel(), segments, rows, columns,
         *strides, float_bits(beta), float_bits(alpha), scaled, _FINISH_BLOCK,
     )  # fmt: skip
-    return out
 
 
-def _arranged(a: Tensor, b: Tensor, unit: str) -> tuple[Tensor, Tensor, bool]:
-    """The factors as the kernel should take them, both with the summed dimension last, and whether they swapped."""
-    if unit != "fma":
-        return (b, a, True) if b.size(-2) < 16 < a.size(-2) else (a, b, False)
-    # Neighbouring threads take neighbouring columns. Unless those are neighbours in memory, they queue for one bank of
-    # shared memory. So the factor with fewer rows goes on the right, transposed if it has more than a few.
-    swap = a.size(-2) < b.size(-2) and (a.size(-2) < 64 or b.stride(-2) != 1)
-    left, right = (b, a) if swap else (a, b)
-    return left, right.mT.contiguous().mT if right.size(-2) > 4 and right.stride(-2) != 1 else right, swap
+def _swaps(a: Tensor, b: Tensor, unit: str, gpu: Gpu) -> bool:
+    """Whether to compute the transpose. Tiles are tall, so a factor of a few rows goes on the right."""
+    rows, columns = a.size(-2), b.size(-2)
+    if unit == "fma":
+        return rows < columns and (rows < 64 or b.stride(-2) != 1)
+    # Unless tall tiles would leave most multiprocessors idle, and the copy engine can fill in the missing rows.
+    return rows <= 16 < columns and not (gpu.hopper and unit == "half" and columns < 24 * gpu.multiprocessors)
 
 
-def multiply(
-    out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None,
-    transposed: bool, unit: str, segment: int, apart: bool, tile: Tile,
-) -> None:  # fmt: skip
-    """`left @ right.mT`, or its transpose, into a dense `out`. If `apart`, `out` takes each segment's product."""
-    (rows, inner), columns = left.shape[-2:], right.size(-2)
-    (left, a_inner_last, a_line), (right, b_inner_last, b_line) = lines_of(left), lines_of(right)
-    (matrices, a_batch), b_batch, span, skip = batch_of(left), batch_of(right)[1], inner, 0
+def _multiply(
+    out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, unit: str, gpu: Gpu, segment: int, apart: bool
+) -> None:
+    """`a @ b.mT` into a dense `out`. If `apart`, `out` takes each segment's product."""
+    if transposed := _swaps(a, b, unit, gpu):
+        a, b = b, a
+    (rows, inner), columns = a.shape[-2:], b.size(-2)
+    if unit == "fma" and columns > 4 and b.stride(-2) != 1:
+        # Neighbouring threads take neighbouring columns, and would queue for one bank of shared memory.
+        b = b.mT.contiguous().mT
+    (a, a_inner_last, a_line), (b, b_inner_last, b_line) = lines_of(a), lines_of(b)
+
+    copies = unit == "half" and gpu.hopper and not segment
+    if copies and _can_copy(a, a_inner_last, a_line) and _can_copy(b, b_inner_last, b_line):
+        copies_out = not transposed and out.dtype == a.dtype and _can_copy(out, True, columns)
+        tile = tiles.copied_tile_for(gpu, rows, columns, copies_out)
+        copies_out, vector = copies_out and tile.rows > 64, _vector(out, rows if transposed else columns)
+        return tiled.copied_tiles(
+            min(tiles.count(tile, rows, columns), gpu.multiprocessors * tile.resident), tile.warps, out,
+            _described(a, a_inner_last, a_line, tile.rows, tile.step),
+            _described(b, b_inner_last, b_line, tile.columns, tile.step),
+            _described(out, True, columns, tile.rows, tile.columns // 2) if copies_out else None, bias,
+            rows, columns, inner, a_inner_last, b_inner_last, transposed, vector, *tile[:4],
+        )  # fmt: skip
+
+    (matrices, a_batch), b_batch, span, skip = batch_of(a), batch_of(b)[1], inner, 0
     if apart:
         matrices, span, skip = blocks(inner, segment), segment, segment
         a_batch, b_batch = span * (1 if a_inner_last else a_line), span * (1 if b_inner_last else b_line)
+    tile = tiles.tile_for(unit, gpu, matrices, rows, columns)
     down, across, along = (rows, tile.rows), (columns, tile.columns), (inner, tile.step)
-    a_vector = _vector(left, *along if a_inner_last else down, a_line, a_batch)
-    b_vector = _vector(right, *along if b_inner_last else across, b_line, b_batch)
-    tiled.product_tiles(
-        matrices * tiles.count(tile, rows, columns), tile.warps, out, left, right, bias,
+    return tiled.product_tiles(
+        matrices * tiles.count(tile, rows, columns), tile.warps, out, a, b, bias,
         rows, columns, inner, span, skip, a_batch, a_line, b_batch, b_line,
-        a_inner_last, a_vector, b_inner_last, b_vector, transposed, _vector(out, *down if transposed else across),
-        unit, 0 if apart else segment, tile.rows, tile.columns, tile.step, tile.stages,
+        a_inner_last, _vector(a, *along if a_inner_last else down, a_line, a_batch),
+        b_inner_last, _vector(b, *along if b_inner_last else across, b_line, b_batch),
+        transposed, _vector(out, *down if transposed else across), unit, 0 if apart else segment, *tile[:4],
     )  # fmt: skip
+
+
+def _can_copy(x: Tensor, inner_last: bool, line: int) -> bool:
+    """The copy engine takes lines that are aligned and don't overlap, and counts in 32 bits."""
+    rows, columns = x.shape[-2:]
+    dense = columns if inner_last else rows
+    return (x.data_ptr() | line * x.element_size()) % 16 == 0 and line >= dense and rows + columns < 1 << 30
+
+
+def _described(x: Tensor, inner_last: bool, line: int, block: int, step: int) -> TensorDescriptor:
+    order = 1 if inner_last else -1
+    return TensorDescriptor(x, [*x.shape[::order]], [line, 1], [block, step][::order])
 
 
 def _vector(x: Tensor, *sizes: int) -> int:

@@ -83,3 +83,25 @@ def narrow(x: tl.tensor, like: tl.tensor) -> tl.tensor:
 def with_bias(total: tl.tensor, bias: tl.tensor, out: tl.tensor) -> tl.tensor:
     """The product is rounded first, as it is where PyTorch adds the bias with an op of its own."""
     return widen(narrow(total, out)) + widen(bias)
+
+
+@triton.jit
+def finish_tile(
+    out: tl.tensor, total: tl.tensor, bias: tl.tensor, rows: tl.tensor, columns: tl.tensor,
+    top: tl.tensor, first: tl.tensor, TRANSPOSED: tl.constexpr, VECTOR: tl.constexpr,
+) -> None:  # fmt: skip
+    """Store a tile in a dense matrix, or in its transpose. The bias lies along the side that is dense in memory."""
+    ROWS: tl.constexpr = total.shape[0]
+    COLUMNS: tl.constexpr = total.shape[1]
+    height, width = tl.minimum(rows - top, ROWS).to(tl.int32), tl.minimum(columns - first, COLUMNS).to(tl.int32)
+    r, c = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    if TRANSPOSED:
+        if bias is not None:
+            total = with_bias(total, tl.load(bias + top + r, r < height), out)
+        at = out + (first + c) * aligned(rows, VECTOR) + (top + r)
+        tl.store(at, narrow(total, out), (r < aligned(height, VECTOR)) & (c < width))
+    else:
+        if bias is not None:
+            total = with_bias(total, tl.load(bias + first + c, c < width), out)
+        at = out + (top + r) * aligned(columns, VECTOR) + (first + c)
+        tl.store(at, narrow(total, out), (r < height) & (c < aligned(width, VECTOR)))

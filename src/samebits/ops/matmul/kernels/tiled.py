@@ -6,7 +6,7 @@ import triton.language as tl
 
 from samebits.ops._core.kernels.arithmetic import accumulator_of, widen
 from samebits.ops._core.kernels.launch import DotKernel, Kernel
-from samebits.ops.matmul.kernels.steps import accumulate, aligned, narrow, place, sum_terms, with_bias
+from samebits.ops.matmul.kernels.steps import accumulate, aligned, finish_tile, narrow, place, sum_terms, with_bias
 
 
 @DotKernel
@@ -56,16 +56,7 @@ def product_tiles(
         total += sum_terms(left, in_a, a_count, a_step, right, in_b, b_count, b_step, count, total.dtype, UNIT, STAGES)
 
     out += matrix * aligned(rows * columns, OUT_VECTOR)
-    if TRANSPOSED:
-        if bias is not None:
-            total = with_bias(total, tl.load(bias + top + r, r < height), out)
-        out += (first + c) * aligned(rows, OUT_VECTOR) + (top + r)
-        tl.store(out, narrow(total, out), (r < aligned(height, OUT_VECTOR)) & (c < width))
-    else:
-        if bias is not None:
-            total = with_bias(total, tl.load(bias + first + c, c < width), out)
-        out += (top + r) * aligned(columns, OUT_VECTOR) + (first + c)
-        tl.store(out, narrow(total, out), (r < height) & (c < aligned(width, OUT_VECTOR)))
+    finish_tile(out, total, bias, rows, columns, top, first, TRANSPOSED, OUT_VECTOR)
 
 
 @Kernel
@@ -97,42 +88,37 @@ def finish_product(
 
 @DotKernel
 def copied_tiles(
-    out: tl.tensor, a: tl.tensor, b: tl.tensor, bias: tl.tensor,
-    rows: tl.int64, columns: tl.int64, inner: tl.int64, a_line: tl.int64, b_line: tl.int64,
-    B_INNER_LAST: tl.constexpr, HALVES: tl.constexpr,
+    out: tl.tensor, a: tl.tensor_descriptor, b: tl.tensor_descriptor, halves: tl.tensor_descriptor, bias: tl.tensor,
+    rows: tl.int64, columns: tl.int64, inner: tl.int64,
+    A_INNER_LAST: tl.constexpr, B_INNER_LAST: tl.constexpr, TRANSPOSED: tl.constexpr, OUT_VECTOR: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`a @ b` on Hopper's tensor cores, fed by its copy engine. Each program loads its next tile while it ends one."""
-    m, n, k = rows.to(tl.int32), columns.to(tl.int32), inner.to(tl.int32)
-    down, across = tl.cdiv(m, ROWS), tl.cdiv(n, COLUMNS)
-    left = tl.make_tensor_descriptor(a, [m, k], [a_line, 1], [ROWS, STEP])
-    if B_INNER_LAST:
-        right = tl.make_tensor_descriptor(b, [n, k], [b_line, 1], [COLUMNS, STEP])
-    else:
-        right = tl.make_tensor_descriptor(b, [k, n], [b_line, 1], [STEP, COLUMNS])
-    result = tl.make_tensor_descriptor(out, [m, n], [columns, 1], [ROWS, COLUMNS // 2 if HALVES else COLUMNS])
+    """`product_tiles` for one segment in a half type, fed by Hopper's copy engine.
+
+    A program takes several tiles, and loads the next while it ends one. If `halves` describes `out`, the copy engine
+    stores them too: half a tile at a time, which leaves shared memory for one more stage.
+    """
+    down, across = tl.cdiv(rows.to(tl.int32), ROWS), tl.cdiv(columns.to(tl.int32), COLUMNS)
     # The end of a tile has a counter of its own, or the two loops could not be pipelined as one.
     ended = tl.program_id(0) - tl.num_programs(0)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True, num_stages=STAGES):
         row, column = place(tile, down, across)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for step in tl.range(tl.cdiv(k, STEP), num_stages=STAGES):
-            x = left.load([row * ROWS, step * STEP])
-            if B_INNER_LAST:
-                y = right.load([column * COLUMNS, step * STEP]).T
-            else:
-                y = right.load([step * STEP, column * COLUMNS])
+        for step in tl.range(tl.cdiv(inner.to(tl.int32), STEP), num_stages=STAGES):
+            r, c, k = row * ROWS, column * COLUMNS, step * STEP
+            x = a.load([r, k]) if A_INNER_LAST else a.load([k, r]).T
+            y = b.load([c, k]).T if B_INNER_LAST else b.load([k, c])
             total = accumulate(x, y, total, "half")
         ended += tl.num_programs(0)
         row, column = place(ended, down, across)
+        top, first = row * ROWS, column * COLUMNS
         total += 0.0
-        if bias is not None:
-            c = column * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-            total = with_bias(total, tl.load(bias + c, c < n), out)
-        if HALVES:
-            # Half a tile at a time leaves shared memory for one more stage.
-            low, high = tl.split(tl.permute(tl.reshape(total, (ROWS, 2, COLUMNS // 2)), (0, 2, 1)))
-            result.store([row * ROWS, column * COLUMNS], narrow(low, out))
-            result.store([row * ROWS, column * COLUMNS + COLUMNS // 2], narrow(high, out))
+        if halves is None:
+            finish_tile(out, total, bias, rows, columns, top, first, TRANSPOSED, OUT_VECTOR)
         else:
-            result.store([row * ROWS, column * COLUMNS], narrow(total, out))
+            if bias is not None:
+                at = first + tl.arange(0, COLUMNS)[None, :]
+                total = with_bias(total, tl.load(bias + at, at < aligned(columns, OUT_VECTOR)), out)
+            low, high = tl.split(tl.permute(tl.reshape(total, (ROWS, 2, COLUMNS // 2)), (0, 2, 1)))
+            halves.store([top, first], narrow(low, out))
+            halves.store([top, first + COLUMNS // 2], narrow(high, out))

@@ -14,18 +14,20 @@ class Tile(NamedTuple):
     step: int
     stages: int
     warps: int
+    # For `copied_tiles`: the programs that fit on a multiprocessor, and the nanoseconds for 16 terms on an H200.
+    resident: int = 1
+    cost: int = 0
 
 
 class Gpu(NamedTuple):
     multiprocessors: int
-    # Others have less shared memory, or tensor cores that keep up with smaller tiles.
     hopper: bool
 
 
 @cache
 def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":
-        return Gpu(132, True)  # Triton's interpreter
+        return Gpu(2, True)  # Triton's interpreter, where small products should reach every tile
     found = torch.cuda.get_device_properties(device)
     return Gpu(found.multi_processor_count, torch.version.hip is None and found.major == 9)
 
@@ -34,20 +36,38 @@ def count(tile: Tile, rows: int, columns: int) -> int:
     return blocks(rows, tile.rows) * blocks(columns, tile.columns)
 
 
-def _first_that_fills(tiles: tuple[Tile, ...], matrices: int, rows: int, columns: int, least: int) -> Tile:
-    for tile in tiles[:-1]:
-        if 2 * rows > tile.rows and 2 * columns > tile.columns and matrices * count(tile, rows, columns) >= least:
-            return tile
-    return tiles[-1]
+# These fit the shared memory of every GPU that gets them. The last is for a right factor of a few columns.
+_HALF = Tile(128, 128, 32, 4, 4), Tile(64, 64, 64, 4, 4), Tile(64, 16, 64, 6, 4)
+_TF32 = Tile(128, 128, 32, 3, 8), Tile(64, 64, 32, 4, 4), Tile(64, 16, 64, 4, 4)
+_FMA = Tile(64, 64, 16, 4, 4), Tile(64, 32, 32, 3, 4), Tile(32, 16, 32, 4, 2), Tile(64, 4, 32, 4, 2)
+_SCALAR = Tile(32, 32, 1, 1, 4), Tile(32, 4, 1, 1, 2)
+_BY_UNIT = {"half": _HALF, "tf32": _TF32, "fma": _FMA, "scalar": _SCALAR}
 
-
-_HOPPER_HALF = (Tile(128, 256, 64, 4, 8), Tile(128, 128, 64, 5, 8), Tile(64, 64, 128, 5, 4), Tile(16, 32, 256, 5, 4))
-_HALF = (Tile(128, 128, 32, 4, 4), Tile(64, 64, 64, 4, 4), Tile(16, 32, 128, 4, 4))
-_TF32 = (Tile(128, 128, 32, 3, 8), Tile(64, 64, 32, 4, 4), Tile(16, 32, 64, 4, 4))
-_FMA = (Tile(128, 128, 16, 3, 8), Tile(64, 64, 16, 3, 4), Tile(64, 16, 16, 4, 2), Tile(64, 4, 16, 4, 2))
-_SCALAR = (Tile(64, 64, 1, 1, 4), Tile(16, 16, 1, 1, 2))
+# Shared memory holds the first two only if the copy engine stores their results.
+_COPIED_OUT = Tile(128, 256, 64, 4, 8, cost=161), Tile(128, 128, 64, 5, 4, cost=86)
+_STORED = (Tile(128, 128, 64, 4, 8, cost=95),)
+_COPIED = (
+    Tile(64, 128, 128, 4, 4, cost=55),
+    Tile(64, 64, 128, 6, 4, cost=37),
+    Tile(64, 32, 256, 4, 4, cost=29),
+    Tile(64, 16, 256, 5, 4, cost=24),
+)
+_COPIED_NARROW = Tile(64, 16, 128, 5, 4, resident=2)
 
 
 def tile_for(unit: str, gpu: Gpu, matrices: int, rows: int, columns: int) -> Tile:
-    tiles = {"half": _HOPPER_HALF if gpu.hopper else _HALF, "tf32": _TF32, "fma": _FMA, "scalar": _SCALAR}[unit]
-    return _first_that_fills(tiles, matrices, rows, columns, gpu.multiprocessors * 3 // 4)
+    """The largest that is more than half full and gives most multiprocessors work."""
+    *larger, least = _BY_UNIT[unit]
+    wanted = gpu.multiprocessors * 3 // 4
+    for tile, after in zip(larger, [*larger[1:], least], strict=True):
+        if columns > after.columns and (after is least or matrices * count(tile, rows, columns) >= wanted):
+            return tile
+    return least
+
+
+def copied_tile_for(gpu: Gpu, rows: int, columns: int, copies_out: bool) -> Tile:
+    """The one whose last round of tiles ends first."""
+    if columns <= _COPIED_NARROW.columns:
+        return _COPIED_NARROW
+    tiles = *(_COPIED_OUT if copies_out else _STORED), *_COPIED
+    return min(tiles, key=lambda tile: blocks(count(tile, rows, columns), gpu.multiprocessors) * tile.cost)

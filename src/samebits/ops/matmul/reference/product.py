@@ -16,21 +16,21 @@ CHAINS = 16
 _AT_ONCE = 1 << 14
 
 
-def product(a: Tensor, b: Tensor, addend: Tensor | None, beta: float, alpha: float, dtype: torch.dtype) -> Tensor:
-    """`beta * addend + alpha * (a @ b)` in `dtype`, of two matrices or two batches. No size is 0.
+def product(out: Tensor, a: Tensor, b: Tensor, addend: Tensor | None, beta: float, alpha: float) -> None:
+    """`beta * addend + alpha * (a @ b)` of two matrices or two batches, into a dense `out` of its own. No size is 0.
 
-    If both factors are 1, the product is rounded before the addend joins it. PyTorch's `linear` adds its bias inside
-    `addmm` or after `matmul`, depending on strides, and the two must agree.
+    If `beta` and `alpha` are 1, the product is rounded before the addend joins it. PyTorch's `linear` adds its bias
+    inside `addmm` or after `matmul`, depending on strides, and the two must agree.
     """
     wide = accumulator(a.dtype)
     left, right = (functional.pad(x.to(wide), (0, -a.size(-1) % CHAINS)) for x in (a, b.mT))
     rows = max(_AT_ONCE * b.size(-2) // b.numel(), 1)
     total = torch.cat([_folded(some.unsqueeze(-2), right.unsqueeze(-3)) for some in left.split(rows, -2)], -2)
     if beta == alpha == 1:
-        total = total if addend is None else total.to(dtype).to(wide) + addend.to(wide)
+        total = total if addend is None else total.to(out.dtype).to(wide) + addend.to(wide)
     else:
         total = total * alpha if addend is None else total * alpha + addend.to(wide) * beta
-    return total.to(dtype).contiguous()
+    out.copy_(total)
 
 
 def _folded(left: Tensor, right: Tensor) -> Tensor:
