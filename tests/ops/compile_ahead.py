@@ -30,6 +30,7 @@ from samebits.ops.matmul.kernels import product, tiled, tiles
 from samebits.ops.moe.kernels import grouped
 from samebits.ops.sequence.kernels import recurrent
 from samebits.runtime import level
+from samebits.runtime.plans import launcher
 from tests.harness import kernels_on_cpu, overridden
 from tests.samples import SMALL, run
 
@@ -96,6 +97,7 @@ def note_uncarried(found):
 # PyTorch's CPU forward writes through indices that it gets from index_add, so that one must really run.
 @mock.patch("torch.embedding_bag", mock.patch.object(level, "all_on_cpu", False)(torch.embedding_bag))
 def launches(samples, key_widths):
+    launcher.reset(enabled=False)  # A plan would go past the mock.
     seen = []
     with mock.patch.object(Kernel, "__call__", lambda *launch: seen.append(launch)), kernels_on_cpu(), overridden():
         # Only half types reach the tensor cores, and only wide keys fill shared memory.
