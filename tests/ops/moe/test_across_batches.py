@@ -59,7 +59,7 @@ def test_transformers_does_not_turn_to_bmm_for_few_tokens():
     older = Interface(batched_mm=batched, grouped_mm=lambda *_: "grouped_mm")
     hooks._keep_experts_one_way(newer, Interface())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(hooks, "_is_stock", lambda function: True)
+        patch.setattr(hooks, "is_stock", lambda function: True)
         hooks._keep_experts_one_way(SimpleNamespace(), older)
     for across, expected in (("runs", "batched_mm"), ("batches", "grouped_mm")):
         with overridden(across=across):

@@ -3,16 +3,31 @@
 from collections.abc import Sequence
 from functools import lru_cache, reduce
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from samebits.ops._core.registry import Served, implements
 from samebits.ops._core.results import deliver
+from samebits.ops.matmul import ops
+from samebits.runtime import usage
+from samebits.runtime.plans.functions import functions
+from samebits.runtime.plans.sizes import Unplannable
 
 _CUDA: dict[str, Any] = {"across": "batches", "composite": True, "name": "matmul"}
 _BOTH: dict[str, Any] = {**_CUDA, "devices": ("CUDA", "CPU")}
+
+
+def _planned_mm(a: Tensor, b: Tensor) -> Tensor:
+    """`mm` in a dry run, so that a plan can serve a whole composite."""
+    if not (ops.in_forward() and (served := ops.mm(a, b))):
+        raise Unplannable("PyTorch's mm")
+    usage.count("mm", str(served[1]))
+    return cast(Tensor, served[0])
+
+
+functions[Tensor.mm] = _planned_mm
 
 
 def _are_dense(*tensors: Tensor) -> bool:

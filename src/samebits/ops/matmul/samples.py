@@ -22,6 +22,7 @@ def _linear(draw: Draw, rows: int, inner: int, columns: int, dtype: torch.dtype 
 
 def _of(
     draw: Draw,
+    /,
     fn: Callable[..., Any],
     *shapes: tuple[int, ...],
     dtype: torch.dtype = F32,
@@ -86,6 +87,7 @@ BATCHES = {
     "matmul": [
         small("by rank: weight on the left", _of, torch.matmul, (6, 20), (3, 20, 5)),
         small("by rank: einsum", _of, _einsum("bthd,hdf->bft"), (2, 3, 4, 5), (4, 5, 6)),
+        any_shape("last tokens", _of, _last_token, (upto(9, 2), 5, 64), (64, 24), dtype=BF16),
         by_row("by rank: last tokens", _of, _last_token, (6, 5, 600), (600, 40), dtype=BF16, rows=_ROWS),
         by_row("by rank: one for all", _of, torch.matmul, (6, 5, 600), (1, 600, 40), dtype=BF16, rows=_ROWS),
         by_row("by rank: einsum", _of, _einsum("btd,fd->btf"), (6, 5, 600), (40, 600), rows=_ROWS),

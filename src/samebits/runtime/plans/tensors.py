@@ -289,11 +289,6 @@ class Dense(Described):
         self.memory.steps.call("copy_", "", self, source, False)
         return self
 
-    def mm(self, other: "Dense") -> "Dense":
-        out = self.new_empty(self.shape[0], other.shape[1])
-        self.memory.steps.call("mm", "out", self, other, out)
-        return out
-
     def zero_(self) -> "Dense":
         self.memory.steps.call("zero_", "", self)
         return self
