@@ -203,7 +203,9 @@ def cases(op, dtype, most):
     random.Random(0).shuffle(found)
     for number, sample in enumerate(found[: 6 * most]):
         dense = tensors(sample) and all(x.layout == torch.strided for x in tensors(sample))
-        if dense and 0 < tensors(sample)[0].numel() <= MOST_ELEMENTS and "device" not in sample[1]:
+        # Batch norm's channels would pass for rows in training, which is outside the promise.
+        wanted = "device" not in sample[1] and not sample[1].get("training")
+        if dense and wanted and 0 < tensors(sample)[0].numel() <= MOST_ELEMENTS:
             sample = widened(op, tree_map_only(Tensor, Tensor.contiguous, sample))
             ways = ways_to_grow(sample)
             # Mostly the first dimension, but any may be the batch.
