@@ -25,13 +25,15 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import samebits
 from samebits.errors import UnsupportedError
 
-# Their results are draws or unwritten memory, or are defined by strides.
+# Their results are draws, gradients or statistics of the batch, or are defined by strides.
 WITHOUT_ROWS = re.compile(
     r"^(as_strided|bernoulli|cauchy|exponential|geometric|log_normal|multinomial|normal|rand|uniform|_.*_backward)"
-    r"|dropout|rrelu|_lowrank|jiterator|fractional_max"
+    r"|dropout|rrelu|_lowrank|jiterator|fractional_max|histogram"
 )
 # Their kernels trust sizes or integers that repeating would spoil.
 TRUSTING = (*NOT_ENLARGED, "_batch_norm", "max_unpool", "repeat_interleave", "ctc_loss", "_unsafe_masked")
+# Columns added to a wide matrix change none before them, but they are no batch.
+FACTORIZED = ("geqrf", "linalg.lu", "linalg.lu_factor", "linalg.lu_factor_ex", "linalg.qr", "lu")
 COPIES, WIDER = 7, 13
 # More than PyTorch gives to one thread.
 THREADED = 70_000
@@ -208,6 +210,8 @@ def cases(op, dtype, most):
         if dense and wanted and 0 < tensors(sample)[0].numel() <= MOST_ELEMENTS:
             sample = widened(op, tree_map_only(Tensor, Tensor.contiguous, sample))
             ways = ways_to_grow(sample)
+            if op.full_name in FACTORIZED:
+                ways = [way for way in ways if way[0] < tensors(sample)[0].dim() - 2]
             # Mostly the first dimension, but any may be the batch.
             way = next((way for way in (ways[::-1] if number % 3 == 2 else ways) if has_rows(op, sample, way)), None)
             if way is not None:

@@ -12,7 +12,11 @@ from samebits.ops.pooling.planes import channels_first
 
 @implements("grid_sampler_2d", name="grid_sample", across="batches", devices=("CPU",), all_forms=False, planned=False)
 def grid_sample(x: Tensor, grid: Tensor, *modes: Any) -> Served:
-    return native(torch.grid_sampler_2d, channels_first(x), channels_first(grid), *modes), "channels_first"
+    dtype = x.dtype
+    if dtype in (torch.bfloat16, torch.float16) and grid.dtype == dtype:
+        # In these PyTorch rounds the coordinates, and at the border of a wide image then reads past it.
+        x, grid = x.float(), grid.float()
+    return native(torch.grid_sampler_2d, channels_first(x), channels_first(grid), *modes).to(dtype), "channels_first"
 
 
 @implements("cudnn_grid_sampler", name="grid_sample", across="batches", all_forms=False, planned=False)
