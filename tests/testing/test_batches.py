@@ -207,3 +207,13 @@ def test_a_real_product_is_named_and_passes_under_the_level(device):
     with samebits.reproducible(0, across="batches"):
         assert_batch_invariant(model, x)
         assert "batch_norm" in failure(model.append(nn.BatchNorm1d(96, device=device)), x)
+
+
+def test_a_compiled_model_stays_compiled_for_every_batch():
+    def backend(graph, _inputs):
+        return lambda *inputs: [rounded_by_batch(x, 0) for x in graph(*inputs)]
+
+    model = torch.compile(nn.Sequential(nn.ReLU()), backend=backend)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for _ in range(2):
+            assert "is alone" in failure(model, rows(6, 3, 5))

@@ -75,7 +75,8 @@ OPS = (
 
 RECORDING: Names = {
     "torch": """
-        _ops.OpOverload._schema autograd._engine_run_backward
+        _ops.OpOverload._schema autograd._engine_run_backward nn.modules.module._global_forward_hooks_always_called
+        nn.modules.module._global_forward_pre_hooks nn.modules.module._global_forward_hooks
         utils.data._utils.worker._worker_loop utils.data.dataloader._BaseDataLoaderIter.__next__
     """,
     "torch._C": """

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ is_transformed: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrap
 # Every optimizer's `step` runs inside this function. By name, since the compiler replaces its code.
 _STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__.co_qualname
 
+_HOOKS_KEY = -1
+
 # (owner, name) of functions to wrap.
 RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
 NEXT_BATCH = (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
@@ -42,6 +45,24 @@ def running_node_number() -> int | None:
     """The number of the autograd node that this thread is running."""
     node = _current_node()
     return None if node is None else node._sequence_nr()
+
+
+def set_module_hooks(hooks: tuple[Callable[..., None], Callable[..., None]] | None) -> None:
+    """Global hooks before and after every module's call. Each handle of PyTorch's has a new key, and so recompiles."""
+    every = torch.nn.modules.module
+    tables = every._global_forward_pre_hooks, every._global_forward_hooks, every._global_forward_hooks_always_called
+    for table, value in zip(tables, (*hooks, True) if hooks else (None,) * 3, strict=True):
+        table.update({_HOOKS_KEY: value}) if hooks else table.pop(_HOOKS_KEY, None)  # type: ignore[attr-defined]
+
+
+def always_compiling() -> AbstractContextManager[object]:
+    """After a few versions of a function, the compiler would go on to run it eagerly."""
+    compiler = sys.modules.get("torch._dynamo")
+    return (
+        compiler.config.patch(recompile_limit=compiler.config.accumulated_recompile_limit)
+        if compiler
+        else nullcontext()
+    )
 
 
 def hooked_kwargs(caller: FrameType) -> dict[str, Any]:

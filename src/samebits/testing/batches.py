@@ -1,7 +1,6 @@
 """`assert_batch_invariant`."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -35,11 +34,8 @@ def assert_batch_invariant(fn: Callable[..., object], batch: Any, /, *, dim: int
     if isinstance(fn, nn.Module):
         isolation.save_module(fn)
     experiment = Experiment(_caller(fn, batch), _batch(batch, dim), isolation, strict=True)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
-        found = next(experiment.differences(), None)
-        if found is not None:
-            raise AssertionError(_message(found.text, experiment.explain(found, Names())))
+    if (found := next(experiment.differences(), None)) is not None:
+        raise AssertionError(_message(found.text, experiment.explain(found, Names())))
     if experiment.error is not None:
         raise experiment.error
 

@@ -81,9 +81,10 @@ class Comparison:
         at = self._ours.at[op.where].index(op)
         again = rerun(self._change.rows, op.where).at[op.where][at : at + 1]
         theirs = [x for other in rerun(list(range(self._count)), op.where).at[op.where] for x in other.values]
-        if not again or not again[0].values:
+        if not again or len(again[0].values) != len(op.results):
             return "unknown"
-        if all(any(slices.is_rounding(x, y, self._change, self._count) for y in theirs) for x in again[0].values):
+        changed = [self._occurs(result, self._whole.at[op.where]) for result in op.results].index(False)
+        if any(slices.is_rounding(again[0].values[changed], x, self._change, self._count) for x in theirs):
             return "rounding"
         return "unknown" if twin is None else "mixing"
 

@@ -1,19 +1,17 @@
 """The ops of one call, each with hashes of its results and the ops that its inputs came from."""
 
-import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from samebits.runtime import watching
 from samebits.runtime.dispatch import untraced
 from samebits.tools.record import places, schemas
+from samebits.tools.record.batch import module_calls
 from samebits.tools.record.batch.isolation import addresses, storage_of, written_by
 from samebits.tools.record.batch.slices import Hashes
 from samebits.tools.record.event_log import flatten
@@ -51,7 +49,7 @@ class Graph(watching.Watcher):
         super().__init__()
         self.ops: list[Op] = []
         self.at: dict[Where, list[Op]] = defaultdict(list)
-        self._names, self._keep, self._thread = names, keep, threading.get_ident()
+        self._names, self._keep = names, keep
         self._modules: tuple[str, ...] = ()
         self._counts: Counter[tuple[Where, str]] = Counter()
         # By address, the ops that wrote what a storage holds.
@@ -59,21 +57,14 @@ class Graph(watching.Watcher):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        # The hooks are global, since a module's own would turn its fast path off.
-        with (
-            register_module_forward_pre_hook(self._enter_module),
-            register_module_forward_hook(self._leave_module, always_call=True),
-            self,
-        ):
+        with module_calls.listening(self._enter_module, self._leave_module), self:
             yield
 
     def _enter_module(self, module: nn.Module, _: Any) -> None:
-        if not torch.compiler.is_compiling() and threading.get_ident() == self._thread:
-            self._modules = (*self._modules, self._names.path(module, self._modules))
+        self._modules = (*self._modules, self._names.path(module, self._modules))
 
-    def _leave_module(self, *_: Any) -> None:
-        if not torch.compiler.is_compiling() and threading.get_ident() == self._thread:
-            self._modules = self._modules[:-1]
+    def _leave_module(self) -> None:
+        self._modules = self._modules[:-1]
 
     def writers_of(self, tensor: Tensor) -> list[Op]:
         storage = storage_of(tensor)
@@ -87,7 +78,9 @@ class Graph(watching.Watcher):
         # Under inference mode `to` and `reshape` arrive whole, and may copy.
         if schema.role == schemas.IGNORED or (schema.role == schemas.VIEW and addresses([result]) <= addresses(args)):
             return result
-        made = flatten(result[: schema.results] if isinstance(result, tuple) else [result], [])
+        # Attention's other results are kept for its backward pass, in a layout that depends on the path.
+        count = 1 if "attention" in schema.name else schema.results
+        made = flatten(result[:count] if isinstance(result, tuple) else [result], [])
         # An optimizer's ops return nothing. Batch norm writes its running statistics, which are no row's result.
         made = made or written_by(schema, args, kwargs)
         stored = [(x, storage) for x in made if (storage := storage_of(x)) is not None and x.numel()]
@@ -130,5 +123,4 @@ def _uses_batch_statistics(schema: schemas.Schema, args: Any) -> bool:
     return bool("batch_norm" in schema.name and in_training and len(args[0]) > 1)
 
 
-for _function in (Graph.__torch_dispatch__, Graph._enter_module, Graph._leave_module):
-    untraced(_function)
+untraced(Graph.__torch_dispatch__)

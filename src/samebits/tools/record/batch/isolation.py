@@ -1,6 +1,5 @@
 """Undoes what a call changes in a model, so that each call meets the same one and the user's stays as it was."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -8,13 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 
 from samebits.errors import SamebitsError
 from samebits.mode.rng.checkpoint import rng_state, set_rng_state
 from samebits.runtime import graphs, inspection, watching
 from samebits.runtime.dispatch import untraced
 from samebits.tools.record import schemas
+from samebits.tools.record.batch import module_calls
 from samebits.tools.record.event_log import flatten
 
 _Undo = Callable[[], object]
@@ -39,7 +38,7 @@ class Isolation:
 
     def __init__(self, collectives: bool) -> None:
         """Without `collectives`, a first call that comes to one raises."""
-        self._collectives, self._rng, self._thread = collectives, rng_state(), threading.get_ident()
+        self._collectives, self._rng = collectives, rng_state()
         # By the id of what each restores, which it keeps alive.
         self._undo: dict[int, _Undo] = {}
         self._rehearsed = False
@@ -48,7 +47,7 @@ class Isolation:
     def __call__(self) -> Iterator[None]:
         guard = nullcontext() if self._rehearsed else _Guard(self)
         try:
-            with register_module_forward_pre_hook(self._meet), guard:
+            with module_calls.listening(self._meet), watching.always_compiling(), guard:
                 yield
             self._rehearsed = True
         finally:
@@ -59,10 +58,9 @@ class Isolation:
             torch.clear_autocast_cache()
 
     def _meet(self, module: nn.Module, _: Any) -> None:
-        if not torch.compiler.is_compiling() and threading.get_ident() == self._thread:
-            # Or the guard would take the copies for the call's own writes.
-            with graphs.modes_off():
-                self.save_module(module)
+        # Or the guard would take the copies for the call's own writes.
+        with graphs.modes_off():
+            self.save_module(module)
 
     def save_module(self, module: nn.Module) -> None:
         for each in module.modules() if id(module) not in self._undo else ():
@@ -116,7 +114,6 @@ class _Guard(watching.Watcher):
 
 
 untraced(_Guard.__torch_dispatch__)
-untraced(Isolation._meet)
 
 
 def addresses(values: Any) -> set[int]:

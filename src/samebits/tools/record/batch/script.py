@@ -5,9 +5,7 @@ apart, are tried one by one.
 """
 
 import os
-import sys
 import threading
-import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,13 +15,12 @@ from typing import Any
 import msgspec
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from samebits.mode.settings import current_rank
 from samebits.runtime import generators, graphs, inspection, watching
 from samebits.runtime.dispatch import untraced
 from samebits.tools.record import hooks, places, schemas, state
-from samebits.tools.record.batch import rows
+from samebits.tools.record.batch import module_calls, rows
 from samebits.tools.record.batch.culprits import Culprit
 from samebits.tools.record.batch.experiment import AGAIN, Experiment, finding, site_of
 from samebits.tools.record.batch.findings import SUFFIX, Finding, Findings
@@ -52,9 +49,7 @@ class Varying(watching.Watcher):
         self._folder, self._thread, self._names, self._lock = folder, _Thread(), Names(), threading.RLock()
         self._forget()
         os.register_at_fork(after_in_child=self._forget)
-        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
-        register_module_forward_pre_hook(self._enter_module)
-        register_module_forward_hook(self._leave_module, always_call=True)
+        module_calls.add(module_calls.Listener(self._enter_module, self._leave_module))
         self.__enter__()
 
     def _forget(self) -> None:
@@ -87,14 +82,14 @@ class Varying(watching.Watcher):
                 self._file.with_suffix(".part").write_bytes(msgspec.json.encode(self._found))
                 self._file.with_suffix(".part").replace(self._file)
 
-    def _enter_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if torch.compiler.is_compiling() or self._thread.busy:
+    def _enter_module(self, module: nn.Module, given: Any) -> None:
+        if self._thread.busy:
             return
         outer = self._thread.modules
         path = self._names.path(module, tuple(path for path, _ in outer))
         covered = outer[-1][1] if outer else None
         if covered is None and not isinstance(module, _WRAPPERS) and not self._idle():
-            given, what = (args, watching.hooked_kwargs(sys._getframe(1))), (id(module), module.training)
+            what = id(module), module.training
             tensors = [x for x in rows.parts(given) if isinstance(x, Tensor) and storage_of(x) is not None]
             if self._found.calls < _MOST_CALLS and self._is_new(what, tuple(x.shape for x in tensors)):
                 with self._aside():
@@ -102,8 +97,8 @@ class Varying(watching.Watcher):
             covered = self._covered.get(what, False)
         self._thread.modules = (*outer, (path, covered))
 
-    def _leave_module(self, *_: Any) -> None:
-        if not (torch.compiler.is_compiling() or self._thread.busy):
+    def _leave_module(self) -> None:
+        if not self._thread.busy:
             self._thread.modules = self._thread.modules[:-1]
 
     def _try_module(self, module: nn.Module, path: str, given: Any, tensors: list[Tensor]) -> bool:
@@ -205,8 +200,7 @@ class Varying(watching.Watcher):
                     _add(self._found.in_ops, found)
 
 
-for _function in (Varying.__torch_dispatch__, Varying._enter_module, Varying._leave_module):
-    untraced(_function)
+untraced(Varying.__torch_dispatch__)
 
 
 def _rows_in(dim: int, count: int) -> Callable[[Any], int | None]:
