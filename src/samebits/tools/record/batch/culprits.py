@@ -48,11 +48,10 @@ class Comparison:
 
     def culprit(self, last: list[Op], rerun: Rerun) -> Culprit:
         """`last` wrote the result that changed. Without them, any op may have led to it."""
-        for op in _behind(last or self._ours.ops, lambda _: True):
-            twin = self._twin(op) if op.draws else None
+        for draw in [op for op in _behind(last or self._ours.ops, lambda _: True) if op.draws]:
             # A draw that all rows share is the same in any batch.
-            if twin and [x.shape for x in op.results] != [x.shape for x in twin.results]:
-                return Culprit("draws", op, bool(last))
+            if (twin := self._twin(draw)) and [x.shape for x in draw.results] != [x.shape for x in twin.results]:
+                return Culprit("draws", draw, bool(last))
         differing = [op for op in self._suspects(last) if self._matches(op) is False]
         if not differing or differing[0].schema.role == schemas.ENTERS:
             # The result went through NumPy or a list.

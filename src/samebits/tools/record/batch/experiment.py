@@ -151,7 +151,7 @@ def finding(culprit: Culprit, found: Difference) -> Finding:
     return Finding(
         reason=culprit.reason,
         change=found.text,
-        op=culprit.op and culprit.op.schema.name,
+        op=culprit.op.schema.name if culprit.op else None,
         module=module,
         site=site_of(place),
         confirmed=culprit.confirmed,

@@ -93,7 +93,8 @@ def _rows_of(item: Any, dim: int, rows: list[int]) -> Any:
     if isinstance(item, np.ndarray):
         return item.take(rows, dim)
     # Indexing keeps a channels-last layout, which chooses the kernel.
-    return _cut_off(item)[(*[slice(None)] * (dim % item.dim()), rows)]
+    index: Any = (*[slice(None)] * (dim % item.dim()), rows)
+    return _cut_off(item)[index]
 
 
 def rows_dim(whole: Sequence[int], count: int, other: Sequence[int], other_count: int) -> int | None:

@@ -8,7 +8,7 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -189,7 +189,7 @@ class Varying(watching.Watcher):
             return result[: schema.results] if isinstance(result, tuple) else result
 
         batch = Batch([x for x in args if id(x) in sliced], len(data), lambda x: 0 if isinstance(x, Tensor) else None)
-        experiment = Experiment(call, batch, Isolation(collectives=False) if schema.random else suppress)
+        experiment = Experiment(call, batch, Isolation(collectives=False) if schema.random else nullcontext)
         with self._aside(), suppress(Exception):
             differences = list(experiment.differences(rehearse=False))
             if experiment.error is None and all(x.near and x.change.when != AGAIN for x in differences):
@@ -231,5 +231,5 @@ def _is_plain(outcome: Finding | str | None) -> bool:
 
 def _add(findings: list[Finding], new: Finding) -> None:
     if all(each.reason != new.reason for each in findings):
-        new.step, new.rank = hooks.session and hooks.session.step, current_rank()
+        new.step, new.rank = hooks.session.step if hooks.session else None, current_rank()
         findings.append(new)
