@@ -58,7 +58,7 @@ class Mark:
     """
 
     def __init__(self, key: str) -> None:
-        self._key = torch._C._parse_dispatch_key(key)
+        self._key = torch._C._dispatch_key_parse(key)
         self.is_set: Callable[[], bool] = partial(torch._C._dispatch_tls_is_dispatch_key_excluded, self._key)
 
     def set(self) -> AbstractContextManager[None]:

@@ -26,10 +26,10 @@ def _empty(
 ) -> Dense:
     if device.type == "cuda" and device.index is None:
         raise Unplannable("the current device")
-    like = Dense(dtype=dtype, device=device, memory=Memory(0, 0, 0, device, thread.program))
+    like: Dense = Dense(dtype=dtype, device=device, memory=Memory(0, 0, 0, device, thread.program))
     if memory_format == torch.contiguous_format:
         return like.new_empty(*sizes)
-    vars(like).update(shape=Shape(*sizes), strides=strides.packed(*sizes), offset=0)
+    like.shape, like.strides, like.offset = Shape(*sizes), strides.packed(*sizes), 0
     return like.empty_like(None, memory_format)
 
 

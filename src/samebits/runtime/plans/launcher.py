@@ -121,7 +121,7 @@ class Front:
 
     def _origin(self) -> str:
         """Where the kernel that now serves the op was registered."""
-        return repr(torch.library.get_kernel(self.op, torch._C._parse_dispatch_key(self.key)))
+        return repr(torch.library.get_kernel(self.op, torch._C._dispatch_key_parse(self.key)))
 
     def _wait(self) -> None:
         global _calls

@@ -117,7 +117,7 @@ class Recording(Program):
         self._on(device)
         # An address that is aligned and overlaps no other. No launch sees it.
         memory = Memory(self.slots, (self.slots + 1) << 56, -self.slots - 1, device, self)
-        made = Dense(
+        made: Dense = Dense(
             shape=Shape(shape), strides=tuple(steps), offset=0, dtype=dtype, device=device, memory=memory, whole=True
         )
         self.slots += 1

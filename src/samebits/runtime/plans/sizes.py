@@ -62,20 +62,24 @@ def value_of(number: Any) -> Any:
     return number.value if type(number) is Size else number
 
 
+def _is_integer(other: Any) -> bool:
+    return isinstance(other, int)
+
+
 def _arithmetic(operation: int, function: Callable[[Any, Any], Any], neutral: int | None) -> tuple[Any, Any]:
     commutes = operation in (Operation.ADD, Operation.MUL, Operation.AND, Operation.OR, Operation.XOR)
 
     def forward(size: "Size", other: Any) -> Any:
-        if not isinstance(other, int):
+        if not _is_integer(other):
             return function(int(size), other)
         if type(other) is not Size and (other == neutral or (other == 0 and operation == Operation.MUL)):
             return size if other == neutral else 0
         swap = commutes and type(other) is Size and other.at < size.at
-        pair = (other, size) if swap else (size, other)
-        return size.program.compute(operation, *pair, function(size.value, value_of(other)))
+        a, b = (other, size) if swap else (size, other)
+        return size.program.compute(operation, a, b, function(size.value, value_of(other)))
 
     def reflected(size: "Size", other: Any) -> Any:
-        if not isinstance(other, int):
+        if not _is_integer(other):
             return function(other, int(size))
         if commutes:
             return forward(size, other)
@@ -86,12 +90,13 @@ def _arithmetic(operation: int, function: Callable[[Any, Any], Any], neutral: in
 
 def _comparison(function: Callable[[Any, Any], bool], operation: int, swap: bool, negate: bool) -> Any:
     def compare(size: "Size", other: Any) -> Any:
-        if not isinstance(other, int):
+        if not _is_integer(other):
             return function(int(size), other) if isinstance(other, float) else NotImplemented
         outcome = function(size.value, value_of(other))
         foregone = other.at == size.at if type(other) is Size else abs(other) >= 2**63
         if not foregone:
-            int(size.program.compute(operation, *((other, size) if swap else (size, other)), outcome != negate))
+            a, b = (other, size) if swap else (size, other)
+            int(size.program.compute(operation, a, b, outcome != negate))
         return outcome
 
     return compare

@@ -61,7 +61,7 @@ class Described(_Base):  # type: ignore[misc]
     requires_grad = is_nested = is_quantized = is_mkldnn = is_meta = is_sparse = False
 
     def __new__(cls, **fields: Any) -> Any:
-        made = Tensor._make_subclass(cls, _NOTHING)
+        made: Any = Tensor._make_subclass(cls, _NOTHING)
         vars(made).update(fields)
         return made
 
@@ -133,10 +133,11 @@ class Dense(Described):
     whole = False  # the very tensor in the plan's list
 
     def _viewed(self, shape: Sequence[int], strides: Sequence[int], moved: int = 0, dtype: Any = None) -> "Dense":
-        return Dense(
+        view: Dense = Dense(
             shape=Shape(shape), strides=tuple(strides), offset=self.offset + moved * self.dtype.itemsize,
             dtype=dtype or self.dtype, device=self.device, memory=self.memory, requires_grad=self.requires_grad,
         )  # fmt: skip
+        return view
 
     def _dim(self, dim: int, more: int = 0) -> int:
         return range(len(self.shape) + more)[dim]
@@ -156,6 +157,7 @@ class Dense(Described):
     def _reshaped(self, sizes: tuple[Any, ...]) -> tuple[list[int], tuple[int, ...] | None]:
         shape, count = _listed(sizes), self.numel()
         _require(count, "no elements")
+        size: Any
         for at, size in enumerate(shape):
             if type(size) is not Size and size == -1:
                 shape[at] = count // -prod(shape)
