@@ -9,6 +9,7 @@ import torch
 
 import samebits
 from samebits.formats import report
+from samebits.mode import inheritance, stack
 from tests.integrations.data import our_warnings
 
 pytest.importorskip("accelerate")
@@ -74,3 +75,14 @@ def test_a_callback_takes_a_level_and_these_checkpoints_were_made_at_the_default
     assert written["across"] == "batches" and "mm" in written["kernels"]
     with pytest.raises(samebits.SamebitsError, match="not available"):
         train(ours={"across": "hardware"})
+
+
+def test_a_spawned_rank_that_inherited_the_level_is_still_seeded(monkeypatch):
+    samebits.set_seed(7, across="batches")
+    callback, parents, expected = lightning_runs.classes("lightning").Ours(), stack.settings(), torch.rand(2)
+    with monkeypatch.context() as patch:
+        # As in a new process, which unpickles its process object first.
+        patch.setattr(stack, "settings", lambda: None)
+        inheritance._enter(parents)
+    callback.setup(None, None, "test")
+    assert stack.settings().across == "batches" and torch.equal(torch.rand(2), expected)

@@ -20,7 +20,7 @@ from samebits.mode.compat import patches
 from samebits.runtime import autotuners, dispatch, flags, inductor, private, recomputation
 
 TABLES = (private.ALWAYS, private.RECORDING, private.LOADERS, private.SCRIPTS, private.RANKS, private.DDP, private.FSDP)
-TABLES += (private.COMPILED_CODE, private.PASSES)
+TABLES += (private.COMPILED_CODE, private.PASSES, private.UNFUSED, private.CAPTURED, private.MAPPED)
 # Each is looked for where it is used.
 OPTIONAL = (
     *("torch._C._cuda_getDevice", "torch._C._cuda_getCurrentRawStream", "torch._C._cudnn"),

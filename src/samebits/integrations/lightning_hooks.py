@@ -13,7 +13,7 @@ from samebits.errors import FormatError, SettingError
 from samebits.integrations import lightning_loop as loop
 from samebits.integrations import run, saving
 from samebits.integrations.feed import Feed
-from samebits.mode import alerts, stack
+from samebits.mode import alerts, inheritance, stack
 from samebits.mode.rng import streams
 from samebits.mode.rng.checkpoint import rng_state, set_rng_state
 from samebits.mode.rng.samplers import is_among
@@ -53,10 +53,11 @@ class Hooks:
         return vars(self) | {"_fit": None}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        # A spawned rank is not in the mode yet, and the Trainer's arguments may have changed flags.
+        # A spawned rank is not seeded yet, and the Trainer's arguments may have changed flags.
         settings = stack.settings()
         seed = self._seed if settings is None else settings.seed
-        run.enter_mode(seed, self._level_when_made if settings is None else self._across, reseed=settings is None)
+        fresh = settings is None or settings is inheritance.unseeded
+        run.enter_mode(seed, self._level_when_made if fresh else self._across, reseed=fresh)
         if stage == "fit":
             self._fit = _Fit(trainer, seed, self._run_dir, self._digests)
 

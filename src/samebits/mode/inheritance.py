@@ -8,6 +8,9 @@ from typing import Any
 from samebits._patching import Patcher, imports
 from samebits.mode.settings import Settings
 
+# The settings of the scope that this process has only from its parent, and which has seeded nothing.
+unseeded: Settings | None = None
+
 
 @functools.cache
 def install(in_force: Callable[[], Settings | None]) -> None:
@@ -36,6 +39,7 @@ def _enter_with_torch(parents: Settings) -> None:
 
 
 def _enter(parents: Settings) -> None:
+    global unseeded
     # By name, since a worker that never imports torch must not pay for it.
     stack = import_module("samebits.mode.stack")
     # The launcher, or the top of the script, may have entered the mode here already.
@@ -46,3 +50,4 @@ def _enter(parents: Settings) -> None:
         base = own or parents
         kept = Settings(base.seed, True, base.warn_only, base.fill_memory, across=parents.across)
         stack.enter(kept, lasting=True, seed=False)
+        unseeded = kept if own is None else None

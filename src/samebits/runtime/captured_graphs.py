@@ -12,10 +12,6 @@ from torch.utils._pytree import tree_leaves
 
 from samebits.runtime import generators, private, usage
 
-NAMES = {
-    "torch._inductor.cudagraph_trees": "cudagraphify_impl",
-    "torch._inductor.cudagraph_utils": "get_placeholder_info",
-}
 # A replay would skip what these do on the host. `keyed_sampling` counts the calls of the first.
 _ON_THE_HOST = ("multinomial", "_print", "manual_seed", "stream", "event")
 
@@ -40,7 +36,7 @@ def replaying(graph: GraphModule) -> Callable[..., Any] | None:
         and set(changed) <= set(static)
         and not _memory(outputs) & _memory([x for at, x in enumerate(inputs) if at not in static])
         and not any(word in str(node.target).lower() for node in nodes if "call" in node.op for word in _ON_THE_HOST)
-        and not private.missing(NAMES)
+        and not private.missing(private.CAPTURED)
     ):
         return None
     return _Replayer(graph, inputs, static, changed, device).run

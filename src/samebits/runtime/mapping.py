@@ -3,13 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from samebits.runtime import private
-
 KEY = "FuncTorchBatched"
-NAMES: private.Names = {
-    "torch._functorch.autograd_function": "custom_function_call_vmap_helper",
-    "torch._functorch.pyfunctorch": "retrieve_current_functorch_interpreter",
-}
 
 
 def apply_rule(rule: Callable[..., Any], op: Any, *args: Any, **options: Any) -> Any:

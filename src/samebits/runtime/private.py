@@ -96,6 +96,23 @@ PASSES: Names = {
     "torch._inductor.virtualized": "V.aot_compilation",
 }
 
+UNFUSED: Names = {
+    "torch": "_TorchCompileInductorWrapper _TorchCompileWrapper _subclasses.FakeTensor",
+    "torch._dynamo.backends.registry": "lookup_backend",
+    "torch._higher_order_ops.wrap": "tag_activation_checkpoint wrap_activation_checkpoint",
+    "torch._inductor.config": "triton.cudagraphs",
+}
+
+CAPTURED: Names = {
+    "torch._inductor.cudagraph_trees": "cudagraphify_impl",
+    "torch._inductor.cudagraph_utils": "get_placeholder_info",
+}
+
+MAPPED: Names = {
+    "torch._functorch.autograd_function": "custom_function_call_vmap_helper",
+    "torch._functorch.pyfunctorch": "retrieve_current_functorch_interpreter",
+}
+
 LOADERS: Names = {
     "torch.utils.data": "DataLoader._iterator",
     "torch.utils.data.dataloader": """

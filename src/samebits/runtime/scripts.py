@@ -43,7 +43,7 @@ def call_plain(function: Any, call: Callable[[], Any]) -> Any:
         if autocast not in (cleared := _cleared.setdefault(_graph_of(function), set())):
             function._debug_flush_compilation_cache()
             cleared.add(autocast)
-    with torch.jit.optimized_execution(False):
+    with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
         return call()
 
 

@@ -17,6 +17,7 @@ from samebits.runtime import captured_graphs
 
 # PyTorch's own backends, whose results are meant to be those of eager code.
 _REPLACED = ("inductor", "cudagraphs", "eager", "aot_eager", "aot_eager_decomp_partition")
+_CHECKPOINTS = tag_activation_checkpoint, wrap_activation_checkpoint
 
 
 def options_of(backend: Any) -> Mapping[str, Any] | None:
@@ -50,12 +51,13 @@ def compiled(graph: GraphModule, options: Mapping[str, Any]) -> Callable[..., An
 def keep_checkpoints(graph: GraphModule) -> None:
     """Dynamo leaves these to AOTAutograd. Run as they are, they save no memory, or redraw their dropout masks."""
     for part in (each for each in graph.modules() if isinstance(each, GraphModule)):
-        for target in (tag_activation_checkpoint, wrap_activation_checkpoint):
-            for node in [node for node in part.graph.nodes if node.target is target]:
-                node.target = _checkpoint
-                part.recompile()
+        nodes = [node for node in part.graph.nodes if node.target in _CHECKPOINTS]
+        for node in nodes:
+            node.target = _checkpoint
+        if nodes:
+            part.recompile()
 
 
 def _checkpoint(region: GraphModule, *args: Any, **options: Any) -> Any:
-    contexts = region.meta.get("_checkpoint_context_fn", noop_context_fn)
-    return checkpoint(region, *args, **options | {"use_reentrant": False, "context_fn": contexts})
+    options.update(use_reentrant=False, context_fn=region.meta.get("_checkpoint_context_fn", noop_context_fn))
+    return checkpoint(region, *args, **options)

@@ -14,7 +14,7 @@ import torch
 from samebits._patching import Patcher
 from samebits.mode.compat import patches
 from samebits.ops._core.refusing import refuse
-from samebits.runtime import inductor, level, scripts, usage
+from samebits.runtime import inductor, level, private, scripts, usage
 from samebits.runtime.level import Level
 
 _BACKENDS = ("torch._dynamo.output_graph", "OutputGraph.call_user_compiler OutputGraph.compiler_fn OutputGraph.export")
@@ -60,8 +60,10 @@ def _refusing(what: str, remedy: str) -> Callable[..., Any]:
     return call
 
 
+@functools.cache
 def _unfused() -> Any:
     """It imports the compiler."""
+    private.require("torch.compile across batches", private.UNFUSED)
     return import_module("samebits.runtime.unfused")
 
 

@@ -33,7 +33,7 @@ _UPDATES: dict[str, Callable[..., bool]] = {
 
 @functools.cache
 def install() -> None:
-    private.require("across='batches'", mapping.NAMES)
+    private.require("across='batches'", private.MAPPED)
     for name in (*_ROWS, *_LEADING):
         dispatch.override(name, mapping.KEY, functools.partial(_kernel, name))
 

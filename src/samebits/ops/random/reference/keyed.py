@@ -14,7 +14,7 @@ STEP, FIRST, SECOND = (each - 2**64 for each in (0x9E3779B97F4A7C15, 0xBF58476D1
 
 def _high(x: Tensor, dropped: int) -> Tensor:
     """A shift to the right that brings in zeros."""
-    return (x >> dropped) & (2 ** (64 - dropped) - 1)
+    return (x >> dropped) & ((1 << 64 - dropped) - 1)
 
 
 def _mix(x: Tensor) -> Tensor:
