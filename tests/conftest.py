@@ -99,10 +99,11 @@ def mended_interpreter():
 
 @pytest.fixture(autouse=True)
 def fresh_plans(request):
-    """A plan would go past a test's mocks. Where there is a GPU to serve, or a test asks for them, plans are on."""
+    """A plan would go past a test's mocks. So plans are on in GPU tests that have none, and on request."""
     from samebits.runtime.plans import launcher
 
-    wanted = "plans" in request.fixturenames or bool(request.node.get_closest_marker("gpu"))
+    mocks = "monkeypatch" in request.fixturenames or hasattr(request.module, "mock")
+    wanted = "plans" in request.fixturenames or bool(request.node.get_closest_marker("gpu") and not mocks)
     launcher.reset(enabled=wanted)
     if wanted:
         assert launcher.attach_all(build=True) is None

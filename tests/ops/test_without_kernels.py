@@ -25,9 +25,7 @@ def no_triton(monkeypatch):
 
 @pytest.mark.usefixtures("no_triton")
 @pytest.mark.parametrize("sample", SMALL, ids=label)
-def test_every_sample_still_repeats_and_is_right(sample, monkeypatch):
-    # Earlier tests may have left recipes that replay our kernels.
-    monkeypatch.setattr("samebits.runtime.replay.current_device", lambda: None)
+def test_every_sample_still_repeats_and_is_right(sample):
     with overridden(across=sample.across):
         expected, results = run(sample), [run(sample, "cuda") for _ in range(5)]
     assert len(set(map(digest, results))) == 1

@@ -3,16 +3,13 @@
 import os
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_leaves
 
 import samebits
 from samebits import ops
-from samebits.runtime import replay
 from tests.harness import assert_same_bits, counting
 from tests.samples import full_sized, on_gpu
 
@@ -36,25 +33,6 @@ def test_the_last_write_wins():
         ours = fn(src, index)
     last = index.new_full(ours.shape, -1).scatter_reduce_(0, index, torch.arange(len(src), device="cuda"), "amax")
     assert torch.equal(ours, torch.where(last < 0, 0, src[last]))
-
-
-def flipped(index):
-    return index[:, :1].flip(0).expand_as(index) if 0 in index.stride() else index.flip(0)
-
-
-@pytest.mark.parametrize("name", [name for name in SAMPLES if "to_dense" not in name and "bag" not in name])
-def test_a_replayed_call_reads_its_own_arguments(name):
-    from samebits.ops._core.kernels.launch import Kernel
-
-    fn, *args = on_gpu(SAMPLES[name])
-    negated = [x if x.layout != torch.strided else -x if x.is_floating_point() else flipped(x) for x in args]
-    with samebits.reproducible():
-        with mock.patch.object(replay, "current_device", lambda: -1):
-            expected = fn(*negated)
-        fn(*args), fn(*args)
-        with mock.patch.object(Kernel, "__call__", autospec=True, side_effect=Kernel.__call__) as launch:
-            assert_same_bits(*tree_leaves([fn(*negated), expected]))
-    assert launch.call_count == ("index_select" in name or "few" in name)  # one launch is not worth replaying
 
 
 @pytest.mark.parametrize("width", [64, 256])

@@ -1,4 +1,4 @@
-"""The short way for contiguous rows gives the references' bits, and takes no call that PyTorch refuses."""
+"""Scatters of whole rows take one launch, give the references' bits, and refuse what PyTorch refuses."""
 
 import os
 from contextlib import nullcontext

@@ -2,14 +2,12 @@
 
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import samebits
-from samebits.runtime import replay
 from tests.harness import assert_same_bits, counting, overridden
 from tests.samples import full_sized, on_gpu
 
@@ -42,23 +40,6 @@ def test_scratch_memory(name):
     stock = peak()
     with samebits.reproducible():
         assert peak() - stock < (512 if "huge" in name else 256) << 20
-
-
-def test_a_replayed_call_reads_its_own_arguments():
-    from samebits.ops._core.kernels.launch import Kernel
-
-    fn, *args = on_gpu(SAMPLES["grid_sample_backward 2-D"])
-    negated = [-x for x in args]
-    launches = mock.patch.object(Kernel, "__call__", autospec=True, side_effect=Kernel.__call__)
-    with samebits.reproducible():
-        with mock.patch.object(replay, "current_device", lambda: -1), launches as in_full:
-            expected = fn(*negated)
-        fn(*args), fn(*args)
-        with launches as replayed:
-            found = fn(*negated)
-    for ours, theirs in zip(found, expected, strict=True):
-        assert_same_bits(ours, theirs)
-    assert in_full.called and not replayed.called
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)

@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from samebits.ops.sampling import grid_sample, splat
 from samebits.ops.sampling.reference import grid_sample as reference
 from samebits.ops.sampling.reference.grid_sample import MODES, PADDINGS, Sampling
-from samebits.runtime import replay
 from tests.harness import assert_same_bits, kernels_on_cpu, overridden
 from tests.ops.test_opinfo import assert_close, evaluate, info, samples
 
@@ -257,18 +256,3 @@ def test_kernels_with_several_blocks_chunks_and_slabs(mode, monkeypatch):
     expected = ours(*args)
     with kernels_on_cpu():
         assert_all_same(ours(*args), expected)
-
-
-@interpreted
-def test_a_backward_call_does_nothing_that_replay_cannot_repeat():
-    from samebits.ops._core.kernels.launch import Kernel
-
-    grad, x, grid = draw((3, 4), (2, 5), channels=40)
-    watcher = replay._Watcher([grad, x, grid])
-
-    def launch(kernel, programs, warps, *args):
-        watcher.launched(args[: kernel.tensors], print)
-
-    with kernels_on_cpu(), mock.patch.object(Kernel, "__call__", launch), watcher:
-        served = grid_sample.backward(grad, x, grid, 0, 0, False, (True, True), axes=2)
-    assert [watcher.tensors[place.at].shape for place in watcher.recipe(served).result] == [x.shape, grid.shape]

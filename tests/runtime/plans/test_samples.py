@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from samebits.ops._core import backend
 from samebits.ops._core.draws import Draw
@@ -13,9 +14,10 @@ from samebits.runtime import driver
 from samebits.runtime.plans import launcher, recording
 from samebits.runtime.plans.functions import functions
 from tests.harness import DEVICES, assert_same_bits, counting, overridden
-from tests.samples import ANY_SHAPE, Sizes, output
+from tests.samples import ANY_SHAPE, Sizes, full_sized, on_gpu, output
 
 CHANGING = {name: sample for name, sample in ANY_SHAPE.items() if sample.op}
+LARGE = {name: x for name, x in full_sized("indexing", "sparse", "sampling").items() if "to_dense" not in name}
 ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
 
 
@@ -108,7 +110,7 @@ def test_plans_make_the_launches_of_python_at_any_size(name, plans, launches, re
     def run():
         launches.clear()
         result = call()
-        layouts = [(x.dtype, x.shape, x.stride()) for x in torch.utils._pytree.tree_leaves(result) if not x.is_sparse]
+        layouts = [(x.dtype, x.shape, x.stride()) for x in tree_leaves(result) if not x.is_sparse]
         return [*launches], layouts
 
     for seed in range(6):
@@ -132,3 +134,26 @@ def test_plans_give_the_bits_of_python_at_any_size(name, device, plans):
             (expected, counted), (found, ran) = both_ways(lambda: output(call))  # noqa: B023
         assert_same_bits(found, expected)
         assert ran == counted
+
+
+def flipped(index):
+    return index[:, :1].flip(0).expand_as(index) if 0 in index.stride() else index.flip(0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name in LARGE if "bag" not in name and "roi" not in name])
+def test_a_plan_reads_each_calls_own_arguments(name, plans):
+    from samebits.ops._core.kernels.launch import Kernel
+
+    fn, *args = on_gpu(LARGE[name])
+    negated = [x if x.layout != torch.strided else -x if x.is_floating_point() else flipped(x) for x in args]
+    launches = mock.patch.object(Kernel, "__call__", autospec=True, side_effect=Kernel.__call__)
+    with overridden():
+        with launches as from_python:
+            expected = fn(*negated)
+        fn(*args), fn(*args), fn(*args)
+        with launches as later:
+            found = fn(*negated)
+    for ours, theirs in zip(tree_leaves(found), tree_leaves(expected), strict=True):
+        assert_same_bits(ours, theirs)
+    assert from_python.called and not later.called, plans
