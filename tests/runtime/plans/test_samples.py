@@ -3,6 +3,7 @@
 import ctypes
 import sys
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 import torch
