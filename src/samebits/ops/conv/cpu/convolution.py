@@ -33,6 +33,10 @@ def convolve(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geomet
             x.stride(0), *strides, *geometry.numbers(), geometry.transposed,
         )  # fmt: skip
 
+    if x.size(1) <= 4 and x.stride(1) == 1:
+        # An image's few channels are gathered more quickly from planes.
+        x = x.contiguous()
+        strides = *[0] * (5 - x.dim()), *x.stride()[2:]
     positions = _LINE_BYTES // accumulator(x.dtype).itemsize
     down = blocks(rows, positions) * phases
     step = _outputs_at_once(geometry, down)

@@ -71,6 +71,8 @@ INLINE void gather_runs(
             gather_lanes(panel + c, x, w, v, at, 1);
             continue;
         }
+        /* For the next program. The CPU can't follow this many streams itself. */
+        __builtin_prefetch(x + low + at + gap * POSITIONS, 0, 2);
         integers found = {0};
         for (int run = 0; run < runs; run++) {
             const x_type *from = x + w->origins[v][run] + at;
@@ -159,6 +161,7 @@ static void write_totals(
         for (int v = 0; v < vectors; v++) {
             vector total = totals[o][v] + 0;
             if (HAS_bias) total += load_one(bias + o);
+            if (dense[v]) __builtin_prefetch(out + targets[v * LANES] + o * per_channel + POSITIONS, 1, 2);
             if (dense[v]) store(out + targets[v * LANES] + o * per_channel, total);
             else totals[o][v] = total;
         }
