@@ -17,8 +17,8 @@ from samebits.runtime import tf32
 Sizes = Sequence[int]
 
 _ON_GPU: dict[str, Any] = {"name": "convolution", "across": "batches", "devices": ("CUDA",)}
-_ON_CPU = _ON_GPU | {"devices": ("CPU",)}
-_ON_BOTH = _ON_GPU | {"devices": ("CUDA", "CPU")}
+_ON_CPU: dict[str, Any] = _ON_GPU | {"devices": ("CPU",)}
+_ON_BOTH: dict[str, Any] = _ON_GPU | {"devices": ("CUDA", "CPU")}
 
 
 @implements("convolution", all_forms=False, **_ON_BOTH)
@@ -96,23 +96,22 @@ def _nnpack(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sizes, stri
 
 
 @implements("_slow_conv2d_forward", **_ON_BOTH)
-@implements("slow_conv3d_forward", **_ON_CPU)
+@implements("slow_conv3d_forward", given={"grouped": True}, **_ON_CPU)
 @implements("slow_conv_dilated2d", **_ON_BOTH)
 @implements("slow_conv_dilated3d", **_ON_BOTH)
-@implements("_conv_depthwise2d", given={"depthwise": True}, **_ON_GPU)
-@implements("conv_depthwise3d", given={"depthwise": True}, **_ON_GPU)
+@implements("_conv_depthwise2d", given={"grouped": True}, **_ON_GPU)
+@implements("conv_depthwise3d", given={"grouped": True}, **_ON_GPU)
 def _own(
     x: Tensor, weight: Tensor, taps: Sizes, bias: Tensor | None = None,
     stride: Sizes = (1,), padding: Sizes = (0,), dilation: Sizes = (1,),
-    *, depthwise: bool = False, extra: Sizes | None = None,
+    *, grouped: bool = False, extra: Sizes | None = None,
 ) -> Served:  # fmt: skip
     """PyTorch's own kernels, which also take an input without a batch."""
     if tuple(taps) != weight.shape[2:]:
         refuse("convolution", f"with a kernel size of {list(taps)} and a weight of {list(weight.shape)}")
         return None
     batched = x if x.dim() == weight.dim() else x.unsqueeze(0)
-    # The CPU's 3-D kernel takes groups.
-    groups = batched.size(1) // max(weight.size(1), 1) if depthwise or (extra is None and x.is_cpu) else 1
+    groups = batched.size(1) // max(weight.size(1), 1) if grouped else 1
     served = convolution(batched, weight, bias, stride, padding, dilation, extra is not None, extra or (0,), groups)
     return served and (served[0] if batched is x else served[0].squeeze(0), served[1])
 

@@ -29,7 +29,7 @@ def _convolution(
     return forward(convolve, x if channels_last else x.contiguous(), weight, bias, rows=Axis((0,), 0), padded=padded)
 
 
-def _depthwise(draw: Draw, batch: int, channels: int, *sizes: int, **options: Any) -> Call:
+def _depthwise(draw: Draw, /, batch: int, channels: int, *sizes: int, **options: Any) -> Call:
     return _convolution(draw, batch, channels, channels, *sizes, groups=channels, **options)
 
 

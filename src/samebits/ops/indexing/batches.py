@@ -75,5 +75,6 @@ def _is_a_line(data: Tensor, *_: object, axis: int = 0, **__: object) -> bool:
 def segment_reduce(data: Tensor, reduce: str, **options: Any) -> Served:
     """A GPU adds the segments of a line in a tree, and those of a column in order."""
     column = data.to(torch.promote_types(data.dtype, torch.float32)).unsqueeze(1)
-    result = native(torch.segment_reduce, column, reduce, **options | {"axis": 0})
+    options["axis"] = 0
+    result = native(torch.segment_reduce, column, reduce, **options)
     return result.squeeze(1).to(data.dtype), "as_column"

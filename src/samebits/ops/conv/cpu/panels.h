@@ -53,8 +53,10 @@ INLINE void transpose(vector *square) {
 static void gather_lanes(Line *panel, const x_type *x, const Windows *w, int v, int64_t at, int64_t channels) {
     for (int i = 0; i < LANES; i++) {
         const x_type *from = x + w->starts[v * LANES + i] + at;
-        if (w->inside[v][i]) for (int64_t c = 0; c < channels; c++) panel[c][v][i] = load_one(from + c * w->per_channel);
-        else for (int64_t c = 0; c < channels; c++) panel[c][v][i] = 0;
+        if (w->inside[v][i])
+            for (int64_t c = 0; c < channels; c++) panel[c][v][i] = load_one(from + c * w->per_channel);
+        else
+            for (int64_t c = 0; c < channels; c++) panel[c][v][i] = 0;
     }
 }
 
@@ -140,9 +142,9 @@ INLINE void multiply_groups(
     Line *totals, Line *panel, const weight_type *weight, int64_t inner, int64_t groups, int64_t width,
     int64_t channels, int vectors
 ) {
-    for (int64_t g = 0; g < groups; g++) {
-        if (width == 1 && channels == 1) multiply_lines(totals + g, panel + g, weight + g * inner, inner, 1, vectors, 1);
-        else multiply(totals + g * width, panel + g * channels, weight + g * width * inner, inner, width, channels, vectors);
+    for (int64_t g = 0; g < groups; g++, totals += width, panel += channels, weight += width * inner) {
+        if (width == 1 && channels == 1) multiply_lines(totals, panel, weight, inner, 1, vectors, 1);
+        else multiply(totals, panel, weight, inner, width, channels, vectors);
     }
 }
 

@@ -56,7 +56,7 @@ def locate(
         axis = ()
         for field in tl.static_range(6):
             axis += (as_index(numbers[6 * at + field], WIDE),)
-        length, stride = axis[1], axis[3]
+        length, stride = as_index(numbers[6 * at + 1], WIDE), as_index(numbers[6 * at + 3], WIDE)
         count = tl.cdiv(length, stride) if TRANSPOSED else length
         above = quotient(row, count)
         q, row = row - above * count, above

@@ -25,7 +25,7 @@ def convolve(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geomet
             outputs, inputs = _pairs(axis, at, geometry.transposed, x.device)
             outside = ((inputs < 0) | (inputs >= axis.size)).view(-1, *(1,) * (-1 - dim))
             window = window.index_select(dim, inputs.clamp(0, axis.size - 1)).masked_fill_(outside, 0)
-            targets = targets[(..., outputs, *(slice(None),) * (-1 - dim))]
+            targets = targets.movedim(dim, 0)[outputs].movedim(0, dim)
         for inputs, factors in zip(window.to(dtype).unbind(3), filters[..., tap].unbind(2), strict=True):
             factors = factors.view(*factors.shape, *spread)
             targets.copy_(multiply_add(inputs, factors, targets))

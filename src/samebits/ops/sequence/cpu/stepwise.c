@@ -22,12 +22,14 @@ static void advance(
 ) {
     int64_t across = (values + 15) / 16, head = program / across % heads, sequence = program / across / heads;
     for (int64_t first = program % across * 16; first < MIN(program % across * 16 + 16, values); first += LANES) {
-        int64_t count = MIN(values - first, LANES), place = (sequence * heads + head) * keys * values + first * per_value;
+        int64_t count = MIN(values - first, LANES);
+        int64_t place = (sequence * heads + head) * keys * values + first * per_value;
         vector state[MOST_KEYS];
         for (int64_t key = 0; key < keys; key++) {
             const initial_type *from = initial + place + key * per_key;
             state[key] = HAS_initial && per_value == 1 ? load_some(from, count) : splat(0);
-            for (int i = 0; HAS_initial && per_value != 1 && i < count; i++) state[key][i] = load_one(from + i * per_value);
+            for (int i = 0; HAS_initial && per_value != 1 && i < count; i++)
+                state[key][i] = load_one(from + i * per_value);
         }
         for (int64_t t = bounds[sequence]; t < bounds[sequence + 1]; t++) {
             int64_t row = t * heads + head, line = (t * groups + head / (heads / groups)) * keys;
