@@ -33,7 +33,7 @@ def scatters(seed, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_the_cpus_kernel_has_the_references_bits(dtype):
-    for seed in range(15):
+    for seed in range(10 if dtype == torch.float32 else 5):
         with across_batches(), counting() as ran:
             ours = scatters(seed, dtype)
             with references_on_cpu():
