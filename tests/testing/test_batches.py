@@ -56,6 +56,14 @@ def test_the_first_op_that_rounds_is_named_with_its_module_and_line():
     assert "when row 0 is alone" in text and "Confirmed" in text and 'across="batches"' in text
 
 
+def test_the_earliest_op_is_named_although_another_change_of_batch_shows_a_later_one_first():
+    def fn(x):
+        return rounded_by_batch(x, 0) * torch.linspace(1, 1 + 1e-6, len(x))[:, None]
+
+    text = failure(fn, rows(6, 4))
+    assert "when the batch is reversed" in text.splitlines()[0] and "ran batch_tests.scale.default" in text
+
+
 def test_an_op_on_one_experts_tokens_is_named_and_not_their_indices():
     def experts(x):
         out = torch.zeros_like(x)

@@ -76,8 +76,10 @@ class Outcome(NamedTuple):
         return None if self.calls or self.ops else "no model or op could be run on another batch"
 
     def notes(self) -> list[str]:
+        if self.findings:
+            return []
         notes = [f"{path} {why}, so its ops were tried one by one." for path, why in self.skipped.items()]
-        if not self.findings and self.doubt is None:
+        if self.doubt is None:
             tried = [counted(self.calls, "model call")] * bool(self.calls) + [counted(self.ops, "op")] * bool(self.ops)
             notes.append(f"Rows kept their bits in other batches, with the same padding: {listed(tried)} tried.")
         return notes

@@ -1,5 +1,6 @@
 """Walks back from a result that changed with the batch to the op where the change began."""
 
+import sys
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -17,6 +18,12 @@ class Culprit(NamedTuple):
     reason: Reason
     op: Op | None = None
     confirmed: bool = False
+
+    @property
+    def rank(self) -> tuple[int, bool, int]:
+        """Of several, the lowest is named. A draw that is tied to its place can look like mixing, so it is first."""
+        order = ("draws", "mixing", "rounding", "unknown")
+        return order.index(self.reason), not self.confirmed, self.op.time if self.op else sys.maxsize
 
 
 class Comparison:

@@ -129,9 +129,7 @@ class Experiment:
             comparison = Comparison(ours, whole, each.change, count)
             culprit = comparison.culprit(last, lambda rows, where: self._graph(rows, names, keep=where)[0])
             findings.append((culprit, each))
-        # A draw that is tied to its place looks like mixing, until the batch's size changes.
-        order = ("draws", "mixing", "rounding", "unknown")
-        return finding(*min(findings, key=lambda pair: (order.index(pair[0].reason), not pair[0].confirmed)))
+        return finding(*min(findings, key=lambda pair: pair[0].rank))
 
     def _graph(
         self, rows: list[int], names: Names, path: str = "", keep: Where | None = None

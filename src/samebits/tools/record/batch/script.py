@@ -16,6 +16,7 @@ import msgspec
 import torch
 from torch import Tensor, nn
 
+from samebits.errors import SettingError
 from samebits.mode.settings import current_rank
 from samebits.runtime import generators, graphs, inspection, watching
 from samebits.runtime.dispatch import untraced
@@ -135,7 +136,7 @@ class Varying(watching.Watcher):
         return True
 
     def _examine(self, experiment: Experiment, count: int) -> Finding | str | None:
-        """A text says why nothing was shown. It names no more of an error than its type, which holds no secret."""
+        """A text says why nothing was shown."""
         try:
             differences = list(experiment.differences())
             if differences and differences[0].change.when == AGAIN:
@@ -144,12 +145,12 @@ class Varying(watching.Watcher):
         except Communicates:
             return "exchanges data with other ranks"
         except Exception as error:
-            return f"gave no result per row for another batch ({type(error).__name__})"
+            return _why_not(error)
         if found is not None and (found.is_batch_norm or (found.reason == "draws" and experiment.error is None)):
             return found
         # The rows were a guess. With a graph's nodes, say, a wrong one fails on a part of them.
         if experiment.error is not None:
-            return f"gave no result per row for another batch ({type(experiment.error).__name__})"
+            return _why_not(experiment.error)
         if found is not None and found.reason == "unknown" and all(each.near for each in differences):
             found.reason = "rounding"
         if found is not None and found.reason != "rounding" and (count == 1 or found.reason == "unknown"):
@@ -201,6 +202,13 @@ class Varying(watching.Watcher):
 
 
 untraced(Varying.__torch_dispatch__)
+
+
+def _why_not(error: Exception) -> str:
+    """An error's text may hold a secret."""
+    if isinstance(error, SettingError):
+        return "returned no result per row"
+    return f"raised {type(error).__name__} on another batch"
 
 
 def _rows_in(dim: int, count: int) -> Callable[[Any], int | None]:
