@@ -12,7 +12,7 @@ NAMES = {
     "torch": "_ops._get_packet library._defs library._impls ops.load_library",
     "torch._C": """
         _dispatch_find_schema_or_throw _dispatch_get_all_op_names _dispatch_get_registrations_for_dispatch_key
-        _dispatch_dump _get_schema
+        DispatchKey.BackendSelect _current_autograd_node _dispatch_dump _get_schema
     """,
 }
 # Every call meets this key just before its device's, and libraries leave it empty.

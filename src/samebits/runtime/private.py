@@ -36,7 +36,7 @@ ALWAYS: Names = {
         _AutoDispatchBelowADInplaceOrView _SetExcludeDispatchKeyGuard _dispatch_tls_is_dispatch_key_excluded
         _DisableTorchDispatch _EnableTorchFunction _get_schema
         _are_functorch_transforms_active _current_graph_task_id _is_alias_of _is_tracing
-        _current_autograd_node _dispatch_key_parse _is_fwd_grad_enabled
+        _dispatch_key_parse _is_fwd_grad_enabled
         _get_dispatch_mode _TorchDispatchModeKey.FAKE
         _len_torch_dispatch_stack DisableTorchFunction DispatchKeySet.raw_repr
         DispatchKey.ADInplaceOrView DispatchKey.AutogradFunctionality
@@ -80,7 +80,7 @@ RECORDING: Names = {
         utils.data._utils.worker._worker_loop utils.data.dataloader._BaseDataLoaderIter.__next__
     """,
     "torch._C": """
-        TensorBase _get_dispatch_stack_at _pop_torch_dispatch_stack
+        TensorBase _current_autograd_node _get_dispatch_stack_at _pop_torch_dispatch_stack
         _push_on_torch_dispatch_stack
     """,
     "torch.utils._python_dispatch": "TorchDispatchMode.ignore_compile_internals",

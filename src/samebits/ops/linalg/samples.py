@@ -12,7 +12,7 @@ from samebits.ops._core.samples import Sample, by_row, small
 
 def _positive_definite(draw: Draw, *batch: int, size: int) -> Tensor:
     x = draw.between(-1, 1, *batch, size, size)
-    return x.tril(-1) + x.mT.triu(1) + torch.eye(size, dtype=x.dtype, device=x.device) * size
+    return torch.add(x.tril(-1) + x.mT.triu(1), torch.eye(size, dtype=x.dtype, device=x.device), alpha=size)
 
 
 def _factorize(draw: Draw, op: Any, size: int) -> Call:
