@@ -43,11 +43,6 @@ def test_a_scope_keeps_the_enclosing_level_unless_it_names_one():
     assert across() is None
 
 
-@pytest.mark.reproducible(across="batches")
-def test_the_marker_takes_a_level():
-    assert across() == "batches" and torch.ones(2, 2).mm(torch.ones(2, 2)).sum() == 8
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [

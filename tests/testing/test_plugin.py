@@ -16,8 +16,9 @@ import itertools, os, pytest, torch, samebits
 
 calls = itertools.count()
 
-@pytest.mark.reproducible(7)
+@pytest.mark.reproducible(7, across="batches")
 def test_steady():
+    assert samebits.runtime.level.across() == "batches"
     assert samebits.is_enabled() and torch.initial_seed() == 7
     torch.rand(3).sum()
 
@@ -47,7 +48,7 @@ def test_the_marker_and_golden_digests(tmp_path):
     (tmp_path / "test_user.py").write_text(USERS_TESTS)
     outcomes, shown = run_pytest(tmp_path)
     assert list(outcomes.values()) == ["PASSED", "FAILED", "FAILED", "SKIPPED", "SKIPPED"], shown
-    assert "test_user.py:13 got other values" in shown and "no PyTorch op was seen" in shown
+    assert "test_user.py:14 got other values" in shown and "no PyTorch op was seen" in shown
     assert list(run_pytest(tmp_path, "-k", "golden", "--samebits-update")[0].values()) == ["PASSED"] * 2
     outcomes, shown = run_pytest(tmp_path, "-k", "golden", CHANGE="1")
     assert list(outcomes.values()) == ["PASSED", "FAILED"] and "If intended: --samebits-update" in shown
