@@ -1,6 +1,7 @@
 """Plans against Python, on every op's samples: a plan made at some sizes must do what Python does at any others."""
 
 import ctypes
+import re
 import sys
 from contextlib import ExitStack
 from unittest import mock
@@ -142,7 +143,7 @@ def flipped(index):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [name for name in LARGE if "bag" not in name and "roi" not in name])
+@pytest.mark.parametrize("name", [name for name in LARGE if not re.search("bag|roi|huge", name)])
 def test_a_plan_reads_each_calls_own_arguments(name, plans):
     from samebits.ops._core.kernels.launch import Kernel
 

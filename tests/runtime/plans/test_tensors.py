@@ -60,6 +60,7 @@ VIEWS = {
     "permute": lambda x: x.permute(2, 0, -1, 1).movedim(1, -1).transpose(0, 2).mT,
     "unsqueeze": lambda x: x.unsqueeze(1).unsqueeze(-1).squeeze(0),
     "narrow": lambda x: x.narrow(2, 1, x.size(2) - 1),
+    "split": lambda x: x.split(3)[-1],
     "index": lambda x: x[-1, None, 1:, ..., :-1],
     "select": lambda x: x.select(1, 1).select(0, 0).T,
     "contiguous": lambda x: x.contiguous(),

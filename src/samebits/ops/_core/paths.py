@@ -79,6 +79,11 @@ def _by_parts(out: Tensor, index: Tensor, src: Tensor, rule: Rule, segments: Seg
 
 def _write(out: Tensor, index: Tensor, src: Tensor, rule: Rule) -> str:
     contested = not rule.unique and src.size(1) > 1 and src.stride(1) != 0
+    if contested and index.size(0) == index.size(2) == 1 and backend.has_kernels(out):
+        from samebits.ops._core.kernels.small import small_reduce
+
+        if small_reduce(out, index, src, "last", rule.old, rule.wrap, None, False):
+            return "small"
     claims = index.size(0) * out.size(1) * index.size(2)
     if contested and claims > 8 * src.numel() + _MOST_SPARE_CLAIMS:
         return _ordered(out, index, src, rule, None)

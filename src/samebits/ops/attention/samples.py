@@ -85,7 +85,8 @@ def _relative_bias(draw: Draw) -> Call:
     def attend(bias: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Any:
         return flex_attention(q, k, v, score_mod=lambda score, _, head, i, j: score + bias[head, i - j + length])
 
-    return backward(attend, draw.values(16, 2 * length), *heads, leaves=4, compiled=True)
+    # In float32, the bias's tiles would not fit Inductor's kernel into shared memory.
+    return backward(attend, draw.values(16, 2 * length, dtype=heads[0].dtype), *heads, leaves=4, compiled=True)
 
 
 def _masked(draw: Draw, batch: int, queries: int, keys: int, width: int, dtype: torch.dtype) -> Call:

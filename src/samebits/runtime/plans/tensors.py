@@ -231,6 +231,10 @@ class Dense(Described):
         shape[dim] = length
         return self._viewed(shape, self.strides, start * self.strides[dim])
 
+    def split(self, length: int) -> list["Dense"]:
+        parts = range(-(-self.shape[0] // length))
+        return [self[at * length : (at + 1) * length] for at in parts]
+
     def select(self, dim: int, index: int) -> "Dense":
         at, shape, strides = self._dim(dim), self.shape, self.strides
         moved = self.narrow(at, index + shape[at] if index < 0 else index, 1)

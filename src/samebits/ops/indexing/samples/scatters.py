@@ -229,14 +229,14 @@ SAMPLES: dict[str, list[Sample]] = {
     ],
     "scatter": [
         typical("last_write: last element", _scatter, (3, 700, 2), 40),
-        small("last_write: last element complex", _scatter, (1, 90, 1), 40, torch.complex128),
+        small("small: last element complex", _scatter, (1, 90, 1), 40, torch.complex128),
         typical("segment: last element far apart", _scatter, (2, 40, 1), 600_000, F16),
         any_shape("elements", _scatter, _SHAPE, upto(60)),
         racing("last_write: scalars", _rows, "scatter", 2**21, 5003, skewed=True),
         timed("scatter duplicates 4M", _rows, "scatter", 2**22, 2**16),
     ],
     "index_copy": [
-        small("last_write: last row", _copy),
+        small("small: last row", _copy),
         probed("rows", _rows, "index_copy", 2**16, 61, 16),
         timed("index_copy duplicates 500kx64", _rows, "index_copy", 500_000, 50_000, 64),
     ],
