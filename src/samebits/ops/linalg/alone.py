@@ -56,7 +56,7 @@ def _each_alone(op: Callable[..., Any], operands: Sequence[Tensor], results: Seq
             alone = op(*(_fresh(x[place]) for x in operands))
             for result, own in zip(results, alone if isinstance(alone, tuple) else (alone,), strict=False):
                 if result.numel():
-                    result[place] = own
+                    result[place].copy_(own)
 
 
 def factorize(*args: Any, op: str, visible: int | None = None, **options: Any) -> Served:
@@ -79,11 +79,17 @@ def factorize(*args: Any, op: str, visible: int | None = None, **options: Any) -
 
 def _with_vectors(op: str, first: Any = None, vectors: bool = True, *_: object) -> Callable[[Tensor], Any] | None:
     """PyTorch leaves the vectors out where no gradient is needed, and then finds the values in another way."""
-    if op == "_linalg_eigvals":
-        return partial(torch.linalg.eig)
+    if op in ("_linalg_eigvals", "linalg_eig"):
+        return _eig_on_cpu
     if op == "_linalg_eigh" and not vectors:
         return partial(torch.linalg.eigh, UPLO=first)
     return partial(torch.linalg.svd, full_matrices=False) if op == "_linalg_svd" and not vectors else None
+
+
+def _eig_on_cpu(x: Tensor) -> Any:
+    """A GPU's solver has given other bits for equal copies of a matrix."""
+    with _one_thread(x := x.cpu()):
+        return torch.linalg.eig(x)
 
 
 for _schema in (*_FACTORIZATIONS, "linalg_householder_product"):
