@@ -20,8 +20,8 @@ from samebits.ops.attention import tiles as tiling
 from samebits.runtime import cudnn, dispatch, flags
 
 aten = torch.ops.aten
-# The memory-efficient op wants the rows of a bias aligned to this many elements.
-_BIAS_ALIGNMENT = 8
+# The memory-efficient op wants its inputs' rows aligned to this many elements.
+_ALIGNMENT = 8
 
 
 def attend(
@@ -94,13 +94,19 @@ def has_fused_kernels(device: torch.device) -> bool:
 def aligned_bias(mask: Tensor, query: Tensor, keys: int) -> Tensor:
     """A mask as the memory-efficient op takes it."""
     bias = attention.additive(mask, query.dtype).expand(-1, -1, -1, keys)
-    return functional.pad(bias, (0, -keys % _BIAS_ALIGNMENT)).contiguous()[..., :keys].expand(*query.shape[:3], keys)
+    return functional.pad(bias, (0, -keys % _ALIGNMENT)).contiguous()[..., :keys].expand(*query.shape[:3], keys)
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """The memory-efficient op raises for rows that aren't. By the offset, since a traced tensor has no address."""
+    return tiling.packed(x) if any(n % _ALIGNMENT for n in (x.storage_offset(), *x.stride()[:3])) else x
 
 
 def _efficiently(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None
 ) -> Tensor:
     group, keys = query.shape[1] // key.shape[1], key.shape[2]
+    query, key, value = map(_aligned, (query, key, value))
     if group > 1:
         key, value = (x.unsqueeze(2).expand(-1, -1, group, -1, -1).flatten(1, 2) for x in (key, value))
     if mask is not None:

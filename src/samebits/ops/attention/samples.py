@@ -100,6 +100,13 @@ def _masked(draw: Draw, batch: int, queries: int, keys: int, width: int, dtype: 
     return forward(attend, query, key, value, mask, rows=Axis((0, 0, 0, 0), 0), padded=Axis((None, 2, 2, 3), None))
 
 
+def _of_one_sign(draw: Draw) -> Call:
+    """A GPU rounds the weights to the inputs' type, which would show in a result whose terms cancel."""
+    call = _masked(draw, 1, 5, 70, 16, F16)
+    call.args[2].copy_(draw.between(0.5, 2, *call.args[2].shape, dtype=F16))
+    return call
+
+
 SAMPLES: dict[str, list[Sample]] = {
     "attention": [
         probed("causal", _through_cudnn),
@@ -122,7 +129,7 @@ SAMPLES: dict[str, list[Sample]] = {
 
 BATCHES: dict[str, list[Sample]] = {
     "attention": [
-        typical("fused: masked", _masked, 1, 5, 70, 16, F16),
+        typical("fused: masked", _of_one_sign),
         any_shape("fused: any lengths", _masked, upto(4), upto(200), upto(300), about(64, 32), BF16),
         by_row("fused: float32", _masked, 5, 40, 150, 64, F32),
         by_row("fused: bfloat16", _masked, 5, 1, 700, 64, BF16),

@@ -190,7 +190,8 @@ def shape_for(query: Tensor, value: Tensor) -> Shape:
     vector = next(size for size in (8, 4, 2, 1) if size * query.itemsize <= 16 and not (width | value_width) % size)
     # As many as fit the 99 KiB of shared memory that the smaller GPUs since Ampere have.
     stages = 1 if modest else 3 - single - (widest == most)
-    rows, registers = 32 if modest else 64, 168 if chunk == widest == 64 else 255
+    # With 168 registers, three programs share a multiprocessor.
+    rows, registers = (32, 255) if modest else (64, 168 if widest == 64 else 255)
     sizes = width, value_width, columns, value_columns, chunk
     return Shape(*sizes, precision, rows, packed, vector, stages, registers, 4)
 
