@@ -94,7 +94,7 @@ def test_batch_norm_in_training_stays_pytorchs(device):
 
 @each_device
 def test_masked_softmax_takes_each_kind_of_mask(device):
-    x = Draw("masked", device).values(2, 3, 4, 4)
+    x = Draw("masked", device).values(2, 2, 4, 4)
     for kind, shape in enumerate([(4, 4), (2, 4), x.shape]):
         mask = (torch.arange(math.prod(shape), device=device) % 3 == 1).view(shape)
         with overridden(across="batches") as ran:

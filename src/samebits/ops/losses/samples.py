@@ -101,6 +101,16 @@ def _ignoring(draw: Draw, tokens: int, reduction: str) -> Call:
     return forward(partial(F.nll_loss, reduction=reduction), scores, target, weight, padded=Axis((0, 0), None, -100))
 
 
+def _each_image(draw: Draw, *shape: int) -> Call:
+    """Padding is columns of ignored pixels."""
+
+    def losses(scores: Tensor, target: Tensor) -> Tensor:
+        return torch.stack([F.nll_loss(x[None], y[None], reduction="sum") for x, y in zip(scores, target, strict=True)])
+
+    scores, target = draw.values(*shape), draw.index(shape[0], *shape[2:], size=shape[1])
+    return forward(losses, scores, target, rows=Axis((0, 0), 0), padded=Axis((3, 2), None, -100))
+
+
 SAMPLES: dict[str, list[Sample]] = {
     "ctc_loss_backward": [
         typical("small: ctc", _uneven_ctc),
@@ -142,5 +152,6 @@ BATCHES: dict[str, list[Sample]] = {
         small("fixed_point: tokens", _ignoring, 300, "mean"),
         small("fixed_point: pixels", _nll, (2, 5, 19, 37), BF16, reduction="sum"),
         by_row("a sum of tokens", _ignoring, 300, "sum"),
+        by_row("a sum of pixels", _each_image, 6, 3, 9, 37),
     ],
 }

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.utils.parametrizations import weight_norm
 
 from samebits.ops._core.calls import Axis, Call, forward
 from samebits.ops._core.draws import BF16, F16, F32, F64, Draw
@@ -51,7 +52,8 @@ def _instance_norm(draw: Draw, *shape: int) -> Call:
 
 def _weight_norm(draw: Draw, dim: int, *shape: int) -> Call:
     g = draw.values(*(size if at == dim else 1 for at, size in enumerate(shape)))
-    return forward(lambda v, g: torch._weight_norm(v, g, dim), draw.values(*shape), g, rows=Axis((dim, dim), dim))
+    layer: Any = weight_norm(torch.nn.Conv1d(1, 1, 1, device="meta"), dim=dim)
+    return forward(layer.parametrizations.weight[0], g, draw.values(*shape), rows=Axis((dim, dim), dim))
 
 
 BATCHES: dict[str, list[Sample]] = {
