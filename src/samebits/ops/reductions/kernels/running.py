@@ -120,7 +120,7 @@ def _in_order(
             loaded = tl.load(x + start + (first + k) * step, live & (first + k < terms), other=NOTHING)
             found += (widen(loaded).to(tl.float64),)
         for k in tl.static_range(UNROLL):
-            term = found[k]
+            term = found[k]  # type: ignore[var-annotated]
             if KIND == "product":
                 total *= term
                 result = total
