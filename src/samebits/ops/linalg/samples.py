@@ -24,7 +24,8 @@ def _solve(draw: Draw, op: Any, size: int) -> Call:
 
 
 def _lower(a: Tensor, b: Tensor) -> Tensor:
-    return torch.linalg.solve_triangular(a, b, upper=False)
+    solution: Tensor = torch.linalg.solve_triangular(a, b, upper=False)
+    return solution
 
 
 def _fft(draw: Draw, op: Any, *shape: int) -> Call:
