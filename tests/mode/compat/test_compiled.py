@@ -153,6 +153,15 @@ def test_an_exported_program_gives_the_eager_bits_and_aotinductor_is_refused(tmp
             torch._C._aoti.AOTIModelPackageLoader.boxed_run(mock.Mock(), [rows])
 
 
+def test_attention_lays_its_result_out_as_a_traced_graph_expects():
+    q = torch.randn(3, 5, 2, 32, generator=torch.Generator().manual_seed(0)).permute(1, 2, 0, 3)
+    expected = F.scaled_dot_product_attention(q, q, q).stride()
+    with batches():
+        out = F.scaled_dot_product_attention(q, q, q)
+        assert_same_bits(out, F.scaled_dot_product_attention(*[q.contiguous()] * 3))
+    assert out.stride() == expected
+
+
 needs_scripts = pytest.mark.skipif(not hasattr(torch.jit, "freeze"), reason="this torch has no TorchScript")
 
 
