@@ -1,5 +1,6 @@
 """The composites that we replace across batches mean what PyTorch's do, gradients and strides included."""
 
+import itertools
 from functools import partial
 
 import pytest
@@ -8,7 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 from torch.utils._pytree import tree_leaves
 
-from tests.harness import DEVICES, assert_same_bits, overridden
+from tests.harness import DEVICES, assert_same_bits, counting, overridden
 
 each_device = pytest.mark.parametrize("device", DEVICES)
 
@@ -106,3 +107,21 @@ def test_dropout_acts_between_layers_in_training_only():
     with overridden(across="batches"):
         (output, state), (plain, plain_state) = layer(x), layer.eval()(x)
     assert torch.equal(state[0], plain_state[0]) and not torch.equal(output, plain) and output.all()
+
+
+def test_only_the_ranks_choose_between_mm_and_bmm():
+    def kernels(left, right):
+        found = set()
+        for sizes, gaps, learns in itertools.product(itertools.product((1, 2), repeat=3), (1, 2), range(3)):
+            batch, other, rows = sizes
+            a = torch.ones([(4,), (rows, 4), (batch, rows * gaps, 4), (batch, 1, rows * gaps, 4)][left - 1])
+            b = torch.ones([(4,), (4, rows), (other, 4, rows), (other, 1, 4, rows)][right - 1])
+            a = a[..., :rows, :] if left > 2 else a
+            with counting() as ran:
+                a.requires_grad_(learns == 1) @ b.requires_grad_(learns == 2)
+            found |= {op for op in ("mm", "bmm") if ran[op]}
+        return found
+
+    with overridden(across="batches"):
+        for left, right in itertools.product(range(1, 5), repeat=2):
+            assert kernels(left, right) == {"bmm" if min(left, right) > 2 else "mm"}, (left, right)
