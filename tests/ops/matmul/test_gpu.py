@@ -38,7 +38,7 @@ def test_every_tile_gives_the_same_bits(unit, dtype, eps, kernels):
     tiles, (a, weight, bias), results = kernels.tiles, factors(1500, 1064, 2040, dtype), []
     choices = [(tile, False) for tile in tiles._BY_UNIT[unit]]
     if unit == "half" and tiles.gpu_of(a.device).hopper:
-        choices += [(x, True) for x in (*tiles._COPIED_OUT, *tiles._STORED, *tiles._COPIED, tiles._COPIED_NARROW)]
+        choices += [(x, True) for x in (*tiles._COPIED_OUT, *tiles._STORED, *tiles._COPIED)]
     for tile, copied in choices:
         with (
             mock.patch.multiple(tiles, tile_for=lambda *_, x=tile: x, copied_tile_for=lambda *_, x=tile: x),
@@ -59,7 +59,7 @@ def test_a_row_has_the_same_bits_among_any_number(dtype, inner, columns, plans):
     with samebits.reproducible(across="batches"):
         whole = a @ weight.T
         # The third call is a plan's.
-        for rows, right, _ in itertools.product((1, 13, 200), (weight.T, weight.T.contiguous()), range(3)):
+        for rows, right, _ in itertools.product((1, 41, 200), (weight.T, weight.T.contiguous()), range(3)):
             assert_same_bits(a[-rows:] @ right, whole[-rows:])
     assert_close(whole, a, weight, None, 5 * torch.finfo(F32).eps + torch.finfo(dtype).eps / 2)
     assert any(op == "aten::mm" and why is None for op, why in plans)

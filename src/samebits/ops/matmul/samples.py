@@ -65,6 +65,8 @@ BATCHES = {
         typical("linear in bfloat16", _linear, 40, 136, 72, BF16),
         small("large tiles", _linear, 200, 72, 264, BF16),
         small("a few rows", _of, torch.mm, (3, 72), (72, 136), dtype=F16),
+        small("tiles that overlap", _linear, 70, 72, 16, BF16),
+        small("transposed tiles that overlap", _linear, 37, 72, 40, BF16),
         typical("segments", _linear, 9, 1100, 24, bias=True),
         small("float16, odd sizes", _of, torch.mm, (5, 37), (37, 19), dtype=F16),
         small("float64", _linear, 3, 21, 5, F64, bias=True),

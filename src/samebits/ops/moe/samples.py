@@ -128,7 +128,8 @@ def _by_expert(draw: Draw, rows: int, inner: int, columns: int, dtype: torch.dty
 
     def run(x: Tensor, experts: Tensor, weight: Tensor) -> Tensor:
         order, ends = experts.argsort(stable=True), experts.bincount(minlength=len(weight)).cumsum(0)
-        rows, weight = x[order], weight.contiguous().mT
+        # PyTorch takes only dense, aligned weights.
+        rows, weight = x[order], weight.clone(memory_format=torch.contiguous_format).mT
         products = multiply(rows, weight, ends) if draw.wide else F.grouped_mm(rows, weight, offs=ends.int())
         return products[order.argsort()]
 

@@ -58,20 +58,19 @@ def product(out: Tensor, a: Tensor, b: Tensor, addend: Tensor | None, beta: floa
     )  # fmt: skip
 
 
-def _swaps(a: Tensor, b: Tensor, unit: str, gpu: Gpu) -> bool:
-    """Whether to compute the transpose. Tiles are tall, so a factor of a few rows goes on the right."""
-    rows, columns = a.size(-2), b.size(-2)
-    if unit == "fma":
-        return rows < columns and (rows < 64 or b.stride(-2) != 1)
-    # Unless tall tiles would leave most multiprocessors idle, and the copy engine can fill in the missing rows.
-    return rows <= 16 < columns and not (gpu.hopper and unit == "half" and columns < 24 * gpu.multiprocessors)
+def _swaps(a: Tensor, b: Tensor, unit: str) -> bool:
+    """Whether to compute the transpose. Tiles are tall, so a factor of a few rows goes on the right.
+
+    For multiply-adds the right factor may have to be copied, so there it is the smaller one.
+    """
+    return a.size(-2) < b.size(-2) and (a.size(-2) < 64 or (unit == "fma" and b.stride(-2) != 1))
 
 
 def _multiply(
     out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, unit: str, gpu: Gpu, segment: int, apart: bool
 ) -> None:
     """`a @ b.mT` into a dense `out`. If `apart`, `out` takes each segment's product."""
-    if transposed := _swaps(a, b, unit, gpu):
+    if transposed := _swaps(a, b, unit):
         a, b = b, a
     (rows, inner), columns = a.shape[-2:], b.size(-2)
     if unit == "fma" and columns > 4 and b.stride(-2) != 1:
@@ -85,7 +84,7 @@ def _multiply(
         tile = tiles.copied_tile_for(gpu, rows, columns, copies_out)
         copies_out, vector = copies_out and tile.rows > 64, _vector(out, rows if transposed else columns)
         return tiled.copied_tiles(
-            min(tiles.count(tile, rows, columns), gpu.multiprocessors * tile.resident), tile.warps, out,
+            min(tiles.count(tile, rows, columns), gpu.multiprocessors), tile.warps, out,
             _described(a, a_inner_last, a_line, tile.rows, tile.step),
             _described(b, b_inner_last, b_line, tile.columns, tile.step),
             _described(out, True, columns, tile.rows, tile.columns // 2) if copies_out else None, bias,

@@ -21,6 +21,15 @@ def place(tile: tl.tensor, down: tl.tensor, across: tl.tensor) -> tuple[tl.tenso
 
 
 @triton.jit
+def start_of(index: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr, MOVES: tl.constexpr) -> tl.tensor:
+    """The copy engine is slow to fill in zeros, so a last tile that MOVES repeats rows of the one before it instead."""
+    start = index * BLOCK
+    if MOVES:
+        start = tl.maximum(tl.minimum(start, size.to(tl.int32) - BLOCK), 0)
+    return start
+
+
+@triton.jit
 def aligned(size: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     """Shows the compiler that a size is a multiple of VECTOR."""
     return size // VECTOR * VECTOR

@@ -6,7 +6,16 @@ import triton.language as tl
 
 from samebits.ops._core.kernels.arithmetic import accumulator_of, widen
 from samebits.ops._core.kernels.launch import DotKernel, Kernel
-from samebits.ops.matmul.kernels.steps import accumulate, aligned, finish_tile, narrow, place, sum_terms, with_bias
+from samebits.ops.matmul.kernels.steps import (
+    accumulate,
+    aligned,
+    finish_tile,
+    narrow,
+    place,
+    start_of,
+    sum_terms,
+    with_bias,
+)
 
 
 @DotKernel
@@ -99,19 +108,23 @@ def copied_tiles(
     stores them too: half a tile at a time, which leaves shared memory for one more stage.
     """
     down, across = tl.cdiv(rows.to(tl.int32), ROWS), tl.cdiv(columns.to(tl.int32), COLUMNS)
+    # A tile can start anywhere along a side that is dense in neither its factor nor the result.
+    ROWS_MOVE: tl.constexpr = A_INNER_LAST and not TRANSPOSED
+    COLUMNS_MOVE: tl.constexpr = B_INNER_LAST and TRANSPOSED
     # The end of a tile has a counter of its own, or the two loops could not be pipelined as one.
     ended = tl.program_id(0) - tl.num_programs(0)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True, num_stages=STAGES):
         row, column = place(tile, down, across)
+        r, c = start_of(row, rows, ROWS, ROWS_MOVE), start_of(column, columns, COLUMNS, COLUMNS_MOVE)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for step in tl.range(tl.cdiv(inner.to(tl.int32), STEP), num_stages=STAGES):
-            r, c, k = row * ROWS, column * COLUMNS, step * STEP
+            k = step * STEP
             x = a.load([r, k]) if A_INNER_LAST else a.load([k, r]).T
             y = b.load([c, k]).T if B_INNER_LAST else b.load([k, c])
             total = accumulate(x, y, total, "half")
         ended += tl.num_programs(0)
         row, column = place(ended, down, across)
-        top, first = row * ROWS, column * COLUMNS
+        top, first = start_of(row, rows, ROWS, ROWS_MOVE), start_of(column, columns, COLUMNS, COLUMNS_MOVE)
         total += 0.0
         if halves is None:
             finish_tile(out, total, bias, rows, columns, top, first, TRANSPOSED, OUT_VECTOR)

@@ -14,8 +14,7 @@ class Tile(NamedTuple):
     step: int
     stages: int
     warps: int
-    # For `copied_tiles`: the programs that fit on a multiprocessor, and the nanoseconds for 16 terms on an H200.
-    resident: int = 1
+    # For `copied_tiles`: the nanoseconds that 16 terms take on an H200.
     cost: int = 0
 
 
@@ -36,10 +35,16 @@ def count(tile: Tile, rows: int, columns: int) -> int:
     return blocks(rows, tile.rows) * blocks(columns, tile.columns)
 
 
-# These fit the shared memory of every GPU that gets them. The last is for a right factor of a few columns.
+# These fit the shared memory of every GPU that gets them. The narrow ones are for a right factor of a few columns.
 _HALF = Tile(128, 128, 32, 4, 4), Tile(64, 64, 64, 4, 4), Tile(64, 16, 64, 6, 4)
 _TF32 = Tile(128, 128, 32, 3, 8), Tile(64, 64, 32, 4, 4), Tile(64, 16, 64, 4, 4)
-_FMA = Tile(64, 64, 16, 4, 4), Tile(64, 32, 32, 3, 4), Tile(32, 16, 32, 4, 2), Tile(64, 4, 32, 4, 2)
+_FMA = (
+    Tile(64, 64, 16, 4, 4),
+    Tile(64, 32, 32, 3, 4),
+    Tile(32, 16, 32, 4, 2),
+    Tile(64, 4, 32, 4, 2),
+    Tile(32, 2, 32, 4, 2),
+)
 _SCALAR = Tile(32, 32, 1, 1, 4), Tile(32, 4, 1, 1, 2)
 _BY_UNIT = {"half": _HALF, "tf32": _TF32, "fma": _FMA, "scalar": _SCALAR}
 
@@ -52,7 +57,6 @@ _COPIED = (
     Tile(64, 32, 256, 4, 4, cost=29),
     Tile(64, 16, 256, 5, 4, cost=24),
 )
-_COPIED_NARROW = Tile(64, 16, 128, 5, 4, resident=2)
 
 
 def tile_for(unit: str, gpu: Gpu, matrices: int, rows: int, columns: int) -> Tile:
@@ -60,14 +64,14 @@ def tile_for(unit: str, gpu: Gpu, matrices: int, rows: int, columns: int) -> Til
     *larger, least = _BY_UNIT[unit]
     wanted = gpu.multiprocessors * 3 // 4
     for tile, after in zip(larger, [*larger[1:], least], strict=True):
-        if columns > after.columns and (after is least or matrices * count(tile, rows, columns) >= wanted):
+        # The narrowest are never taken just to make more programs.
+        last = after is least or after.columns < 16
+        if columns > after.columns and (last or matrices * count(tile, rows, columns) >= wanted):
             return tile
     return least
 
 
 def copied_tile_for(gpu: Gpu, rows: int, columns: int, copies_out: bool) -> Tile:
     """The one whose last round of tiles ends first."""
-    if columns <= _COPIED_NARROW.columns:
-        return _COPIED_NARROW
     tiles = *(_COPIED_OUT if copies_out else _STORED), *_COPIED
     return min(tiles, key=lambda tile: blocks(count(tile, rows, columns), gpu.multiprocessors) * tile.cost)
