@@ -28,7 +28,9 @@ def test_matches_pytorch_in_float64(sample):
     with overridden(across=sample.across) as ran:
         ours = run(sample)
     # Picking rows has no reference but PyTorch itself.
-    assert ran[path(sample).replace("/small", "/segment")] or path(sample).endswith("/rows")
+    # The single launch stands in for either of two references.
+    references = (path(sample).replace("/small", f"/{name}") for name in ("segment", "last_write"))
+    assert any(ran[name] for name in references) or path(sample).endswith("/rows")
     exact = run(sample, wide=True)
     if not (ours.is_floating_point() or ours.is_complex()):
         assert torch.equal(ours, exact)
