@@ -59,9 +59,9 @@ def _install(at: Level, device: str) -> None:
             package, other, _ = override.schema.partition("::")
             register = partial(_register, override, "CPU" if device == "tests" else device)
             after_import(package, register) if other else register()
-    if (at, device) == (Level.RUNS, "CUDA"):
+    if at is Level.RUNS:
         for schema, keys, wrap, planned in registry.all_guards():
-            for key in keys:
+            for key in (key for key in keys if key.endswith(device)):
                 dispatch.override(schema, key, wrap, planned_from=Level.RUNS if planned else None)
 
 

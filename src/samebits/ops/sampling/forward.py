@@ -14,7 +14,7 @@ from samebits.ops.pooling.planes import channels_first
 def grid_sample(x: Tensor, grid: Tensor, *modes: Any) -> Served:
     dtype = x.dtype
     if dtype in (torch.bfloat16, torch.float16) and grid.dtype == dtype:
-        # In these PyTorch rounds the coordinates, and at the border of a wide image then reads past it.
+        # At any width, where `guards` widens only large images.
         x, grid = x.float(), grid.float()
     return native(torch.grid_sampler_2d, channels_first(x), channels_first(grid), *modes).to(dtype), "channels_first"
 
