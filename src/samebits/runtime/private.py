@@ -59,6 +59,7 @@ ALWAYS: Names = {
 
 # Ops that we call or guard, or that vary under PyTorch's flag. For any other that we replace, the flag is the fallback.
 OPS = (
+    "_convolution",
     *("_ctc_loss", "_local_scalar_dense", "_logcumsumexp", "_scaled_dot_product_efficient_attention"),
     "_unsafe_view",
     *(

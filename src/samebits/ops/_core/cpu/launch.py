@@ -1,6 +1,7 @@
 """Builds and launches C kernels. `kernel.h` says how to write one."""
 
 import ctypes
+import inspect
 import re
 import struct
 from collections.abc import Callable, Sequence
@@ -50,7 +51,7 @@ _INSTRUCTIONS = {
 
 # Runs work on PyTorch's own OpenMP threads, so there is no second pool and the compiler needs no OpenMP. GCC's, LLVM's
 # and Intel's runtimes all have it. Kernels read it at every launch, and use one thread if it is null.
-_pool = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p)
+_pool = ctypes.cast(getattr(ctypes.CDLL(inspect.getfile(torch._C)), "GOMP_parallel", 0), ctypes.c_void_p)
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p)
 _Key = tuple[Any, ...]
