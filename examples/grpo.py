@@ -19,7 +19,7 @@ PROMPTS, GROUP, NEW_TOKENS, MICRO_BATCH = 6, 8, 4, 16
 
 
 def log_probabilities(logits: Tensor, tokens: Tensor) -> Tensor:
-    return logits.float().log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
+    return logits.log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
 
 
 def sample(model: PreTrainedModel, prompts: list[Tensor], step: int) -> tuple[Tensor, Tensor]:
@@ -94,10 +94,8 @@ def main(arguments: list[str] | None = None) -> None:
         model = AutoModelForCausalLM.from_config(config).to(options.device)
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
         print("step  reward        KL  log-probabilities that differ")
-        # No cached casts: the sampler's would have no gradients, and the next step's would be stale.
-        with torch.autocast("cuda", torch.bfloat16, enabled=model.device.type == "cuda", cache_enabled=False):
-            for step in range(options.steps):
-                print(train_step(model, optimizer, step))
+        for step in range(options.steps):
+            print(train_step(model, optimizer, step))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from samebits.tools.bench.ordinary.program import (
     training,
 )
 
-_LAYERS, _PROMPT, _NEW_TOKENS = 8, 64, 16
+_LAYERS, _PROMPT, _NEW_TOKENS = 8, 64, 8
 # Inputs and outputs of three linear layers of a Llama with 7B weights. Together they fit in no GPU's cache.
 _LINEARS = ((4096, 4096), (4096, 11008), (11008, 4096))
 _ROWS = [2**power for power in range(15)]
@@ -43,14 +43,17 @@ def _tokens(draw: Draw, network: Any, rows: int, length: int) -> list[tuple[Tens
 
 
 def generate(draw: Draw, rows: int) -> Program:
-    network, new = _llama(draw), 2 if is_tiny(draw) else _NEW_TOKENS
-    mask = padding_mask(draw, rows, _PROMPT).flip(1).long()
-    options = {"do_sample": False, "min_new_tokens": new, "max_new_tokens": new, "pad_token_id": 0}
+    network, mask = _llama(draw), padding_mask(draw, rows, _PROMPT).flip(1).long()
+    options = {"do_sample": False, "pad_token_id": 0, "output_logits": True, "return_dict_in_generate": True}
 
-    def step(tokens: Tensor) -> list[Tensor]:
-        return [network.generate(tokens * mask, attention_mask=mask, **options)]
+    def step(tokens: Tensor, new: int) -> list[Tensor]:
+        output = network.generate(tokens * mask, attention_mask=mask, min_new_tokens=new, max_new_tokens=new, **options)
+        # Later ones can't be held against the default's, once a near tie has gone the other way.
+        return [output.logits[0]]
 
-    return Program(step, _tokens(draw, network, rows, _PROMPT))
+    # The first batch is never timed, so it can be short.
+    first, second = _tokens(draw, network, rows, _PROMPT)
+    return Program(step, [(*first, 2), (*second, 2 if is_tiny(draw) else _NEW_TOKENS)])
 
 
 def prefill(draw: Draw) -> Program:
