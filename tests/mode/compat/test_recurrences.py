@@ -1,5 +1,7 @@
 """Across batches, transformers' recurrent models decode to the bits of one pass, or are refused."""
 
+import inspect
+
 import pytest
 import torch
 
@@ -39,10 +41,18 @@ def built(kind, device="cpu", **sizes):
     return model.to(device).eval()
 
 
+def cached(model, tokens, cache):
+    """Releases and models name the argument differently, and ignore a name that they don't know."""
+    name = next(
+        x for x in ("cache", "cache_params", "past_key_values") if x in inspect.signature(model.forward).parameters
+    )
+    return model(tokens, use_cache=True, **{name: cache})
+
+
 def in_pieces(model, tokens, *lengths):
     cache, logits = transformers.DynamicCache(config=model.config), []
     for piece in tokens.split(lengths, 1):
-        logits.append(model(piece, cache=cache, use_cache=True).logits)
+        logits.append(cached(model, piece, cache).logits)
     return torch.cat(logits, 1)
 
 
@@ -91,9 +101,9 @@ def test_what_cannot_match_one_pass_is_refused():
         with pytest.raises(UnsupportedError, match="MiniMaxLightningAttention"):
             lightning(tokens, use_cache=False)
         cache = transformers.DynamicCache(config=mamba2.config)
-        mamba2(tokens, cache=cache, use_cache=True)
+        cached(mamba2, tokens, cache)
         states = cache.layers[0].recurrent_states
         states[0] = states[0].bfloat16()
         with pytest.raises(UnsupportedError, match="mamba2_selective_state_update"):
-            mamba2(tokens[:, :1], cache=cache, use_cache=True)
+            cached(mamba2, tokens[:, :1], cache)
     assert lightning(tokens, use_cache=False).logits.isfinite().all()

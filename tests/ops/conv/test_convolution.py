@@ -95,6 +95,23 @@ def test_other_types_and_instruction_sets_have_the_references_bits(dtype, instru
             assert_near_float64(ours, args)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_long_sums_restart_their_chains(device):
+    for channels, groups, transposed in ((150, 1, False), (19, 3, False), (70, 1, True), (5, 1, False)):
+        x = torch.randn(1, groups * channels, 40).relu()
+        weight = torch.randn(channels, 6, 7) if transposed else torch.randn(6, channels, 300 // channels + 1)
+        args = x.repeat(1, 1, 2), weight, None, [2], [1], [1], transposed, [0], groups
+        with across_batches():
+            ours = aten._convolution(*moved(args, device), False, True, True, False)
+            with references_on_cpu():
+                assert_same_bits(ours, torch.convolution(*args))
+        assert_near_float64(ours, args)
+    x, weight = torch.randn(2, 512, 3, 3).relu(), torch.randn(64, 512, 3, 3)
+    exact = F.conv2d(x.double(), weight.double())
+    with across_batches():
+        assert (F.conv2d(x, weight) - exact).norm() < 3.5e-7 * exact.norm()
+
+
 def test_more_channels_than_one_program_holds():
     args = torch.randn(2, 300, 600), torch.randn(800, 300, 2), torch.randn(800), [1], [1], [1], False, [0], 1
     with across_batches():

@@ -7,6 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+# A long chain loses accuracy, so one restarts after this many places. A tap's channels fill a multiple of 4 places.
+CHAIN = 128
+
 
 class Axis(NamedTuple):
     """One spatial dimension."""
@@ -49,6 +52,10 @@ class Geometry(NamedTuple):
     def positions_in_phase(self) -> int:
         """At most. Where the stride doesn't divide the output's length, later phases have fewer."""
         return prod(-(-axis.length // axis.stride) for axis in self.axes) if self.transposed else self.positions
+
+    def is_one_chain(self, dtype: torch.dtype) -> bool:
+        """Whether chains never restart. A GPU serves these without a matrix product."""
+        return self.channels * self.width < 8 or dtype == torch.float64
 
     def numbers(self) -> list[int]:
         """The fields of three axes, of which the first may be trivial."""

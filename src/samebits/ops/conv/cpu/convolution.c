@@ -116,10 +116,10 @@ static void by_channels(
 #include "ops/conv/cpu/panels.h"
 
 /* Any convolution, for POSITIONS outputs of a phase and `step` channels, which are whole groups or lie in one group.
- * The weight is [outputs, taps, channels]. */
+ * The weight is [outputs, taps, channels]. A chain ends after `chain` places. */
 static void by_positions(
     int64_t program, out_type *out, const x_type *x, const weight_type *weight, const bias_type *bias,
-    int64_t rows, int64_t phases, int64_t groups, int64_t width, int64_t channels, int64_t step,
+    int64_t rows, int64_t phases, int64_t groups, int64_t width, int64_t channels, int64_t step, int64_t chain,
     int64_t out_n, int64_t out_c, int64_t out_p, int64_t extent,
     int64_t x_n, int64_t x_c, int64_t x_0, int64_t x_1, int64_t x_2,
     int64_t a0, int64_t a1, int64_t a2, int64_t a3, int64_t a4, int64_t a5,
@@ -144,31 +144,36 @@ static void by_positions(
     }
     find_runs(&windows, x_2 * (TRANSPOSED ? 1 : c3));
 
-    Line totals[MOST_OUTPUTS], panel[DEPTH];
+    Line totals[MOST_OUTPUTS], chains[MOST_OUTPUTS], panel[DEPTH];
     memset(totals, 0, outputs * sizeof(Line));
+    Sums sums = {totals, chains, inner, (windows.count + LANES - 1) / LANES, .starts = 1};
     weight += low * inner;
     /* The panel holds the terms from `next - filled` to `next`, which may be those of several taps. */
-    int64_t filled = 0, next = 0, source = low / width * channels, vectors = (windows.count + LANES - 1) / LANES;
+    int64_t filled = 0, next = 0, place = 0, source = low / width * channels, together = outputs / width;
     EACH_TAP_ALONG(0) EACH_TAP_ALONG(1) EACH_TAP_ALONG(2) {
         for (int i = 0; i < POSITIONS; i++)
             ((integer *)windows.inside)[i] = -((i < windows.count) & WITHIN(origins[0][i] + shift[0], 0)
                 & WITHIN(origins[1][i] + shift[1], 1) & WITHIN(origins[2][i] + shift[2], 2));
         int64_t at = shift[0] * x_0 + shift[1] * x_1 + shift[2] * x_2 + source * x_c, term = TAP * channels;
-        if (outputs > width) {
-            gather(panel, x, &windows, at, outputs / width * channels);
-            multiply_groups(totals, panel, weight + term, inner, outputs / width, width, channels, vectors);
-            continue;
-        }
+        if (together > 1) gather(panel, x, &windows, at, together * channels);
+        if (filled && next != term) multiply(&sums, panel, weight + next - filled, outputs, filled, 0), filled = 0;
         for (int64_t c = 0, count; c < channels; c += count) {
-            if (filled == DEPTH || (filled && next != term + c))
-                multiply(totals, panel, weight + next - filled, inner, outputs, filled, vectors), filled = 0;
-            count = MIN(channels - c, DEPTH - filled);
+            count = MIN(MIN(channels - c, DEPTH - filled), chain - place);
+            place += c + count < channels ? count : (count + 3) / 4 * 4;
+            int ends = place >= chain;
+            if (ends) place = 0;
+            if (together > 1) {
+                multiply_groups(&sums, panel + c, weight + term + c, together, width, channels, count, ends);
+                continue;
+            }
             gather(panel + filled, x, &windows, at + c * x_c, count);
             filled += count, next = term + c + count;
+            if (ends || filled == DEPTH)
+                multiply(&sums, panel, weight + next - filled, outputs, filled, ends), filled = 0;
         }
     }
-    if (filled) multiply(totals, panel, weight + next - filled, inner, outputs, filled, vectors);
-    write_totals(out, totals, bias + low, targets, out_c, outputs, vectors);
+    if (filled || !sums.starts) multiply(&sums, panel, weight + next - filled, outputs, filled, 1);
+    write_totals(out, totals, bias + low, targets, out_c, outputs, sums.vectors);
 }
 #endif
 

@@ -7,7 +7,7 @@ from samebits.ops._core.backend import cpu_kernel_for
 from samebits.ops._core.cpu.launch import CpuKernel
 from samebits.ops._core.reference.order import accumulator
 from samebits.ops._core.sizes import blocks
-from samebits.ops.conv.geometry import Geometry
+from samebits.ops.conv.geometry import CHAIN, Geometry
 from samebits.ops.conv.reference import convolution as reference
 
 _copy_filters = CpuKernel(__file__, "copy_filters")
@@ -15,7 +15,7 @@ _by_channels = CpuKernel(__file__, "by_channels", ["TRANSPOSED"])
 _by_positions = CpuKernel(__file__, "by_positions", ["TRANSPOSED", "POSITIONS", "DEPTH", "MOST_OUTPUTS"])
 
 # A panel of DEPTH lines stays in the first cache, and the totals of MOST_OUTPUTS channels in the second.
-_LINE_BYTES, _DEPTH, _MOST_OUTPUTS, _MOST_IN_GROUPS = 256, 128, 384, 48
+_LINE_BYTES, _DEPTH, _MOST_OUTPUTS, _MOST_IN_GROUPS = 256, 128, 336, 48
 _ENOUGH_PROGRAMS, _FEWEST_OUTPUTS = 16, 96
 _PROGRAM_ELEMENTS = 1 << 14
 
@@ -41,9 +41,10 @@ def convolve(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geomet
     down = blocks(rows, positions) * phases
     step = _outputs_at_once(geometry, down)
     across = blocks(groups * width, step) if step > width else groups * blocks(width, step)
+    chain = 1 << 62 if geometry.is_one_chain(x.dtype) else CHAIN
     extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     _by_positions(
-        down * across, out, x, _channels_last(filters), bias, rows, phases, groups, width, channels, step,
+        down * across, out, x, _channels_last(filters), bias, rows, phases, groups, width, channels, step, chain,
         out.stride(0), out.stride(1), out.stride(-1), extent, x.stride(0), x.stride(1), *strides, *geometry.numbers(),
         geometry.transposed, positions, _DEPTH, _MOST_OUTPUTS,
     )  # fmt: skip

@@ -103,49 +103,69 @@ static void gather(Line *panel, const x_type *x, const Windows *w, int64_t at, i
     }
 }
 
+/* For each output channel, the total of its finished chains and the chain under way. Weights lie `inner` apart. */
+typedef struct { Line *totals, *chains; int64_t inner; int vectors, starts; } Sums;
+
+#define EACH_IN_TILE UNROLL for (int o = 0; o < height; o++) UNROLL for (int j = 0; j < breadth; j++)
+
 INLINE void multiply_tile(
-    Line *totals, Line *panel, const weight_type *weight, int64_t inner, int64_t terms, int v, int height, int breadth
+    const Sums *sums, int64_t top, Line *panel, const weight_type *weight, int64_t terms, int ends,
+    int v, int height, int breadth
 ) {
     vector tile[HEIGHT][BREADTH];
-    UNROLL for (int o = 0; o < height; o++) UNROLL for (int j = 0; j < breadth; j++) tile[o][j] = totals[o][v + j];
-    for (int64_t k = 0; k < terms; k++)
-        UNROLL for (int o = 0; o < height; o++) {
-            vector factor = splat(weight[o * inner + k]);
-            UNROLL for (int j = 0; j < breadth; j++) tile[o][j] = multiply_add(panel[k][v + j], factor, tile[o][j]);
-        }
-    UNROLL for (int o = 0; o < height; o++) UNROLL for (int j = 0; j < breadth; j++) totals[o][v + j] = tile[o][j];
+    Line *totals = sums->totals + top, *chains = sums->chains + top;
+    int64_t inner = sums->inner;
+    weight += top * inner;
+    if (sums->starts) { EACH_IN_TILE tile[o][j] = splat(0); } else { EACH_IN_TILE tile[o][j] = chains[o][v + j]; }
+    for (int64_t k = 0; k < terms; k++) {
+        EACH_IN_TILE tile[o][j] = multiply_add(panel[k][v + j], splat(weight[o * inner + k]), tile[o][j]);
+    }
+    if (ends) { EACH_IN_TILE totals[o][v + j] += tile[o][j]; } else { EACH_IN_TILE chains[o][v + j] = tile[o][j]; }
 }
 
 INLINE void multiply_lines(
-    Line *totals, Line *panel, const weight_type *weight, int64_t inner, int64_t terms, int vectors, int height
+    const Sums *sums, int64_t top, Line *panel, const weight_type *weight, int64_t terms, int ends, int height
 ) {
     int v = 0;
-    for (; v + BREADTH <= vectors; v += BREADTH) multiply_tile(totals, panel, weight, inner, terms, v, height, BREADTH);
-    for (; v < vectors; v++) multiply_tile(totals, panel, weight, inner, terms, v, height, 1);
+    for (; v + BREADTH <= sums->vectors; v += BREADTH)
+        multiply_tile(sums, top, panel, weight, terms, ends, v, height, BREADTH);
+    for (; v < sums->vectors; v++) multiply_tile(sums, top, panel, weight, terms, ends, v, height, 1);
 }
 
-/* Adds the panel's terms to the totals of some output channels, whose weights lie `inner` apart. */
-static void multiply(
-    Line *totals, Line *panel, const weight_type *weight, int64_t inner, int64_t outputs, int64_t terms, int vectors
+/* Adds the panel's terms to the chains of the output channels from `o` to `end`. */
+static void multiply_range(
+    const Sums *sums, int64_t o, int64_t end, Line *panel, const weight_type *weight, int64_t terms, int ends
 ) {
-    int64_t o = 0;
-    for (; o + HEIGHT <= outputs; o += HEIGHT) {
-        for (int64_t next = o + HEIGHT; next < MIN(o + 2 * HEIGHT, outputs); next++)
-            for (int64_t k = 0; k < terms; k += 64 / sizeof(real)) __builtin_prefetch(weight + next * inner + k, 0, 2);
-        multiply_lines(totals + o, panel, weight + o * inner, inner, terms, vectors, HEIGHT);
+    for (; o + HEIGHT <= end; o += HEIGHT) {
+        for (int64_t next = o + HEIGHT; next < MIN(o + 2 * HEIGHT, end); next++)
+            for (int64_t k = 0; k < terms; k += 64 / sizeof(real))
+                __builtin_prefetch(weight + next * sums->inner + k, 0, 2);
+        multiply_lines(sums, o, panel, weight, terms, ends, HEIGHT);
     }
-    for (; o + 2 <= outputs; o += 2) multiply_lines(totals + o, panel, weight + o * inner, inner, terms, vectors, 2);
-    if (o < outputs) multiply_lines(totals + o, panel, weight + o * inner, inner, terms, vectors, 1);
+    for (; o + 2 <= end; o += 2) multiply_lines(sums, o, panel, weight, terms, ends, 2);
+    if (o < end) multiply_lines(sums, o, panel, weight, terms, ends, 1);
+}
+
+INLINE void multiply(Sums *sums, Line *panel, const weight_type *weight, int64_t outputs, int64_t terms, int ends) {
+    multiply_range(sums, 0, outputs, panel, weight, terms, ends);
+    sums->starts = ends;
 }
 
 INLINE void multiply_groups(
-    Line *totals, Line *panel, const weight_type *weight, int64_t inner, int64_t groups, int64_t width,
-    int64_t channels, int vectors
+    Sums *sums, Line *panel, const weight_type *weight, int64_t groups, int64_t width, int64_t channels, int64_t terms,
+    int ends
 ) {
-    for (int64_t g = 0; g < groups; g++, totals += width, panel += channels, weight += width * inner) {
-        if (width == 1 && channels == 1) multiply_lines(totals, panel, weight, inner, 1, vectors, 1);
-        else multiply(totals, panel, weight, inner, width, channels, vectors);
-    }
+    const Sums known = *sums;
+    if (width == 1 && channels == 1 && !ends && !known.starts && known.vectors == VECTORS)
+        for (int64_t g = 0; g < groups; g++) {
+            vector factor = splat(weight[g * known.inner]);
+            UNROLL for (int v = 0; v < VECTORS; v++)
+                known.chains[g][v] = multiply_add(panel[g][v], factor, known.chains[g][v]);
+        }
+    else
+        for (int64_t g = 0; g < groups; g++)
+            multiply_range(sums, g * width, (g + 1) * width, panel + g * channels, weight, terms, ends);
+    sums->starts = ends;
 }
 
 /* A position whose target is negative doesn't exist. */
@@ -161,7 +181,7 @@ static void write_totals(
     }
     for (int64_t o = 0; o < outputs; o++)
         for (int v = 0; v < vectors; v++) {
-            vector total = totals[o][v] + 0;
+            vector total = totals[o][v];
             if (HAS_bias) total += load_one(bias + o);
             if (dense[v]) __builtin_prefetch(out + targets[v * LANES] + o * per_channel + POSITIONS, 1, 2);
             if (dense[v]) store(out + targets[v * LANES] + o * per_channel, total);

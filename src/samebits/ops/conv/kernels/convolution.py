@@ -17,7 +17,7 @@ _NARROW = 1 << 28
 def convolve(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, tf32: bool) -> None:
     filters, bias = geometry.filters(weight), None if bias is None else bias.contiguous()
     wide = max(x.numel(), out.numel(), weight.numel(), *geometry.numbers()) >= _NARROW
-    if geometry.channels * geometry.width < 8 or x.dtype == torch.float64:
+    if geometry.is_one_chain(x.dtype):
         direct.convolve(out, x, filters, bias, geometry, wide)
     else:
         implicit.convolve(out, x, filters, bias, geometry, _precision(x, tf32), wide)

@@ -7,14 +7,13 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from samebits.ops._core.kernels.arithmetic import as_index, store_quickly, widen
 from samebits.ops._core.kernels.launch import DotKernel, block_for, blocks, vector_for
-from samebits.ops.conv.geometry import Geometry
+from samebits.ops.conv.geometry import CHAIN, Geometry
 from samebits.ops.conv.kernels.packing import pack, to_tf32
 from samebits.ops.conv.kernels.windows import count_terms, down_rows, first_pixel, locate, quotient, reach
 
@@ -44,7 +43,7 @@ def _implicit_product(
     b0: tl.int64, b1: tl.int64, b2: tl.int64, b3: tl.int64, b4: tl.int64, b5: tl.int64,
     c0: tl.int64, c1: tl.int64, c2: tl.int64, c3: tl.int64, c4: tl.int64, c5: tl.int64,
     RANK: tl.constexpr, TRANSPOSED: tl.constexpr, WIDE: tl.constexpr, PRECISION: tl.constexpr, VECTOR: tl.constexpr,
-    PLANAR: tl.constexpr, CHANNELS_LAST: tl.constexpr, RUN: tl.constexpr,
+    CHAIN: tl.constexpr, PLANAR: tl.constexpr, CHANNELS_LAST: tl.constexpr, RUN: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """`x` is [pixels, groups, vectors, VECTOR] and `weight` [groups, width, taps, vectors, VECTOR].
@@ -73,8 +72,11 @@ def _implicit_product(
     left = first_pixel(walks, starts, sample, RANK) * line + group * vectors
     right = (group * width + column) * (taps * vectors)
     inner = count_terms(walks, vectors, 0, RANK)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    total, earlier = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     for done in tl.range(0, inner, STEP // VECTOR, num_stages=STAGES):
+        if PRECISION == "ieee" and done * VECTOR % CHAIN == 0:
+            earlier += total
+            total = tl.zeros((ROWS, COLUMNS), tl.float32)
         vector, part = (done + k // VECTOR)[None, :], (k % VECTOR)[None, :]
         inside = exists & (vector < inner)
         if RANK > 0:
@@ -105,6 +107,8 @@ def _implicit_product(
             total = tl.dot(a, b, total, input_precision="tf32" if PRECISION == "tf32" else "ieee")
 
     channel = group * width + column
+    if PRECISION == "ieee":
+        total += earlier
     total = tl.where(total == 0, 0.0, total)
     if bias is not None:
         total += widen(tl.load(bias + channel, column < width, other=0))
@@ -126,13 +130,12 @@ def tile_for(rows: int, others: int, width: int, inner: int, size: int, precisio
         return others * blocks(rows, height) * blocks(width, columns)
 
     if precision == "ieee":
-        height = 64 if columns == 128 else 128
-        if programs(height, columns) >= _ENOUGH_PROGRAMS:
-            return Tile(4, height, columns, 16, 2 if columns == 128 else 3)
+        if programs(64, columns) >= _ENOUGH_PROGRAMS:
+            return Tile(4, 64, columns, 16, 2 if columns == 128 else 3)
         return Tile(4, 32, min(columns, 32), 32, 3)
     if programs(128, columns) >= _ENOUGH_PROGRAMS:
         # With few terms, the time goes into storing: small steps leave room for more programs at once.
-        return Tile(4, 128, columns, step, 3) if inner > 256 else Tile(4, 128, min(columns, 64), step // 2, 4)
+        return Tile(4, 128, columns, step, 3) if inner * size > 512 else Tile(4, 128, min(columns, 64), step // 2, 4)
     if programs(64, 64) >= _ENOUGH_PROGRAMS // 2:
         return Tile(4, 64, min(columns, 64), step, 4)
     return Tile(4, 64, 16, 2 * step, 4)
@@ -142,7 +145,7 @@ def convolve(
     out: Tensor, x: Tensor, filters: Tensor, bias: Tensor | None, geometry: Geometry, precision: Precision, wide: bool
 ) -> None:
     groups, width, channels, taps = filters.shape
-    vector = 4 if channels <= 4 or x.dtype == torch.float32 else 8
+    vector = 4 if channels <= 4 or precision != "half" else 8
     padded = blocks(channels, vector) * vector
     tf32 = precision == "tf32"
     as_given = padded == channels and not tf32
@@ -198,5 +201,5 @@ def _multiply(
     _implicit_product(
         programs, tile.warps, out, x, weight, bias,
         rows, phases, groups, taps, padded // vector, width, positions, *geometry.numbers(),
-        rank, geometry.transposed, wide, precision, vector, planar, channels_last, run, *tile[1:],
+        rank, geometry.transposed, wide, precision, vector, CHAIN, planar, channels_last, run, *tile[1:],
     )  # fmt: skip
