@@ -7,6 +7,7 @@ import functools
 import inspect
 import pkgutil
 import re
+import sys
 from typing import Any
 
 import torch
@@ -173,13 +174,15 @@ def _hook(module: Any) -> None:
     # Given None, a model goes on to the convolution and the scan.
     for name in found.keys() & _FUSED_LAYERS:
         _put(module, name, lambda *_, **__: None)
-    for name, wrapper in (("mamba2_scan_forward", _with_limit), ("mamba_scan_forward", _from_the_start)):
-        if name in found:
-            _put(module, name, wrapper)
     # Other layers, and those of older releases, hold their functions themselves or have them written out.
-    if not (_SCANS & ours.keys() & found.keys() and "use_kernel_func_from_hub_with_fallback" in found):
-        for name in [name for name, kind in found.items() if _LAYERS.search(name) and isinstance(kind, type)]:
+    served = _SCANS & ours.keys() & found.keys() and "use_kernel_func_from_hub_with_fallback" in found
+    for name in [name for name, kind in found.items() if _LAYERS.search(name) and isinstance(kind, type)]:
+        if not served:
             _put(module, f"{name}.forward", functools.partial(_refused, f"transformers' {name}"))
+        elif "mamba2_chunk_scan" in found:
+            _put(module, f"{name}.forward", _with_limit)
+        elif "mamba_selective_scan" in found:
+            _put(module, f"{name}.forward", _from_the_start)
 
 
 def _put(module: Any, name: str, serve: Function) -> None:
@@ -226,15 +229,25 @@ def _refused(name: str, theirs: Function, /, *args: Any, **options: Any) -> Any:
     return theirs(*args, **options)
 
 
-def _with_limit(theirs: Function, module: Any, *args: Any, **options: Any) -> Any:
+def _with_limit(theirs: Function, layer: Any, *args: Any, **options: Any) -> Any:
     """transformers clamps Mamba-2's time step in prefill, and doesn't tell the single step of the limit."""
-    return theirs(module, *args, **options, time_step_limit=getattr(module, "time_step_limit", None))
+    return theirs(layer, *args, **options, time_step_limit=getattr(layer, "time_step_limit", None))
 
 
-def _from_the_start(theirs: Function, *args: Any, **options: Any) -> Any:
+def _from_the_start(theirs: Function, layer: Any, hidden_states: Tensor, *args: Any, **options: Any) -> Any:
     """Mamba-1's scan takes no initial state, so transformers forgets the cache's if several tokens follow it."""
-    cache, layer, length = options["cache"] if "cache" in options else args[6], args[0].layer_idx, args[1].size(-1)
-    resumes = cache is not None and cache.get_recurrent_state(layer, state_idx=0) is not None
-    if resumes and length > max(cache.get_recurrent_states_to_keep(layer), 1):
-        refuse("Mamba's prefill", "from a cache")
-    return theirs(*args, **options)
+    cache = next((each for each in (*args, *options.values()) if isinstance(each, _cache_type())), None)
+    if cache is not None and (length := hidden_states.size(1)) > 1:
+        if hasattr(cache, "get_recurrent_state"):
+            # It takes single steps for the tokens whose states it keeps.
+            resumes = cache.get_recurrent_state(layer.layer_idx, state_idx=0) is not None
+            resumes = resumes and length > cache.get_recurrent_states_to_keep(layer.layer_idx)
+        else:
+            resumes = cache.has_previous_state(layer.layer_idx)
+        if resumes:
+            refuse("Mamba's prefill", "from a cache")
+    return theirs(layer, hidden_states, *args, **options)
+
+
+def _cache_type() -> Any:
+    return sys.modules["transformers.cache_utils"].Cache
