@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 
-from samebits.runtime.plans.sizes import thread
+from samebits.runtime.plans.sizes import dry_run, thread
 
 _ran: Counter[str] = Counter()
 # Each counts the calls that were served outside Python since it last did.
@@ -18,8 +18,8 @@ def ran() -> Counter[str]:
 
 
 def count(op: str, mechanism: str, calls: int = 1) -> None:
-    if thread.program is not None:
-        thread.program.served.append((op, mechanism))
+    if thread.program is not None and (program := dry_run()) is not None:
+        program.served.append((op, mechanism))
         return
     _ran[op] += calls
     _ran[f"{op}/{mechanism}"] += calls

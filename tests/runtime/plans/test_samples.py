@@ -37,7 +37,7 @@ KNOWN_TO_THE_LAUNCHER = {
         "raw_repr",
         "promote_types",
     ),
-    *("_are_functorch_transforms_active", "_is_tracing", "_get_dispatch_mode"),
+    *("_are_functorch_transforms_active", "_is_tracing", "_get_dispatch_mode", "is_autocast_enabled", "_is_view"),
     *("_push_on_torch_function_stack", "_pop_torch_function_stack", "_peek_should_skip_torch_function"),
     *(function.__name__ for function in functions),
 }

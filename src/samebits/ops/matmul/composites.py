@@ -12,6 +12,7 @@ from samebits.ops._core.registry import Served, implements
 from samebits.ops._core.results import deliver
 from samebits.ops.matmul import ops
 from samebits.runtime import usage
+from samebits.runtime.plans import launcher
 from samebits.runtime.plans.functions import functions
 from samebits.runtime.plans.sizes import Unplannable
 
@@ -21,6 +22,8 @@ _BOTH: dict[str, Any] = {**_CUDA, "devices": ("CUDA", "CPU")}
 
 def _planned_mm(a: Tensor, b: Tensor) -> Tensor:
     """`mm` in a dry run, so that a plan can serve a whole composite."""
+    if torch.is_autocast_enabled(a.device.type) or not launcher.serves("aten::mm", a.device.type.upper()):
+        raise Unplannable("more than our mm, such as autocast or the precision audit")
     if not (ops.in_forward() and (served := ops.mm(a, b))):
         raise Unplannable("PyTorch's mm")
     usage.count("mm", str(served[1]))

@@ -4,11 +4,22 @@
 #include <ATen/Context.h>
 #include <ATen/SparseCsrTensorImpl.h>
 #include <ATen/SparseTensorImpl.h>
+#include <torch/csrc/autograd/forward_grad.h>
 #include <torch/csrc/autograd/function.h>
+
+#include <mutex>
 
 #include "plan.h"
 
 namespace samebits {
+
+// Held to find a kind or add a plan, and never while one runs. A fork waits for it.
+static std::mutex lock;
+
+inline bool in_dual_level() {
+  const std::lock_guard held(lock);  // so that no child inherits PyTorch's own mutex locked
+  return torch::autograd::ForwardADLevel::try_get_by_idx(0) != nullptr;
+}
 
 // Any other key, as a tracer, a subclass or a negated tensor adds, has work to do that a plan would skip.
 inline bool is_plain(c10::DispatchKeySet keys) {
@@ -36,7 +47,7 @@ struct Call {
              context.deterministicAlgorithms(), context.deterministicAlgorithmsWarnOnly(),
              context.userEnabledCuDNNSDP(), context.userEnabledMemEfficientSDP(), context.userEnabledFlashSDP(),
              context.userEnabledMathSDP(), c10::GradMode::is_enabled(),
-             c10::AutogradState::get_tls_state().get_fw_grad_mode(), in_engine, in_python_backward})
+             c10::AutogradState::get_tls_state().get_fw_grad_mode(), in_dual_level(), in_engine, in_python_backward})
       flags = 2 * flags + flag;
     for (auto op : {at::Float32Op::MATMUL, at::Float32Op::CONV})
       flags = 8 * flags + static_cast<int64_t>(context.float32Precision(at::Float32Backend::CUDA, op));

@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from samebits.runtime.plans import strides
-from samebits.runtime.plans.sizes import Unplannable, thread
+from samebits.runtime.plans.sizes import Unplannable, dry_run, thread
 from samebits.runtime.plans.tensors import Dense, Described, Memory, Shape
 
 
@@ -15,6 +15,8 @@ class DryFunctions(TorchFunctionMode):
     """Nothing real may happen in a dry run, not even a random draw."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if dry_run() is None:
+            return func(*args, **kwargs or {})
         if func not in functions:
             raise Unplannable(getattr(func, "__qualname__", None) or str(func))
         with self:

@@ -3,8 +3,6 @@
 
 #include <pthread.h>
 
-#include <mutex>
-
 #include "call.h"
 
 namespace samebits {
@@ -15,8 +13,6 @@ struct Shared {
   std::atomic<int64_t> served[4096];
 };
 static Shared shared;
-// Held to find a kind or add a plan, and never while one runs.
-static std::mutex lock;
 
 struct Kind {
   std::atomic<Plan*> first{nullptr};

@@ -84,7 +84,7 @@ class _Library:
 
 
 _library: _Library | None = None
-_enabled, _calls, _fault = True, 0, None
+_enabled, _started, _calls, _fault = True, False, 0, None
 _lock = threading.RLock()
 _fronts: dict[tuple[str, str], "Front"] = {}
 # The plans made so far, by op and by why Python still serves the call. None stands for those that C++ serves.
@@ -128,7 +128,7 @@ class Front:
         self.threads.add(threading.get_ident())
         _calls += 1
         if _library is None and _enabled and not _calls % _CALLS_BETWEEN_LOOKS:
-            _look(start=_calls == _CALLS_BETWEEN_LOOKS)
+            _look()
         # Changing an op's kernel can crash another thread that is calling it.
         if _library is not None and len(self.threads) == 1:
             self._attach()
@@ -177,6 +177,11 @@ def remove(op: str, key: str) -> None:
             front.handle = None
 
 
+def serves(op: str, key: str) -> bool:
+    """Whether all of our layers on the op are planned, so that another op's plan may stand in for a call of it."""
+    return (op, key) in _fronts
+
+
 @atexit.register
 def remove_all() -> None:
     """Before our Python kernels go, as they do at exit."""
@@ -197,10 +202,12 @@ def _background() -> building.Background:
     return building.Background(_build())
 
 
-def _look(start: bool) -> None:
+def _look() -> None:
+    global _started
     if (path := _background().ready()) is not None:
         _load(path)
-    elif start:
+    elif _enabled and not _started:
+        _started = True
         _background().start()
 
 
@@ -223,15 +230,16 @@ def _load(path: str) -> None:
 def attach_all(*, build: bool = False) -> str | None:
     """Use the launcher from now on, or say why not. If it is yet to be built, `build` waits for that.
 
-    Like any change at the dispatcher, this is for a time when no other thread is running ops.
+    Without `build`, an op that another thread has called is left as it is, since that thread may be calling it now.
     """
     try:
         if _library is None:
-            _load(building.load(_build())._name) if build else _look(start=_enabled)
+            _load(building.load(_build())._name) if build else _look()
     except building.BuildError as error:
         return str(error)
     for front in [*_fronts.values()]:
-        front._attach()
+        if build or front.threads <= {threading.get_ident()}:
+            front._attach()
     return failure() or (None if _library else "it is being built")
 
 
@@ -241,13 +249,17 @@ def failure() -> str | None:
 
 
 def reset(*, enabled: bool) -> None:
-    """Drop every plan. For tests, which replace what plans take to be constant."""
+    """For tests, which replace what plans take to be constant."""
     global _enabled
     _enabled = enabled
     made.clear()
+    drop_plans()
+
+
+def drop_plans() -> None:
     if _library is not None:
         _library.era += 1
-        _library.shared.enabled = enabled
+        _library.shared.enabled = _enabled
         _library.mirror()
 
 

@@ -1,6 +1,9 @@
 """Runs a kernel dry, and writes down its steps in the words that plan.h reads."""
 
+import gc
 import struct
+import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
 from itertools import islice
@@ -11,7 +14,7 @@ from torch import Tensor
 
 from samebits.runtime.inspection import stored_arrays
 from samebits.runtime.plans.functions import DryFunctions
-from samebits.runtime.plans.sizes import Program, Size, Unplannable, thread, value_of
+from samebits.runtime.plans.sizes import Program, Size, Unplannable, handles_signal, thread, value_of
 from samebits.runtime.plans.tensors import Dense, Memory, Shape, Sparse
 
 # As in plan.h.
@@ -170,8 +173,10 @@ class Recording(Program):
         differentiated = (
             above_autograd and torch.is_grad_enabled() and any(x.requires_grad for x in self.given.values())
         )
-        why, outer, thread.program = None, thread.program, self
+        why, outer, self.first_frame = None, thread.program, id(sys._getframe())
+        gc.callbacks.append(self.note_collection)
         try:
+            thread.program = self
             with torch._C._EnableTorchFunction(), DryFunctions():  # type: ignore[attr-defined]
                 result = compose(self._pass_on)(keys, *self.args, **self.options)
             if self.real_launches != ([result] if result is _PASSED_ON else self.launches):
@@ -180,13 +185,18 @@ class Recording(Program):
                 steps = [Step.PASS_ON.value]
             elif differentiated:
                 raise Unplannable("a node for autograd")
+            elif above_autograd and isinstance(real, Tensor) and real._is_view():
+                raise Unplannable("a view that autograd knows of")
             else:
                 steps = self._finish(result, real)
         except (Unplannable, Exception) as error:
+            if any(handles_signal(frame) for frame, _ in [*traceback.walk_tb(error.__traceback__)][1:]):
+                raise
             # The real call worked, so this is no fault of the user's. The guards so far say which calls are like it.
             why, steps = f"{type(error).__name__}: {error}", [Step.PYTHON]
         finally:
             thread.program = outer
+            gc.callbacks.remove(self.note_collection)
         device = self.device or torch.device("cpu")
         head = [self.context, device.type == "cuda", -1 if device.index is None else device.index, len(self.code)]
         return Plan([*head, *(word for line in self.code for word in line), *steps], self.ops, tuple(self.served), why)

@@ -1,9 +1,11 @@
 """Integers that record the arithmetic done with them, and the outcome of each comparison."""
 
 import operator
+import sys
 import threading
 from collections.abc import Callable
 from enum import IntEnum
+from types import FrameType
 from typing import Any
 
 # As in plan.h.
@@ -25,8 +27,26 @@ thread = _Thread()
 
 def needs_python(why: str) -> None:
     """Call this before a side effect, or before reading state that call.h doesn't know."""
-    if thread.program is not None:
+    if thread.program is not None and dry_run() is not None:
         raise Unplannable(why)
+
+
+def dry_run() -> "Program | None":
+    """The dry run that made this call. A signal's handler or a finalizer may interrupt one, and is no part of it."""
+    program, frame = thread.program, sys._getframe().f_back
+    if program is None or program.collecting:
+        return None
+    while frame is not None and id(frame) != program.first_frame:
+        if handles_signal(frame):
+            return None
+        frame = frame.f_back
+    return program
+
+
+def handles_signal(frame: FrameType) -> bool:
+    """A handler is given the frame that it interrupted."""
+    given = (x for value in frame.f_locals.values() for x in (value if type(value) is tuple else (value,)))
+    return frame.f_back is not None and any(x is frame.f_back for x in given)
 
 
 class Program:
@@ -36,6 +56,12 @@ class Program:
         self.variables = [Size(self, at, value) for at, value in enumerate(values)]
         self.code: dict[tuple[int, int, int], int] = {}
         self.served: list[tuple[str, str]] = []  # for `usage`
+        self.first_frame, self.collecting = 0, False
+
+    def note_collection(self, phase: str, _: object) -> None:
+        """For `gc.callbacks`."""
+        if thread.program is self:
+            self.collecting = phase == "start"
 
     def emit(self, operation: int, a: int, b: int) -> int:
         if len(self.code) > _MOST_INSTRUCTIONS:
