@@ -164,3 +164,14 @@ def test_a_fused_loss_depends_on_no_threads():
             assert_same_bits(*alone_and_together())
     finally:
         torch.set_num_threads(before)
+
+
+@each_device
+def test_rms_norm_of_a_lone_image_equals_that_in_a_channels_last_batch(device):
+    draw = Draw("images", device)
+    x, weight = draw.values(3, 8, 6, 40).contiguous(memory_format=torch.channels_last), draw.values(40)
+    # On a CPU, only inference reaches the fused op's override.
+    with overridden(across="batches"), torch.inference_mode(device == "cpu"):
+        whole = F.rms_norm(x, (40,), weight)
+        assert_same_bits(F.rms_norm(x[1][None], (40,), weight), whole[1:2])
+    torch.testing.assert_close(whole, F.rms_norm(x, (40,), weight), check_stride=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from samebits.ops._core.reference.order import accumulator
 from samebits.ops._core.registry import Served, implements
 from samebits.ops.norms.reference import layers as reference
 from samebits.ops.reductions.rows import BOTH, length, moments, total
+from samebits.runtime.inspection import prefers_channels_last
 
 _Optional = Tensor | None
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -55,6 +57,17 @@ def rms_norm(x: Tensor, shape: Sequence[int], weight: _Optional, eps: float | No
     eps = torch.finfo(torch.float64 if x.dtype == torch.float64 else torch.float32).eps if eps is None else eps
     found = _normalised(x, shape, weight, None, eps, False)
     return None if found is None else ((found[0], found[2]), "fixed_point")
+
+
+def _seems_channels_last(x: Tensor, *_: object) -> bool:
+    return x.dim() in _CHANNELS_LAST and x.stride(1) < x.stride(-1) and prefers_channels_last(x)
+
+
+@implements("rms_norm", across="batches", composite=True, only_if=_seems_channels_last, planned=False)
+def rms_norm_in_one_format(x: Tensor, *args: Any) -> Served:
+    """PyTorch takes another formula for channels-last images, and a lone one can seem to have either format."""
+    result = torch.rms_norm(x.clone(memory_format=torch.contiguous_format), *args)
+    return result.contiguous(memory_format=_CHANNELS_LAST[x.dim()]), "fixed_point"
 
 
 def _normalised(
