@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from samebits.ops._core.calls import Call, forward
+from samebits.ops._core.calls import Axis, Call, forward
 from samebits.ops._core.draws import BF16, F32, F64, Draw
-from samebits.ops._core.samples import Sample, any_shape, probed, racing, small, timed, typical, upto
+from samebits.ops._core.samples import Sample, any_shape, by_row, probed, racing, small, timed, typical, upto
 
 
 def _bincount(draw: Draw, terms: int, bins: int) -> Call:
@@ -34,6 +34,27 @@ def _median_places(draw: Draw, /, op: Any, *shape: int, **kind: Any) -> Call:
 
 def _ties(draw: Draw, op: Any, rows: int, width: int, *args: int) -> Call:
     return forward(lambda x: tuple(op(x, *args, 1)), draw.values(draw.scaled(rows), width).round())
+
+
+def _best(draw: Draw, op: Any, width: int) -> Call:
+    def best(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        values, places = op(x)
+        # Counted from the end of the padding in front.
+        return values, places - x.isfinite().byte().argmax(1, keepdim=True)
+
+    return forward(best, draw.values(6, width).round(), rows=Axis((0,), 0), padded=Axis((1,), None, -torch.inf))
+
+
+def _top(x: torch.Tensor) -> Any:
+    return x.topk(20)
+
+
+def _top_values(draw: Draw) -> Call:
+    return forward(lambda x: _top(x).values, draw.values(6, 30))
+
+
+def _sorted(x: torch.Tensor) -> Any:
+    return [each[:, :20] for each in x.sort(descending=True)]
 
 
 def _scan(draw: Draw, op: Any, rows: int, *width: int, dtype: torch.dtype = F32) -> Call:
@@ -95,5 +116,13 @@ SAMPLES: dict[str, list[Sample]] = {
     "kthvalue": [
         probed("ties", _ties, torch.kthvalue, 2048, 515, 200),
         timed("kthvalue", _ties, torch.kthvalue, 2048, 2048, 700),
+    ],
+}
+
+BATCHES = {
+    "ties": [
+        small("earliest: values", _top_values),
+        by_row("earliest: topk", _best, _top, 1000),
+        by_row("earliest: sort", _best, _sorted, 30),
     ],
 }
