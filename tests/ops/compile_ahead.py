@@ -37,7 +37,7 @@ from tests.samples import SMALL, run
 INEXACT = ("fused multiply-add", "flush to zero", "approximate division")
 # Kernels whose bits we promise on one device only.
 ON_ONE_DEVICE = {"_shares", "_causal_forward", "_causal_backward", "_loss_rows", "_loss_gradient"}
-ON_ONE_DEVICE |= {"_attend"}
+ON_ONE_DEVICE |= {"_attend", "attend_listed"}
 # Kernels whose references fuse a * b + c too.
 FUSING = {"product_tiles", "_softmax"}
 FUSING |= {"_implicit_product", "_direct", "_advance", "_chains"}

@@ -11,10 +11,10 @@ transformers = pytest.importorskip("transformers")
 TOKENS, PLACES = torch.arange(40)[None] * 7 % 50 + 1, torch.arange(40)[None]
 
 
-def sliding_model(implementation):
+def sliding_model(implementation, window=19):
     config = transformers.MistralConfig(
         vocab_size=51, hidden_size=64, intermediate_size=32, num_hidden_layers=2, num_attention_heads=4,
-        num_key_value_heads=2, sliding_window=19,
+        num_key_value_heads=2, sliding_window=window,
     )  # fmt: skip
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation).eval()
 
@@ -41,6 +41,45 @@ def test_padding_packing_and_caches_change_no_bit(implementation):
     assert differing(model)
     with samebits.reproducible(across="batches"):
         assert differing(model) == []
+
+
+def generated(model, prompts):
+    """Each step's logits, but for the first, which `generate` takes from the padding."""
+    steps = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    first = {"prefix_allowed_tokens_fn": lambda _, tokens: [3] if len(tokens) == prompts.shape[1] else range(3, 51)}
+    # Left to itself, it would count new tokens' positions on from the padding's, which is 0.
+    places = {"attention_mask": (prompts > 0).long(), "position_ids": (prompts > 0).cumsum(1) - 1}
+    return torch.stack(model.generate(prompts, pad_token_id=0, **places, **steps, **first).logits, 1)[0, 1:]
+
+
+@torch.no_grad()
+def continued(model, tokens, turns):
+    """The last logits, after turns of these lengths through a cache."""
+    cache, places, stop = transformers.DynamicCache(), ((tokens > 0).cumsum(1) - 1).clamp(min=0), 0
+    for part, positions in zip(tokens.split(turns, 1), places.split(turns, 1), strict=True):
+        stop += part.shape[1]
+        logits = model(part, attention_mask=tokens[:, :stop] > 0, position_ids=positions, past_key_values=cache).logits
+    return logits[0, -9:]
+
+
+@pytest.mark.parametrize(
+    ("device", "implementation"),
+    [("cpu", "sdpa"), *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in ("sdpa", "eager"))],
+)
+def test_padding_between_tokens_changes_no_bit(device, implementation):
+    model, tokens = sliding_model(implementation, None).to(device), TOKENS.to(device)
+    padded = torch.cat([torch.nn.functional.pad(tokens, (0, 7)), torch.cat([tokens, tokens[:, :7]], 1)])
+    turns = torch.cat([tokens[:, :31], tokens[:, :5] * 0, tokens[:, 31:]], 1)
+
+    def same():
+        return [
+            same_bytes(generated(model, padded), generated(model, tokens)),
+            same_bytes(continued(model, turns, [31, 14]), continued(model, tokens, [40])),
+        ]
+
+    assert not all(same())
+    with samebits.reproducible(across="batches"):
+        assert same() == [True, True]
 
 
 def test_flash_attention_is_refused_with_a_remedy():

@@ -33,6 +33,7 @@ class Sequence:
     width: int = 16
     value_width: int = 0
     window: int = 0
+    sinks: int = 0
     causal: bool = True
     biased: bool = False
 
@@ -44,7 +45,9 @@ class Sequence:
         self.inputs = self.query, self.key, self.value
         places = torch.arange(self.length, device=self.device)
         ahead = places - places[:, None]
-        self.visible = ((ahead <= 0) | (not self.causal)) & (ahead.abs() < (self.window or inf))
+        self.visible = ((ahead <= 0) | (not self.causal)) & (
+            (ahead.abs() < (self.window or inf)) | (places < self.sinks)
+        )
         self.bias = self.draw(1, self.heads, self.length, self.length) if self.biased else None
 
     def draw(self, *shape):
@@ -72,11 +75,37 @@ class Sequence:
 
     def cached(self, start, stop, cache):
         """Queries from `start` to `stop` of a causal sequence."""
-        first = max(0, start - self.window + 1) if cache == "sliding" and self.window else 0
-        keys = slice(first, self.length if cache == "static" else stop)
+        keys = torch.arange(self.length if cache == "static" else stop, device=self.device)
+        if cache == "sliding" and self.window:
+            keys = keys[(keys > start - self.window) | (keys < self.sinks)]
         mask = self.mask()[..., start:stop, keys]
         mask = None if mask.dtype == torch.bool and mask.all() else mask
         return attend(self.query[:, :, start:stop], self.key[:, :, keys], self.value[:, :, keys], mask)
+
+    def interrupted(self, start=0, fill=None, filler=1):
+        """Queries from `start` on, with padding in three places, as right padding and later turns leave it."""
+        n, places = self.length, torch.arange(self.length, device=self.device)
+        own = places + 2 + 5 * (places >= n // 3) + 35 * (places >= n - 2)
+        inputs = [self.draw(*x.shape[:2], n + 42, x.shape[3]) * filler for x in self.inputs]
+        for whole, x in zip(inputs, self.inputs, strict=True):
+            whole[:, :, own] = x
+        # Padding sees what the token before it sees.
+        tokens = (torch.searchsorted(own, torch.arange(n + 42, device=self.device), right=True) - 1).clamp(min=0)
+        visible = self.visible[tokens][:, tokens] & (own[tokens] == torch.arange(n + 42, device=self.device))
+        mask = self.mask(visible, None if self.bias is None else self.bias[:, :, tokens][..., tokens], fill)
+        wanted = own[start:]
+        rows = slice(int(wanted[0]), int(wanted[-1]) + 1)
+        return attend(inputs[0][:, :, rows], *inputs[1:], mask[..., rows, :])[:, :, wanted - wanted[0]]
+
+    def in_a_tree(self, start):
+        """Queries from `start` on, each after a sibling on another branch, as in speculative decoding."""
+        places = torch.arange(self.length, device=self.device)
+        tokens = torch.cat([places[:start], places[start:].repeat_interleave(2)])
+        other = F.pad(tokens[:-1] == tokens[1:], (0, 1))
+        inputs = [x[:, :, tokens] + other[:, None] * self.draw(len(tokens), 1) for x in self.inputs]
+        visible = self.visible[tokens][:, tokens] & (other[:, None] == other).logical_or(tokens < start)
+        mask = self.mask(visible, None if self.bias is None else self.bias[:, :, tokens][..., tokens])
+        return attend(inputs[0][:, :, start:], *inputs[1:], mask[..., start:, :])[:, :, 1::2]
 
     def in_company(self):
         others = [torch.cat([self.draw(*x.shape), x, self.draw(*x.shape)]) for x in self.inputs]
@@ -93,6 +122,9 @@ class Sequence:
             "padded with NaN": lambda: self.surrounded(1, 2, -inf, torch.nan),
             "packed": lambda: self.surrounded(21, 9, packed=True),
             "packed with infinities": lambda: self.surrounded(2, 1, filler=inf, packed=True),
+            "holes": self.interrupted,
+            "holes of finfo.min": lambda: self.interrupted(fill=lowest, filler=1000),
+            "holes of NaN": lambda: self.interrupted(fill=-inf, filler=torch.nan),
             "repeated keys": lambda: attend(
                 self.query, *(x.repeat_interleave(group, 1) for x in self.inputs[1:]), self.mask()
             ),
@@ -103,6 +135,13 @@ class Sequence:
         if not (self.window or self.biased):
             calls["no mask"] = lambda: attend(*self.inputs, is_causal=self.causal)
         found = [(name, call, slice(None)) for name, call in calls.items()]
+        last, turn = slice(n - 1, n), slice(max(0, n - 7), n)
+        found += [
+            ("after right padding", lambda: self.interrupted(last.start), last),
+            ("a later turn", lambda: self.interrupted(turn.start), turn),
+            ("a later turn with -10000", lambda: self.interrupted(turn.start, fill=-10000), turn),
+            ("a tree", lambda: self.in_a_tree(turn.start), turn),
+        ]
         for cache in ("dynamic", "static", "sliding") if self.causal else ():
             for cut in (0, 1), (n // 2, n // 2 + 1), (n - 1, n), (n // 3, n - 2):
                 found.append((f"{cache} cache {cut}", lambda a=(*cut, cache): self.cached(*a), slice(*cut)))

@@ -20,6 +20,7 @@ KINDS = {
     "both ways": {"causal": False},
     "window": {"window": 70},
     "window both ways": {"window": 9, "causal": False},
+    "sinks": {"window": 70, "sinks": 3},
     "bias": {"biased": True},
 }
 WIDTHS = [(1, 3), (20, 7), (64, 64), (192, 128), (300, 260)]
@@ -45,6 +46,7 @@ def differing(sequence, names=None):
 
 
 def test_pytorchs_own_differs():
+    assert differing(Sequence("cpu", F32, 150), ("holes", "after right", "a later", "a tree"))
     assert differing(Sequence("cpu", F32, 150), ("padded", "packed", "dynamic"))
 
 
@@ -64,10 +66,12 @@ def test_a_query_has_the_same_bits_in_every_arrangement(device, dtype, kind):
     [
         (F16, 40, {}, ("no mask", "padded with finfo", "padded with -", "dynamic", "static cache (39")),
         (F32, 160, {"window": 60, "heads": 4}, ("sliding cache (80", "sliding cache (159")),
-        (BF16, 3, {"biased": True, "heads": 3}, ("padded with NaN", "packed", "in a", "unaligned")),
-        (F32, 5, {"width": 130, "value_width": 129}, ("no mask", "transposed")),
+        (BF16, 3, {"biased": True, "heads": 3}, ("padded with NaN", "packed", "in a", "unaligned", "a later")),
+        (F32, 36, {}, ("holes of finfo", "after right", "a tree")),
+        (F32, 40, {"window": 36, "sinks": 2}, ("sliding cache (39",)),
+        (F32, 5, {"width": 130, "value_width": 129}, ("no mask", "transposed", "after right")),
     ],
-    ids=["causal", "window", "bias", "wide"],
+    ids=["causal", "window", "bias", "holes", "sinks", "wide"],
 )
 def test_the_gpus_kernel_in_the_interpreter(dtype, length, options, names, monkeypatch):
     # AMD's tiles are the smallest, and so the quickest here.
@@ -82,7 +86,7 @@ def test_the_gpus_kernel_in_the_interpreter(dtype, length, options, names, monke
 def test_any_widths(device, width, value_width):
     sequence = Sequence(device, F32 if device == "cpu" else BF16, 90, 6, 2, width, value_width)
     with across_batches():
-        assert differing(sequence, ("packed", "static")) == []
+        assert differing(sequence, ("packed", "static", "holes")) == []
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16, F64], ids=str)
@@ -235,10 +239,12 @@ def test_each_backends_own_op_gives_the_same_bits(device, backend, more):
             assert_close(actual, wanted, 4)
 
 
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 @pytest.mark.parametrize("device", DEVICES)
-def test_the_output_lies_as_pytorchs_does(device):
-    inputs = Sequence(device, F32, 20, 2, 2, 64).inputs
-    for laid in inputs, [x.transpose(1, 2).contiguous().transpose(1, 2) for x in inputs]:
+def test_the_output_lies_as_pytorchs_does(device, dtype):
+    inputs = [torch.cat([x, x, x]) for x in Sequence(device, dtype, 20, 2, 2, 64).inputs]
+    tokens_first = [x.permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3) for x in inputs]
+    for laid in inputs, [x.transpose(1, 2).contiguous().transpose(1, 2) for x in inputs], tokens_first:
         expected = attend(*laid).stride()
         with across_batches():
             assert attend(*laid).stride() == expected

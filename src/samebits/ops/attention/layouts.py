@@ -29,7 +29,8 @@ def new_results(query: Tensor, value: Tensor, masked: bool) -> tuple[Tensor, Ten
     (samples, heads, queries, _), width = query.shape, value.shape[3]
     # The memory-efficient backend keeps a query's heads together. The others follow the query.
     efficient = query.is_cuda and (masked or query.dtype == torch.float32) and query.dtype != torch.float64
-    if query.is_cpu and query.stride(1) < query.stride(0) < query.stride(2):
+    fused = query.is_cpu or query.dtype != torch.float64
+    if fused and not efficient and query.stride(1) < query.stride(0) < query.stride(2):
         # Tokens first, as in `nn.MultiheadAttention`.
         out = query.new_empty((queries, samples, heads, width)).permute(1, 2, 0, 3)
     elif (efficient and heads == value.shape[1]) or query.stride(1) < query.stride(2):

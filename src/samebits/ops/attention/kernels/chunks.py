@@ -5,14 +5,17 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from samebits.ops._core.kernels.arithmetic import widen
+from samebits.ops._core.kernels.arithmetic import store_quickly, widen
 from samebits.ops.attention.kernels.spans import is_visible, load_bias
+from samebits.ops.attention.reference.forward import LOWEST_LOGSUMEXP
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # The order of `tl.sum` depends on the layout. So a row's weights are added by a product with this many columns of ones.
-SUMS = tl.constexpr(8)
+_SUMS = tl.constexpr(8)
 # Times LOG2_E it is still finite.
 _LOWEST_BIAS = tl.constexpr(-2e38)
+_LOWEST = tl.constexpr(-3.4028234663852886e38)
+_LOWEST_LOGSUMEXP = tl.constexpr(LOWEST_LOGSUMEXP)
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -50,35 +53,64 @@ def load_tile(
 
 
 @triton.jit
+def _strips(CHUNK: tl.constexpr) -> tl.tensor:
+    """A chunk's places, 8 at a time. In one unaligned tile, every thread would hold half of the rows' addresses."""
+    return tl.arange(0, CHUNK // 8)[None, :, None] * 8 + tl.arange(0, 8)[None, None, :]
+
+
+@triton.jit
 def _load_mask(rows: tl.tensor, at: tl.tensor, low: tl.tensor, high: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
-    """In strips of 8 keys. As one unaligned tile, every thread would hold the addresses of half of the rows."""
-    place = tl.arange(0, CHUNK // 8)[None, :, None] * 8 + tl.arange(0, 8)[None, None, :]
+    place = _strips(CHUNK)
     strips = tl.load((rows + at)[:, None, None] + place, (place >= low - at) & (place < high - at), 0)
     return tl.reshape(strips, (rows.shape[0], CHUNK))
 
 
 @triton.jit
+def _gather_bias(rows: tl.tensor, listing: tl.tensor, at: tl.tensor, high: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+    place = at + _strips(CHUNK)
+    chosen = tl.load(listing + place, (place >= 0) & (place < high), 0)
+    return widen(tl.reshape(tl.load(rows[:, None, None] + chosen), (rows.shape[0], CHUNK)))
+
+
+@triton.jit
+def _add_bias(scores: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    return scores + tl.where(bias < _LOWEST_BIAS, _LOWEST_BIAS, bias) * LOG2_E
+
+
+@triton.jit
+def empty_state(ROWS: tl.constexpr, VALUE_COLUMNS: tl.constexpr) -> tl.tuple:
+    """Each row's weighted values, the sum of its weights, and its highest score."""
+    weighted, sums = tl.zeros((ROWS, VALUE_COLUMNS), tl.float32), tl.zeros((ROWS, _SUMS), tl.float32)
+    return weighted, sums, tl.full((ROWS,), _LOWEST, tl.float32)
+
+
+@triton.jit
 def add_chunks(
-    state: tl.tuple, queries: tl.tuple, keys: tl.tuple, spans: tl.tuple, masks: tl.tuple,
+    state: tl.tuple, queries: tl.tuple, keys: tl.tuple, spans: tl.tuple, masks: tl.tuple, listed: tl.tuple,
     start: tl.tensor, stop: tl.tensor,
     WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Take in the keys from `start` to `stop`. A chunk that a row can't see leaves its state as it is.
 
-    `masks` is None if the rows' spans say all.
+    `masks` is None if the rows' spans say all. With `listed`, all places are those in a list of keys.
     """
     weighted, sums, highest = state
     q, query, query_rows, active, scale = queries
     key, key_step, value, value_step, value_start, low, high = keys
     first, end, common_end = spans
     COLUMNS: tl.constexpr = q.shape[1]
-    place, ones = tl.arange(0, CHUNK), tl.full((CHUNK, SUMS), 1, tl.float32).to(q.dtype)
-    key_rows, value_rows = place * key_step.to(tl.int32), place * value_step.to(tl.int32)
+    place, ones = tl.arange(0, CHUNK), tl.full((CHUNK, _SUMS), 1, tl.float32).to(q.dtype)
+    key_offsets, value_offsets = place * key_step.to(tl.int32), place * value_step.to(tl.int32)
     # Triton 3.8 doesn't load ahead in a loop whose start comes from a reduction.
     for offset in tl.range(0, stop - start, CHUNK, num_stages=STAGES):
         at = start + offset
         key_chunk, value_chunk = key + at * key_step, value + at * value_step
+        key_rows, value_rows = key_offsets, value_offsets
         inside = (place >= low - at) & (place < high - at)
+        if listed is not None:
+            listing, bias_rows, biased = listed
+            chosen = tl.load(listing + at + place, inside, 0)
+            key_chunk, value_chunk, key_rows, value_rows = key, value, chosen * key_step, chosen * value_step
         if masks is not None:
             mask_rows, floors, only_row, only_floor, alone = masks
             entries = _load_mask(mask_rows, at, low, high, CHUNK)
@@ -98,11 +130,13 @@ def add_chunks(
             if entries.dtype.is_floating():
                 bias = widen(entries)
                 visible = is_visible(bias, floors.to(tl.float32, bitcast=True)[:, None])
-                scores += tl.where(bias < _LOWEST_BIAS, _LOWEST_BIAS, bias) * LOG2_E
+                scores = _add_bias(scores, bias)
             else:
                 visible = entries != 0
             scores = tl.where(visible, scores, float("-inf"))
             inside &= ~alone | is_visible(load_bias(only_row + at + place, inside & alone), only_floor)
+        if listed is not None and bias_rows.dtype.element_ty.is_floating() and biased:
+            scores = _add_bias(scores, _gather_bias(bias_rows, listing, at, high, CHUNK))
         # A branch is quicker than a loop of its own for the last chunks, whose loads would start late.
         if at + CHUNK > common_end:
             from_first = (place[None, :] + (at - first)[:, None]).to(tl.uint32)
@@ -116,3 +150,24 @@ def add_chunks(
         sums = _add_product(sums * shrink, weights, ones, PRECISION)
         weighted = _add_product(weighted * shrink, weights, v, PRECISION)
     return weighted, sums, highest
+
+
+@triton.jit
+def is_spoiled(state: tl.tuple) -> tl.tensor:
+    """A hidden key's weight is 0, but times an infinity or a NaN that is NaN."""
+    return tl.max((state[0] != state[0]).to(tl.int32), 1) > 0
+
+
+@triton.jit
+def store_results(
+    state: tl.tuple, out_rows: tl.tensor, logsumexps: tl.tensor, done: tl.tensor, value_start: tl.tensor,
+    VALUE_WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    weighted, sums, highest = state
+    total = tl.max(sums, 1)
+    # Adding 0 drops the sign of a zero, which hidden keys can change.
+    result = weighted * tl.div_rn(1.0, tl.where(total == 0, 1.0, total))[:, None] + 0.0
+    column = value_start + tl.arange(0, weighted.shape[1])[None, :]
+    store_quickly(out_rows[:, None] + column, result, done[:, None] & (column < VALUE_WIDTH))
+    logarithm = (highest + tl.log2(tl.where(total == 0, 1.0, total))) * (1 / LOG2_E)
+    tl.store(logsumexps, tl.where(logarithm < _LOWEST_LOGSUMEXP, 0.0, logarithm), done & (value_start == 0))

@@ -3,7 +3,8 @@
 A tensor core adds keys in groups, and a running maximum depends on where chunks start. So a query counts its chunks
 from its *origin*, its first visible key. A tile's rows go through the keys together if their origins are whole chunks
 apart, as under any padding. Other rows, as where two packed sequences meet, take another pass. Under a sliding window
-each query has its own origin, so a tile takes queries that are a chunk apart.
+each query has its own origin, so a tile takes queries that are a chunk apart. Queries with hidden keys between
+their visible ones get zeros here, and then their results from `holes.py`.
 """
 
 from __future__ import annotations
@@ -16,16 +17,15 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.ops._core import backend
-from samebits.ops._core.kernels.arithmetic import accumulator_of, store_quickly
+from samebits.ops._core.kernels.arithmetic import accumulator_of
 from samebits.ops._core.kernels.launch import ROCM, DotKernel, block_for, blocks, float_bits
-from samebits.ops.attention.kernels.chunks import LOG2_E, SUMS, add_chunks, load_tile
+from samebits.ops.attention.kernels.chunks import LOG2_E, add_chunks, empty_state, is_spoiled, load_tile, store_results
+from samebits.ops.attention.kernels.holes import attend_listed, new_lists
 from samebits.ops.attention.kernels.spans import PLAIN, spans_of
 from samebits.ops.attention.layouts import in_rows, steps_of
 from samebits.ops.attention.reference import forward as reference
 
 _FAR = tl.constexpr(2**31 - 1)
-_LOWEST = tl.constexpr(-3.4028234663852886e38)
-_LOWEST_LOGSUMEXP = tl.constexpr(reference.LOWEST_LOGSUMEXP)
 # Heads whose tiles start together, the longest first. Their keys share the L2 cache.
 _TOGETHER = tl.constexpr(16)
 # Between keys, so that offsets within a chunk fit 32 bits.
@@ -135,11 +135,7 @@ def _attend(
             asking = q, query, query_rows, active, accumulator_of(scale, logsumexp)
             asked = key, key_row * VECTOR, value, value_row * VECTOR, value_start, low, high
             rows = first, end, common_end
-            state = (
-                tl.zeros((ROWS, VALUE_COLUMNS), tl.float32),
-                tl.zeros((ROWS, SUMS), tl.float32),
-                tl.full((ROWS,), _LOWEST, tl.float32),
-            )
+            state = empty_state(ROWS, VALUE_COLUMNS)
             if spans is not None:
                 stop = tl.where(common_end < 0, high, start)
                 mask_rows = mask + sample * mask_sample + head * mask_head + tl.minimum(index, length - 1) * mask_row
@@ -147,25 +143,18 @@ def _attend(
                 only_floor = tl.sum(tl.where(leads, floors, 0)).to(tl.float32, bitcast=True)
                 masks = mask_rows, floors, only_row, only_floor, alone
                 state = add_chunks(
-                    state, asking, asked, rows, masks, start, stop, WIDTH, VALUE_WIDTH, CHUNK, PRECISION, min(STAGES, 2)
-                )
+                    state, asking, asked, rows, masks, None, start, stop,
+                    WIDTH, VALUE_WIDTH, CHUNK, PRECISION, min(STAGES, 2),
+                )  # fmt: skip
                 start = stop
-            weighted, sums, highest = add_chunks(
-                state, asking, asked, rows, None, start, high, WIDTH, VALUE_WIDTH, CHUNK, PRECISION, STAGES
+            state = add_chunks(
+                state, asking, asked, rows, None, None, start, high, WIDTH, VALUE_WIDTH, CHUNK, PRECISION, STAGES
             )
 
-            # A hidden key's weight is 0, but times an infinity or a NaN that is NaN.
-            spoiled = tl.max((weighted != weighted).to(tl.int32), 1) > 0
-            done = active & (alone | ~spoiled)
-            total = tl.max(sums, 1)
-            # Adding 0 drops the sign of a zero, which hidden keys can change.
-            result = weighted * tl.div_rn(1.0, tl.where(total == 0, 1.0, total))[:, None] + 0.0
+            done = active & (alone | ~is_spoiled(state))
             out_rows = out + (sample * out_sample + head * out_head + index * out_row) * VECTOR
-            column = value_start + tl.arange(0, VALUE_COLUMNS)[None, :]
-            store_quickly(out_rows[:, None] + column, result, done[:, None] & (column < VALUE_WIDTH))
-            logarithm = (highest + tl.log2(tl.where(total == 0, 1.0, total))) * (1 / LOG2_E)
-            logarithm = tl.where(logarithm < _LOWEST_LOGSUMEXP, 0.0, logarithm)
-            tl.store(logsumexp + (sample * heads + head) * queries + index, logarithm, done & (value_start == 0))
+            logsumexps = logsumexp + (sample * heads + head) * queries + index
+            store_results(state, out_rows, logsumexps, done, value_start, VALUE_WIDTH)
 
             waiting &= ~done
             following = tl.min(tl.where(waiting, 2 * row + ~active, 2 * ROWS))
@@ -218,9 +207,11 @@ def attend(
         *(_in_vectors(x, shape.vector) for x in (query, key, value, out)), strict=True
     )
     tiles = samples * (heads // shape.packed) * blocks(queries, shape.rows // shape.packed)
-    _attend(
-        tiles * blocks(shape.value_width, shape.value_columns), shape.warps,
-        query, key, value, mask, spans, out, logsumexp,
-        float_bits(scale * LOG2_E.value), samples, heads, heads // key.shape[1], queries, keys, diagonal,
-        *(step for some in steps for step in some), *mask_steps, *shape[:-1],
-    )  # fmt: skip
+    programs = tiles * blocks(shape.value_width, shape.value_columns)
+    tensors = query, key, value, mask, spans, out, logsumexp
+    sizes = float_bits(scale * LOG2_E.value), samples, heads, heads // key.shape[1], queries, keys
+    strides = *(step for some in steps for step in some), *mask_steps
+    _attend(programs, shape.warps, *tensors, *sizes, diagonal, *strides, *shape[:-1])
+    if mask is not None:
+        lists, gap = new_lists(programs, key, mask), reference.hiding_gap(mask.dtype)
+        attend_listed(lists.shape[0], shape.warps, *tensors, lists, *sizes, *strides, *shape[:-2], gap)
