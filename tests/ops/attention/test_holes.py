@@ -23,12 +23,14 @@ def small_tiles(monkeypatch):
         monkeypatch.setattr("samebits.ops.attention.kernels.forward.ROCM", True)
 
 
-def operands(call):
+def operands(queries, call):
     """What each `tl.dot` is given. The interpreter's doesn't add in groups as tensor cores do, so results say less."""
     seen, dot = [], chunks._dot
 
     def record(*args):
-        seen.append([x.handle.data.tobytes() for x in args[:3]])
+        left, right, total = (x.handle.data for x in args[:3])
+        # The tile's other rows are idle.
+        seen.append([x.tobytes() for x in (left[:queries], right, total[:queries])])
         return dot(*args)
 
     with mock.patch.object(chunks, "_dot", record), kernels_on_cpu(), across_batches():
@@ -45,10 +47,10 @@ def test_products_get_the_operands_of_a_call_without_holes(queries, biased):
     kept[-queries:] = True
     query, mask = query[:, :, -queries:], sequence.mask()[..., -queries:, :]
     holed = mask.masked_fill(~kept, -inf if biased else False)
-    expected = operands(lambda: attend(query, key[:, :, kept], value[:, :, kept], mask[..., kept]))
+    expected = operands(queries, lambda: attend(query, key[:, :, kept], value[:, :, kept], mask[..., kept]))
     # Three products for each of two chunks, in a single pass.
     assert len(expected) == 6
-    assert operands(lambda: attend(query, key, value, holed)) == expected
+    assert operands(queries, lambda: attend(query, key, value, holed)) == expected
 
 
 def check_each_query_alone(sequence, mask, rows):
