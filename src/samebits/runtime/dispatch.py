@@ -152,7 +152,7 @@ def override(
     if None in levels:
         if launcher.serves(_qualified(name), key):
             launcher.drop_plans()  # Another op's may hold this one's launches.
-        _kernels[name, key] = compose(numbers.accepting(_qualified(name), key, pytorchs.call_boxed))
+        _kernels[name, key] = compose(numbers.accepting(_qualified(name), pytorchs.call_boxed))
     else:
         least = min(each for each in levels if each is not None)
         _kernels[name, key] = launcher.Front(_qualified(name), key, pytorchs, least, compose)

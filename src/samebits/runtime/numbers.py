@@ -5,21 +5,23 @@ gets the bare number, while the kernel below it takes only a tensor, and Python 
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from samebits.runtime import private
+
 _NUMBERS = (float, int, bool, complex)
 
 
-def accepting(op: str, key: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+def accepting(op: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
     """PyTorch's kernel for an op, made to take numbers for its operands. Call this before overriding the op."""
     name, _, overload = op.partition(".")
     places = _operands(torch._C._get_schema(name, overload))
-    # No op that takes numbers is overridden for dense CUDA tensors, where every call's cost counts.
-    if key == "CUDA" or not name.startswith("aten::") or len(places) < 2:
+    if not name.startswith("aten::") or len(places) < 2:
         return kernel
     if name == "aten::mul":
         _marked()
@@ -50,7 +52,10 @@ def _wrap(number: complex) -> Tensor:
 
 @lru_cache(1024)
 def _wrapped(number: Any, _: str) -> Tensor:
-    marked: Any = _marked()["unsigned" if type(number) is int and number >= 2**63 else type(number)]
+    return _holding(_marked()["unsigned" if type(number) is int and number >= 2**63 else type(number)], number)
+
+
+def _holding(marked: Any, number: Any) -> Tensor:
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode(False):
         # An alias keeps the mark.
         made: Tensor = marked.detach().set_(torch.scalar_tensor(number, dtype=marked.dtype, device="cpu"))
@@ -59,8 +64,16 @@ def _wrapped(number: Any, _: str) -> Tensor:
 
 @cache
 def _marked() -> dict[object, Tensor]:
-    """A marked tensor of each kind. PyTorch's own `mul` wraps a number that is given as `out`, and returns it."""
+    """A marked tensor of each kind. PyTorch's own `mul` wraps a number that is given as `out`, and returns it.
+
+    Nothing promises that, and a lost mark would silently change dtypes, so it is checked.
+    """
     samples: dict[object, Any] = {kind: kind(0) for kind in _NUMBERS} | {"unsigned": 2**63}
     true: Any = True
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode(False):
-        return {kind: torch.mul(true, true, out=number) for kind, number in samples.items()}
+    refused = suppress(TypeError, RuntimeError)
+    with refused, torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode(False):
+        found = {kind: torch.mul(true, true, out=number) for kind, number in samples.items()}
+        half = torch.zeros((), dtype=torch.float16, device="cpu")
+        if torch.result_type(half, _holding(found[float], 0.5)) == half.dtype:
+            return found
+    raise private.refusal("across='batches'", ["a way to wrap the number in `x * 2` as PyTorch does"])

@@ -24,7 +24,7 @@ ALWAYS: Names = {
     "torch": """
         _assert_async _disable_dynamo _is_functional_tensor _scaled_dot_product_cudnn_attention
         _scaled_dot_product_flash_attention Tensor._make_subclass
-        Tensor._base Tensor._indices Tensor._values Tensor._version
+        Tensor._base Tensor._indices Tensor._is_view Tensor._values Tensor._version
         autograd._get_sequence_nr autograd._profiler_enabled autograd.Variable._execution_engine
         autograd.forward_ad._current_level autograd.graph._engine_run_backward autograd.graph.Node._sequence_nr
         nn.Module._call_impl cuda._is_in_bad_fork mps._is_in_bad_fork xpu._is_in_bad_fork
@@ -34,7 +34,7 @@ ALWAYS: Names = {
     """,
     "torch._C": """
         _AutoDispatchBelowADInplaceOrView _SetExcludeDispatchKeyGuard _dispatch_tls_is_dispatch_key_excluded
-        _DisableTorchDispatch _EnableTorchFunction _get_schema
+        _DisableTorchDispatch _EnableTorchFunction _get_schema _is_torch_function_mode_enabled
         _are_functorch_transforms_active _current_graph_task_id _is_alias_of _is_tracing
         _dispatch_key_parse _is_fwd_grad_enabled
         _get_dispatch_mode _TorchDispatchModeKey.FAKE

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from samebits.ops._core.native import native
 from samebits.runtime import building, dispatch, usage
@@ -79,6 +80,23 @@ def test_a_composites_plan_does_not_go_past_a_later_layer_on_mm(plans):
             stack.layers[:], dispatch._kernels["mm", "CPU"] = layers, kernel
             dispatch._register([("mm", "CPU")])
     assert len(seen) == 4
+
+
+def test_a_function_mode_sees_none_of_our_own_calls(plans):
+    seen, x = [], torch.randn(3, 3)
+
+    class Listing(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    script = torch.jit.CompilationUnit("def square(x):\n    return x.mm(x)\n")
+    with overridden(across="batches") as ran, Listing():
+        seen.clear()
+        for _ in range(4):
+            script.square(x)
+        assert not seen
+    assert ran["mm"] == 4
 
 
 def interrupted(interrupt):

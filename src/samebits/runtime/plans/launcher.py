@@ -38,6 +38,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "add_plan": (None, c_void_p, c_void_p, c_int64, c_char_p),
     "take_count": (c_int64, c_int64),
 }
+_has_function_mode = torch._C._is_torch_function_mode_enabled
 _wrap = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_void_p, c_void_p)(("PyCapsule_New", ctypes.pythonapi))
 _name_of = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _unwrap = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_void_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
@@ -103,10 +104,14 @@ class Front:
         self.table: int | None = None
         self.origin = ""
         self.threads: set[int] = set()
-        self.bottom = accepting(op, key, pytorchs.call_boxed)
+        self.bottom = accepting(op, pytorchs.call_boxed)
         self.below = compose(self.bottom)
 
     def __call__(self, keys: Any, /, *args: Any, **options: Any) -> Any:
+        if _has_function_mode():
+            # As over TorchScript. It would see our own calls, which a plan doesn't make.
+            with torch._C.DisableTorchFunction():  # type: ignore[attr-defined]
+                return self(keys, *args, **options)
         if self.handle is None:
             self._wait()
         elif _library is not None and (request := _library.c.take_request()):
@@ -159,7 +164,9 @@ class Front:
             plan = recording.plan(self.compose, keys, result, "Autograd" in self.key)
         finally:
             recording.given.clear()  # The rest waits for the garbage collector.
-        if (counter := library.counters.setdefault(plan.served, len(library.counters))) < _COUNTERS:
+        with _lock:
+            counter = library.counters.setdefault(plan.served, len(library.counters))
+        if counter < _COUNTERS:
             if recording.context:
                 library.find_driver()
             words = (c_int64 * (len(plan.words) + 1))(counter, *plan.words)
