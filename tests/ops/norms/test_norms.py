@@ -175,3 +175,12 @@ def test_rms_norm_of_a_lone_image_equals_that_in_a_channels_last_batch(device):
         whole = F.rms_norm(x, (40,), weight)
         assert_same_bits(F.rms_norm(x[1][None], (40,), weight), whole[1:2])
     torch.testing.assert_close(whole, F.rms_norm(x, (40,), weight), check_stride=True)
+
+
+@pytest.mark.parametrize("layer", [partial(nn.BatchNorm2d, 4), partial(nn.GroupNorm, 2, 4)])
+@pytest.mark.parametrize("order", [(0, 3, 2, 1), (0, 3, 1, 2), (2, 3, 0, 1)])
+def test_a_permuted_input_gives_pytorchs_strides(layer, order):
+    x, layer = Draw("permuted").values(2, 3, 5, 4).permute(order), layer().eval()
+    with overridden(across="batches"):
+        ours = layer(x)
+    torch.testing.assert_close(ours, layer(x), check_stride=True)

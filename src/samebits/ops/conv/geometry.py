@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from samebits.ops._core.layouts import suggests_channels_last
+
 # A long chain loses accuracy, so one restarts after this many places. A tap's channels fill a multiple of 4 places.
 CHAIN = 128
 
@@ -103,16 +105,6 @@ def empty_result(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     lengths, outputs = [axis.length for axis in geometry.axes], geometry.groups * geometry.width
     keeps_format = x.dtype != torch.float64 or (x.is_cpu and len(lengths) < 3)
     # PyTorch makes a 1-D input contiguous, and gives it and the weight a second axis.
-    if keeps_format and any(map(_suggests_channels_last, (x, weight) if x.dim() > 3 else (weight.unsqueeze(2),))):
+    if keeps_format and any(map(suggests_channels_last, (x, weight) if x.dim() > 3 else (weight.unsqueeze(2),))):
         return x.new_empty(x.size(0), *lengths, outputs).permute(0, x.dim() - 1, *range(1, x.dim() - 1))
     return x.new_empty(x.size(0), outputs, *lengths)
-
-
-def _suggests_channels_last(x: Tensor) -> bool:
-    """ATen's `suggest_memory_format`: strides ascend from the channels through the last axis to the batch."""
-    least = 0
-    for dim in (1, *range(x.dim() - 1, 1, -1), 0):
-        if x.stride(dim) < least or (dim == 0 and least == x.stride(1)):
-            return False
-        least = x.stride(dim) * x.size(dim)
-    return x.stride(1) != 0

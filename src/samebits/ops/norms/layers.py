@@ -9,11 +9,11 @@ from torch import Tensor
 
 from samebits.ops._core import backend
 from samebits.ops._core.dtypes import FLOATS
+from samebits.ops._core.layouts import suggests_channels_last
 from samebits.ops._core.reference.order import accumulator
 from samebits.ops._core.registry import Served, implements
 from samebits.ops.norms.reference import layers as reference
 from samebits.ops.reductions.rows import BOTH, length, moments, total
-from samebits.runtime.inspection import prefers_channels_last
 
 _Optional = Tensor | None
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -36,8 +36,12 @@ def _dense(*tensors: _Optional) -> list[_Optional]:
     return [None if each is None else each.contiguous() for each in tensors]
 
 
+def _seems_channels_last(x: Tensor, *_: object) -> bool:
+    return x.dim() in _CHANNELS_LAST and suggests_channels_last(x)
+
+
 def _is_channels_last(x: Tensor) -> bool:
-    return x.dim() in _CHANNELS_LAST and not x.is_contiguous() and x.stride(1) < x.stride(-1)
+    return not x.is_contiguous() and _seems_channels_last(x)
 
 
 def _affine(y: Tensor, weight: _Optional, bias: _Optional, shape: Sequence[int]) -> Tensor:
@@ -57,10 +61,6 @@ def rms_norm(x: Tensor, shape: Sequence[int], weight: _Optional, eps: float | No
     eps = torch.finfo(torch.float64 if x.dtype == torch.float64 else torch.float32).eps if eps is None else eps
     found = _normalised(x, shape, weight, None, eps, False)
     return None if found is None else ((found[0], found[2]), "fixed_point")
-
-
-def _seems_channels_last(x: Tensor, *_: object) -> bool:
-    return x.dim() in _CHANNELS_LAST and x.stride(1) < x.stride(-1) and prefers_channels_last(x)
 
 
 @implements("rms_norm", across="batches", composite=True, only_if=_seems_channels_last, planned=False)
