@@ -125,3 +125,13 @@ def test_only_the_ranks_choose_between_mm_and_bmm():
     with overridden(across="batches"):
         for left, right in itertools.product(range(1, 5), repeat=2):
             assert kernels(left, right) == {"bmm" if min(left, right) > 2 else "mm"}, (left, right)
+
+
+@pytest.mark.parametrize("name", ["gru", "tanh"])
+def test_under_autocast_the_state_has_pytorchs_dtype(name):
+    torch.manual_seed(0)
+    layer, x = LAYERS[name](4, 6), torch.randn(5, 2, 4)
+    with torch.autocast("cpu"):
+        expected = layer(x)
+        with overridden(across="batches"):
+            torch.testing.assert_close(layer(x), expected, rtol=0, atol=0.02)

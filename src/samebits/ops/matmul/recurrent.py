@@ -37,7 +37,9 @@ def _direction(
     """One layer, one way, over packed steps: step t holds the first `sizes[t]` sequences."""
     of_input, of_hidden = weights[2:4] if biased else (None, None)
     steps, outputs = functional.linear(data, weights[0], of_input).split(sizes), []
-    state = [x.to(steps[0].dtype) for x in state]  # under autocast
+    # Autocast narrows the state, except that of a CPU's GRU.
+    if not (data.is_cpu and cell is _gru):
+        state = [x.to(steps[0].dtype) for x in state]
     for step in reversed(steps) if reverse else steps:
         count = step.size(0)
         live = [x[:count] for x in state]
