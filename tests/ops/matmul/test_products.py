@@ -194,3 +194,14 @@ def test_gradients_are_pytorchs_but_a_recomputation_is_ours(device):
             x.grad = None
             checkpoint(layers, x, use_reentrant=reentrant).backward()
             assert_same_bits(x.grad, expected)
+
+
+@pytest.mark.parametrize(("dtype", "other"), [(F32, F32), (BF16, BF16), (BF16, F32), (F64, torch.int64)])
+def test_addr_means_what_pytorchs_does_and_keeps_a_row(dtype, other):
+    addend, column, row = normal(5, 37, dtype=dtype), normal(5, dtype=other), normal(37, dtype=dtype)
+    with batches():
+        whole = torch.addr(addend, column, row, beta=0.3, alpha=1.7)
+        assert_same_bits(torch.addr(addend[3], column[3:4], row, beta=0.3, alpha=1.7), whole[3:4])
+        assert_same_bits(addend.to(whole.dtype, copy=True).addr_(column, row, beta=0.3, alpha=1.7), whole)
+    exact = torch.addr(addend.double(), column.double(), row.double(), beta=0.3, alpha=1.7)
+    torch.testing.assert_close(whole, exact.to(torch.promote_types(dtype, other)))

@@ -123,6 +123,13 @@ def addmv(addend: Tensor, matrix: Tensor, vector: Tensor, *, beta: complex = 1, 
     return _viewed(multiply("addmv", matrix, vector.unsqueeze(-1), addend.unsqueeze(-1), beta, alpha), -1)
 
 
+@implements("addr", name="mm", devices=("CPU",), planned=False, **_CUDA)
+def addr(addend: Tensor, column: Tensor, row: Tensor, **scales: Any) -> Served:
+    """An elementwise op in PyTorch, so it promotes its operands."""
+    dtype = torch.promote_types(addend.dtype, torch.promote_types(column.dtype, row.dtype))
+    return multiply("addr", column.to(dtype).unsqueeze(-1), row.to(dtype).unsqueeze(0), addend.to(dtype), **scales)
+
+
 @implements("dot", name="mm", **_BOTH)
 @implements("vdot", name="mm", **_BOTH)
 def dot(a: Tensor, b: Tensor) -> Served:
