@@ -50,6 +50,16 @@ def in_backward() -> bool:
     return recomputation.in_engine() and not torch.is_grad_enabled() and not recomputation.may_be_running()
 
 
+def in_forward(*_: object, **__: object) -> bool:
+    """For `only_if`, where PyTorch's kernel repeats, which is enough for a gradient."""
+    return not in_backward()
+
+
+def rounds_in_forward(first: torch.Tensor, *_: object, **__: object) -> bool:
+    """The same, for an op that is exact on integers."""
+    return (first.is_floating_point() or first.is_complex()) and not in_backward()
+
+
 def in_model() -> bool:
     """Whether a module's forward has made this call."""
     return any(_is_a_models(frame) for frame, _ in traceback.walk_stack(sys._getframe(1)))

@@ -8,21 +8,19 @@ from torch import Tensor
 
 from samebits.ops._core.dtypes import FLOATS
 from samebits.ops._core.native import native
-from samebits.ops._core.refusing import in_backward
+from samebits.ops._core.refusing import rounds_in_forward
 from samebits.ops._core.registry import Serve, Served, Test, implements
 from samebits.ops.indexing import lowering
 from samebits.ops.indexing.aten import update
 
 
-def _rounds(input: Tensor, *_: object, **__: object) -> bool:
-    return (input.is_floating_point() or input.is_complex()) and not in_backward()
-
-
 def _accumulates(input: Tensor, indices: object, values: object, accumulate: bool = False, *_: object) -> bool:
-    return accumulate and _rounds(input)
+    return accumulate and rounds_in_forward(input)
 
 
-def _scatters(schema: str, lower: Any, name: str | None = None, only_if: Test = _rounds) -> Callable[[Serve], Serve]:
+def _scatters(
+    schema: str, lower: Any, name: str | None = None, only_if: Test = rounds_in_forward
+) -> Callable[[Serve], Serve]:
     given = {"lower": lower}
     return implements(schema, name=name, across="batches", devices=("CUDA", "CPU"), only_if=only_if, given=given)
 

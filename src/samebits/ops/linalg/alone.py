@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from samebits.ops._core.native import native
-from samebits.ops._core.refusing import in_backward
+from samebits.ops._core.refusing import in_forward
 from samebits.ops._core.registry import Served, implements
 
 _FACTORIZATIONS = (
@@ -24,12 +24,8 @@ _FACTORIZATIONS = (
 )
 
 
-def _is_forward(*_: object, **__: object) -> bool:
-    return not in_backward()
-
-
 ACROSS_BATCHES: dict[str, Any] = {"across": "batches", "devices": ("CUDA", "CPU"), "planned": False}
-FORWARD: dict[str, Any] = ACROSS_BATCHES | {"only_if": _is_forward}
+FORWARD: dict[str, Any] = ACROSS_BATCHES | {"only_if": in_forward}
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from samebits.ops._core.refusing import in_forward
 from samebits.ops._core.registry import Served, implements
 from samebits.ops._core.results import deliver
 from samebits.ops.matmul import ops
@@ -24,7 +25,7 @@ def _planned_mm(a: Tensor, b: Tensor) -> Tensor:
     """`mm` in a dry run, so that a plan can serve a whole composite."""
     if torch.is_autocast_enabled(a.device.type) or not launcher.serves("aten::mm", a.device.type.upper()):
         raise Unplannable("more than our mm, such as autocast or the precision audit")
-    if not (ops.in_forward() and (served := ops.mm(a, b))):
+    if not (in_forward() and (served := ops.mm(a, b))):
         raise Unplannable("PyTorch's mm")
     usage.count("mm", str(served[1]))
     return cast(Tensor, served[0])

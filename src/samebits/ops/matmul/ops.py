@@ -7,20 +7,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from samebits.ops._core import backend
-from samebits.ops._core.dtypes import FLOATS
-from samebits.ops._core.refusing import in_backward, refuse
+from samebits.ops._core.dtypes import FLOATS, HALVES
+from samebits.ops._core.refusing import in_forward, refuse
 from samebits.ops._core.registry import Served, implements
 from samebits.ops._core.results import resized, writable
 from samebits.ops.matmul.reference import product as reference
 from samebits.runtime.dispatch import shares_storage
-
-_HALVES = torch.float16, torch.bfloat16
-
-
-def in_forward(*_: object, **__: object) -> bool:
-    """A gradient need only repeat, which the vendors' products do."""
-    return not in_backward()
-
 
 _CUDA: dict[str, Any] = {"across": "batches", "only_if": in_forward}
 _BOTH: dict[str, Any] = {**_CUDA, "devices": ("CUDA", "CPU")}
@@ -65,7 +57,7 @@ def _takes_directly(out: Tensor, shape: tuple[int, ...], *read: Tensor | None) -
 
 
 def _widens(dtype: torch.dtype, out_dtype: torch.dtype) -> bool:
-    return dtype in _HALVES and out_dtype == torch.float32
+    return dtype in HALVES and out_dtype == torch.float32
 
 
 def _covers(shape: tuple[int, ...], x: Tensor) -> bool:

@@ -10,9 +10,9 @@ from torch import Tensor
 from samebits.ops._core import backend
 from samebits.ops._core.arguments import autocast, expect
 from samebits.ops._core.dtypes import FLOATS, INDEX_TYPES
-from samebits.ops._core.refusing import in_backward
+from samebits.ops._core.refusing import in_backward, in_forward
 from samebits.ops._core.registry import Served, implements
-from samebits.ops.matmul.ops import in_forward, multiply
+from samebits.ops.matmul.ops import multiply
 from samebits.ops.moe.reference import grouped as reference
 from samebits.runtime import custom_ops, level, usage
 

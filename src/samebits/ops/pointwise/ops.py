@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samebits.ops._core.dtypes import COMPLEX, HALVES
 from samebits.ops._core.refusing import in_backward, refuse
 from samebits.ops._core.registry import Served, Test, implements
 from samebits.ops.pointwise import whole_vectors
 
-_HALVES = (torch.bfloat16, torch.float16)
-_COMPLEX = (torch.complex32, torch.complex64, torch.complex128)
 # PyTorch makes these of products, quotients and square roots.
 _PLAIN_POWERS = (0, 1, 2, 3, -1, -2, 0.5)
 
@@ -22,7 +21,7 @@ def _any_call(*_: Any, **__: Any) -> bool:
 def _complex(*args: Any, **_: Any) -> bool:
     # A loop, since `x * y` waits for it.
     for x in args:  # noqa: SIM110
-        if type(x) is complex or getattr(x, "dtype", None) in _COMPLEX:
+        if type(x) is complex or getattr(x, "dtype", None) in COMPLEX:
             return True
     return False
 
@@ -34,7 +33,7 @@ def _inexact(*args: Any, **_: Any) -> bool:
 
 
 def _half(*args: Any, **_: Any) -> bool:
-    return any(isinstance(x, Tensor) and x.dtype in _HALVES for x in args)
+    return any(isinstance(x, Tensor) and x.dtype in HALVES for x in args)
 
 
 def _scaled(x: Any, other: Any, *, alpha: complex = 1, **_: Any) -> bool:

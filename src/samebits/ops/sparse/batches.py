@@ -6,19 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.ops._core.refusing import in_backward, refuse
+from samebits.ops._core.refusing import refuse, rounds_in_forward
 from samebits.ops._core.registry import COMPRESSED, COO, Serve, Served, implements
 from samebits.ops.sparse import aten
-
-
-def _rounds(first: Tensor, *_: object, **__: object) -> bool:
-    return (first.is_floating_point() or first.is_complex()) and not in_backward()
 
 
 def _multiplies(
     schema: str, serve: Serve, layouts: tuple[str, ...] = (COO, COMPRESSED), all_forms: bool = True, **given: int
 ) -> Callable[[Serve], Serve]:
-    options: Any = {"across": "batches", "devices": ("CUDA", "CPU"), "only_if": _rounds, "all_forms": all_forms}
+    options: Any = {
+        "across": "batches",
+        "devices": ("CUDA", "CPU"),
+        "only_if": rounds_in_forward,
+        "all_forms": all_forms,
+    }
     return implements(schema, name="sparse_mm", layouts=layouts, given={"serve": serve, **given}, **options)
 
 

@@ -142,3 +142,16 @@ def accumulator_of(bits: tl.tensor, like: tl.tensor) -> tl.tensor:
 def as_index(size: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
     """Division takes several times as long in 64 bits."""
     return size.to(tl.int64 if WIDE else tl.int32)
+
+
+@triton.jit
+def to_tf32(x: tl.tensor) -> tl.tensor:
+    """Rounded to nearest. Tensor cores would cut the low bits off, which makes every product too small."""
+    bits = x.to(tl.int32, bitcast=True)
+    return tl.where(x != x, 0x7FC00000, (bits + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def aligned(size: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """Shows the compiler that a size is a multiple of VECTOR."""
+    return size // VECTOR * VECTOR

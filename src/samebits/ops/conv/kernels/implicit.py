@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from samebits.ops._core.kernels.arithmetic import as_index, store_quickly, widen
+from samebits.ops._core.kernels.arithmetic import as_index, store_quickly, to_tf32, widen
 from samebits.ops._core.kernels.launch import DotKernel, block_for, blocks, vector_for
 from samebits.ops.conv.geometry import CHAIN, Geometry
-from samebits.ops.conv.kernels.packing import pack, to_tf32
+from samebits.ops.conv.kernels.packing import pack
 from samebits.ops.conv.kernels.windows import count_terms, down_rows, first_pixel, locate, quotient, reach
 
 # The copy of the input with its channels last is made for as many samples at a time as fit in this.

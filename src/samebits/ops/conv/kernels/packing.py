@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
+from samebits.ops._core.kernels.arithmetic import to_tf32
 from samebits.ops._core.kernels.launch import Kernel, block_for, blocks, vector_for
 
 TILE, MOST_CHANNELS = 4096, 64
-
-
-@triton.jit
-def to_tf32(x: tl.tensor) -> tl.tensor:
-    """Rounded to nearest. Tensor cores would cut the low bits off, which makes every product too small."""
-    bits = x.to(tl.int32, bitcast=True)
-    return tl.where(x != x, 0x7FC00000, (bits + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
 
 
 @Kernel

@@ -5,7 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from samebits.ops._core.kernels.arithmetic import widen
+from samebits.ops._core.kernels.arithmetic import aligned, to_tf32, widen
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # Tiles are taken down this many rows before the next column, so that those in flight share operands in the L2 cache.
@@ -30,25 +30,12 @@ def start_of(index: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr, MOVES: tl.c
 
 
 @triton.jit
-def aligned(size: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
-    """Shows the compiler that a size is a multiple of VECTOR."""
-    return size // VECTOR * VECTOR
-
-
-@triton.jit
-def _to_tf32(x: tl.tensor) -> tl.tensor:
-    """Tensor cores drop the low 13 bits. Rounding first, as cuBLAS does, keeps the error unbiased."""
-    rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-    return tl.where(x != x, float("nan"), rounded)
-
-
-@triton.jit
 def accumulate(a: tl.tensor, b: tl.tensor, total: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
     """`total + a @ b`. With "fma" and "scalar", one fused multiply-add for each term; "scalar" takes a single term."""
     if UNIT == "scalar":
         total = tl.fma(widen(a), widen(b), total)
     elif UNIT == "tf32":
-        total = tl.dot(_to_tf32(a), _to_tf32(b), total, input_precision="tf32")
+        total = tl.dot(to_tf32(a), to_tf32(b), total, input_precision="tf32")
     elif _INTERPRETED:
         total = tl.dot(widen(a), widen(b), total, input_precision="ieee")
     elif UNIT == "fma":

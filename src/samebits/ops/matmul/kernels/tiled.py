@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import triton.language as tl
 
-from samebits.ops._core.kernels.arithmetic import accumulator_of, widen
+from samebits.ops._core.kernels.arithmetic import accumulator_of, aligned, widen
 from samebits.ops._core.kernels.launch import DotKernel, Kernel
 from samebits.ops.matmul.kernels.steps import (
     accumulate,
-    aligned,
     finish_tile,
     narrow,
     place,

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from samebits.ops._core.kernels.arithmetic import store_quickly, widen
+from samebits.ops._core.kernels.arithmetic import aligned, store_quickly, widen
 
 # Adding this rounds to a multiple of 2**-47, and leaves that multiple in the low bits.
 SHIFTER, SHIFTER_BITS = tl.constexpr(48.0), tl.constexpr(0x4048 << 48)
@@ -58,12 +58,6 @@ def sizes_of(x: Tensor) -> tuple[int, ...]:
 
 
 @triton.jit
-def _aligned(size: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
-    """The same number, which the compiler now knows to be a multiple."""
-    return size // VECTOR * VECTOR
-
-
-@triton.jit
 def place(
     block: tl.tensor, rows: tl.tensor, inner: tl.tensor, outer_step: tl.tensor, inner_step: tl.tensor, step: tl.tensor,
     ROWS: tl.constexpr, TERMS: tl.constexpr, LAYOUT: tl.constexpr, VECTOR: tl.constexpr,
@@ -74,14 +68,14 @@ def place(
     """
     row, at = block.to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, TERMS)
     if LAYOUT == "across":
-        row, at, inner = row[None, :], at[:, None], _aligned(inner, VECTOR)
-        start = row // inner * _aligned(outer_step, VECTOR) + row % inner
-        tile = start, row < _aligned(rows, VECTOR), at, _aligned(step, VECTOR)
+        row, at, inner = row[None, :], at[:, None], aligned(inner, VECTOR)
+        start = row // inner * aligned(outer_step, VECTOR) + row % inner
+        tile = start, row < aligned(rows, VECTOR), at, aligned(step, VECTOR)
     else:
         row, at = row[:, None], at[None, :]
-        start = row * _aligned(inner_step, VECTOR)
+        start = row * aligned(inner_step, VECTOR)
         if rows != inner:
-            start = row // inner * _aligned(outer_step, VECTOR) + row % inner * _aligned(inner_step, VECTOR)
+            start = row // inner * aligned(outer_step, VECTOR) + row % inner * aligned(inner_step, VECTOR)
         tile = start, row < rows, at, step
     return row, tile
 
@@ -92,7 +86,7 @@ def reach(tile: tl.tuple, first: tl.tensor, end: tl.tensor, LAYOUT: tl.constexpr
     start, live, at, step = tile
     left = tl.minimum(end - first, at.numel).to(tl.int32)
     if LAYOUT == "along":
-        found = start + _aligned(first, VECTOR) + at, live & (at < _aligned(left, VECTOR))
+        found = start + aligned(first, VECTOR) + at, live & (at < aligned(left, VECTOR))
     else:
         found = start + first * step + at * step, live & (at < left)
     return found
