@@ -203,5 +203,7 @@ def test_addr_means_what_pytorchs_does_and_keeps_a_row(dtype, other):
         whole = torch.addr(addend, column, row, beta=0.3, alpha=1.7)
         assert_same_bits(torch.addr(addend[3], column[3:4], row, beta=0.3, alpha=1.7), whole[3:4])
         assert_same_bits(addend.to(whole.dtype, copy=True).addr_(column, row, beta=0.3, alpha=1.7), whole)
+        with pytest.raises(RuntimeError, match="size mismatch"):
+            addend[:1].clone().addr_(column, row)
     exact = torch.addr(addend.double(), column.double(), row.double(), beta=0.3, alpha=1.7)
     torch.testing.assert_close(whole, exact.to(torch.promote_types(dtype, other)))

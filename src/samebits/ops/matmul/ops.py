@@ -12,6 +12,7 @@ from samebits.ops._core.refusing import in_forward, refuse
 from samebits.ops._core.registry import Served, implements
 from samebits.ops._core.results import resized, writable
 from samebits.ops.matmul.reference import product as reference
+from samebits.ops.pointwise.outputs import delivered
 from samebits.runtime.dispatch import shares_storage
 
 _CUDA: dict[str, Any] = {"across": "batches", "only_if": in_forward}
@@ -116,10 +117,14 @@ def addmv(addend: Tensor, matrix: Tensor, vector: Tensor, *, beta: complex = 1, 
 
 
 @implements("addr", name="mm", devices=("CPU",), planned=False, **_CUDA)
-def addr(addend: Tensor, column: Tensor, row: Tensor, **scales: Any) -> Served:
+def addr(addend: Tensor, column: Tensor, row: Tensor, *, out: Tensor | None = None, **scales: Any) -> Served:
     """An elementwise op in PyTorch, so it promotes its operands."""
     dtype = torch.promote_types(addend.dtype, torch.promote_types(column.dtype, row.dtype))
-    return multiply("addr", column.to(dtype).unsqueeze(-1), row.to(dtype).unsqueeze(0), addend.to(dtype), **scales)
+    if out is addend and addend.shape != (column.numel(), row.numel()):
+        # PyTorch compares the two by address, which it can't behind an override.
+        raise RuntimeError(f"size mismatch, input: {[*addend.shape]}, v1: {[*column.shape]}, v2: {[*row.shape]}")
+    served = multiply("addr", column.to(dtype).unsqueeze(-1), row.to(dtype).unsqueeze(0), addend.to(dtype), **scales)
+    return served and delivered(served[0], "chains", out)
 
 
 @implements("dot", name="mm", **_BOTH)
