@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samebits.ops._core.grouping import in_chains
 from samebits.ops._core.registry import COMPRESSED, COO, Served, implements
 from samebits.ops._core.results import fits, resized
 from samebits.ops.sparse import product as sparse_product
@@ -14,7 +15,7 @@ _SPARSE = (COO, COMPRESSED)
 
 
 def _deliver(result: Tensor, out: Tensor | None) -> Served:
-    return result if out is None else resized(out, result.shape).copy_(result), "segment"
+    return result if out is None else resized(out, result.shape).copy_(result), _mechanism()
 
 
 @implements("mm", name="sparse_mm", layouts=_SPARSE)
@@ -38,7 +39,7 @@ def hspmm(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Served:
     if out is not None and (out.layout, out.dtype, out.device) != (a.layout, a.dtype, a.device):
         return None
     result = sparse_product.filled_rows_product(a, b)
-    return result if out is None else out.sparse_resize_and_clear_(result.shape, 1, 1).copy_(result), "segment"
+    return result if out is None else out.sparse_resize_and_clear_(result.shape, 1, 1).copy_(result), _mechanism()
 
 
 def _multiply_add(addend: Tensor, a: Tensor, b: Tensor, beta: complex, alpha: complex, rank: int) -> Tensor | None:
@@ -76,3 +77,7 @@ def addmv(
         return None
     result = _multiply_add(addend.unsqueeze(-1), matrix, vector.unsqueeze(-1), beta, alpha, 2)
     return None if result is None else _deliver(result.squeeze(1), out)
+
+
+def _mechanism() -> str:
+    return "chain" if in_chains() else "segment"

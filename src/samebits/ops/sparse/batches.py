@@ -34,5 +34,4 @@ def multiply(*operands: Tensor, serve: Serve, out: Tensor | None = None, **optio
     if all(x.layout != torch.strided for x in operands[-2:]):
         refuse("A product of two sparse matrices")
         return None
-    served = serve(*operands, **options) if out is None else serve(*operands, out=out, **options)
-    return served and (served[0], "chain")
+    return serve(*operands, **options) if out is None else serve(*operands, out=out, **options)
