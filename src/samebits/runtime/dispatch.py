@@ -150,8 +150,6 @@ def override(
     pytorchs, layers = _stacks[name, key]
     compose, levels = partial(_composed, [*layers]), [each.planned_from for each in layers]
     if None in levels:
-        if launcher.serves(_qualified(name), key):
-            launcher.drop_plans()  # Another op's may hold this one's launches.
         _kernels[name, key] = compose(numbers.accepting(_qualified(name), pytorchs.call_boxed))
     else:
         least = min(each for each in levels if each is not None)

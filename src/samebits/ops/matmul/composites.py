@@ -23,7 +23,7 @@ _BOTH: dict[str, Any] = {**_CUDA, "devices": ("CUDA", "CPU")}
 
 def _planned_mm(a: Tensor, b: Tensor) -> Tensor:
     """`mm` in a dry run, so that a plan can serve a whole composite."""
-    if torch.is_autocast_enabled(a.device.type) or not launcher.serves("aten::mm", a.device.type.upper()):
+    if torch.is_autocast_enabled(a.device.type) or not launcher.may_inline("aten::mm", a.device.type.upper()):
         raise Unplannable("more than our mm, such as autocast or the precision audit")
     if not (in_forward() and (served := ops.mm(a, b))):
         raise Unplannable("PyTorch's mm")

@@ -102,7 +102,7 @@ class Front:
         self.op, self.key, self.pytorchs, self.least, self.compose = op, key, pytorchs, least, compose
         self.handle: int | None = None
         self.table: int | None = None
-        self.origin = ""
+        self.origin, self.inlined = "", False
         self.threads: set[int] = set()
         self.bottom = accepting(op, pytorchs.call_boxed)
         self.below = compose(self.bottom)
@@ -179,14 +179,18 @@ def remove(op: str, key: str) -> None:
     """Before another kernel is registered there."""
     with _lock:
         front = _fronts.pop((op, key), None)
+        if front is not None and front.inlined:
+            _drop_plans()
         if front is not None and front.handle is not None and _library is not None:
             _library.c.detach(front.handle)
             front.handle = None
 
 
-def serves(op: str, key: str) -> bool:
-    """Whether all of our layers on the op are planned, so that another op's plan may stand in for a call of it."""
-    return (op, key) in _fronts
+def may_inline(op: str, key: str) -> bool:
+    """Whether another op's plan may stand in for a call of this one. It is dropped if this one gets a new layer."""
+    if (front := _fronts.get((op, key))) is not None:
+        front.inlined = True
+    return front is not None
 
 
 @atexit.register
@@ -260,10 +264,10 @@ def reset(*, enabled: bool) -> None:
     global _enabled
     _enabled = enabled
     made.clear()
-    drop_plans()
+    _drop_plans()
 
 
-def drop_plans() -> None:
+def _drop_plans() -> None:
     if _library is not None:
         _library.era += 1
         _library.shared.enabled = _enabled
