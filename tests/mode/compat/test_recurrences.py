@@ -107,3 +107,14 @@ def test_what_cannot_match_one_pass_is_refused():
         with pytest.raises(UnsupportedError, match="mamba2_selective_state_update"):
             cached(mamba2, tokens[:, :1], cache)
     assert lightning(tokens, use_cache=False).logits.isfinite().all()
+
+
+@torch.no_grad()
+def test_recurrent_gemma_is_refused_only_from_a_cache():
+    model = built("recurrent_gemma", **ATTENTION, lru_width=32, num_hidden_layers=3)
+    tokens = torch.randint(1, 64, (2, 6))
+    with samebits.reproducible(across="batches"):
+        assert_same_bits(model(tokens[:1], use_cache=False).logits, model(tokens, use_cache=True).logits[:1])
+        for length in (1, 3):
+            with pytest.raises(UnsupportedError, match="recurrent block from a cache"):
+                model(tokens[:, :length], position_ids=torch.arange(6, 6 + length)[None], use_cache=True)

@@ -183,6 +183,8 @@ def _hook(module: Any) -> None:
             _put(module, f"{name}.forward", _with_limit)
         elif "mamba_selective_scan" in found:
             _put(module, f"{name}.forward", _from_the_start)
+    if "RecurrentGemmaRecurrentBlock" in found:
+        _put(module, "RecurrentGemmaRecurrentBlock.forward", _in_one_pass)
 
 
 def _put(module: Any, name: str, serve: Function) -> None:
@@ -247,6 +249,15 @@ def _from_the_start(theirs: Function, layer: Any, hidden_states: Tensor, *args: 
         if resumes:
             refuse("Mamba's prefill", "from a cache")
     return theirs(layer, hidden_states, *args, **options)
+
+
+def _in_one_pass(theirs: Function, /, *args: Any, **options: Any) -> Any:
+    """RecurrentGemma's convolution is a sum in a single step, and forgets the cache in a longer call."""
+    given = inspect.signature(theirs).bind(*args, **options).arguments
+    places = given["position_ids"]
+    if given.get("use_cache", True) and (places.size(1) == 1 or places.min() > 0):
+        refuse("RecurrentGemma's recurrent block", "from a cache", remedy="Pass use_cache=False.")
+    return theirs(*args, **options)
 
 
 def _cache_type() -> Any:
