@@ -225,3 +225,23 @@ def test_a_compiled_model_stays_compiled_for_every_batch():
     with torch._dynamo.config.patch(recompile_limit=1):
         for _ in range(2):
             assert "is alone" in failure(model, rows(6, 3, 5))
+
+
+def test_a_module_with_options_gets_whole_a_batch_that_it_takes_whole():
+    class Pair(nn.Module):
+        def forward(self, pair, scale=2.0):
+            first, second = pair
+            return first * second * scale
+
+    class Record(nn.Module):
+        def forward(self, batch, mask=None):
+            return batch["x"] * batch["mask"]
+
+    class Masked(nn.Module):
+        def forward(self, x, mask=None):
+            return rounded_by_batch(x * mask, 0)
+
+    x, mask = torch.randn(2, 6, 3)
+    assert_batch_invariant(Pair(), (x, mask))
+    assert_batch_invariant(Record(), {"x": x, "mask": mask})
+    assert "batch_tests" in failure(Masked(), (x, mask))

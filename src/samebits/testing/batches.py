@@ -60,13 +60,36 @@ def _caller(fn: Callable[..., object], batch: Any) -> Callable[[Any], object]:
     module = getattr(fn, "_orig_mod", fn)
     if not isinstance(module, nn.Module) or not inspect.ismethod(module.forward):
         return fn
-    parameters = inspect.signature(module.forward).parameters
+    signature = inspect.signature(module.forward)
+    parameters = signature.parameters
     if isinstance(batch, Mapping) and len(parameters) > 1 and batch.keys() & parameters.keys():
-        return lambda part: fn(**part)
+        return (lambda part: fn(**part)) if _takes(signature, **batch) or not _takes(signature, batch) else fn
     named = [each for each in parameters.values() if each.kind == each.POSITIONAL_OR_KEYWORD]
-    if isinstance(batch, tuple | list) and 1 < len(batch) <= len(named) and not isinstance(batch[0], str):
-        return lambda part: fn(*part)
-    return fn
+    if not (isinstance(batch, tuple | list) and 1 < len(batch) <= len(named)) or isinstance(batch[0], str):
+        return fn
+    if _takes(signature, batch) and _runs(fn, batch, module):
+        return fn
+    return lambda part: fn(*part)
+
+
+def _takes(signature: inspect.Signature, /, *args: Any, **options: Any) -> bool:
+    try:
+        signature.bind(*args, **options)
+    except TypeError:
+        return False
+    return True
+
+
+def _runs(fn: Callable[..., object], batch: Any, module: nn.Module) -> bool:
+    """Only a call tells `forward(pair, scale=1)` from `forward(x, mask=None)`."""
+    isolation = Isolation(collectives=True)
+    isolation.save_module(module)
+    try:
+        with isolation():
+            fn(rows.Batch(batch, 0, lambda _: None).take([]))
+    except Exception:
+        return False
+    return True
 
 
 def _message(first: str, found: Finding) -> str:
