@@ -84,6 +84,7 @@ def test_what_no_level_cures_is_told_from_rounding_and_the_script_runs_on_unchan
         ("sequence_first", "identical", "1 model call tried"),
         ("graph", "identical", "Graph raised IndexError on another batch, so its ops"),
         ("either_dimension", "inconclusive", "mixes dimension 0 and not dimension 1"),
+        ("unexplained", "inconclusive", "CentredByNumPy gave other results in another batch"),
         ("no_rows", "inconclusive", "no model or op could be run on another batch"),
     ],
 )

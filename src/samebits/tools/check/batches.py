@@ -71,6 +71,8 @@ class Outcome(NamedTuple):
         """Why, with no finding, the rows still can't be said to match."""
         if self.run.failure:
             return f"the run with other batches {self.run.failure}"
+        if self.doubts and self.doubts[0].reason == "unknown":
+            return f"{self.doubts[0].module} gave other results in another batch, for no reason that could be shown"
         if self.doubts:
             return f"{_named(self.doubts[0])} mixes dimension 0 and not dimension 1, and either may be the batch"
         return None if self.calls or self.ops else "no model or op could be run on another batch"

@@ -28,6 +28,11 @@ class Centred(nn.Module):
         return x - x.mean(0)  # centred
 
 
+class CentredByNumPy(nn.Module):
+    def forward(self, x):
+        return torch.from_numpy(x.numpy() - x.numpy().mean(0)) * 2
+
+
 class SequenceFirst(nn.Module):
     batch_first = False
 
@@ -75,6 +80,10 @@ def centred():
 
 def either_dimension():
     print(Centred()(torch.randn(6, 3, 4)))
+
+
+def unexplained():
+    print(CentredByNumPy()(torch.randn(6, 4)))
 
 
 def sequence_first():

@@ -42,5 +42,5 @@ class Findings(msgspec.Struct):
     in_ops: list[Finding] = []
     # Modules that could not be run on another batch, each with the reason.
     skipped: dict[str, str] = {}
-    # Differences that may only show that the wrong dimension was taken for the batch.
+    # Differences with no known cause, or that may only show that the wrong dimension was taken for the batch.
     doubts: list[Finding] = []

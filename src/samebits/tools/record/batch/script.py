@@ -125,6 +125,10 @@ class Varying(watching.Watcher):
             elif not declared and isinstance(outcome, Finding) and _may_be_sequences(first) and _is_plain(attempt(1)):
                 _add(self._found.doubts, outcome)
                 return False
+        if isinstance(outcome, Finding) and outcome.reason == "unknown":
+            outcome.module = path
+            _add(self._found.doubts, outcome)
+            return False
         if isinstance(outcome, str):
             self._found.skipped.setdefault(path, outcome)
             return False
@@ -153,8 +157,9 @@ class Varying(watching.Watcher):
             return _why_not(experiment.error)
         if found is not None and found.reason == "unknown" and all(each.near for each in differences):
             found.reason = "rounding"
-        if found is not None and found.reason != "rounding" and (count == 1 or found.reason == "unknown"):
-            return "gave other results for another batch, for no reason that could be shown"
+        if found is not None and found.reason != "rounding" and count == 1:
+            # A dimension of size 1 may be no batch at all.
+            found.reason = "unknown"
         return found
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -233,7 +238,7 @@ def _may_be_sequences(x: Tensor) -> bool:
 def _is_plain(outcome: Finding | str | None) -> bool:
     """Whether it holds whichever dimension the batch is."""
     if isinstance(outcome, Finding):
-        return outcome.reason != "mixing" or outcome.is_batch_norm
+        return outcome.reason not in ("mixing", "unknown") or outcome.is_batch_norm
     return outcome is None
 
 
