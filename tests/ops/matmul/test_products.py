@@ -8,7 +8,6 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import samebits
-from samebits.errors import UnsupportedError
 from samebits.ops._core.draws import BF16, F16, F32, F64, Draw
 from samebits.ops.matmul.cpu import product as compiled
 from samebits.ops.matmul.reference import product as reference
@@ -170,12 +169,36 @@ def test_bad_calls_get_pytorchs_error(call):
     assert str(ours.value) == str(stock.value)
 
 
-def test_integers_and_empty_factors_are_pytorchs_and_complex_ones_are_refused():
+def test_integers_and_empty_factors_are_pytorchs():
     with batches():
         assert (torch.ones(2, 3, dtype=torch.int64) @ torch.ones(3, 2, dtype=torch.int64)).tolist() == [[3, 3]] * 2
         assert torch.addmm(torch.ones(2), torch.ones(1, 0), torch.ones(0, 2)).tolist() == [[1, 1]]
-        with pytest.raises(UnsupportedError, match="mm in complex64"):
-            torch.ones(2, 2, dtype=torch.complex64) @ torch.ones(2, 2, dtype=torch.complex64)
+
+
+@each_device
+@pytest.mark.parametrize("dtype", [F32, F64])
+def test_complex_products_are_right_and_invariant(device, dtype):
+    def drawn(*shape):
+        return torch.view_as_complex(normal(*shape, 2, device=device, dtype=dtype))
+
+    x, weight, bias, modes = drawn(37, 70), drawn(9, 70), drawn(9), drawn(7, 3, 10)
+    forms = [
+        lambda x: x @ weight.mH,
+        lambda x: F.linear(x.conj(), weight, bias),
+        lambda x: torch.addmm(bias, x, weight.T, beta=2j, alpha=1 - 1j),
+        lambda x: torch.mm(x, weight.T, out=x.new_empty(0)),
+        lambda x: torch.einsum("bix,iox->box", x.view(-1, 7, 10), modes),
+        lambda x: x @ weight[0].conj(),
+        lambda x: torch.stack([torch.vdot(row, weight[0]) + torch.dot(row.conj(), weight[1]) for row in x]),
+    ]
+    for form in forms:
+        with batches():
+            whole = form(x)
+            assert torch.equal(whole[5:6], form(x[5:6]))
+        torch.testing.assert_close(whole, form(x), rtol=0, atol=1e-4 if dtype == F32 else 1e-12)
+    with batches():
+        padded = torch.bmm(F.pad(x, (3, 5))[None], F.pad(weight, (3, 5)).T[None])
+        assert torch.equal(padded, torch.bmm(x[None], weight.T[None]))
 
 
 @each_device

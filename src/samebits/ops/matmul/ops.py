@@ -14,6 +14,7 @@ from samebits.ops._core.results import resized, writable
 from samebits.ops.matmul.reference import product as reference
 from samebits.ops.pointwise.outputs import delivered
 from samebits.runtime.dispatch import shares_storage
+from samebits.runtime.plans.sizes import needs_python
 
 _CUDA: dict[str, Any] = {"across": "batches", "only_if": in_forward}
 _BOTH: dict[str, Any] = {**_CUDA, "devices": ("CUDA", "CPU")}
@@ -37,6 +38,11 @@ def multiply(
         return None
     if a.numel() == 0 or b.numel() == 0 or not (a.is_floating_point() or a.is_complex()):
         return None
+    if out is not None and (out.dtype, out.device) != (dtype, a.device):
+        return None
+    if a.dtype in (torch.complex64, torch.complex128):
+        result = _complex_product(a, b, addend, beta, alpha)
+        return result if out is None else resized(out, shape).copy_(result), "chains"
     if a.dtype not in FLOATS:
         refuse(op, f"in {str(a.dtype).removeprefix('torch.')}")
         return None
@@ -44,11 +50,25 @@ def multiply(
         return None
     if addend is None or beta == 0:
         addend, beta = None, 1
-    if out is not None and (out.dtype, out.device) != (dtype, a.device):
-        return None
     result = out if out is not None and _takes_directly(out, shape, a, b, addend) else a.new_empty(shape, dtype=dtype)
     backend.pick(reference.product, a)(result, a, b, addend, complex(beta).real, complex(alpha).real)
     return result if out is None or out is result else resized(out, shape).copy_(result), "chains"
+
+
+def _complex_product(a: Tensor, b: Tensor, addend: Tensor | None, beta: complex, alpha: complex) -> Tensor:
+    """Four real products, so that padding moves no term against another."""
+    needs_python("a complex product")
+
+    def product(x: Tensor, y: Tensor) -> Tensor:
+        result = x.new_empty((*x.shape[:-1], y.size(-1)))
+        backend.pick(reference.product, x)(result, x, y, None, 1.0, 1.0)
+        return result
+
+    a, b = a.resolve_conj(), b.resolve_conj()
+    (p, q), (r, s) = ((x.real.contiguous(), x.imag.contiguous()) for x in (a, b))
+    result = torch.complex(product(p, r) - product(q, s), product(p, s) + product(q, r))
+    result = result if alpha == 1 else result * alpha
+    return result if addend is None or beta == 0 else result.add_(addend if beta == 1 else addend * beta)
 
 
 def _takes_directly(out: Tensor, shape: tuple[int, ...], *read: Tensor | None) -> bool:
@@ -128,9 +148,13 @@ def addr(addend: Tensor, column: Tensor, row: Tensor, *, out: Tensor | None = No
 
 
 @implements("dot", name="mm", **_BOTH)
-@implements("vdot", name="mm", **_BOTH)
 def dot(a: Tensor, b: Tensor) -> Served:
     return _viewed(multiply("dot", a.unsqueeze(0), b.unsqueeze(-1)))
+
+
+@implements("vdot", name="mm", **_BOTH)
+def vdot(a: Tensor, b: Tensor) -> Served:
+    return dot(a.conj() if a.is_complex() else a, b)
 
 
 @implements("addmm_", name="mm", all_forms=False, given={"functional": addmm}, **_BOTH)
