@@ -28,6 +28,9 @@ def of_trace(trace: Trace, step: int | None = None, rank: int = 0) -> dict[str, 
     if settings.get("deterministic"):
         # Traces from before there were levels lack it.
         settings = {"across": "runs", **settings}
+    if settings:
+        # Version 1 lacks this one, which is on unless the script turns it off.
+        settings = {"fused_layers": True, **settings}
     return flattened({**settings, **((stream and stream.environment) or trace.environment)})
 
 

@@ -122,6 +122,8 @@ class _Explanation:
         elif value.origin == "loaded":
             yield Suspect(Kind.DATA, site, "loaded other values", advice="Give both runs the same file.")
         elif not computed or form.name in (*MARKS, *SAVES):
+            # A data set's own ops are not recorded, and run at the level too.
+            yield from setups.levels(self.found, difference, "got its data") if form.kind == "batch" else ()
             yield Suspect(Kind.DATA, site, "got other values from outside torch, and the traces don't show why")
 
     def _generator_state(self) -> Iterator[Suspect]:

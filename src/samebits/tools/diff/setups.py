@@ -42,9 +42,7 @@ def settings(found: Comparison, difference: Difference, clues: Clues) -> Iterato
     for name in (*(name for gpu in where for name in _HARDWARE[gpu]), *_RELEASES):
         if name in changed:
             yield Suspect(Kind.ENVIRONMENT, form.site, f"{op} with {changed[name]}")
-    if "batches" in (a.get("across"), b.get("across")) and "across" in changed:
-        levels = _both(*(f'across="{run["across"]}"' if run.get("across") else "no mode" for run in (a, b)))
-        yield Suspect(Kind.SETTING, form.site, f"{op} with {levels}, which have other kernels")
+    yield from levels(found, difference, op)
     precision = [name for name in changed if name.startswith("tf32 ") or "TF32" in name or "F32_DEFAULT" in name]
     if precision and (form.kind != "op" or any(word in form.name for word in _PRODUCTS)):
         setter = clues.setter("tf32")
@@ -65,6 +63,14 @@ def settings(found: Comparison, difference: Difference, clues: Clues) -> Iterato
         summary = f"{op} with cudnn.benchmark on, which picks algorithms by timing"
         advice = "Leave `torch.backends.cudnn.benchmark` off, or use `samebits run`."
         yield Suspect(Kind.SETTING, form.site, summary, Intervention("benchmark"), advice)
+
+
+def levels(found: Comparison, difference: Difference, did: str) -> Iterator[Suspect]:
+    sides = (environments.of_trace(trace, difference.step, difference.a.rank) for trace in (found.a, found.b))
+    a, b = (side.get("across") for side in sides)
+    if "batches" in (a, b) and a != b:
+        both = _both(*(f'across="{level}"' if level else "no mode" for level in (a, b)))
+        yield Suspect(Kind.SETTING, difference.form.site, f"{did} with {both}, which have other kernels")
 
 
 def sizes(found: Comparison, difference: Difference, clues: Clues) -> Iterator[Suspect]:
