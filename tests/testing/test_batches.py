@@ -245,3 +245,9 @@ def test_a_module_with_options_gets_whole_a_batch_that_it_takes_whole():
     assert_batch_invariant(Pair(), (x, mask))
     assert_batch_invariant(Record(), {"x": x, "mask": mask})
     assert "batch_tests" in failure(Masked(), (x, mask))
+
+
+@pytest.mark.parametrize(("op", "move"), [("flip", lambda x: x.flip(0)), ("roll", lambda x: x.roll(1, 0))])
+def test_rows_that_trade_places_are_mixed_and_not_rounded(op, move):
+    message = failure(lambda x: 0.7 * x + 0.3 * move(x), torch.randn(6, 4))
+    assert f"aten.{op}.default, which makes a row depend on the other rows" in message

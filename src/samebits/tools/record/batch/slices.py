@@ -99,6 +99,9 @@ def is_rounding(ours: Tensor, whole: Tensor, change: Change, count: int) -> bool
         )
         known = {each.tobytes() for each in right}
         new = [each for each in left if each.tobytes() not in known]
+        if change.held is not None and not new:
+            # The row's place holds another row's exact values, as after `flip` or `roll`.
+            return False
         # A slice may be near zero by cancellation, so a typical one's size counts too.
         typical = np.linalg.norm(right) / len(right) ** 0.5
         if all(
