@@ -77,7 +77,20 @@ def test_bad_indices_and_unserved_calls_raise():
         with pytest.raises(UnsupportedError, match="complex64"):
             x.cfloat().scatter(0, index[:2, None], 2, reduce="multiply")
         with pytest.raises(UnsupportedError, match="sparse"):
-            x.to_sparse_csr() @ x.T.to_sparse_csr()
+            x.to_sparse_csc() @ x.T.to_sparse_csc()
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.parametrize("multiply", [torch.matmul, torch.sparse.mm])
+def test_a_graphs_square_is_the_same_among_other_graphs(layout, multiply):
+    generator = torch.Generator().manual_seed(0)
+    graphs = [torch.randn(size, size, generator=generator).relu() for size in (5, 70, 33)]
+    with across_batches():
+        alone, among = (x.to_sparse(layout=layout) for x in (graphs[1], torch.block_diag(*graphs)))
+        alone, among = multiply(alone, alone), multiply(among, among)
+    assert alone.layout == layout
+    assert_same_bits(alone.to_dense(), among.to_dense()[5:75, 5:75])
+    torch.testing.assert_close(alone.to_dense(), (graphs[1].double() @ graphs[1].double()).float())
 
 
 @each_device
