@@ -15,7 +15,7 @@ from samebits.ops._core.paths import WIDE, Rule, scatter_into
 from samebits.ops._core.reference.chain import chain_reduce
 from samebits.ops._core.reference.order import Old, Segments
 from samebits.ops._core.reference.segment import segment_reduce
-from samebits.runtime import usage
+from samebits.runtime import custom_ops, usage
 
 
 @torch.library.custom_op("samebits::group_edges", mutates_args=())
@@ -83,3 +83,7 @@ def _(values: Tensor, senders: Tensor, wrap: bool, weights: Any, receivers: Tens
 
 def _result(values: Tensor, offsets: Tensor) -> Tensor:
     return values.new_empty(offsets.size(0) - 1, *values.shape[1:])
+
+
+custom_ops.served(group_edges)
+custom_ops.served(sum_messages)
