@@ -97,3 +97,9 @@ def _declare(schema: str, depends: Test) -> None:
 
 for _schema, _depends in _DEPENDS.items():
     _declare(_schema, _depends)
+
+
+@implements("addcmul", name="elementwise", across="batches", only_if=_complex, planned=False)
+def _complex_addcmul(x: Tensor, a: Tensor, b: Tensor, *, value: complex = 1) -> Served:
+    """On a GPU, the loop for aligned tensors fuses other products than the strided one."""
+    return x + (a * b if value == 1 else a * b * value), "apart"
