@@ -62,10 +62,8 @@ def continued(model, tokens, turns):
     return logits[0, -9:]
 
 
-@pytest.mark.parametrize(
-    ("device", "implementation"),
-    [("cpu", "sdpa"), *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in ("sdpa", "eager"))],
-)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 def test_padding_between_tokens_changes_no_bit(device, implementation):
     model, tokens = sliding_model(implementation, None).to(device), TOKENS.to(device)
     padded = torch.cat([torch.nn.functional.pad(tokens, (0, 7)), torch.cat([tokens, tokens[:, :7]], 1)])

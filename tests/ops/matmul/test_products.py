@@ -29,7 +29,7 @@ def normal(*shape, device="cpu", dtype=F32):
     [*((x, F32) for x in instruction_sets()), *((instruction_sets()[-1], x) for x in (BF16, F64))],
 )
 def test_c_gives_the_bits_of_the_reference(instructions, dtype, monkeypatch):
-    for kernel in (compiled._by_panels, compiled._by_streams):
+    for kernel in (compiled._by_panels, compiled._by_streams, compiled._in_one_chain):
         monkeypatch.setattr(kernel, "_loaded", {})
     draw = Draw("c")
     # One term; several panels deep; several programs down, and across; one column; and rows that are streamed.
@@ -39,11 +39,48 @@ def test_c_gives_the_bits_of_the_reference(instructions, dtype, monkeypatch):
             (draw.values(columns, dtype=dtype), 1, 1),
             (draw.values(2, rows, 1, dtype=dtype), 0.3, -1.7),
         ):
-            reference.product(expected := a.new_empty(2, rows, columns), a, b, addend, *scales)
-            for right in (b, b.mT.contiguous().mT):
-                with using_instructions(instructions):
-                    compiled.product(ours := torch.zeros_like(expected), a, right, addend, *scales)
-                assert_same_bits(ours, expected)
+            one = addend if addend.dim() == 1 else addend[0]
+            for left, dense, added in ((a, b, addend), (a, b[:1].expand_as(b), addend), (a[0], b[0], one)):
+                reference.product(expected := a.new_empty(*left.shape[:-1], columns), left, dense, added, *scales)
+                for right in (dense, transposed(dense)):
+                    with using_instructions(instructions):
+                        compiled.product(ours := torch.zeros_like(expected), left, right, added, *scales)
+                    assert_same_bits(ours, expected)
+
+
+def transposed(x):
+    """The same values, with dense columns. An expanded batch stays one."""
+    return (x if x.stride(0) else x[:1]).mT.contiguous().mT.expand_as(x)
+
+
+@each_device
+def test_zeros_between_a_batchs_terms_move_no_bit(device):
+    a, b, kept = (
+        normal(2, 3, 90, device=device),
+        normal(2, 90, 70, device=device),
+        torch.arange(90, device=device) % 9 > 0,
+    )
+    with batches(), counting() as ran:
+        assert torch.equal(torch.bmm(a * kept, b), torch.bmm(a[..., kept], b[:, kept]))
+    assert ran["bmm"] == 2
+
+
+@pytest.mark.gpu
+def test_slabs_of_rows_move_no_bit_and_bound_the_copy():
+    x, weight, bias = (
+        normal(13_000, 4096, device="cuda"),
+        normal(9000, 4096, device="cuda"),
+        normal(9000, device="cuda"),
+    )
+    with batches(precision="ieee"):
+        torch.cuda.reset_peak_memory_stats()
+        whole = F.linear(x, weight, bias)
+        assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 100 << 20
+        for part in (slice(0, 1), slice(6000, 6300), slice(12_900, None)):
+            assert torch.equal(whole[part], F.linear(x[part], weight, bias))
+    torch.testing.assert_close(
+        whole[::97].double(), F.linear(x[::97].double(), weight.double(), bias.double()), rtol=0, atol=2e-4
+    )
 
 
 @each_device

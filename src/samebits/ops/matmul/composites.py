@@ -17,8 +17,7 @@ from samebits.runtime.plans import launcher
 from samebits.runtime.plans.functions import functions
 from samebits.runtime.plans.sizes import Unplannable
 
-_CUDA: dict[str, Any] = {"across": "batches", "composite": True, "name": "matmul"}
-_BOTH: dict[str, Any] = {**_CUDA, "devices": ("CUDA", "CPU")}
+_BOTH: dict[str, Any] = {"across": "batches", "composite": True, "name": "matmul", "devices": ("CUDA", "CPU")}
 
 
 def _planned_mm(a: Tensor, b: Tensor) -> Tensor:
@@ -39,14 +38,14 @@ def _are_dense(*tensors: Tensor) -> bool:
 
 
 def may_be_routed(a: Tensor, b: Tensor, **_: Tensor) -> bool:
-    """Whether PyTorch's choice between `mm` and `bmm`, whose bits differ on a GPU, may not follow from the ranks."""
+    """Whether PyTorch's choice between `mm` and `bmm`, whose bits differ, may not follow from the ranks."""
     if a.dim() > 2 >= b.dim():
         return _are_dense(a, b) and any(a.stride(i) != a.stride(i + 1) * a.size(i + 1) for i in range(a.dim() - 2))
     return (a.dim() <= 2 < b.dim() or (a.dim() == b.dim() == 3 and a.size(0) != b.size(0))) and _are_dense(a, b)
 
 
-@implements("matmul", only_if=may_be_routed, **_CUDA)
-@implements("matmul.out", only_if=may_be_routed, **_CUDA)
+@implements("matmul", only_if=may_be_routed, **_BOTH)
+@implements("matmul.out", only_if=may_be_routed, **_BOTH)
 def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Served:
     """`bmm` if both factors have a batch, and else `mm`."""
     if not (a.dim() and b.dim() and a.size(-1) == b.size(-min(b.dim(), 2))):

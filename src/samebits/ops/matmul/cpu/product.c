@@ -107,4 +107,45 @@ static void by_streams(
 }
 #endif
 
+#ifdef BUILD_in_one_chain
+/* For batches, whose right factor has dense rows. Vectors lie along those, so each lane is one result's chain. */
+#define DOWN 4
+#define ACROSS (REGISTERS / 8)
+
+INLINE void chain_tile(
+    vector sums[DOWN][ACROSS], const real *a, int64_t a_line, int down,
+    const b_type *b, int64_t b_line, int64_t count, int64_t inner
+) {
+    UNROLL for (int r = 0; r < down; r++) UNROLL for (int i = 0; i < ACROSS; i++) sums[r][i] = splat(0);
+    for (int64_t k = 0; k < inner; k++, b += b_line)
+        UNROLL for (int i = 0; i < ACROSS; i++) {
+            if (i * LANES >= count) break;
+            vector y = load_some(b + i * LANES, count - i * LANES);
+            UNROLL for (int r = 0; r < down; r++) sums[r][i] = multiply_add(splat(a[r * a_line + k]), y, sums[r][i]);
+        }
+}
+
+static void in_one_chain(
+    int64_t program, out_type *out, const a_type *a, const b_type *b, const addend_type *addend,
+    int64_t rows, int64_t columns, int64_t inner, int64_t height, int64_t width,
+    int64_t a_batch, int64_t a_line, int64_t b_batch, int64_t b_line,
+    int64_t addend_batch, int64_t addend_row, int64_t addend_column, double beta, double alpha
+) {
+    LOCATE;
+    for (int64_t c = first; c < end; c += ACROSS * LANES)
+        for (int64_t row = 0, taken; row < height; row += taken) {
+            vector sums[DOWN][ACROSS];
+            const real *from = a + row * a_line;
+            taken = height - row < DOWN ? 1 : DOWN;
+            if (taken == 1) chain_tile(sums, from, a_line, 1, b + c, b_line, end - c, inner);
+            else if (end - c < ACROSS * LANES) chain_tile(sums, from, a_line, DOWN, b + c, b_line, end - c, inner);
+            else chain_tile(sums, from, a_line, DOWN, b + c, b_line, ACROSS * LANES, inner);
+            UNROLL for (int r = 0; r < DOWN; r++) UNROLL for (int i = 0; i < ACROSS; i++) {
+                int64_t at = row + r;
+                if (r < taken && c + i * LANES < end) FINISH(at, c + i * LANES, sums[r][i]);
+            }
+        }
+}
+#endif
+
 ENTRY

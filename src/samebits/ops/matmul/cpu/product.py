@@ -11,6 +11,7 @@ from samebits.ops.matmul.reference import product as reference
 
 _by_panels = CpuKernel(__file__, "by_panels", ["INNER_LAST"])
 _by_streams = CpuKernel(__file__, "by_streams")
+_in_one_chain = CpuKernel(__file__, "in_one_chain")
 
 # As in the C files: rows in a tile, tiles in a program, and the bytes of results that a streaming program holds.
 _TILE_ROWS, _MOST_TILES, _STREAMED_BYTES = 3, 32, 8192
@@ -36,7 +37,13 @@ def product(out: Tensor, a: Tensor, b: Tensor, addend: Tensor | None, beta: floa
     b, inner_last, b_line = lines_of(b.mT)
 
     constants: tuple[bool, ...]
-    if not inner_last and rows <= _MOST_STREAMED_ROWS:
+    if a.dim() == 3:
+        if inner_last and columns > 1:
+            b, b_line = b[: count if batch_of(b)[1] else 1].mT.contiguous(), columns
+        elif inner_last:
+            b_line = 1
+        kernel, constants, height, width = _in_one_chain, (), _COLUMNS, 4 * _COLUMNS
+    elif not inner_last and rows <= _MOST_STREAMED_ROWS:
         kernel, constants, height = _by_streams, (), rows
         width = min(_STREAMED_BYTES // rows, 2048) // 64 * 64 // a.element_size()
     else:

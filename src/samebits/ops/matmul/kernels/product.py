@@ -25,6 +25,7 @@ _FINISH_BLOCK = 256
 # Each segment gets programs of its own if their sums fit in so many bytes, unless there are ENOUGH results for each
 # multiprocessor anyway.
 _MOST_APART, _ENOUGH = 64 << 20, 12_000
+_MOST_COPIED = 96 << 20
 
 
 def unit_for(a: Tensor) -> str:
@@ -49,7 +50,13 @@ def product(out: Tensor, a: Tensor, b: Tensor, addend: Tensor | None, beta: floa
 
     scaled, strides = beta != 1 or alpha != 1, broadcast_strides(addend)
     if segments == 1 and not scaled and (addend is None or strides == (0, 0, 1)):
-        return _multiply(out, a, b.mT, addend, unit, gpu, segment, False)
+        # Multiply-adds copy the smaller factor, so where both are large the rows go a slab at a time.
+        slab = max(_MOST_COPIED // (inner * a.element_size()) // 256, 1) * 256
+        if unit != "fma" or a.dim() == 3 or b.stride(-1) == 1 or min(rows, columns) <= slab:
+            return _multiply(out, a, b.mT, addend, unit, gpu, segment, False)
+        for results, some in zip(out.split(slab), a.split(slab), strict=True):
+            _multiply(results, some, b.mT, addend, unit, gpu, segment, False)
+        return None
     parts = a.new_empty((segments, *out.shape), dtype=wide)
     _multiply(parts, a, b.mT, None, unit, gpu, segment, segments > 1)
     return tiled.finish_product(
