@@ -19,7 +19,8 @@ from samebits.ops._core import backend
 from samebits.ops._core.calls import forward
 from samebits.ops._core.draws import Draw, RandomDraw
 from samebits.ops._core.reference.columns import column_sum
-from samebits.ops._core.samples import any_shape, full_size, samples, small, upto
+from samebits.ops._core.samples import about, any_shape, full_size, samples, small, upto
+from samebits.ops.random.reference import keyed
 
 ENTRIES = {(across, entry.name): entry for across in lookup.LEVELS for entry in catalog.entries(across)}
 
@@ -133,14 +134,21 @@ def _column_sum(draw, *shape):
     return forward(add, draw.values(*shape))
 
 
+def _keyed(draw, rows, width):
+    """Without the check of the weights, which reads what the kernel wrote."""
+    keys = torch.arange(rows, device=draw.device)
+    return forward(lambda x: backend.pick(keyed.draw, x)(x, keys, keys, 0, 0)[0], draw.values(rows, width).abs() + 1)
+
+
 def _digest(draw, count):
     return forward(lambda x: torch.tensor(list(bytes.fromhex(samebits.digest(x)))), draw.values(count))
 
 
 SMALL = available(small)
-# Two kernels serve no op of the catalog.
+# These kernels serve no op of the catalog.
 ANY_SHAPE = {label(sample): sample for sample in available(any_shape)} | {
     "column_sum": any_shape("", _column_sum, upto(9), upto(5000)),
+    "keyed_sample": any_shape("", _keyed, upto(9), about(700)),
     "digest": any_shape("", _digest, upto(50_000)),
 }
 

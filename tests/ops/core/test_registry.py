@@ -107,7 +107,9 @@ def test_every_declaration_names_an_op_that_has_a_kernel():
     for override in registry.overrides():
         assert dispatch.forms(override.schema), override.schema
         if torch.backends.cuda.is_built() and "::" not in override.schema:
-            assert all(list(forms_of(override, layout + override.devices[0])) for layout in override.layouts), override.schema
+            assert all(list(forms_of(override, layout + override.devices[0])) for layout in override.layouts), (
+                override.schema
+            )
 
 
 def test_compiled_code_is_kept_for_each_level(monkeypatch):
