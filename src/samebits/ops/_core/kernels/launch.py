@@ -60,7 +60,8 @@ class Kernel:
         return loaded.launch(programs, current_stream(device), [*addresses, *sizes])
 
     def _variant(self, warps: int, args: tuple[Any, ...]) -> tuple[_Key, list[int]]:
-        addresses, parts = [], [args[0].get_device(), warps, args[self.variables :]]
+        addresses: list[int] = []
+        parts = [args[0].get_device(), warps, args[self.variables :]]
         for tensor, mask in zip(args, self._alignments, strict=False):
             if tensor is None:
                 parts.append(None)
