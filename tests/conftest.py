@@ -112,9 +112,23 @@ def fresh_plans(request):
 @pytest.fixture
 def plans():
     """What has been planned, by op and by why Python still serves it."""
+    from samebits.runtime import dispatch
     from samebits.runtime.plans import launcher
 
-    return launcher.made
+    # The layers that an earlier test's audit or spy left for good would keep their ops in Python.
+    whole = {place: [*stack.layers] for place, stack in dispatch._stacks.items() if any(map(_watches, stack.layers))}
+    for place, layers in whole.items():
+        dispatch._stacks[place].layers[:] = [layer for layer in layers if not _watches(layer)]
+        dispatch._rebuild(*place)
+    yield launcher.made
+    for place, layers in whole.items():
+        dispatch._stacks[place].layers.extend(filter(_watches, layers))
+        dispatch._stacks[place].layers.sort(key=dispatch._depth)
+        dispatch._rebuild(*place)
+
+
+def _watches(layer):
+    return layer.owner == "audit" or getattr(layer.wrap, "__name__", "") == "spied"
 
 
 @pytest.fixture

@@ -146,13 +146,22 @@ def override(
         _stacks[name, key] = _Stack(torch.library.get_kernel(_qualified(name), torch._C._dispatch_key_parse(key)), [])
     # Through the dispatcher, an earlier Python kernel would lead back to the latest one under a dispatch mode.
     layer = _Layer(owner, wrap, planned_from)
-    bisect.insort(_stacks[name, key].layers, layer, key=lambda each: OWNERS.index(each.owner))
+    bisect.insort(_stacks[name, key].layers, layer, key=_depth)
+    _rebuild(name, key)
+
+
+def _depth(layer: _Layer) -> tuple[int, bool]:
+    """The default level's overrides lie innermost, whenever they come."""
+    return OWNERS.index(layer.owner), layer.planned_from not in (Level.OFF, Level.RUNS)
+
+
+def _rebuild(name: str, key: str) -> None:
     pytorchs, layers = _stacks[name, key]
     compose, levels = partial(_composed, [*layers]), [each.planned_from for each in layers]
     if None in levels:
         _kernels[name, key] = compose(numbers.accepting(_qualified(name), pytorchs.call_boxed))
     else:
-        least = min(each for each in levels if each is not None)
+        least = min((each for each in levels if each is not None), default=max(Level))
         _kernels[name, key] = launcher.Front(_qualified(name), key, pytorchs, least, compose)
         untraced(launcher.Front.__call__)
     _register([(name, key)])

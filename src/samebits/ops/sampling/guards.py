@@ -17,10 +17,10 @@ from samebits.runtime.inspection import map_tensors
 _WIDEST = {torch.bfloat16: 256, torch.float16: 2048}
 
 
-@guards("grid_sampler_2d", ("CPU",))
-@guards("grid_sampler_3d", ("CPU",))
-@guards("grid_sampler_2d_backward", ("CPU",))
-@guards("grid_sampler_3d_backward", ("CPU",))
+@guards("grid_sampler_2d", ("CPU",), planned=True)
+@guards("grid_sampler_3d", ("CPU",), planned=True)
+@guards("grid_sampler_2d_backward", ("CPU",), planned=True)
+@guards("grid_sampler_3d_backward", ("CPU",), planned=True)
 def in_float32(original: Kernel) -> Kernel:
     def kernel(keys: Any, *args: Any, **options: Any) -> Any:
         tensors = [x for x in args if isinstance(x, Tensor)]
