@@ -2,8 +2,8 @@
 
     python -m tests.ops.compile_ahead TARGET=EXTENT ...
 
-EXTENT is `launches` for all of them, `kernels` for one of each kernel, or `particular` for one of each kernel that the
-compiler treats differently on each NVIDIA GPU: those with matrix products or atomics.
+EXTENT is `launches` for all of them, `typical` for all of the typical samples', `kernels` for one of each kernel, or
+`particular` for one of each that the compiler treats differently on each NVIDIA GPU: those with products or atomics.
 
 Runs in a process of its own, because the interpreter cannot be switched off again.
 """
@@ -28,6 +28,7 @@ from samebits.ops._core.samples import typical
 from samebits.ops.digest.kernels import digest
 from samebits.ops.matmul.kernels import product, tiled, tiles
 from samebits.ops.moe.kernels import grouped
+from samebits.ops.random.kernels import keyed
 from samebits.ops.sequence.kernels import recurrent
 from samebits.runtime import level
 from samebits.runtime.plans import launcher
@@ -112,6 +113,7 @@ def launches(samples, key_widths):
         digest.adder(torch.zeros(1, dtype=torch.int64), digest.key_table(torch.device("cpu")))(16, 1, 0)
         for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
             column_sum(torch.zeros(8, dtype=dtype), torch.zeros(3, 8, dtype=dtype), 3)
+        keyed.draw(torch.ones(2, 700), *[torch.arange(2)] * 2, 0, 0)
         rows = torch.zeros(8, 8, dtype=torch.bfloat16)
         grouped.native_product(rows, rows[None], torch.tensor([8]))
     return seen
@@ -144,7 +146,7 @@ def chosen_launches(target, extent):
     for launch in seen:
         kernel, _, warps, *args = launch
         kinds = [getattr(getattr(x, "base", x), "dtype", x is None) for x in args[: kernel.variables]]
-        variant = repr((warps, kinds, args[kernel.variables :])) if extent == "launches" else None
+        variant = repr((warps, kinds, args[kernel.variables :])) if extent in ("launches", "typical") else None
         if is_wanted(kernel, target, extent):
             chosen.setdefault((kernel, variant), launch)
     return list(chosen.values())

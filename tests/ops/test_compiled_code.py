@@ -14,13 +14,12 @@ from tests.samples import kernel_names
 pytest.importorskip("triton")
 
 # `make compile` takes every launch for every target. The extents are those of `compile_ahead`.
-# Hopper has a file of its own, since it takes as long as all of these.
+# Hopper has a file of its own, so that another worker can take it.
 EXTENTS = {
     "sm_75": "kernels",
-    "gfx942": "kernels",
+    "gfx942": "particular",
     "sm_80": "particular",
     "sm_100": "particular",
-    "sm_120": "particular",
 }
 # The compiler spends a tenth of its time in malloc, less if that keeps what was freed.
 MALLOC = {"GLIBC_TUNABLES": "glibc.malloc.top_pad=67108864:glibc.malloc.tcache_count=4000:glibc.malloc.mxfast=0"}
@@ -54,6 +53,8 @@ def check(target, extents, config):
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("target", EXTENTS)
+@pytest.mark.parametrize("target", [*EXTENTS, "sm_120"])
 def test_no_float_atomics_or_inexact_instructions(target, pytestconfig):
+    if target not in EXTENTS and not pytestconfig.getoption("every_launch"):
+        pytest.skip("it has sm_80's products and shared memory; `make compile` takes it")
     check(target, EXTENTS, pytestconfig)

@@ -1,4 +1,4 @@
-"""Tier 3 for sm_90, where every launch of the small samples is compiled."""
+"""Tier 3 for sm_90, where every launch of the typical samples is compiled. `make compile` takes them all."""
 
 import pytest
 
@@ -7,4 +7,4 @@ from tests.ops.test_compiled_code import check
 
 @pytest.mark.timeout(1200)
 def test_no_float_atomics_or_inexact_instructions(pytestconfig):
-    check("sm_90", {"sm_90": "launches"}, pytestconfig)
+    check("sm_90", {"sm_90": "typical"}, pytestconfig)
