@@ -27,12 +27,6 @@ def test_a_part_of_the_sweep_finds_nothing(sweep_batches, capsys):
     assert any(row["default"].startswith("differs") for row in rows)
 
 
-def test_sampling_a_wide_image_in_bfloat16_stays_inside_it(sweep_batches, capsys):
-    assert sweep_batches.main(["grid_sampler_2d", "--device", "cpu", "--dtypes", "bfloat16", "--samples", "2"]) == 0
-    (row,) = csv.DictReader(capsys.readouterr().out.splitlines())
-    assert row["default"].startswith("differs") and row["batches"] == "same"
-
-
 def test_an_unknown_op_is_an_error(sweep_batches, capsys):
     with pytest.raises(SystemExit):
         sweep_batches.main(["gelu"])

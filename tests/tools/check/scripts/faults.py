@@ -78,7 +78,7 @@ def seed_from_the_clock():
 def shared_generator():
     def augment():
         own = torch.Generator() if FIXED else None
-        for _ in range(2 + noise() % 50):
+        for _ in range(2 + noise() % 700):
             torch.rand(noise() % 1000, generator=own)  # shared_generator
 
     thread = threading.Thread(target=augment)
