@@ -10,12 +10,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from samebits._patching import Function, Patcher
+from samebits._patching import Function, Patcher, ignore
 from samebits.formats.trace.redacting import disguised
 from samebits.tools.record import hooks, places, state
 from samebits.tools.record.session import Writing
 
 _patch = Patcher("recorder", "note the files that a run writes and reads, and their random names")
+# A release may lack one of these, as torch 2.16 does `torch.jit.save`.
+_patch_writers = Patcher(_patch.owner, _patch.reason, if_missing=ignore)
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _PATHS = (str, bytes, os.PathLike)
 _MOST_NAMES = 1024
@@ -49,7 +51,7 @@ def install() -> None:
     for name in ("rename", "replace"):
         _patch.wrap_builtin(os, name, _rename)
     for module, name, at in _NATIVE_WRITERS:
-        _patch.wrap(module, name, partial(_write_natively, name, at))
+        _patch_writers.wrap(module, name, partial(_write_natively, name, at))
     _patch.wrap_builtin(os, "system", _run_program)
     _patch.wrap("subprocess", "Popen.__init__", _run_program)
     _patch.wrap("uuid", "uuid4", _uuid)
