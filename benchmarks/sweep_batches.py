@@ -14,7 +14,7 @@ import sys
 import time
 import warnings
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -24,6 +24,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import samebits
 from samebits.errors import UnsupportedError
+from samebits.tools.probe.survey.rows import threads
 
 # Their results are draws, gradients or statistics of the batch, or are defined by strides.
 WITHOUT_ROWS = re.compile(
@@ -161,16 +162,6 @@ LAYOUTS = {
     "gaps": lambda x: torch.stack([x, x], -1)[..., 0],
     "alignment": lambda x: x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x),
 }
-
-
-@contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def differences(op, sample, way):

@@ -11,6 +11,7 @@ import torch
 
 import samebits
 from samebits.runtime import usage
+from samebits.tools.probe.survey.rows import threads
 from tests.harness import same_bytes
 
 
@@ -31,16 +32,6 @@ def padded(rows, side, extra=0):
 
 def unpadded(results, mask):
     return [result[real.bool()] for result, real in zip(results, mask, strict=True)]
-
-
-@contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def _settings(device):

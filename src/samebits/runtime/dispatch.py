@@ -90,6 +90,9 @@ def untraced(function: Callable[..., Any]) -> None:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
+untraced(launcher.Front.__call__)
+
+
 def _qualified(name: str) -> str:
     return name if "::" in name else f"aten::{name}"
 
@@ -163,7 +166,6 @@ def _rebuild(name: str, key: str) -> None:
     else:
         least = min((each for each in levels if each is not None), default=max(Level))
         _kernels[name, key] = launcher.Front(_qualified(name), key, pytorchs, least, compose)
-        untraced(launcher.Front.__call__)
     _register([(name, key)])
 
 

@@ -51,7 +51,7 @@ def scatter_into(out: Tensor, index: Tensor, src: Tensor, rule: Rule, segments: 
         return _write(out.view(BITS[dtype.itemsize]), index, src.view(BITS[dtype.itemsize]), rule)
     if dtype.is_complex and rule.reduce != "prod":
         return _by_parts(out, index, src, rule, segments)
-    if dtype.is_complex and rule.reduce == "prod":
+    if dtype.is_complex:
         refuse("A scatter's product", f"in {dtype}")
     if dtype == torch.bool:
         out, src = out.view(torch.uint8), (src if rule.alpha else src & False).view(torch.uint8)
