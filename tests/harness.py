@@ -1,9 +1,11 @@
 """Ways to run a call through the override table, and to compare the bits that come out."""
 
+import gc
 import hashlib
 import inspect
 import subprocess
 import sys
+import time
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,6 +35,18 @@ def overridden(**options):
     """The mode, with CPU calls sent through the whole table too."""
     with mock.patch.object(level, "all_on_cpu", True), samebits.reproducible(**options), counting() as ran:
         yield ran
+
+
+@contextmanager
+def quickly(seconds=2):
+    """Bounds this thread's CPU time. The collector is off, since its time follows from what other tests left."""
+    gc.disable()
+    start = time.thread_time()
+    try:
+        yield
+    finally:
+        gc.enable()
+    assert time.thread_time() - start < seconds
 
 
 def in_a_fresh_process(test):

@@ -8,7 +8,6 @@ import json
 import os
 import random
 import struct
-import time
 import zlib
 from collections import Counter
 from functools import reduce
@@ -26,14 +25,17 @@ from samebits.errors import FormatError, SettingError
 from samebits.formats import golden, report, tuning
 from samebits.formats.trace import frames
 from samebits.launcher import command, plan
+from samebits.mode.rng import epochs
 from samebits.runtime import tf32
 from samebits.tools.diff.diffing import compare_files
 from samebits.tools.diff.page import page_of
+from tests.harness import quickly
 
 TESTS = Path(__file__).parents[1]
 REPORT, TABLE = TESTS / "mode/samples/report_v1.json", TESTS / "mode/samples/tuning_v1.json"
 GOLDEN = TESTS / "testing/samples/golden_v1.json"
 TRACE_A, TRACE_B = (TESTS / f"formats/trace/samples/v2_{name}/rank0.stream" for name in "ab")
+DATASETS = {"train": [{"next": 2, "open": [1]}, {"next": 0, "open": []}], "test": [{"next": 1, "open": []}]}
 SCALE = int(os.environ.get("FUZZ_SCALE", "1"))
 
 
@@ -195,7 +197,8 @@ def test_golden_digests(tmp_path):
 
 
 @pytest.mark.parametrize("bit_generator", [np.random.MT19937, np.random.PCG64, np.random.Philox, np.random.SFC64])
-def test_rng_states(bit_generator):
+def test_rng_states(bit_generator, monkeypatch):
+    monkeypatch.setattr(epochs, "_early", {})
     arrays = [torch.zeros(5056, dtype=torch.uint8), torch.ones(3), torch.empty(0), np.arange(3), b"x", object]
     nonsense = [*NONSENSE, *arrays, nested(100)]
 
@@ -219,8 +222,15 @@ def test_rng_states(bit_generator):
 
     with samebits.reproducible(1), pytest.warns(samebits.SamebitsWarning, match="saved under `samebits run`"):
         np.random.set_bit_generator(bit_generator(1))
-        saved = samebits.rng_state() | {"streams": {"train.py:main": 2}}
+        # Not the datasets that earlier tests left alive, which would change what the seeds damage.
+        saved = samebits.rng_state() | {"streams": {"train.py:main": 2}, "datasets": DATASETS}
         fuzz(100, attempt)
+
+
+@pytest.mark.parametrize("other", [[], [{"next": 0, "open": []}], [{"next": 0}], [None], "x", None, {"a": 1}])
+def test_damage_under_one_key_is_named_whatever_the_other_keys_hold(other):
+    with samebits.reproducible(1), pytest.raises(FormatError, match=r"datasets\['a'\]\[0\].open\[0\] is \[\]"):
+        samebits.set_rng_state(samebits.rng_state() | {"datasets": {"a": [{"next": 1, "open": [[]]}], "b": other}})
 
 
 def framed(text):
@@ -249,10 +259,8 @@ TOO_MUCH = {
 @pytest.mark.parametrize("message", TOO_MUCH)
 def test_a_trace_beyond_a_limit_is_refused_quickly(tmp_path, message):
     (tmp_path / "x.stream").write_bytes(TOO_MUCH[message]())
-    start = time.process_time()
-    with pytest.raises(FormatError, match=message):
+    with quickly(), pytest.raises(FormatError, match=message):
         samebits.diff(tmp_path, TRACE_A)
-    assert time.process_time() - start < 2
 
 
 @pytest.mark.parametrize("read", [report.read, tuning.read, golden.read])
@@ -269,10 +277,8 @@ def test_a_trace_beyond_a_limit_is_refused_quickly(tmp_path, message):
 )
 def test_json_beyond_a_limit_is_refused_quickly(tmp_path, read, data, message):
     (tmp_path / "x.json").write_bytes(data())
-    start = time.process_time()
-    with pytest.raises(FormatError, match=message):
+    with quickly(), pytest.raises(FormatError, match=message):
         read(tmp_path / "x.json")
-    assert time.process_time() - start < 2
 
 
 @pytest.mark.parametrize(

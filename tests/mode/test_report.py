@@ -4,7 +4,6 @@ import platform
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -16,6 +15,7 @@ from samebits.formats import report, report_schema, variables
 from samebits.launcher import like
 from samebits.mode import environment, machine
 from samebits.runtime import tf32, usage
+from tests.harness import quickly
 
 SAMPLE = Path(__file__).parent / "samples" / "report_v1.json"
 
@@ -142,10 +142,8 @@ BAD = {
 @pytest.mark.parametrize("message", BAD)
 def test_bad_files_are_refused_quickly(tmp_path, message):
     (tmp_path / "r.json").write_bytes(BAD[message]())
-    start = time.process_time()
-    with pytest.raises(FormatError, match=f"r.json.*{message}"):
+    with quickly(), pytest.raises(FormatError, match=f"r.json.*{message}"):
         report.read(tmp_path / "r.json")
-    assert time.process_time() - start < 2
 
 
 def test_packages_are_named_and_numbered_as_importlib_has_them(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ undecodable bytes.
 """
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -26,6 +27,12 @@ def checked(found: object, schema: type[_T]) -> _T:
         raise ValueError(_explained(str(error), found)) from None
 
 
+def _holds(value: object, key: str | int) -> bool:
+    if isinstance(key, str):
+        return isinstance(value, Mapping) and key in value
+    return isinstance(value, list | tuple) and key < len(value)
+
+
 def _explained(error: str, found: object) -> str:
     """msgspec gives the place but not the value, as in "Expected `int`, got `str` - at `$.at_start.threads`"."""
     problem, _, path = error.replace("`", "").partition(" - at $")
@@ -34,7 +41,9 @@ def _explained(error: str, found: object) -> str:
     places: list[tuple[str, Any]] = [("", found)]
     for step, name, index in re.findall(r"(\.(\w+)|\[(\d+)\]|\[\.\.\.\])", path):
         if name or index:
-            places = [(place + step, value[name or int(index)]) for place, value in places]
+            # Past a dict, the other keys' values may have any shape.
+            key = name or int(index)
+            places = [(place + step, value[key]) for place, value in places if _holds(value, key)]
         else:
             # It doesn't say under which key of a dict.
             dicts = [(place, value) for place, value in places if isinstance(value, dict)]
