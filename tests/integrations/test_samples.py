@@ -73,8 +73,8 @@ def test_a_callback_takes_a_level_and_these_checkpoints_were_made_at_the_default
     assert any("the level (`across`) is 'runs', and now it is 'batches'" in message for message in said)
     written = report.read("run/from-step-2")
     assert written["across"] == "batches" and "mm" in written["kernels"]
-    with pytest.raises(samebits.SamebitsError, match="not available"):
-        train(ours={"across": "hardware"})
+    with pytest.raises(samebits.SamebitsError, match="across is 'devices'"):
+        train(ours={"across": "devices"})
 
 
 def test_a_spawned_rank_that_inherited_the_level_is_still_seeded(monkeypatch):

@@ -46,7 +46,6 @@ def test_a_scope_keeps_the_enclosing_level_unless_it_names_one():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"across": "hardware"}, "not available"),
         ({"across": "batch"}, "across is 'batch'; give"),
         ({"across": ["batches"]}, "give"),
         ({"across": "batches", "deterministic": False}, "deterministic=False turns off"),
@@ -61,8 +60,8 @@ def test_a_bad_level_changes_nothing(options, message):
 
 @pytest.mark.parametrize("name", ["run", "record", "check", "probe", "bench"])
 def test_commands_refuse_a_level_that_is_not_there(name):
-    done = CliRunner().invoke(main, [name, "--across", "hardware", "x"])
-    assert done.exit_code == 2 and "not available" in done.output
+    done = CliRunner().invoke(main, [name, "--across", "devices", "x"])
+    assert done.exit_code == 2 and "across is 'devices'" in done.output
 
 
 @pytest.mark.parametrize("words", [["run"], ["record", "-o", "trace"]])
@@ -128,8 +127,8 @@ def test_reports_hold_the_level_and_diff_and_like_read_it(tmp_path):
         (each.name, each.a, each.b) for each in samebits.diff(tmp_path / "a", tmp_path / "b").environment
     ]
     assert "across: was 'batches', is 'runs'" in like.differences(a, b)
-    with pytest.raises(SamebitsError, match="not available"):
-        like.settings(a | {"at_start": a["at_start"] | {"across": "hardware"}})
+    with pytest.raises(SamebitsError, match="across is 'devices'"):
+        like.settings(a | {"at_start": a["at_start"] | {"across": "devices"}})
 
 
 def step():

@@ -3,6 +3,7 @@
 A table's keys are the fields of `Entry`, with `promises` by number. `sparse` limits `reached_as` to calls with a sparse
 operand. `bench.AREA."NAME"` is the target of a row of `samebits bench`, and makes that row one of the entry's costs.
 An op that `across="batches"` overrides has a table `[batches.NAME]`, whose `why` says why a row depends on its batch.
+One that `across="hardware"` overrides has a table `[hardware.NAME]`.
 """
 
 import csv
@@ -27,7 +28,7 @@ reached_as = []
 promises = [1]
 bench = {}
 """)
-LEVELS = ("runs", "batches")
+LEVELS = ("runs", "batches", "hardware")
 _NAMESPACES = {"torch", "nn", "functional", "f", "tensor", "ops", "aten", "torchvision", "attention", "flex_attention"}
 _OVERLOAD = re.compile(r"(\b(?:aten|torchvision)\.(?!ops\.)\w+)\.\w+$")
 

@@ -78,12 +78,12 @@ def _refusing(name: str, detail: str, below: Kernel) -> Kernel:
     def kernel(keys: Any, *args: Any, **options: Any) -> Any:
         if level.current < Level.BATCHES or wants_native.is_set():
             return below(keys, *args, **options)
-        if _is_inexact((args, options)):
+        if is_inexact((args, options)):
             refuse(name, detail)
             return below(keys, *args, **options)
         # Some ops make floats of integers.
         needs_python("a look at PyTorch's result")
-        if _is_inexact(result := below(keys, *args, **options)):
+        if is_inexact(result := below(keys, *args, **options)):
             refuse(name, detail)
         return result
 
@@ -94,14 +94,14 @@ def _refusing_rings(name: str, below: Kernel) -> Kernel:
     """Losses, metrics and gradients are summed outside the model, and two numbers have one sum in either order."""
 
     def kernel(keys: Any, *args: Any, **options: Any) -> Any:
-        if level.current >= Level.BATCHES and _is_inexact(args) and operators.ranks_of(args) > 2 and in_model():
+        if level.current >= Level.BATCHES and is_inexact(args) and operators.ranks_of(args) > 2 and in_model():
             refuse(grouping.stem(name).replace("::", "."), "in a model, without `samebits run --reductions exact`,")
         return below(keys, *args, **options)
 
     return kernel
 
 
-def _is_inexact(values: Any) -> bool:
+def is_inexact(values: Any) -> bool:
     tensors = (x for x in tree_leaves(values) if isinstance(x, Tensor) and not x.is_meta)
     return any(x.is_floating_point() or x.is_complex() or x.is_quantized for x in tensors)
 
@@ -148,6 +148,6 @@ def _launch(original: Callable[..., Any], kernel: Any, /, *args: Any, **options:
         # A tensor descriptor holds its tensor.
         operands = [getattr(x, "base", x) for x in tree_leaves((args, options))]
         # PyTorch's own serve ops that have a verdict already.
-        if module.partition(".")[0] not in ("samebits", "torch") and _is_inexact(operands):
+        if module.partition(".")[0] not in ("samebits", "torch") and is_inexact(operands):
             refuse(f"The Triton kernel {module}.{kernel.fn.__name__}")
     return original(kernel, *args, **options)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from samebits._patching.imports import after_import
+from samebits.catalog import grouping
 from samebits.errors import UnsupportedError
 from samebits.mode import alerts, fail_closed, findings, nvml
 from samebits.mode.compat import huggingface, reroutes, vision
@@ -17,6 +18,7 @@ from samebits.mode.compat.huggingface import recurrences
 from samebits.ops._core import backend, registry
 from samebits.ops._core.forms import forms_of
 from samebits.ops._core.native import wants_native
+from samebits.ops._core.refusing import refuse
 from samebits.ops._core.registry import DENSE, Override, Serve
 from samebits.ops.sparse.product import one_is_sparse
 from samebits.runtime import dispatch, level, usage
@@ -114,6 +116,10 @@ def _kernel(override: Override, schema: str, serve: Serve, device: str, below: d
             raise
         if sparse:
             _refuse_sparse_by_dense(schema, args)
+        if least is Level.HARDWARE:
+            needs_python("a look at PyTorch's result")
+            if fail_closed.is_inexact((args, options, result)):
+                refuse(f"aten.{grouping.stem(schema)}", "with these arguments")
         return result
 
     return kernel

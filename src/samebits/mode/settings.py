@@ -10,7 +10,7 @@ from samebits.errors import SettingError
 MAX_SEED = 2**64 - 1
 MAX_THREADS = 4096
 PRECISIONS = ("ieee", "tf32")
-LEVELS = ("runs", "batches")
+LEVELS = ("runs", "batches", "hardware")
 REDUCTIONS = ("exact", "native")
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 
@@ -59,9 +59,7 @@ class Settings(NamedTuple):
 def checked_level(across: object) -> str | None:
     if across is None or (isinstance(across, str) and across in LEVELS):
         return across
-    if isinstance(across, str) and across == "hardware":
-        raise SettingError('across="hardware" is not available in this release. The highest level is "batches".')
-    raise SettingError(f'across is {across!r}; give "runs" or "batches".')
+    raise SettingError(f'across is {across!r}; give "runs", "batches" or "hardware".')
 
 
 def checked_precision(name: str, value: object) -> str | None:

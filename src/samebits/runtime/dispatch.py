@@ -153,9 +153,10 @@ def override(
     _rebuild(name, key)
 
 
-def _depth(layer: _Layer) -> tuple[int, bool]:
-    """The default level's overrides lie innermost, whenever they come."""
-    return OWNERS.index(layer.owner), layer.planned_from not in (Level.OFF, Level.RUNS)
+def _depth(layer: _Layer) -> tuple[int, Level]:
+    """A lower level's overrides lie further in, whenever they come."""
+    at = Level.BATCHES if layer.planned_from is None else max(layer.planned_from, Level.RUNS)
+    return OWNERS.index(layer.owner), at
 
 
 def _rebuild(name: str, key: str) -> None:

@@ -2,7 +2,8 @@
 
 An override takes the op's ATen arguments, unvalidated and with trailing defaults left out. It returns the result and
 the name of the mechanism that made it. Or it returns None, with nothing changed, to pass the call on to the level
-below and at last to PyTorch, which then raises its own error for bad arguments.
+below and at last to PyTorch, which then raises its own error for bad arguments. Across hardware, a call on floats that
+is passed on in this way is refused.
 """
 
 import functools
@@ -70,7 +71,7 @@ def implements(
     name: the op in the catalog and in reports, if it differs from the schema's.
     devices: where PyTorch's kernel breaks the level's promise. Tests send CPU calls to every override.
     all_forms: also serve the op's functional, in-place and `out=` forms.
-    only_if: a quick test of the arguments, where most calls are not ours.
+    only_if: a quick test of the arguments, where most calls are not ours. It vouches for the calls that fail it.
     native_repeats: whether PyTorch's GPU kernel repeats for these arguments. It then serves where Triton can't run.
     planned: False if the function has side effects, or reads state that runtime/plans/call.h lacks.
     composite: the op is made of others, so it is replaced above autograd, and the function calls differentiable ops.

@@ -2,8 +2,8 @@
 
 A family's `samples.py` has `SAMPLES`, which lists each op's samples under its name in the catalog. A sample is a use,
 a name, and a builder with its arguments. A builder takes a `Draw` and returns a `Call`. A name may begin with the
-mechanism that must serve the call, as in "segment: rows". `BATCHES` lists those of `across="batches"` in the
-same way. Using an op or the mode imports none of this.
+mechanism that must serve the call, as in "segment: rows". `BATCHES` and `HARDWARE` list those of the higher
+levels in the same way. Using an op or the mode imports none of this.
 """
 
 from collections.abc import Callable
