@@ -7,7 +7,7 @@ unexport PYTHONPATH
 
 INSTALL := $(BIN)/python .ci/install.py --quiet
 
-.PHONY: install demo test libraries lint compile gpu clean
+.PHONY: install demo test thorough libraries lint compile gpu clean
 
 demo: install
 	$(BIN)/python examples/gnn_demo.py
@@ -17,6 +17,9 @@ test: install
 	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && cd "$$folder" && \
 	"$(CURDIR)/$(BIN)/python" -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder \
 		--installed -o pythonpath=. $(ARGS) "$(CURDIR)/tests" "$(CURDIR)/benchmarks/tests"
+
+thorough: install
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "thorough and not gpu"
 
 libraries: install
 	$(INSTALL) -r pyproject.toml --extra libraries
