@@ -69,6 +69,12 @@ def variance(
     correction = 1 if correction is None else correction
     if length(x, dims) <= correction:
         return None  # PyTorch warns, and gives NaN or infinity.
+    return spread_of(x, dims, correction, keepdim, root, with_mean)
+
+
+def spread_of(
+    x: Tensor, dims: list[int], correction: float, keepdim: bool = False, root: bool = False, with_mean: bool = False
+) -> Served:
     if x.is_complex():
         parts, means = moments(torch.view_as_real(x), dims, keepdim, x.dtype.to_real(), correction)
         spread, mean = total(parts, [parts.dim() - 1], root=root), torch.view_as_complex(means)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from samebits.ops.reductions.reference.totals import Finish, Term
 
 Dims = Sequence[int] | None
 BOTH = "CUDA", "CPU"
+HARDWARE: dict[str, Any] = {"across": "hardware", "devices": BOTH}
 
 
 def checked_dims(x: Tensor, dims: Dims) -> list[int] | None:

@@ -89,3 +89,11 @@ BATCHES: dict[str, list[Sample]] = {
         by_row("rows", _rows, _logcumsumexp, 6, 300, fill=-torch.inf, scans=True),
     ],
 }
+
+HARDWARE: dict[str, list[Sample]] = {
+    "sum": [small("fixed_point: columns", _over, torch.sum, 0, 40, 24)],
+    "nansum": [small("fixed_point: rows", _over, torch.nansum, 1, 4, 30, special=200)],
+    "mean": [small("fixed_point: rows", _over, torch.mean, 1, 4, 30)],
+    "var": [small("fixed_point: rows", _over, torch.var_mean, 1, 4, 30)],
+    "vector_norm": [small("fixed_point: euclidean", _over, _norm(2), 1, 4, 30)],
+}
