@@ -18,6 +18,7 @@ from samebits.catalog import lookup
 from samebits.ops._core import backend
 from samebits.ops._core.calls import forward
 from samebits.ops._core.draws import Draw, RandomDraw
+from samebits.ops._core.native import native
 from samebits.ops._core.reference.columns import column_sum
 from samebits.ops._core.samples import about, any_shape, full_size, samples, small, upto
 from samebits.ops.random.reference import keyed
@@ -72,7 +73,7 @@ def output(call):
     parts = tree_leaves([result] * (call.with_result or not call.backward))
     parts = [x.detach() for x in (*parts, *(call.gradients(result) if call.backward else ()))]
     joined = parts[0] if len(parts) == 1 else torch.cat([x.flatten().to(parts[0].dtype) for x in parts])
-    return joined if call.signed_zeros else joined + 0
+    return joined if call.signed_zeros else native(torch.add, joined, 0)
 
 
 def run(sample, device="cpu", wide=False):

@@ -1,8 +1,8 @@
-"""What `across="batches"` does with the ops that samebits doesn't override, from batches.toml.
+"""What a level does with the ops that samebits doesn't override for it, from batches.toml and hardware.toml.
 
 A group's `ops` are ATen's, without the underscore of an in-place form, or "library::op". A name may have an overload,
-as in "scatter.src", or be a pattern with `*`. The first group that names an op and fits the call has it, and patterns
-come after all names. An op that no group has is refused.
+as in "scatter.src" or "round.default", or be a pattern with `*`. The first group that names an op and fits the call has
+it, and patterns come after all names. An op that no group has is refused.
 """
 
 import tomllib
@@ -29,20 +29,20 @@ class Group:
     """Whether it holds only for those of an op's forms that have no kernel for the device."""
     above_autograd: bool = False
     """Whether its ops compute where PyTorch takes others apart, and so must be stopped there."""
+    dtypes: Literal["all", "real", "integer"] = "all"
+    """The calls for which it holds. The others are refused."""
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         return asdict(self)
 
 
-UNLISTED = Group(
-    verdict="refused", kind="not listed", why="It is not known to give a row the same bits in every batch."
-)
+UNLISTED = Group(verdict="refused", kind="not listed", why="It is not known to keep the level's promise.")
 
 
 @cache
-def all_groups() -> tuple[Group, ...]:
-    tables = tomllib.loads(Path(__file__).with_name("batches.toml").read_text("utf-8"))["group"]
+def all_groups(across: str = "batches") -> tuple[Group, ...]:
+    tables = tomllib.loads(Path(__file__).with_name(f"{across}.toml").read_text("utf-8"))["group"]
     for table in tables:
         table["ops"] = table["ops"].split()
         table |= {key: tuple(value) for key, value in table.items() if isinstance(value, list)}
@@ -50,12 +50,12 @@ def all_groups() -> tuple[Group, ...]:
 
 
 @cache
-def _index() -> tuple[dict[str, list[Group]], list[tuple[str, Group]]]:
+def _index(across: str) -> tuple[dict[str, list[Group]], list[tuple[str, Group]]]:
     names: dict[str, list[Group]] = {}
-    for group in all_groups():
+    for group in all_groups(across):
         for op in group.ops:
             names.setdefault(op, []).append(group)
-    return names, [(op, group) for group in all_groups() for op in group.ops if "*" in op]
+    return names, [(op, group) for group in all_groups(across) for op in group.ops if "*" in op]
 
 
 def stem(schema: str) -> str:
@@ -65,18 +65,21 @@ def stem(schema: str) -> str:
 
 
 @cache
-def by_pattern(op: str) -> list[Group]:
+def by_pattern(op: str, across: str = "batches") -> list[Group]:
     # Another library's op may be called anything, so only ours and torchvision's are known by their endings.
     known = op.rpartition("::")[0] in ("", "samebits", "torchvision")
-    return [group for pattern, group in _index()[1] if (known or "::" in pattern) and fnmatchcase(op, pattern)]
+    patterns = _index(across)[1]
+    return [group for pattern, group in patterns if (known or "::" in pattern) and fnmatchcase(op, pattern)]
 
 
-def group_of(schema: str, device: str = "CPU", layout: str = "dense", composite: bool = False) -> Group:
+def group_of(
+    schema: str, device: str = "CPU", layout: str = "dense", composite: bool = False, *, across: str = "batches"
+) -> Group:
     """The group of one overload's kernel. `composite` says that it serves every device, as those made of ops do."""
-    names, op = _index()[0], stem(schema)
+    names, op = _index(across)[0], stem(schema)
 
     def fits(group: Group) -> bool:
         return device in group.devices and layout in group.layouts and composite >= group.composite
 
-    named = filter(fits, (*names.get(f"{op}.{schema.partition('.')[2]}", ()), *names.get(op, ())))
-    return next(named, None) or next(filter(fits, by_pattern(op)), UNLISTED)
+    named = filter(fits, (*names.get(f"{op}.{schema.partition('.')[2] or 'default'}", ()), *names.get(op, ())))
+    return next(named, None) or next(filter(fits, by_pattern(op, across)), UNLISTED)

@@ -1,6 +1,7 @@
 """Across batches, refuses each op that is neither overridden nor let through by the catalog.
 
 Only refused ops get a kernel of ours, so the others cost nothing. Like overrides, these outlast the mode.
+`portable` adds the refusals across hardware.
 """
 
 import functools
@@ -26,6 +27,7 @@ from samebits.runtime.plans.sizes import needs_python
 
 _patch = Patcher("mode", "refuse other libraries' kernels across batches", if_missing=ignore)
 _reviewed: set[str] = set()
+_guards: dict[str, list[Callable[[Kernel], Kernel]]] = {}
 
 
 def install() -> None:
@@ -94,7 +96,7 @@ def _refusing_rings(name: str, below: Kernel) -> Kernel:
     """Losses, metrics and gradients are summed outside the model, and two numbers have one sum in either order."""
 
     def kernel(keys: Any, *args: Any, **options: Any) -> Any:
-        if level.current >= Level.BATCHES and is_inexact(args) and operators.ranks_of(args) > 2 and in_model():
+        if level.current is Level.BATCHES and is_inexact(args) and operators.ranks_of(args) > 2 and in_model():
             refuse(grouping.stem(name).replace("::", "."), "in a model, without `samebits run --reductions exact`,")
         return below(keys, *args, **options)
 
@@ -115,29 +117,37 @@ def _review(names: list[str]) -> None:
         if grouping.group_of(name, composite=True).verdict != "refused" or (name, "CPU") in overridden():
             continue
         refusing = functools.partial(_refusing, grouping.stem(name).replace("::", "."), "")
-        if name.startswith("c10d::"):
-            refusing = functools.partial(_refusing_rings, name)
-        dispatch.override(name, operators.BEFORE_DEVICE, functools.partial(_before_device, name, refusing))
-        # C++ that is registered with no key counts as made of other ops, whatever it does, and runs at autograd's.
-        if _claims_to_be_composite(name) and not operators.is_defined_in_python(name):
-            for device in grouping.DEVICES:
-                dispatch.override(name, f"Autograd{device}", refusing)
+        guard(name, functools.partial(_refusing_rings, name) if name.startswith("c10d::") else refusing)
+
+
+def guard(name: str, refusing: Callable[[Kernel], Kernel]) -> None:
+    """Put a refusal before every kernel of another library's op, outside any that it has."""
+    if name not in _guards:
+        _guards[name] = []
+        dispatch.override(name, operators.BEFORE_DEVICE, functools.partial(_before_device, name))
+    _guards[name].append(refusing)
+    # C++ that is registered with no key counts as made of other ops, whatever it does, and runs at autograd's.
+    if _claims_to_be_composite(name) and not operators.is_defined_in_python(name):
+        for device in grouping.DEVICES:
+            dispatch.override(name, f"Autograd{device}", refusing)
 
 
 def _claims_to_be_composite(name: str) -> bool:
     return dispatch.has_own_kernel(name, "CompositeImplicitAutograd")
 
 
-def _before_device(name: str, refusing: Callable[[Kernel], Kernel], _: Kernel) -> Kernel:
-    onward = functools.partial(operators.pass_to_device, name)
-    checked = refusing(onward)
+def _before_device(name: str, _: Kernel) -> Kernel:
+    onward: Kernel = functools.partial(operators.pass_to_device, name)
 
     def kernel(*args: Any, **options: Any) -> Any:
         if level.current < Level.BATCHES:
             return onward(*args, **options)
         # Inference mode brings these here, and their own ops are seen.
         seen_through = _claims_to_be_composite(name) and operators.is_defined_in_python(name)
-        return (onward if seen_through else checked)(*args, **options)
+        checked = onward
+        for refusing in () if seen_through else _guards[name]:
+            checked = refusing(checked)
+        return checked(*args, **options)
 
     return kernel
 
@@ -148,6 +158,8 @@ def _launch(original: Callable[..., Any], kernel: Any, /, *args: Any, **options:
         # A tensor descriptor holds its tensor.
         operands = [getattr(x, "base", x) for x in tree_leaves((args, options))]
         # PyTorch's own serve ops that have a verdict already.
-        if module.partition(".")[0] not in ("samebits", "torch") and is_inexact(operands):
+        # Across hardware, a kernel on integers may still compute with floats or add them up by timing.
+        suspect = level.current is Level.HARDWARE or is_inexact(operands)
+        if suspect and module.partition(".")[0] not in ("samebits", "torch"):
             refuse(f"The Triton kernel {module}.{kernel.fn.__name__}")
     return original(kernel, *args, **options)

@@ -10,15 +10,13 @@ import torch
 from torch import Tensor
 
 from samebits._patching.imports import after_import
-from samebits.catalog import grouping
 from samebits.errors import UnsupportedError
-from samebits.mode import alerts, fail_closed, findings, nvml
+from samebits.mode import alerts, fail_closed, findings, nvml, portable
 from samebits.mode.compat import huggingface, reroutes, vision
 from samebits.mode.compat.huggingface import recurrences
 from samebits.ops._core import backend, registry
 from samebits.ops._core.forms import forms_of
 from samebits.ops._core.native import wants_native
-from samebits.ops._core.refusing import refuse
 from samebits.ops._core.registry import DENSE, Override, Serve
 from samebits.ops.sparse.product import one_is_sparse
 from samebits.runtime import dispatch, level, usage
@@ -28,6 +26,8 @@ from samebits.runtime.plans.sizes import needs_python
 
 _lock = threading.Lock()
 _installed: set[tuple[Level, str]] = set()
+# Each overload and dispatch key that has an override across hardware.
+_portable: set[tuple[str, str]] = set()
 
 
 def install(entered: Level) -> None:
@@ -46,6 +46,8 @@ def install(entered: Level) -> None:
                 _install(each, "CPU")
                 if level.all_on_cpu:
                     _install(each, "tests")
+        if entered is Level.HARDWARE:
+            portable.install(_portable)
         if entered > Level.RUNS or nvml.driver().gpus:
             launcher.attach_all()
 
@@ -83,6 +85,8 @@ def _register(override: Override, device: str, *_: object) -> None:
 
 
 def _override(override: Override, schema: str, key: str, serve: Serve, device: str) -> None:
+    if override.level is Level.HARDWARE and device in override.devices:
+        _portable.add((schema, key))
     dispatch.override(schema, key, partial(_kernel, override, schema, serve, device), planned_from=override.level)
 
 
@@ -108,6 +112,8 @@ def _kernel(override: Override, schema: str, serve: Serve, device: str, below: d
             if served[1] is not None:
                 usage.count(name, served[1])
             return served[0]
+        if least is Level.HARDWARE:
+            return portable.pass_on(schema, below, keys, args, options)
         # PyTorch raises for bad arguments. Otherwise its dense ops repeat or raise, but a sparse one may vary.
         try:
             result = below(keys, *args, **options)
@@ -116,10 +122,6 @@ def _kernel(override: Override, schema: str, serve: Serve, device: str, below: d
             raise
         if sparse:
             _refuse_sparse_by_dense(schema, args)
-        if least is Level.HARDWARE:
-            needs_python("a look at PyTorch's result")
-            if fail_closed.is_inexact((args, options, result)):
-                refuse(f"aten.{grouping.stem(schema)}", "with these arguments")
         return result
 
     return kernel

@@ -287,8 +287,11 @@ def _on_varying_op(op: str) -> bool:
 
 
 def _on_refused_op(op: str) -> None:
-    findings.note("nondeterministic_ops", listed := f"{op} (across batches)")
-    _warn_once(listed, f"{op} ran because of warn_only, so a row's result may depend on its batch.")
+    findings.note("nondeterministic_ops", listed := f"{op} (across {level.across()})")
+    risk = "a row's result may depend on its batch"
+    if level.current is Level.HARDWARE:
+        risk = "this run may give other bits on other hardware"
+    _warn_once(listed, f"{op} ran because of warn_only, so {risk}.")
 
 
 def _warn_once(op: str, message: str) -> None:

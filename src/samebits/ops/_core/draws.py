@@ -1,16 +1,25 @@
 """Draws the inputs of samples."""
 
+import functools
 import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ParamSpec
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from samebits.ops._core.native import native
+
 F16, BF16, F32, F64, C64 = torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64
+_P = ParamSpec("_P")
+
+
+def _by_pytorch(method: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
+    """Inputs are the same at every level."""
+    return functools.wraps(method)(lambda *args, **options: native(method, *args, **options))
 
 
 @dataclass
@@ -33,6 +42,7 @@ class Draw:
         planes = max(round(batch * channels * self.scale), 1)
         return max(planes // channels, 1), min(planes, channels), *sides
 
+    @_by_pytorch
     def values(self, *shape: int, dtype: torch.dtype = F32, near_one: bool = False, special: int = 0) -> Tensor:
         """Of many magnitudes. Of every `special` values, about 16 are NaN, infinite, subnormal or zero."""
         if dtype.is_complex:
@@ -48,6 +58,7 @@ class Draw:
             x = torch.where(pick < len(odd), odd[pick % len(odd)], x)
         return self._rounded(x, dtype)
 
+    @_by_pytorch
     def between(self, low: float, high: float, *shape: int, dtype: torch.dtype = F32) -> Tensor:
         return self._rounded((self._words(shape) % 2**30).double() / 2**30 * (high - low) + low, dtype)
 
@@ -62,6 +73,7 @@ class Draw:
             picked = torch.where(self._words(shape) % 3 == 0, picked % 2 * (size // 2), picked)
         return picked.to(self.device, dtype)
 
+    @_by_pytorch
     def sparse(
         self, rows: int, columns: int, count: int, layout: str, dtype: torch.dtype = F32, block: Any = None
     ) -> Tensor:

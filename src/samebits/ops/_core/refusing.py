@@ -45,6 +45,11 @@ def refuse(op: str, detail: str = "", *, remedy: str = _OTHER_OP) -> None:
         listener(named)
 
 
+def is_let_through() -> bool:
+    """Whether `refuse` would return, across hardware."""
+    return flags.warn_only() or _is_called_by(_PRINTING, sys._getframe(1))
+
+
 def in_backward() -> bool:
     """Whether this call only computes a gradient, which must repeat but may depend on the batch.
 

@@ -2,8 +2,8 @@
 
 An override takes the op's ATen arguments, unvalidated and with trailing defaults left out. It returns the result and
 the name of the mechanism that made it. Or it returns None, with nothing changed, to pass the call on to the level
-below and at last to PyTorch, which then raises its own error for bad arguments. Across hardware, a call on floats that
-is passed on in this way is refused.
+below and at last to PyTorch, which then raises its own error for bad arguments. Across hardware, a good call that is
+passed on in this way is refused, unless it is empty, or on integers that catalog/hardware.toml lets through.
 """
 
 import functools
