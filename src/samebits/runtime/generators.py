@@ -14,6 +14,12 @@ def capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def default_on(device: torch.device) -> torch.Generator:
+    """A GPU's default generator. It starts CUDA."""
+    torch.cuda.init()
+    return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
+
+
 def expire_rnn_dropout(device: torch.device) -> None:
     """Make cuDNN's next RNN call seed its dropout from the GPU's generator. That waits, so not during capture."""
     if torch.cuda.is_initialized() and not capturing():
