@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samebits.ops._core.cpu.elementary import header
+from samebits.ops._core.cpu.elementary import header, in_c
+from samebits.ops._core.elementary.terms import Formula
 from samebits.runtime import building
 from samebits.runtime.building import Build, BuildError
 from samebits.runtime.plans import recording
@@ -72,9 +73,11 @@ class CpuKernel:
 
     Call it with the number of programs, the tensors (or None), the sizes, and the values of `constants`. A `double`
     among the sizes is given as `float_bits(x)`. A variant is built for each mix of dtypes and constants.
+    The code may call `formulas` beside the elementary functions, as `elementary.in_c` writes them.
     """
 
-    def __init__(self, beside: str, name: str, constants: Sequence[str] = ()) -> None:
+    def __init__(self, beside: str, name: str, constants: Sequence[str] = (), formulas: Sequence[Formula] = ()) -> None:
+        self.formulas = formulas
         self.source, self.name, self.constants = Path(beside).with_suffix(".c"), name, tuple(constants)
         found = re.search(rf"\bvoid\s+{name}\s*\(\s*int64_t\s+\w+\s*,([^)]*)\)", self.source.read_text())
         assert found, f"{self.source} lacks `void {name}(int64_t program, ...)`"
@@ -98,7 +101,7 @@ class CpuKernel:
         key = (*[x if x is None else x.dtype for x in args[: self.tensors]], *args[self.variables :])
         if (found := self._loaded.get(key)) is None:
             try:
-                found = _load(self.build(key[: self.tensors], key[self.tensors :]))
+                found = load(self.build(key[: self.tensors], key[self.tensors :]))
             except BuildError as error:
                 found = str(error)
             self._loaded[key] = found
@@ -116,9 +119,8 @@ class CpuKernel:
             if isinstance(value, str):
                 macros[f"{name}_{value}"] = "1"
         macros["KERNEL"], macros["ARGUMENTS"] = self.name, ",".join(self._arguments(dtypes))
-        instructions = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), ())
-        flags = *_FLAGS, *instructions, *(f"-D{name}={value}" for name, value in macros.items())
-        return Build(str(self.source), flags, generated=(("elementary.h", header(macros["WIDE"] == "1")),))
+        wide = macros["WIDE"] == "1"
+        return build_of(self.source, macros, header(wide) + "".join(in_c(each, wide) for each in self.formulas))
 
     @cached_property
     def _names(self) -> list[str]:
@@ -131,6 +133,12 @@ class CpuKernel:
         return pointers + [f"{kind}(args[{next(places)}])" for kind in kinds]
 
 
+def build_of(source: Path, macros: dict[str, str], formulas: str) -> Build:
+    instructions = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), ())
+    flags = *_FLAGS, *instructions, *(f"-D{name}={value}" for name, value in macros.items())
+    return Build(str(source), flags, generated=(("elementary.h", formulas),))
+
+
 def _in_c(constant: int | float | str | torch.dtype) -> str:
     if isinstance(constant, torch.dtype):
         return _TYPES[constant]
@@ -139,7 +147,7 @@ def _in_c(constant: int | float | str | torch.dtype) -> str:
     return constant if isinstance(constant, str) else str(int(constant))
 
 
-def _load(build: Build) -> Variant:
+def load(build: Build) -> Variant:
     library = building.load(build)
     ctypes.c_void_p.in_dll(library, "samebits_pool").value = ctypes.addressof(_pool)
     address = ctypes.cast(library.samebits_entry, ctypes.c_void_p).value

@@ -11,6 +11,10 @@ from samebits.ops._core.elementary.terms import Term, multiply_add, where
 
 _F = TypeVar("_F", bound=Callable[..., Term])
 
+# Written out, since `math.log` is the C library's.
+LN2 = 0.6931471805599453
+
+# Every C kernel has these.
 FUNCTIONS: dict[str, Callable[..., Term]] = {}
 
 
@@ -32,7 +36,7 @@ def _ln2(x: Term) -> tuple[float, float]:
     if x.wide:
         return float.fromhex("0x1.62e42feep-1"), float.fromhex("0x1.a39ef35793c76p-33")
     high = float.fromhex("0x1.62e4p-1")
-    return high, math.log(2) - high
+    return high, LN2 - high
 
 
 def _sign(x: Term) -> Term:
@@ -59,7 +63,7 @@ def _reduced(x: Term) -> tuple[Term, Term]:
     """The integer k and the real r in x = k ln 2 + r, with |r| <= ln 2 / 2."""
     # The last place of this is 1, so adding it rounds to an integer, which is then in the low bits.
     shifter = x.constant(1.5 * 2.0 ** _fraction(x))
-    shifted = multiply_add(x, 1 / math.log(2), shifter)
+    shifted = multiply_add(x, 1 / LN2, shifter)
     whole, (high, low) = shifted - shifter, _ln2(x)
     return shifted.bits() - shifter.bits(), multiply_add(whole, -low, multiply_add(whole, -high, x))
 

@@ -1,11 +1,16 @@
-"""Records the operations that a function makes on symbolic values."""
+"""Records the operations that a formula makes on symbolic values.
+
+A formula is a function of real `Term`s that returns one, or a tuple of them. What it records is cached by the function
+object, so define it once and not for each call.
+"""
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 # Integers are as wide as the reals, and wrap around.
 Kind = Literal["real", "integer", "truth"]
@@ -18,6 +23,14 @@ class Step(NamedTuple):
     kind: Kind
     operands: tuple[int, ...] = ()
     value: float = 0
+
+
+class Trace(NamedTuple):
+    """The inputs are the first steps. `results` has places."""
+
+    steps: tuple[Step, ...]
+    inputs: int
+    results: tuple[int, ...]
 
 
 def _operator(op: str, kind: Kind | None = None, swapped: bool = False) -> Callable[[Term, Term | float], Term]:
@@ -53,6 +66,22 @@ class Term:
     __and__, __or__, __xor__ = _operator("&"), _operator("|"), _operator("^")
     __lshift__, __rshift__ = _operator("<<"), _operator(">>")
     __lt__, __gt__, equals = _operator("<", "truth"), _operator(">", "truth"), _operator("==", "truth")
+    __le__, __ge__, differs = _operator("<=", "truth"), _operator(">=", "truth"), _operator("!=", "truth")
+
+    def __invert__(self) -> Term:
+        return self.apply("~", self.kind, self)
+
+    def __neg__(self) -> Term:
+        return 0 - self if self.kind == "integer" else (self.bits() ^ self.constant(-0.0).bits()).as_real()
+
+    def __abs__(self) -> Term:
+        return (self.bits() & ~self.constant(-0.0).bits()).as_real()
+
+    def __bool__(self) -> bool:
+        raise TypeError("A Term has no value while its formula is recorded. Use `where`, `&`, `|` and `~`.")
+
+    def __eq__(self, other: object) -> bool:
+        raise TypeError("Compare Terms with `equals` and `differs`.")
 
     def bits(self) -> Term:
         return self.apply("bits", "integer", self)
@@ -66,8 +95,14 @@ class Term:
         return self.apply("to_real", "real", self)
 
 
+Formula = Callable[..., Term | tuple[Term, ...]]
+
+
 def where(condition: Term, a: Term | float, b: Term | float) -> Term:
-    return condition.apply("where", "real", condition, a, b)
+    """Between two numbers it picks a real."""
+    like = a if isinstance(a, Term) else b if isinstance(b, Term) else condition
+    assert condition.kind == "truth" and (like is condition or like.kind != "truth")
+    return like.apply("where", "integer" if like.kind == "integer" else "real", condition, a, b)
 
 
 def multiply_add(a: Term, b: Term | float, c: Term | float) -> Term:
@@ -75,11 +110,61 @@ def multiply_add(a: Term, b: Term | float, c: Term | float) -> Term:
     return a * b + c if a.wide else a.apply("fma", "real", a, b, c)
 
 
+def sqrt(x: Term) -> Term:
+    """Correctly rounded."""
+    return x.apply("sqrt", "real", x)
+
+
+def is_nan(x: Term) -> Term:
+    return x.differs(x)
+
+
+def is_finite(x: Term) -> Term:
+    return abs(x) < math.inf
+
+
+def signbit(x: Term) -> Term:
+    return x.bits() < 0
+
+
+def copysign(size: Term | float, sign: Term) -> Term:
+    size = size if isinstance(size, Term) else sign.constant(size)
+    return (abs(size).bits() | (sign.bits() & sign.constant(-0.0).bits())).as_real()
+
+
+def maximum(a: Term, b: Term | float) -> Term:
+    """NaN if either is, and 0 is above -0."""
+    b = b if isinstance(b, Term) else a.constant(b)
+    return where(a.equals(b), (a.bits() & b.bits()).as_real(), where((b > a) | is_nan(b), b, a))
+
+
+def minimum(a: Term, b: Term | float) -> Term:
+    """NaN if either is, and -0 is below 0."""
+    b = b if isinstance(b, Term) else a.constant(b)
+    return where(a.equals(b), (a.bits() | b.bits()).as_real(), where((b < a) | is_nan(b), b, a))
+
+
+def nearest(x: Term) -> Term:
+    """The nearest whole number, with ties to even."""
+    size, whole = abs(x), float(1 << (52 if x.wide else 23))
+    return where(size < whole, copysign(size + whole - whole, x), x)
+
+
+def floor(x: Term) -> Term:
+    whole = nearest(x)
+    return where(whole > x, whole - 1, whole)
+
+
+def trunc(x: Term) -> Term:
+    return copysign(floor(abs(x)), x)
+
+
 @cache
-def steps_of(function: Callable[..., Any], wide: bool) -> tuple[Step, ...]:
-    """The inputs come first, and the result last."""
+def trace(formula: Formula, wide: bool) -> Trace:
     steps: list[Step] = []
-    result = function(
-        *(Term(steps, wide, Step("input", "real", value=at)) for at in range(function.__code__.co_argcount))
-    )
-    return tuple(steps[: result.place + 1])
+    inputs = formula.__code__.co_argcount
+    found = formula(*(Term(steps, wide, Step("input", "real", value=at)) for at in range(inputs)))
+    results = found if isinstance(found, tuple) else (found,)
+    assert all(x.kind == "real" for x in results), f"{formula.__name__} must return reals"
+    places = tuple(x.place for x in results)
+    return Trace(tuple(steps[: max(inputs, max(places) + 1)]), inputs, places)

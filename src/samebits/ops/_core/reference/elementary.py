@@ -1,18 +1,19 @@
-"""A fused multiply-add and the elementary functions in plain torch, for float32 and float64 tensors on any device."""
+"""A fused multiply-add and formulas in plain torch, for float32 and float64 tensors on any device."""
 
 import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from samebits.ops._core.dtypes import BITS
 from samebits.ops._core.elementary import functions
-from samebits.ops._core.elementary.terms import Term, steps_of
+from samebits.ops._core.elementary.terms import Formula, trace
 
-# Elements at a time, since every step's result is kept.
+# Elements at a time, to stay in the cache.
 _AT_ONCE = 1 << 15
 
 
@@ -31,6 +32,14 @@ def multiply_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     return ((total.view(torch.int64) - inward.long()) | (inward | outward)).view(torch.float64).float()
 
 
+def sqrt(x: Tensor) -> Tensor:
+    """Correctly rounded. PyTorch's is on a GPU, but on a CPU it may be MKL's."""
+    if not x.is_cpu:
+        return x.sqrt()
+    with np.errstate(invalid="ignore"):
+        return torch.from_numpy(np.asarray(np.sqrt(x.numpy(force=True))))
+
+
 _OPS: dict[str, Callable[..., Any]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -44,6 +53,11 @@ _OPS: dict[str, Callable[..., Any]] = {
     "<": operator.lt,
     ">": operator.gt,
     "==": operator.eq,
+    "<=": operator.le,
+    ">=": operator.ge,
+    "!=": operator.ne,
+    "~": operator.invert,
+    "sqrt": sqrt,
     "where": torch.where,
     "fma": multiply_add,
     "bits": lambda x: x.view(BITS[x.element_size()]),
@@ -52,26 +66,36 @@ _OPS: dict[str, Callable[..., Any]] = {
 }
 
 
-def evaluate(function: Callable[..., Term], *inputs: Tensor) -> Tensor:
-    """A function of `Term`s, on tensors of one dtype that broadcast."""
+def evaluate(formula: Formula, *inputs: Tensor) -> Tensor:
+    """A formula with one result, on tensors of one dtype that broadcast."""
+    (result,) = evaluate_all(formula, *inputs)
+    return result
+
+
+def evaluate_all(formula: Formula, *inputs: Tensor) -> list[Tensor]:
     inputs = torch.broadcast_tensors(*inputs)
     like = inputs[0]
     assert like.dtype in (torch.float32, torch.float64), like.dtype
-    steps, dtypes = steps_of(function, like.dtype == torch.float64), {"integer": BITS[like.element_size()]}
+    steps, _, results = trace(formula, like.dtype == torch.float64)
+    dtypes = {"integer": BITS[like.element_size()]}
     # On the device, since a GPU divides by a number from the host through its reciprocal.
     constants = {
         at: like.new_full((), step.value, dtype=dtypes.get(step.kind))
         for at, step in enumerate(steps)
         if step.op == "constant"
     }
-    results = []
+    last_use = {place: at for at, step in enumerate(steps) for place in step.operands if place not in results}
+    found = []
     for parts in zip(*(x.reshape(-1).split(_AT_ONCE) for x in inputs), strict=True):
         values = constants | dict(enumerate(parts))
         for at, step in enumerate(steps):
-            if at not in values:
+            if step.operands:
                 values[at] = _OPS[step.op](*(values[place] for place in step.operands))
-        results.append(values[len(steps) - 1])
-    return torch.cat(results).view(like.shape)
+                for place in step.operands:
+                    if last_use.get(place) == at:
+                        values.pop(place, None)
+        found.append([values[place].expand_as(parts[0]) for place in results])
+    return [torch.cat(pieces).view(like.shape) for pieces in zip(*found, strict=True)]
 
 
 exp = partial(evaluate, functions.exp)
