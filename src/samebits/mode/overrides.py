@@ -11,7 +11,7 @@ from torch import Tensor
 
 from samebits._patching.imports import after_import
 from samebits.errors import UnsupportedError
-from samebits.mode import alerts, fail_closed, findings, nvml, portable
+from samebits.mode import alerts, autocast, fail_closed, findings, nvml, portable
 from samebits.mode.compat import huggingface, reroutes, vision
 from samebits.mode.compat.huggingface import recurrences
 from samebits.ops._core import backend, registry
@@ -19,7 +19,7 @@ from samebits.ops._core.forms import forms_of
 from samebits.ops._core.native import wants_native
 from samebits.ops._core.registry import DENSE, Override, Serve
 from samebits.ops.sparse.product import one_is_sparse
-from samebits.runtime import dispatch, level, usage
+from samebits.runtime import casting, dispatch, level, usage
 from samebits.runtime.level import Level
 from samebits.runtime.plans import launcher
 from samebits.runtime.plans.sizes import needs_python
@@ -48,6 +48,7 @@ def install(entered: Level) -> None:
                     _install(each, "tests")
         if entered is Level.HARDWARE:
             portable.install(_portable)
+            autocast.install()
         if entered > Level.RUNS or nvml.driver().gpus:
             launcher.attach_all()
 
@@ -94,6 +95,8 @@ def _kernel(override: Override, schema: str, serve: Serve, device: str, below: d
     name, least, only_if, native_repeats = override.name, override.level, override.only_if, override.native_repeats
     always, sparse = device in override.devices, DENSE not in override.layouts
     composite = override.composite
+    if least is Level.HARDWARE and not composite:
+        serve = casting.without(serve)
 
     def kernel(keys: Any, *args: Any, **options: Any) -> Any:
         if level.current < least or not (always or level.all_on_cpu) or wants_native.is_set():

@@ -39,6 +39,7 @@ KNOWN_TO_THE_LAUNCHER = {
     ),
     *("_are_functorch_transforms_active", "_is_tracing", "_get_dispatch_mode", "is_autocast_enabled", "_is_view"),
     *("_push_on_torch_function_stack", "_pop_torch_function_stack", "_peek_should_skip_torch_function"),
+    "_is_any_autocast_enabled",
     *(function.__name__ for function in functions),
 }
 
