@@ -29,14 +29,14 @@ def _index_put(*args: Any) -> lowering.Scatter | None:
     return lowering.index_put(*args, in_kernel=True)
 
 
-def _scatter_number(input: Tensor, dim: int, index: Tensor, value: complex, *, reduce: str) -> lowering.Scatter | None:
+def scatter_number(input: Tensor, dim: int, index: Tensor, value: complex, *, reduce: str) -> lowering.Scatter | None:
     return lowering.scatter(input, dim, index, input.new_full((), value).expand(index.shape), reduce=reduce)
 
 
 @_scatters("index_add_", lowering.index_add)
 @_scatters("index_reduce_", lowering.index_reduce)
 @_scatters("scatter_.reduce", lowering.scatter)
-@_scatters("scatter_.value_reduce", _scatter_number)
+@_scatters("scatter_.value_reduce", scatter_number)
 @_scatters("scatter_add_", lowering.scatter_add)
 @_scatters("scatter_reduce_.two", lowering.scatter_reduce)
 @_scatters("_index_put_impl_", _index_put, "index_put", _accumulates)

@@ -43,7 +43,7 @@ def _sampled(pattern: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """`left @ right.T` at the entries of `pattern`, in its layout."""
     if pattern.layout == torch.sparse_coo:
         where = pattern.coalesce().indices()
-        values = _dots(left, where[0], right, where[1]).to(pattern.dtype)
+        values = dots(left, where[0], right, where[1]).to(pattern.dtype)
         return torch.sparse_coo_tensor(where, values, pattern.shape, is_coalesced=True, check_invariants=False)
     offsets, plain, values = stored_arrays(pattern)
     outer = owners(offsets.contiguous(), plain.size(0)).long()
@@ -52,7 +52,7 @@ def _sampled(pattern: Tensor, left: Tensor, right: Tensor) -> Tensor:
     if len(shape) == 3:
         rows = rows.view(-1, 1, 1) * shape[1] + torch.arange(shape[1], device=rows.device).view(-1, 1)
         columns = columns.view(-1, 1, 1) * shape[2] + torch.arange(shape[2], device=rows.device)
-    values = _dots(left, rows.expand(shape).flatten(), right, columns.expand(shape).flatten())
+    values = dots(left, rows.expand(shape).flatten(), right, columns.expand(shape).flatten())
     return torch.sparse_compressed_tensor(
         offsets,
         plain,
@@ -63,7 +63,7 @@ def _sampled(pattern: Tensor, left: Tensor, right: Tensor) -> Tensor:
     )
 
 
-def _dots(left: Tensor, rows: Tensor, right: Tensor, columns: Tensor) -> Tensor:
+def dots(left: Tensor, rows: Tensor, right: Tensor, columns: Tensor) -> Tensor:
     """Each `left[row] . right[column]`, added by halving, since `sum` has another order on each device."""
     dtype, width = accumulator(left.dtype), left.size(1)
     step, parts = max(_MOST_PRODUCTS // max(width, 1), 1), []

@@ -108,3 +108,26 @@ def _by_column(draw: Draw) -> Call:
 BATCHES: dict[str, list[Sample]] = {
     "sparse_mm": [small("chain: coo", _product, "coo", 9, 400, 900, 3), by_row("chain: columns", _by_column)],
 }
+
+
+def _duplicates(draw: Draw) -> Call:
+    matrix = draw.sparse(5, 4, 90, "uncoalesced")
+    return forward(lambda x: (x + x).coalesce().values(), matrix)
+
+
+def _both_gradients(draw: Draw) -> Call:
+    pattern = draw.sparse(9, 40, 150, "csr")
+
+    def multiply(entries: Tensor, dense: Tensor) -> Tensor:
+        matrix = torch.sparse_csr_tensor(pattern.crow_indices(), pattern.col_indices(), entries, pattern.shape)
+        result: Tensor = torch.sparse.mm(matrix, dense)
+        return result
+
+    operands = pattern.values().clone(), draw.values(40, 3)
+    return backward(multiply, *operands, leaves=2, upstream=draw.upstream(), with_result=True, signed_zeros=False)
+
+
+HARDWARE: dict[str, list[Sample]] = {
+    "sparse_mm": [small("chain: csr with gradients", _both_gradients), by_row("chain: columns", _by_column)],
+    "sparse_add": [small("chain: duplicates", _duplicates)],
+}

@@ -23,28 +23,28 @@ _SCATTERS: dict[str, Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]] = {
 }
 
 
-def _graphs(draw: Draw, op: str, graphs: int, edges: int, width: int, dtype: torch.dtype = F32) -> Call:
+def graphs(draw: Draw, op: str, batch: int, edges: int, width: int, dtype: torch.dtype = F32) -> Call:
     def scatter(old: Tensor, receivers: Tensor, messages: Tensor) -> Tensor:
         index = (receivers + _NODES * torch.arange(len(old), device=old.device)[:, None]).T.flatten()
         src = messages.transpose(0, 1).flatten(0, 1)
         return _SCATTERS[op](old.flatten(0, 1), index, index[:, None].expand(src.shape), src).view(old.shape)
 
-    old, messages = (draw.values(graphs, count, width, dtype=dtype) for count in (_NODES, edges))
+    old, messages = (draw.values(batch, count, width, dtype=dtype) for count in (_NODES, edges))
     padded = None if op in ("index_reduce", "scatter") else Axis((None, 1, 1), None)
     return forward(
-        scatter, old, draw.index(graphs, edges, size=_NODES), messages, rows=Axis((0, 0, 0), 0), padded=padded
+        scatter, old, draw.index(batch, edges, size=_NODES), messages, rows=Axis((0, 0, 0), 0), padded=padded
     )
 
 
-def _bags(draw: Draw) -> Call:
-    def bags(table: Tensor, index: Tensor, scales: Tensor) -> Tensor:
+def bags(draw: Draw) -> Call:
+    def pooled(table: Tensor, index: Tensor, scales: Tensor) -> Tensor:
         return F.embedding_bag(index, table, mode="sum", per_sample_weights=scales)
 
     operands = draw.values(37, 50).T, draw.index(6, 40, size=50), draw.values(6, 40)
-    return forward(bags, *operands, rows=Axis((None, 0, 0), 0), padded=Axis((None, 1, 1), None))
+    return forward(pooled, *operands, rows=Axis((None, 0, 0), 0), padded=Axis((None, 1, 1), None))
 
 
-def _segments(draw: Draw) -> Call:
+def segments(draw: Draw) -> Call:
     def sums(x: Tensor) -> Any:
         return torch.segment_reduce(x.flatten(), "sum", lengths=torch.full((len(x),), x.size(1), device=x.device))
 
@@ -52,12 +52,12 @@ def _segments(draw: Draw) -> Call:
 
 
 BATCHES: dict[str, list[Sample]] = {
-    op: [small("chain: few edges", _graphs, op, 2, 20, 3), by_row("chain: graphs", _graphs, op, 6, 1200, 2)]
+    op: [small("chain: few edges", graphs, op, 2, 20, 3), by_row("chain: graphs", graphs, op, 6, 1200, 2)]
     for op in _SCATTERS
 }
 BATCHES["scatter_add"] += [
-    typical("chain: hubs", _graphs, "scatter_add", 1, 2000, 8, BF16),
-    any_shape("graphs", _graphs, "scatter_add", upto(3), upto(2000), about(8)),
+    typical("chain: hubs", graphs, "scatter_add", 1, 2000, 8, BF16),
+    any_shape("graphs", graphs, "scatter_add", upto(3), upto(2000), about(8)),
 ]
-BATCHES["embedding_bag"] = [small("weighted", _bags), by_row("weighted", _bags)]
-BATCHES["segment_reduce"] = [small("as_column: line", _segments), by_row("as_column: line", _segments)]
+BATCHES["embedding_bag"] = [small("weighted", bags), by_row("weighted", bags)]
+BATCHES["segment_reduce"] = [small("as_column: line", segments), by_row("as_column: line", segments)]

@@ -1,0 +1,1 @@
+"""Plain torch code that defines the kernels' bits, and serves the CPU."""
