@@ -9,6 +9,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+from samebits.ops._core.native import native
 from samebits.ops._core.reference.elementary import multiply_add
 
 
@@ -53,13 +54,22 @@ def keep_comparisons_boolean():
 
 
 def fused_multiply_adds():
-    """Its `tl.fma` rounds twice. In this context a float32 one rounds once, as on a GPU."""
+    """Its `tl.fma` rounds twice. In this context a float32 one rounds once, and `tl.dot` chains them, as on a GPU."""
+    dot = interpreter.InterpreterBuilder.create_dot
 
     def fused(self, *operands):
-        result = multiply_add(*(torch.tensor(x.data) for x in operands))
+        result = native(multiply_add, *(torch.tensor(x.data) for x in operands))
         return interpreter.TensorHandle(result.numpy(), operands[2].dtype.scalar)
 
-    return mock.patch.object(interpreter.InterpreterBuilder, "create_fma", fused)
+    def chained(self, a, b, total, precision, *rest):
+        if a.data.dtype != np.float32 or precision.name != "IEEE":
+            return dot(self, a, b, total, precision, *rest)
+        left, right, result = (torch.tensor(x.data) for x in (a, b, total))
+        for x, y in zip(left.split(1, -1), right.split(1, -2), strict=True):
+            result = native(multiply_add, x, y, result)
+        return interpreter.TensorHandle(result.numpy(), total.dtype.scalar)
+
+    return mock.patch.multiple(interpreter.InterpreterBuilder, create_fma=fused, create_dot=chained)
 
 
 def _xor_whole_arrays():

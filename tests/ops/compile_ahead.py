@@ -40,7 +40,7 @@ INEXACT = ("fused multiply-add", "flush to zero", "approximate division")
 ON_ONE_DEVICE = {"_shares", "_causal_forward", "_causal_backward", "_loss_rows", "_loss_gradient"}
 ON_ONE_DEVICE |= {"_attend", "attend_listed"}
 # Kernels whose references fuse a * b + c too.
-FUSING = {"product_tiles", "_softmax", "_elementwise"}
+FUSING = {"product_tiles", "chained_tiles", "_softmax", "_elementwise"}
 FUSING |= {"_implicit_product", "_direct", "_advance", "_chains"}
 # With the KiB of shared memory that a block may have. sm_80's code also runs on sm_86 and sm_89, which have less.
 TARGETS = {

@@ -20,6 +20,12 @@ def lines_of(x: Tensor) -> tuple[Tensor, bool, int]:
     return x.contiguous(), True, inner
 
 
+def steps_of(x: Tensor) -> tuple[Tensor, int, int]:
+    """`x`, copied if neither side is dense, and the strides of its last two sides. One of them is 1."""
+    x, inner_last, line = lines_of(x)
+    return (x, line, 1) if inner_last else (x, 1, line)
+
+
 def broadcast_strides(addend: Tensor | None) -> tuple[int, int, int]:
     """Along the result's matrices, rows and columns."""
     sides = [] if addend is None else zip(addend.shape, addend.stride(), strict=True)

@@ -11,8 +11,10 @@ from samebits.ops._core.dtypes import FLOATS, HALVES
 from samebits.ops._core.refusing import in_forward, refuse
 from samebits.ops._core.registry import Served, implements
 from samebits.ops._core.results import resized, writable
+from samebits.ops.matmul.reference import chains
 from samebits.ops.matmul.reference import product as reference
 from samebits.ops.pointwise.outputs import delivered
+from samebits.runtime import level
 from samebits.runtime.dispatch import shares_storage
 from samebits.runtime.plans.sizes import needs_python
 
@@ -36,10 +38,16 @@ def multiply(
         addend.device == a.device and addend.dtype in (a.dtype, dtype) and _covers(shape, addend)
     ):
         return None
-    if a.numel() == 0 or b.numel() == 0 or not (a.is_floating_point() or a.is_complex()):
+    if not (a.is_floating_point() or a.is_complex()):
         return None
     if out is not None and (out.dtype, out.device) != (dtype, a.device):
         return None
+    if a.numel() == 0 or b.numel() == 0:
+        if addend is None or 0 in shape or level.current is not level.Level.HARDWARE:
+            return None
+        result = a.new_zeros(shape, dtype=dtype)
+        result = result if beta == 0 else result.copy_(addend * beta)
+        return result if out is None else resized(out, shape).copy_(result), "chains"
     if a.dtype in (torch.complex64, torch.complex128):
         result = _complex_product(a, b, addend, beta, alpha)
         return result if out is None else resized(out, shape).copy_(result), "chains"
@@ -51,8 +59,17 @@ def multiply(
     if addend is None or beta == 0:
         addend, beta = None, 1
     result = out if out is not None and _takes_directly(out, shape, a, b, addend) else a.new_empty(shape, dtype=dtype)
-    backend.pick(reference.product, a)(result, a, b, addend, complex(beta).real, complex(alpha).real)
-    return result if out is None or out is result else resized(out, shape).copy_(result), "chains"
+    mechanism = product_into(result, a, b, addend, complex(beta).real, complex(alpha).real)
+    return result if out is None or out is result else resized(out, shape).copy_(result), mechanism
+
+
+def product_into(
+    out: Tensor, a: Tensor, b: Tensor, addend: Tensor | None = None, beta: float = 1.0, alpha: float = 1.0
+) -> str:
+    """The level's product of real factors that fit and aren't empty, into a dense `out`. Returns the mechanism."""
+    product = chains.product if level.current is level.Level.HARDWARE else reference.product
+    backend.pick(product, a)(out, a, b, addend, beta, alpha)
+    return "chains"
 
 
 def _complex_product(a: Tensor, b: Tensor, addend: Tensor | None, beta: complex, alpha: complex) -> Tensor:
@@ -61,7 +78,7 @@ def _complex_product(a: Tensor, b: Tensor, addend: Tensor | None, beta: complex,
 
     def product(x: Tensor, y: Tensor) -> Tensor:
         result = x.new_empty((*x.shape[:-1], y.size(-1)))
-        backend.pick(reference.product, x)(result, x, y, None, 1.0, 1.0)
+        product_into(result, x, y)
         return result
 
     a, b = a.resolve_conj(), b.resolve_conj()
@@ -172,6 +189,7 @@ def addmm_activation(addend: Tensor, a: Tensor, b: Tensor, *, use_gelu: bool = F
     if (served := addmm(addend, a, b, **scales)) is None:
         return None
     if use_gelu:
-        # As in PyTorch, which follows cuBLAS on a GPU.
-        return functional.gelu(served[0], approximate="tanh" if a.is_cuda else "none"), served[1]
+        # As in PyTorch, which follows cuBLAS on a GPU. Across hardware, as on a CPU.
+        as_cublas = a.is_cuda and level.current is level.Level.BATCHES
+        return functional.gelu(served[0], approximate="tanh" if as_cublas else "none"), served[1]
     return served[0].relu_(), served[1]

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from samebits.ops._core.registry import Served, implements
+from samebits.runtime import level
 
 _State = Sequence[Tensor]
 # Takes the products of the input and of the hidden state, and the state. Returns the next state, hidden part first.
@@ -37,8 +38,8 @@ def _direction(
     """One layer, one way, over packed steps: step t holds the first `sizes[t]` sequences."""
     of_input, of_hidden = weights[2:4] if biased else (None, None)
     steps, outputs = functional.linear(data, weights[0], of_input).split(sizes), []
-    # Autocast narrows the state, except that of a CPU's GRU.
-    if not (data.is_cpu and cell is _gru):
+    # Autocast narrows the state, except that of a CPU's GRU. Across hardware every device does as a GPU does.
+    if level.current is level.Level.HARDWARE or not (data.is_cpu and cell is _gru):
         state = [x.to(steps[0].dtype) for x in state]
     for step in reversed(steps) if reverse else steps:
         count = step.size(0)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from samebits.ops._core.calls import Axis, Call, forward
+from samebits.ops._core.calls import Axis, Call, backward, forward
 from samebits.ops._core.draws import BF16, F16, F32, F64, Draw
 from samebits.ops._core.samples import about, any_shape, by_row, small, typical, upto
 
@@ -100,5 +100,40 @@ BATCHES = {
         small("lstm", _recurrent, torch.lstm, 4, 3),
         by_row("lstm", _recurrent, torch.lstm, 4, 7),
         by_row("gru", _recurrent, torch.gru, 3, 7),
+    ],
+}  # fmt: skip
+
+
+def _trained(draw: Draw, *shape: int, dtype: torch.dtype = F32) -> Call:
+    """A linear layer with its three gradients. The last two sizes are its widths."""
+    leaves = (draw.values(*each, dtype=dtype) for each in (shape[:-1], shape[:-3:-1], shape[-1:]))
+    return backward(functional.linear, *leaves, leaves=2, upstream=draw.upstream(dtype=dtype), with_result=True)
+
+
+def _across_tokens(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return functional.linear(x.mT, weight, bias)
+
+
+HARDWARE = {
+    "mm": [
+        typical("chains: groups apart", _linear, 9, 1100, 24, bias=True),
+        small("chains: with gradients", _trained, 70, 72, 40),
+        small("chains: long", _of, torch.mm, (3, 4200), (4200, 5)),
+        small("chains: float16, odd sizes", _of, torch.mm, (5, 137), (137, 19), dtype=F16),
+        small("chains: float64", _linear, 3, 70, 5, F64, bias=True),
+        small("chains: special values", _of, torch.mm, (20, 5), (5, 20), special=100),
+        small("chains: scaled", _of, partial(torch.addmm, **_SCALED), (7, 1), (7, 150), (150, 9)),
+        small("chains: matrix by vector", _of, torch.addmv, (33,), (33, 150), (150,)),
+        any_shape("linear in float32", _linear, upto(3000), about(1024), about(256)),
+        *(by_row(f"linear in {x}", _linear, 70, 1100, 90, x, bias=True) for x in (F32, BF16, F16, F64)),
+        by_row("linear of a transpose", _of, _across_tokens, (5, 70, 3), (9, 70), (9,), dtype=F16, rows=_ROWS),
+        by_row("columns", _of, torch.mm, (50, 600), (600, 40), dtype=BF16, rows=Axis((None, 1), 1)),
+        by_row("matrix by vector", _of, torch.mv, (50, 600), (600,), rows=_ROWS),
+    ],
+    "bmm": [
+        small("weighted values", _weighted_values, 2, 20, 300, 16),
+        small("scores", _of, partial(torch.baddbmm, **_SCALED), (3, 1, 9), (3, 7, 16), (3, 16, 9), dtype=BF16),
+        any_shape("weighted values", _weighted_values, upto(8), upto(300), upto(300), about(64)),
+        by_row("weighted values", _weighted_values, 3, 40, 600, 64),
     ],
 }  # fmt: skip

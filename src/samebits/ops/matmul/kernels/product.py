@@ -65,7 +65,7 @@ def product(out: Tensor, a: Tensor, b: Tensor, addend: Tensor | None, beta: floa
     )  # fmt: skip
 
 
-def _swaps(a: Tensor, b: Tensor, unit: str) -> bool:
+def swaps(a: Tensor, b: Tensor, unit: str) -> bool:
     """Whether to compute the transpose. Tiles are tall, so a factor of a few rows goes on the right.
 
     For multiply-adds the right factor may have to be copied, so there it is the smaller one.
@@ -77,7 +77,7 @@ def _multiply(
     out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, unit: str, gpu: Gpu, segment: int, apart: bool
 ) -> None:
     """`a @ b.mT` into a dense `out`. If `apart`, `out` takes each segment's product."""
-    if transposed := _swaps(a, b, unit):
+    if transposed := swaps(a, b, unit):
         a, b = b, a
     (rows, inner), columns = a.shape[-2:], b.size(-2)
     if unit == "fma" and columns > 4 and b.stride(-2) != 1:
@@ -89,7 +89,7 @@ def _multiply(
     if copies and _can_copy(a, a_inner_last, a_line) and _can_copy(b, b_inner_last, b_line):
         copies_out = not transposed and out.dtype == a.dtype and _can_copy(out, True, columns)
         tile = tiles.copied_tile_for(gpu, rows, columns, copies_out)
-        copies_out, vector = copies_out and tile.rows > 64, _vector(out, rows if transposed else columns)
+        copies_out, vector = copies_out and tile.rows > 64, vector_of(out, rows if transposed else columns)
         return tiled.copied_tiles(
             min(tiles.count(tile, rows, columns), gpu.multiprocessors), tile.warps, out,
             _described(a, a_inner_last, a_line, tile.rows, tile.step),
@@ -107,9 +107,9 @@ def _multiply(
     return tiled.product_tiles(
         matrices * tiles.count(tile, rows, columns), tile.warps, out, a, b, bias,
         rows, columns, inner, span, skip, a_batch, a_line, b_batch, b_line,
-        a_inner_last, _vector(a, *along if a_inner_last else down, a_line, a_batch),
-        b_inner_last, _vector(b, *along if b_inner_last else across, b_line, b_batch),
-        transposed, _vector(out, *down if transposed else across), unit, 0 if apart else segment, *tile[:4],
+        a_inner_last, vector_of(a, *along if a_inner_last else down, a_line, a_batch),
+        b_inner_last, vector_of(b, *along if b_inner_last else across, b_line, b_batch),
+        transposed, vector_of(out, *down if transposed else across), unit, 0 if apart else segment, *tile[:4],
     )  # fmt: skip
 
 
@@ -125,7 +125,7 @@ def _described(x: Tensor, inner_last: bool, line: int, block: int, step: int) ->
     return TensorDescriptor(x, [*x.shape[::order]], [line, 1], [block, step][::order])
 
 
-def _vector(x: Tensor, *sizes: int) -> int:
+def vector_of(x: Tensor, *sizes: int) -> int:
     """Elements in each load or store: 16 bytes of them, or else one."""
     most, bits = 16 // x.element_size(), 0
     for size in sizes:
