@@ -4,6 +4,7 @@
 
 EXTENT is `launches` for all of them, `typical` for all of the typical samples', `kernels` for one of each kernel, or
 `particular` for one of each that the compiler treats differently on each NVIDIA GPU: those with products or atomics.
+Whatever a sample across hardware launches is held to `defined_instructions`, and `typical` has one of each such kernel.
 
 Runs in a process of its own, because the interpreter cannot be switched off again.
 """
@@ -33,14 +34,15 @@ from samebits.ops.sequence.kernels import recurrent
 from samebits.runtime import level
 from samebits.runtime.plans import launcher
 from tests.harness import kernels_on_cpu, overridden
+from tests.ops.defined_instructions import undefined
 from tests.samples import SMALL, run
 
 INEXACT = ("fused multiply-add", "flush to zero", "approximate division")
 # Kernels whose bits we promise on one device only.
 ON_ONE_DEVICE = {"_shares", "_causal_forward", "_causal_backward", "_loss_rows", "_loss_gradient"}
 ON_ONE_DEVICE |= {"_attend", "attend_listed"}
-# Kernels whose references fuse a * b + c too.
-FUSING = {"product_tiles", "chained_tiles", "_softmax", "_elementwise"}
+# Kernels of the lower levels whose references fuse a * b + c too.
+FUSING = {"product_tiles", "_softmax"}
 FUSING |= {"_implicit_product", "_direct", "_advance", "_chains"}
 # With the KiB of shared memory that a block may have. sm_80's code also runs on sm_86 and sm_89, which have less.
 TARGETS = {
@@ -98,9 +100,14 @@ def note_uncarried(found):
 # PyTorch's CPU forward writes through indices that it gets from index_add, so that one must really run.
 @mock.patch("torch.embedding_bag", mock.patch.object(level, "all_on_cpu", False)(torch.embedding_bag))
 def launches(samples, key_widths):
+    """Each launch, and whether it is across hardware."""
     launcher.reset(enabled=False)  # A plan would go past the mock.
     seen = []
-    with mock.patch.object(Kernel, "__call__", lambda *launch: seen.append(launch)), kernels_on_cpu(), overridden():
+
+    def note(*launch):
+        seen.append((launch, level.current is level.Level.HARDWARE))
+
+    with mock.patch.object(Kernel, "__call__", note), kernels_on_cpu(), overridden():
         # Only half types reach the tensor cores, and only wide keys fill shared memory.
         for width in key_widths:
             x = torch.zeros(1, 64, 1, width, dtype=torch.bfloat16, requires_grad=True)
@@ -142,13 +149,18 @@ def chosen_launches(target, extent):
         mock.patch.object(tiles, "gpu_of", lambda device: tiles.Gpu(2, target == "sm_90")),
     ):
         seen = launches([sample for sample in SMALL if sample.use is typical or extent == "launches"], widths)
+        if extent == "typical":
+            rest = launches([x for x in SMALL if x.use is not typical and x.across == "hardware"], [])
+            known = {launch[0] for launch, portable in seen if portable}
+            seen += {each[0][0]: each for each in reversed(rest) if each[1] and each[0][0] not in known}.values()
     chosen = {}
-    for launch in seen:
+    for launch, portable in seen:
         kernel, _, warps, *args = launch
         kinds = [getattr(getattr(x, "base", x), "dtype", x is None) for x in args[: kernel.variables]]
         variant = repr((warps, kinds, args[kernel.variables :])) if extent in ("launches", "typical") else None
         if is_wanted(kernel, target, extent):
-            chosen.setdefault((kernel, variant), launch)
+            first, was_portable = chosen.get((kernel, variant), (launch, portable))
+            chosen[kernel, variant] = first, was_portable or (portable and variant is not None)
     return list(chosen.values())
 
 
@@ -162,16 +174,25 @@ def _control(out, src):
     triton.language.atomic_add(out, older)
 
 
+@triton.jit
+def _undefined_control(out, src):
+    at = triton.language.arange(0, 16)[:, None] * 16 + triton.language.arange(0, 16)[None, :]
+    x = triton.language.load(src + at)
+    triton.language.store(out + at, triton.language.exp2(triton.language.dot(x, x)) / x)
+
+
 def examine(target, extent, uncarried):
     uncarried.clear()
     chosen = chosen_launches(target, extent)
-    report = {kernel.jit.fn.__name__: [] for kernel, *_ in chosen}
-    for kernel, _, warps, *args in chosen:
+    report = {kernel.jit.fn.__name__: [] for (kernel, *_), _ in chosen}
+    for (kernel, _, warps, *args), portable in chosen:
         with kernel.compiling():
             compiled = compile_launch(kernel.jit, args, kernel.tensors, kernel.variables, warps, target)
         # CUDA's logarithm is made of inexact instructions, and we promise its bits on one device only.
         logs = compiled.name in ON_ONE_DEVICE or any(isinstance(arg, str) and arg == "log_sum" for arg in args)
-        allowed = INEXACT if logs else INEXACT[:1] if compiled.name in FUSING else ()
+        allowed = INEXACT if logs else INEXACT[:1] if portable or compiled.name in FUSING else ()
+        if portable and "ptx" in compiled.asm:
+            report[compiled.name].extend(undefined(compiled))
         # So are the recurrences' exponentials and matrix products.
         if kernel.jit.module.startswith("samebits.ops.sequence.kernels.recurrent"):
             allowed = INEXACT
@@ -187,6 +208,8 @@ def examine(target, extent, uncarried):
         report["_control"] = (
             hazards(compile_launch(_control, [floats, floats], 2, 2, 1, target), target) + uncarried[:1]
         )
+    if target == "sm_90":
+        report["_undefined"] = undefined(compile_launch(_undefined_control, [floats, floats], 2, 2, 1, target))
     return report
 
 

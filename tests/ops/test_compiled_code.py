@@ -48,6 +48,8 @@ def check(target, extents, config):
     assert done.returncode == 0, done.stderr
     report, extent = json.loads(done.stdout)[target], extents[target]
     assert report.pop("_control") == ["float atomic", "older is not carried round its loop"]
+    if target == "sm_90":
+        assert [name.split(".")[0] for name in report.pop("_undefined")] == ["div", "ex2", "math", "mma"]
     assert report.pop("_uncarried") == []
     assert report == {kernel.jit.fn.__name__: [] for kernel in kernel_names() if is_wanted(kernel, target, extent)}
 
