@@ -11,6 +11,7 @@ from samebits.ops._core import backend
 from samebits.ops._core.arguments import whole_number
 from samebits.ops._core.dtypes import FLOATS, INDEX_TYPES
 from samebits.ops._core.reference.order import accumulator
+from samebits.ops.losses import walks
 from samebits.ops.losses.reference import cross_entropy
 from samebits.ops.losses.reference.cross_entropy import Objective, gradient
 from samebits.runtime import custom_ops, transforms, usage
@@ -78,7 +79,7 @@ def _measure_op(
     """Each row's loss and statistics. The numbers are an `Objective`."""
     usage.count("fused_cross_entropy", "rows")
     objective = Objective(ignored, smoothing, z_loss, size, start)
-    return backend.pick(cross_entropy.forward, logits)(as_rows(logits), target.contiguous(), objective)
+    return walks.forward(as_rows(logits), target.contiguous(), objective)
 
 
 @_measure_op.register_fake
@@ -94,9 +95,7 @@ def _differentiate_op(
 ) -> Tensor:  # fmt: skip
     """The gradient of the weighted sum of the losses, from the statistics of whole rows."""
     out, objective = logits.new_empty(logits.shape), Objective(ignored, smoothing, z_loss, size, start)
-    backend.pick(cross_entropy.backward, logits)(
-        out, as_rows(logits), target.contiguous(), statistics.contiguous(), weights, objective
-    )
+    walks.backward(out, as_rows(logits), target.contiguous(), statistics.contiguous(), weights, objective)
     return out
 
 
@@ -133,9 +132,7 @@ class _Overwriting(torch.autograd.Function):
         usage.count("fused_cross_entropy", "overwrite")
         early, wide = can_start_early(logits.dtype, reduction), accumulator(logits.dtype)
         weights = row_weights(target, objective.ignored, reduction, wide)
-        losses, statistics = backend.pick(cross_entropy.forward, logits)(
-            logits, target, objective, weights if early else None
-        )
+        losses, statistics = walks.forward(logits, target, objective, weights if early else None)
         if early:
             torch.autograd.graph.increment_version(logits)
         ctx.save_for_backward(logits.detach(), target, statistics, weights)
@@ -150,7 +147,7 @@ class _Overwriting(torch.autograd.Function):
         if ctx.early:
             backend.pick(cross_entropy.rescale, logits)(out, out, grad)
         else:
-            backend.pick(cross_entropy.backward, logits)(out, out, target, statistics, weights * grad, ctx.objective)
+            walks.backward(out, out, target, statistics, weights * grad, ctx.objective)
         torch.autograd.graph.increment_version(logits)
         return out, None, None, None
 

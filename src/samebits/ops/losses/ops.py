@@ -83,7 +83,9 @@ def ctc_backward(
     losses: Tensor, log_alpha: Tensor, blank: int, zero_infinity: bool = False,
 ) -> Served:  # fmt: skip
     """PyTorch's gradient. Its kernel adds the shares of a repeated label with atomics; here they are a scatter."""
-    if not _is_ctc(grad, log_probs, targets, input_lengths, target_lengths, losses, log_alpha, blank):
+    if not is_ctc(log_probs, targets, input_lengths, target_lengths, blank):
+        return None
+    if not _fits_forward(grad, log_probs, max(target_lengths), losses, log_alpha):
         return None
     (frames, batch, _), device = log_probs.shape, log_probs.device
     if targets.dim() == 1 and batch > 1 and not targets.is_contiguous():
@@ -103,24 +105,25 @@ def ctc_backward(
     return result.mul_(grad.view(1, -1, 1)).masked_fill_(silent, 0), mechanism
 
 
-def _is_ctc(
-    grad: Tensor, log_probs: Tensor, targets: Tensor, input_lengths: Sequence[int], target_lengths: Sequence[int],
-    losses: Tensor, log_alpha: Tensor, blank: int,
-) -> bool:  # fmt: skip
+def _fits_forward(grad: Tensor, log_probs: Tensor, longest: int, losses: Tensor, log_alpha: Tensor) -> bool:
+    frames, batch, _ = log_probs.shape
+    alpha_fits = log_alpha.dim() == 3 and log_alpha.shape[:2] == (batch, frames) and log_alpha.size(2) > 2 * longest
+    return alpha_fits and grad.shape == losses.shape == (batch,)
+
+
+def is_ctc(
+    log_probs: Tensor, targets: Tensor, input_lengths: Sequence[int], target_lengths: Sequence[int], blank: int
+) -> bool:
     if log_probs.dim() != 3 or log_probs.dtype not in (torch.float32, torch.float64) or not log_probs.numel():
         return False
     frames, batch, classes = log_probs.shape
-    if not (len(input_lengths) == len(target_lengths) == batch and grad.shape == losses.shape == (batch,)):
+    if not len(input_lengths) == len(target_lengths) == batch:
         return False
-    longest = max(target_lengths)
-    padded = targets.dim() == 2 and targets.size(0) == batch and targets.size(1) >= longest
+    padded = targets.dim() == 2 and targets.size(0) == batch and targets.size(1) >= max(target_lengths)
     return (
         (padded or (targets.dim() == 1 and len(targets) >= sum(target_lengths)))
         and targets.dtype in INDEX_TYPES
         and 0 <= blank < classes
         and min(*input_lengths, *target_lengths) >= 0
         and max(input_lengths) <= frames
-        and log_alpha.dim() == 3
-        and log_alpha.shape[:2] == (batch, frames)
-        and log_alpha.size(2) > 2 * longest
     )

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from samebits.ops._core import backend
 from samebits.ops._core.reference.order import accumulator
+from samebits.ops.losses import walks
 from samebits.ops.losses.logits import (
     can_start_early,
     checked_objective,
@@ -20,7 +21,8 @@ from samebits.ops.losses.logits import (
 )
 from samebits.ops.losses.reference import cross_entropy
 from samebits.ops.losses.reference.cross_entropy import Objective
-from samebits.runtime import usage
+from samebits.runtime import level, usage
+from samebits.runtime.level import Level
 
 # These decide the bits. Below the first, launches take longer than the work. Past the second, products gain no speed.
 FEWEST_LOGITS, AMPLE_TOKENS = 1 << 22, 2048
@@ -46,7 +48,9 @@ def _outputs(x: Tensor, weight: Tensor, needs: list[bool], low_memory: bool) -> 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
     beta = 0 if first else 1
-    if total.dtype != a.dtype and total.is_cuda and torch.cuda.get_device_capability(total.device) >= (8, 0):
+    # Only a GPU can widen as it multiplies.
+    widens = total.dtype != a.dtype and total.is_cuda and level.current is not Level.HARDWARE
+    if widens and torch.cuda.get_device_capability(total.device) >= (8, 0):
         torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, out=total)
     else:
         torch.addmm(total, a.to(total.dtype), b.to(total.dtype), beta=beta, out=total)
@@ -59,7 +63,7 @@ def _chunks(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """Each token's loss, and the gradients of their sum under `weights`. It computes in the input's dtype."""
     usage.count("linear_cross_entropy", "chunks")
-    (tokens, width), size, forward = x.shape, weight.size(0), backend.pick(cross_entropy.forward, x)
+    (tokens, width), size = x.shape, weight.size(0)
     losses, grad_x, grad_weight, grad_bias = _outputs(x, weight, needs, low_memory)
     length = _chunk_length(tokens, width, size, needs[1] and grad_weight.dtype != weight.dtype)
     weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
@@ -75,7 +79,7 @@ def _chunks(
             torch.mm(x[part], weight.T, out=logits)
         else:
             torch.addmm(bias, x[part], weight.T, out=logits)
-        losses[part] = forward(logits, target[part], objective, None if weights is None else weights[part])[0]
+        losses[part] = walks.forward(logits, target[part], objective, None if weights is None else weights[part])[0]
         if needs[0]:
             torch.mm(logits, weight, out=grad_x[part])
         if needs[1]:

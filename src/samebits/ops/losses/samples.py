@@ -155,3 +155,31 @@ BATCHES: dict[str, list[Sample]] = {
         by_row("a sum of pixels", _each_image, 6, 3, 9, 37),
     ],
 }
+
+
+def _classes(draw: Draw, loss: Callable[..., Tensor], *shape: int, **options: Any) -> Call:
+    scores, target = draw.values(*shape), draw.index(shape[0], *shape[2:], size=shape[1])
+    weight, upstream = draw.between(0.5, 2, shape[1]), draw.upstream(near_one=True)
+    return backward(
+        lambda x, y, weight: loss(x, y, weight=weight, **options),
+        scores, target, weight, upstream=upstream, with_result=True, signed_zeros=False,
+    )  # fmt: skip
+
+
+def _pairs(draw: Draw, loss: Callable[..., Tensor], **options: Any) -> Call:
+    x, target = draw.between(0.1, 0.9, 2, 6, 7)
+    return backward(partial(loss, **options), x, target, upstream=draw.upstream(), with_result=True)
+
+
+HARDWARE: dict[str, list[Sample]] = {
+    "nll_loss": [
+        small("placed: tokens", _classes, F.nll_loss, 30, 7, ignore_index=3),
+        small("placed: pixels", _classes, F.nll_loss, 2, 5, 3, 4, reduction="none"),
+    ],
+    "mse_loss": [small("formula: mean", _pairs, F.mse_loss)],
+    "huber_loss": [small("formula: each", _pairs, F.smooth_l1_loss, beta=0.3, reduction="none")],
+    "binary_cross_entropy": [small("formula: sum", _pairs, F.binary_cross_entropy, reduction="sum")],
+    "margin_loss": [small("formula: classes", _classes, F.multi_margin_loss, 6, 5)],
+    "ctc_loss": [small("formula: uneven", _uneven_ctc)],
+    "fused_cross_entropy": [typical("rows: smoothed", _fused, 40, F32, False, **_BOTH)],
+}

@@ -13,7 +13,10 @@ from samebits.ops._core.layouts import suggests_channels_last
 from samebits.ops._core.reference.order import accumulator
 from samebits.ops._core.registry import Served, implements
 from samebits.ops.norms.reference import layers as reference
+from samebits.ops.norms.reference.running import update
 from samebits.ops.reductions.rows import BOTH, length, moments, total
+from samebits.runtime import level
+from samebits.runtime.level import Level
 
 _Optional = Tensor | None
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -27,8 +30,15 @@ def _suit(x: Tensor, count: int, mixed: bool, *parameters: _Optional) -> bool:
     return fit and x.dtype in FLOATS and x.numel() > 0
 
 
+def _may_mix(x: Tensor) -> bool:
+    """Only PyTorch's CPU kernels take float32 parameters with half inputs. Across hardware, devices must agree."""
+    return x.is_cpu or level.current is Level.HARDWARE
+
+
 def _widest(x: Tensor, *parameters: _Optional) -> torch.dtype:
-    """The dtype in which a CPU keeps statistics."""
+    """The dtype in which a CPU keeps statistics. Across hardware the backward pass is ours, and takes them whole."""
+    if level.current is Level.HARDWARE:
+        return accumulator(x.dtype)
     return next((each.dtype for each in parameters if each is not None and each.dtype != x.dtype), x.dtype)
 
 
@@ -44,6 +54,11 @@ def _is_channels_last(x: Tensor) -> bool:
     return not x.is_contiguous() and _seems_channels_last(x)
 
 
+def in_format_of(x: Tensor, result: Tensor) -> Tensor:
+    """From a contiguous result."""
+    return result.contiguous(memory_format=_CHANNELS_LAST[x.dim()]) if _is_channels_last(x) else result
+
+
 def _affine(y: Tensor, weight: _Optional, bias: _Optional, shape: Sequence[int]) -> Tensor:
     y = y if weight is None else y * weight.view(shape)
     return y if bias is None else y + bias.view(shape)
@@ -51,7 +66,7 @@ def _affine(y: Tensor, weight: _Optional, bias: _Optional, shape: Sequence[int])
 
 @implements("native_layer_norm", name="layer_norm", across="batches", devices=BOTH)
 def layer_norm(x: Tensor, shape: Sequence[int], weight: _Optional, bias: _Optional, eps: float) -> Served:
-    found = _normalised(x, shape, weight, bias, eps, True)
+    found = normalised(x, shape, weight, bias, eps, True)
     return None if found is None else (found, "fixed_point")
 
 
@@ -59,7 +74,7 @@ def layer_norm(x: Tensor, shape: Sequence[int], weight: _Optional, bias: _Option
 def rms_norm(x: Tensor, shape: Sequence[int], weight: _Optional, eps: float | None) -> Served:
     """On a CPU, PyTorch makes it of a mean."""
     eps = torch.finfo(torch.float64 if x.dtype == torch.float64 else torch.float32).eps if eps is None else eps
-    found = _normalised(x, shape, weight, None, eps, False)
+    found = normalised(x, shape, weight, None, eps, False)
     return None if found is None else ((found[0], found[2]), "fixed_point")
 
 
@@ -70,11 +85,11 @@ def rms_norm_in_one_format(x: Tensor, *args: Any) -> Served:
     return result.contiguous(memory_format=_CHANNELS_LAST[x.dim()]), "fixed_point"
 
 
-def _normalised(
+def normalised(
     x: Tensor, shape: Sequence[int], weight: _Optional, bias: _Optional, eps: float, centred: bool
 ) -> tuple[Tensor, _Optional, Tensor] | None:
     first, width, shape = x.dim() - len(shape), prod(shape), tuple(shape)
-    if not shape or first < 0 or x.shape[first:] != shape or not _suit(x, width, x.is_cpu, weight, bias):
+    if not shape or first < 0 or x.shape[first:] != shape or not _suit(x, width, _may_mix(x), weight, bias):
         return None
     if any(each is not None and each.shape != shape for each in (weight, bias)):
         return None
@@ -115,16 +130,14 @@ def group_norm(
 ) -> Served:
     if groups < 1 or channels % groups or x.numel() != samples * channels * places:
         return None
-    if not _suit(x, channels, x.is_cpu, weight, bias):
+    if not _suit(x, channels, _may_mix(x), weight, bias):
         return None
     dense = x.contiguous().view(samples, channels, places)
     grouped = dense.view(samples, groups, -1)
     variance, mean = moments(grouped, [2], False, accumulator(x.dtype))
     out, (means, scales) = x.new_empty(x.shape), _statistics(x, (samples, groups), _widest(x, weight, bias))
     _standardise(out, means, scales, dense, mean, variance, weight, bias, eps, channels // groups)
-    if _is_channels_last(x):
-        out = out.contiguous(memory_format=_CHANNELS_LAST[x.dim()])
-    return (out, means, scales), "fixed_point"
+    return (in_format_of(x, out), means, scales), "fixed_point"
 
 
 def _statistics(x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -162,8 +175,7 @@ def batch_norm(
         variance, mean = moments(dense, [0, 2], False, accumulator(x.dtype))
         count = length(dense, [0, 2])
         if running_mean is not None and running_var is not None:
-            for running, new in (running_mean, mean), (running_var, variance * count / (count - 1)):
-                running.copy_(running.to(new.dtype) * (1 - momentum) + new * momentum)
+            _update(running_mean, running_var, mean, variance, count, momentum)
     elif running_mean is None or running_var is None:
         return None
     else:
@@ -176,6 +188,20 @@ def batch_norm(
         out.as_strided(dense.shape, dense.stride()), means, scales, dense, mean, variance, weight, bias, eps, 0
     )
     return (out, *saved), "fixed_point"
+
+
+def _update(
+    running_mean: Tensor, running_var: Tensor, mean: Tensor, variance: Tensor, count: int, momentum: float
+) -> None:
+    if level.current is not Level.HARDWARE:
+        for running, new in (running_mean, mean), (running_var, variance * count / (count - 1)):
+            running.copy_(running.to(new.dtype) * (1 - momentum) + new * momentum)
+        return
+    dense = running_mean.contiguous(), running_var.contiguous()
+    backend.pick(update, mean)(dense[0].view(-1), dense[1].view(-1), mean, variance, count, momentum)
+    for running, copy in zip((running_mean, running_var), dense, strict=True):
+        if copy is not running:
+            running.copy_(copy)
 
 
 def _with_reserve(served: Served) -> Served:

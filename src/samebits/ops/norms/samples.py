@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.parametrizations import weight_norm
 
-from samebits.ops._core.calls import Axis, Call, forward
+from samebits.ops._core.calls import Axis, Call, backward, forward
 from samebits.ops._core.draws import BF16, F16, F32, F64, Draw
 from samebits.ops._core.samples import Sample, about, any_shape, by_row, small, typical, upto
 
@@ -99,4 +99,53 @@ BATCHES: dict[str, list[Sample]] = {
         small("fixed_point: filters", _weight_norm, 0, 6, 5, 3),
         by_row("last dimension", _weight_norm, 2, 30, 50, 6),
     ],
+}
+
+
+def _trained(draw: Draw, op: Callable[..., Tensor], *shapes: tuple[int, ...], dtype: torch.dtype = F32) -> Call:
+    inputs = (draw.between(-2, 3, *shape, dtype=dtype) for shape in shapes)
+    return backward(op, *inputs, leaves=len(shapes), upstream=draw.upstream(dtype=dtype), with_result=True)
+
+
+def _affine(draw: Draw, op: Callable[..., Tensor], *shape: int, dtype: torch.dtype = F32) -> Call:
+    """With a weight and a bias along the second dimension."""
+    return _trained(draw, op, shape, shape[1:2], shape[1:2], dtype=dtype)
+
+
+def _layers(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return functional.layer_norm(x, weight.shape, weight, bias)
+
+
+def _groups(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return functional.group_norm(x, 2, weight, bias)
+
+
+def _batches(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """With the running statistics, as two more rows."""
+    running = weight.new_zeros(weight.shape), weight.new_ones(weight.shape)
+    return torch.cat([functional.batch_norm(x, *running, weight, bias, True).flatten(), *running])
+
+
+def _stored(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return functional.batch_norm(x, bias.detach(), weight.detach().abs(), weight, bias)
+
+
+HARDWARE: dict[str, list[Sample]] = {
+    "softmax": [small("in_order: keys", _trained, lambda x: x.softmax(1), (5, 40))],
+    "log_softmax": [small("in_order: classes", _trained, lambda x: x.log_softmax(0), (9, 5))],
+    "layer_norm": [
+        typical("in_order: tokens", _affine, _layers, 3, 520),
+        any_shape("tokens", _affine, _layers, upto(100), about(64)),
+    ],
+    "rms_norm": [
+        small("fixed_point: tokens", _trained, lambda x, w: functional.rms_norm(x, (24,), w), (35, 24), (24,))
+    ],
+    "group_norm": [small("in_order: planes", _affine, _groups, 2, 4, 3, 5)],
+    "batch_norm": [
+        typical("in_order: planes", _affine, _batches, 3, 4, 4, 5),
+        small("in_order: vectors", _affine, _batches, 35, 6),
+        small("in_order: stored statistics", _affine, _stored, 2, 3, 5),
+    ],
+    "weight_norm": [small("fixed_point: filters", _trained, torch._weight_norm, (4, 5, 3), (4, 1, 1))],
+    "renorm": [small("fixed_point: rows", lambda draw: forward(torch.renorm, draw.values(6, 9), 2, 0, 1))],
 }

@@ -1,4 +1,4 @@
-"""Sums, means, variances and vector norms across hardware. Their bits are those across batches."""
+"""Sums, means, variances, vector norms and traces across hardware. Their bits are those across batches."""
 
 import warnings
 from typing import Any
@@ -8,17 +8,13 @@ from torch import Tensor
 from samebits.ops._core.dtypes import FLOATS
 from samebits.ops._core.registry import Served, implements
 from samebits.ops.reductions import ops
-from samebits.ops.reductions.rows import HARDWARE, Dims, checked_dims, length
+from samebits.ops.reductions.rows import HARDWARE, Dims, checked_dims, is_filled, length
 from samebits.runtime.plans.sizes import needs_python
 
 
 def rounds(x: Tensor, *args: object, **options: Any) -> bool:
     """Integers add up exactly, and an empty input gives a constant."""
     return x.numel() > 0 and ops.is_inexact(x, *args, **options)
-
-
-def is_filled(x: Tensor, *_: object, **__: object) -> bool:
-    return x.numel() > 0
 
 
 implements("sum.dim_IntList", only_if=rounds, **HARDWARE)(ops.add_up)
@@ -47,3 +43,8 @@ def variance(x: Tensor, dim: Dims = None, *, correction: float | None = None, **
         correction = length(x, dims)
         warnings.warn(f"var(): degrees of freedom is <= 0. Give a correction under {correction}.", stacklevel=2)
     return ops.spread_of(x, dims, correction, **options)
+
+
+@implements("trace", only_if=ops.is_inexact, planned=False, **HARDWARE)
+def trace(x: Tensor) -> Served:
+    return (x.diagonal().sum(), "fixed_point") if x.dim() == 2 else None

@@ -16,6 +16,11 @@ BOTH = "CUDA", "CPU"
 HARDWARE: dict[str, Any] = {"across": "hardware", "devices": BOTH}
 
 
+def is_filled(x: Tensor, *_: object, **__: object) -> bool:
+    """For `only_if`. Of an empty input, PyTorch makes constants."""
+    return x.numel() > 0
+
+
 def checked_dims(x: Tensor, dims: Dims) -> list[int] | None:
     """Counted from the front, and all of them if none is given. None if PyTorch would refuse them."""
     rank = max(x.dim(), 1)

@@ -96,4 +96,16 @@ HARDWARE: dict[str, list[Sample]] = {
     "mean": [small("fixed_point: rows", _over, torch.mean, 1, 4, 30)],
     "var": [small("fixed_point: rows", _over, torch.var_mean, 1, 4, 30)],
     "vector_norm": [small("fixed_point: euclidean", _over, _norm(2), 1, 4, 30)],
+    "trace": [small("fixed_point: matrix", _over, lambda x, dim: x.trace(), None, 9, 12)],
+    "amax": [small("signed: rows", _over, torch.aminmax, 1, 9, 5, special=100)],
+    "cumsum": [
+        small("exact: rows", _over, torch.cumsum, 1, 3, 30, special=300),
+        by_row("rows", _rows, torch.cumsum, 6, 90, scans=True),
+    ],
+    "prod": [small("in_order: rows", _over, torch.prod, 1, 5, 12, near_one=True)],
+    "cumprod": [small("in_order: rows", _over, torch.cumprod, 1, 5, 12, near_one=True)],
+    "logcumsumexp": [
+        typical("in_order: rows", _over, _logcumsumexp, 1, 9, 15, special=100),
+        by_row("rows", _rows, _logcumsumexp, 6, 30, fill=-torch.inf, scans=True),
+    ],
 }

@@ -126,3 +126,11 @@ BATCHES = {
         by_row("earliest: sort", _best, _sorted, 30),
     ],
 }
+
+HARDWARE = {
+    "ties": [small("earliest: values", _top_values), by_row("earliest: topk", _best, _top, 100)],
+    "median": [small("first: values", _median, torch.median)],
+    "unique": [small("earliest: values", lambda draw: forward(torch.unique, draw.ranked(60)))],
+    "bincount": [small("weighted counts", _byte_bins, 60, F32)],
+    "histc": [small("integer: histogram", _histc, 200, 12, -2.03125, 1, 2)],
+}

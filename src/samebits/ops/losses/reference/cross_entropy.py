@@ -26,8 +26,20 @@ def forward(
     logits: Tensor, target: Tensor, objective: Objective, weights: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Each row's loss, and its statistics as [4, rows]. With `weights`, its gradient replaces the logits."""
-    counted, column = target != objective.ignored, target - objective.start
-    bad = counted & ((target < 0) | (target >= objective.size))
+    check_targets(target, objective)
+    x = logits.to(accumulator(logits.dtype)).contiguous()
+    # Finite, because a shard may be masked out whole.
+    peak = x.amax(1).clamp_(min=torch.finfo(x.dtype).min)
+    picked, counted = targets_logits(x, target, objective), target != objective.ignored
+    total = _row_sums(x) if objective.smoothing else torch.zeros_like(peak)
+    statistics = torch.stack([peak, _row_sums((x - peak[:, None]).exp_()), picked, total]).masked_fill_(~counted, 0)
+    if weights is not None:
+        backward(logits, logits, target, statistics, weights, objective)
+    return losses(statistics, target, objective), statistics
+
+
+def check_targets(target: Tensor, objective: Objective) -> None:
+    bad = (target != objective.ignored) & ((target < 0) | (target >= objective.size))
     if not target.is_cpu:
         torch._assert_async(~bad.any(), "samebits: a target is outside the vocabulary")
     elif bad.any():
@@ -35,16 +47,13 @@ def forward(
             f"The target {int(target[bad][0])} is outside the vocabulary. Give 0 to {objective.size - 1}, "
             f"or the ignore_index, which is {objective.ignored}."
         )
-    x = logits.to(accumulator(logits.dtype)).contiguous()
-    # Finite, because a shard may be masked out whole.
-    peak = x.amax(1).clamp_(min=torch.finfo(x.dtype).min)
-    near = column.clamp(0, x.size(1) - 1)
-    picked = torch.where(near == column, x.gather(1, near.long()[:, None])[:, 0], 0)
-    total = _row_sums(x) if objective.smoothing else torch.zeros_like(peak)
-    statistics = torch.stack([peak, _row_sums((x - peak[:, None]).exp_()), picked, total]).masked_fill_(~counted, 0)
-    if weights is not None:
-        backward(logits, logits, target, statistics, weights, objective)
-    return losses(statistics, target, objective), statistics
+
+
+def targets_logits(logits: Tensor, target: Tensor, objective: Objective) -> Tensor:
+    """Zero for a target in another shard."""
+    column = target - objective.start
+    near = column.clamp(0, logits.size(1) - 1)
+    return torch.where(near == column, logits.gather(1, near.long()[:, None])[:, 0], 0)
 
 
 def _row_sums(x: Tensor) -> Tensor:
