@@ -72,6 +72,10 @@ def serve(
             tensors.append(x)
         elif not isinstance(x, int | float):
             return None
+    if not tensors:
+        # As in `torch.div(1, 3)`.
+        first = torch.tensor(float(operands[0]), dtype=torch.float64, device="cpu")
+        return serve(formula, first, *operands[1:], out=out, dtype=dtype or torch.get_default_dtype(), wide=wide)
     like, shape = _leader(tensors), broadcasting.shape_of(tensors)
     if shape is None or (dtype := dtype or broadcasting.real_dtype_of(tensors)) not in FLOATS:
         return None
@@ -89,9 +93,19 @@ def serve(
             return None
     elif not others and out.dtype in FLOATS and (out.dtype == dtype or dtype not in HALVES):
         return _run(formula, wide, operands, shape, out, [dtype], [out])[0], "formula"
-    (result,) = _run(formula, wide, operands, shape, like, [dtype], None)
-    if out.shape != shape:
-        resized(out, shape).as_strided_(shape, result.stride())
+    return deliver(_run(formula, wide, operands, shape, like, [dtype], None)[0], out)
+
+
+def deliver(result: Tensor, out: Tensor | None) -> Served:
+    """A result that was made apart, in `out` if there is one. None where PyTorch refuses that output."""
+    if out is None:
+        return result, "formula"
+    if out.dtype != result.dtype and not torch.can_cast(result.dtype, out.dtype):
+        return None
+    if not (writable(out) and (out.device == result.device or (result.is_cpu and not result.dim()))):
+        return None
+    if out.shape != result.shape:
+        resized(out, result.shape).as_strided_(result.shape, result.stride())
     return out.copy_(result), "formula"
 
 

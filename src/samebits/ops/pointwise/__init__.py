@@ -1,1 +1,1 @@
-"""Elementwise ops on the CPU, whose vector and scalar loops in PyTorch give different bits."""
+"""Elementwise ops. Across batches only a CPU's are replaced, and those across hardware are in `hardware/`."""

@@ -23,15 +23,15 @@ def offered(function: _F) -> _F:
     return function
 
 
-def _fraction(x: Term) -> int:
+def fraction_bits(x: Term) -> int:
     return 52 if x.wide else 23
 
 
-def _bias(x: Term) -> int:
+def bias(x: Term) -> int:
     return 1023 if x.wide else 127
 
 
-def _ln2(x: Term) -> tuple[float, float]:
+def ln2_parts(x: Term) -> tuple[float, float]:
     """In two parts. The first is so short that its product with any exponent is exact."""
     if x.wide:
         return float.fromhex("0x1.62e42feep-1"), float.fromhex("0x1.a39ef35793c76p-33")
@@ -47,11 +47,11 @@ def _abs(x: Term) -> Term:
     return (x.bits() ^ _sign(x)).as_real()
 
 
-def _at_most(x: Term, most: float) -> Term:
+def at_most(x: Term, most: float) -> Term:
     return where(x > most, most, x)
 
 
-def _polynomial(x: Term, coefficients: Sequence[float]) -> Term:
+def polynomial(x: Term, coefficients: Sequence[float]) -> Term:
     """By Horner's rule. The constant comes first."""
     total = multiply_add(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
@@ -62,14 +62,14 @@ def _polynomial(x: Term, coefficients: Sequence[float]) -> Term:
 def _reduced(x: Term) -> tuple[Term, Term]:
     """The integer k and the real r in x = k ln 2 + r, with |r| <= ln 2 / 2."""
     # The last place of this is 1, so adding it rounds to an integer, which is then in the low bits.
-    shifter = x.constant(1.5 * 2.0 ** _fraction(x))
+    shifter = x.constant(1.5 * 2.0 ** fraction_bits(x))
     shifted = multiply_add(x, 1 / LN2, shifter)
-    whole, (high, low) = shifted - shifter, _ln2(x)
+    whole, (high, low) = shifted - shifter, ln2_parts(x)
     return shifted.bits() - shifter.bits(), multiply_add(whole, -low, multiply_add(whole, -high, x))
 
 
-def _power_of_two(k: Term) -> Term:
-    return ((k + _bias(k)) << _fraction(k)).as_real()
+def power_of_two(k: Term) -> Term:
+    return ((k + bias(k)) << fraction_bits(k)).as_real()
 
 
 @offered
@@ -77,32 +77,32 @@ def exp(x: Term) -> Term:
     least, most = (-746, 710) if x.wide else (-104, 89)
     # Underflow is slow on a CPU, and masked scores would meet it all the time.
     vanishes = x < least
-    k, r = _reduced(where(vanishes, 0, _at_most(x, most)))
-    power = _polynomial(r, [1 / math.factorial(n) for n in range(14 if x.wide else 8)])
+    k, r = _reduced(where(vanishes, 0, at_most(x, most)))
+    power = polynomial(r, [1 / math.factorial(n) for n in range(14 if x.wide else 8)])
     # In two steps, to reach subnormals and infinity with one rounding.
     half = k >> 1
-    return where(vanishes, 0, power * _power_of_two(half) * _power_of_two(k - half))
+    return where(vanishes, 0, power * power_of_two(half) * power_of_two(k - half))
 
 
 @offered
 def expm1(x: Term) -> Term:
     # Past these, the 1 or the power is below the other's last place.
-    k, r = _reduced(where(x < -40, -40, _at_most(x, 40)))
-    rest = r * r * _polynomial(r, [1 / math.factorial(n) for n in range(2, 15 if x.wide else 9)])
-    scale = _power_of_two(k)
+    k, r = _reduced(where(x < -40, -40, at_most(x, 40)))
+    rest = r * r * polynomial(r, [1 / math.factorial(n) for n in range(2, 15 if x.wide else 9)])
+    scale = power_of_two(k)
     return where(x > 40, exp(x), where(x.equals(0), x, multiply_add(rest, scale, multiply_add(r, scale, scale - 1))))
 
 
 def _logarithm(x: Term, extra: Term | float) -> Term:
     """log(x) + extra, for an `extra` near the last place. With m = (1 + s) / (1 - s), log m is 2 atanh s."""
-    fraction, subnormal = _fraction(x), x < 2.0 ** (1 - _bias(x))
+    fraction, subnormal = fraction_bits(x), x < 2.0 ** (1 - bias(x))
     bits = where(subnormal, x * 2.0**fraction, x).bits()
     exponent = (bits - x.constant(math.sqrt(0.5)).bits()) >> fraction
     f = (bits - (exponent << fraction)).as_real() - 1
     k = exponent.to_real() - where(subnormal, fraction, 0)
-    s, half_square, (high, low) = f / (f + 2), 0.5 * f * f, _ln2(x)
+    s, half_square, (high, low) = f / (f + 2), 0.5 * f * f, ln2_parts(x)
     z = s * s
-    series = multiply_add(z, _polynomial(z, [2 / (2 * n + 3) for n in range(10 if x.wide else 4)]), half_square)
+    series = multiply_add(z, polynomial(z, [2 / (2 * n + 3) for n in range(10 if x.wide else 4)]), half_square)
     result = multiply_add(k, high, multiply_add(s, series, multiply_add(k, low, extra)) - half_square + f)
     return where(x > 0, where(x < math.inf, result, x), where(x.equals(0), -math.inf, math.nan))
 
@@ -130,9 +130,9 @@ _WIDE_TANH = (
 
 @offered
 def tanh(x: Term) -> Term:
-    size = _at_most(_abs(x), 20)
+    size = at_most(_abs(x), 20)
     square = size * size
-    small = multiply_add(size * square, _polynomial(square, _WIDE_TANH if x.wide else _TANH), size)
+    small = multiply_add(size * square, polynomial(square, _WIDE_TANH if x.wide else _TANH), size)
     return (where(size < 0.625, small, 1 - 2 / (exp(size + size) + 1)).bits() | _sign(x)).as_real()
 
 
@@ -162,13 +162,13 @@ _NORMAL_TAIL = (
 @offered
 def gelu(x: Term) -> Term:
     """For float32 only."""
-    size = _at_most(_abs(x), 15)
+    size = at_most(_abs(x), 15)
     inverse, half = 1 / (size + 4), size * -0.5
     exponent = half * size
     # The exponent's rounding error would grow a hundredfold in the power.
     power = exp(exponent)
     power = multiply_add(power, multiply_add(half, size, 0 - exponent), power)
-    tail = _polynomial((size - 4) * inverse, _NORMAL_TAIL) * inverse * power
+    tail = polynomial((size - 4) * inverse, _NORMAL_TAIL) * inverse * power
     return x * where(x < 0, tail, 1 - tail)
 
 
@@ -183,7 +183,7 @@ def gelu_tanh(x: Term) -> Term:
 @offered
 def mish(x: Term) -> Term:
     """tanh(log(1 + e)) is n / (n + 2), with n = e (e + 2)."""
-    power = exp(_at_most(x, 20))
+    power = exp(at_most(x, 20))
     n = power * (power + 2)
     return x * (n / (n + 2))
 

@@ -1,0 +1,14 @@
+"""Brings in the overrides across hardware."""
+
+from samebits.ops.pointwise.hardware import (
+    activations,
+    arithmetic,
+    bounds,
+    casts,
+    derivatives,
+    functions,
+    gradients,
+    ranges,
+)
+
+__all__ = ["activations", "arithmetic", "bounds", "casts", "derivatives", "functions", "gradients", "ranges"]
