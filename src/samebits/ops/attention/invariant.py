@@ -74,7 +74,7 @@ def attention(
         mask = mask[(None,) * (query.dim() - mask.dim())]
     if fit(query, key, value, mask) and (enable_gqa or query.shape[1] == key.shape[1]):
         return _attention(query, key, value, mask, causal, scale_of(query, scale))[0], "fused"
-    if (found := _broadcast(query, key, value, mask, enable_gqa)) is None:
+    if (found := broadcast(query, key, value, mask, enable_gqa)) is None:
         return None
     leading, *tensors = found
     out = _attention(*tensors, causal, scale_of(query, scale))[0]
@@ -108,7 +108,7 @@ def fit(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
     return len(m) == 4 and m[0] in (1, q[0]) and m[1] in (1, q[1]) and m[2] in (1, q[2]) and m[3] in (1, k[2])
 
 
-def _broadcast(
+def broadcast(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool
 ) -> tuple[torch.Size, Tensor, Tensor, Tensor, Tensor | None] | None:
     """The result's leading sizes, and tensors that `fit`. None if they are empty or don't go together."""

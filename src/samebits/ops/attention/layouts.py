@@ -38,3 +38,13 @@ def new_results(query: Tensor, value: Tensor, masked: bool) -> tuple[Tensor, Ten
     else:
         out = query.new_empty((samples, heads, queries, width))
     return out, query.new_empty((samples, heads, queries), dtype=accumulator(query.dtype))
+
+
+def like_query(x: Tensor, width: int) -> Tensor:
+    """New dense rows, in the order of those of `x` on every device."""
+    samples, heads, rows, _ = x.shape
+    if x.stride(1) < x.stride(0) < x.stride(2):
+        return x.new_empty((rows, samples, heads, width)).permute(1, 2, 0, 3)
+    if x.stride(1) < x.stride(2):
+        return x.new_empty((samples, rows, heads, width)).transpose(1, 2)
+    return x.new_empty((samples, heads, rows, width))

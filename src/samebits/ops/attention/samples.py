@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from samebits.ops._core.calls import Axis, Call, Unavailable, backward, forward, needed
 from samebits.ops._core.draws import BF16, F16, F32, Draw
-from samebits.ops._core.samples import Sample, about, any_shape, by_row, probed, timed, typical, upto
+from samebits.ops._core.samples import Sample, about, any_shape, by_row, probed, small, timed, typical, upto
 from samebits.ops.attention.ops import suits_cudnn
 
 
@@ -107,6 +107,26 @@ def _of_one_sign(draw: Draw) -> Call:
     return call
 
 
+def _both_passes(
+    draw: Draw, queries: int, keys: int, width: int, value_width: int, dtype: torch.dtype, kind: str = ""
+) -> Call:
+    """Two heads share their keys. Values have one sign, since the backward pass reads the rounded result."""
+    query, key = draw.values(1, 2, queries, width, dtype=dtype), draw.values(1, 1, keys, width, dtype=dtype)
+    inputs = [query, key, draw.between(0.5, 2, 1, 1, keys, value_width, dtype=dtype)]
+    if kind == "bias":
+        inputs.append(draw.values(2, queries, keys, dtype=dtype))
+    elif kind == "holes":
+        inputs.append(draw.index(queries, keys, size=16, skewed=False) > 0)
+
+    def attend(*args: Any) -> Tensor:
+        return F.scaled_dot_product_attention(*args, is_causal=kind == "causal", enable_gqa=True)
+
+    fields = {"upstream": draw.upstream(dtype=dtype), "with_result": True, "signed_zeros": False}
+    if dtype != F32:
+        return forward(attend, *inputs)
+    return backward(attend, *inputs, leaves=3 + (kind == "bias"), **fields)
+
+
 SAMPLES: dict[str, list[Sample]] = {
     "attention": [
         probed("causal", _through_cudnn),
@@ -132,6 +152,18 @@ BATCHES: dict[str, list[Sample]] = {
         typical("fused: masked", _of_one_sign),
         any_shape("fused: any lengths", _masked, upto(4), upto(200), upto(300), about(64, 32), BF16),
         by_row("fused: float32", _masked, 5, 40, 150, 64, F32),
+        by_row("fused: bfloat16", _masked, 5, 1, 700, 64, BF16),
+    ],
+}
+
+HARDWARE: dict[str, list[Sample]] = {
+    "attention": [
+        typical("fused: holes", _both_passes, 5, 300, 16, 16, F32, "holes"),
+        small("fused: causal", _both_passes, 140, 140, 12, 5, F32, "causal"),
+        small("fused: learned bias", _both_passes, 7, 20, 20, 16, F32, "bias"),
+        small("fused: bfloat16", _both_passes, 5, 70, 16, 16, BF16, "holes"),
+        any_shape("fused: any lengths", _masked, upto(4), upto(200), upto(300), about(64, 32), BF16),
+        by_row("fused: float32", _masked, 5, 40, 400, 64, F32),
         by_row("fused: bfloat16", _masked, 5, 1, 700, 64, BF16),
     ],
 }

@@ -24,7 +24,7 @@ def attend(
     spans, mask_steps = None, [0] * 6
     if mask is not None:
         mask = in_rows(mask, queries, keys, diagonal)
-        spans = _spans_of(mask, diagonal)
+        spans = spans_of(mask, diagonal)
         mask_steps = steps_of(mask) + steps_of(spans)
     query, key, value = map(with_dense_rows, (query, key, value))
     _attend(
@@ -36,7 +36,7 @@ def attend(
     )  # fmt: skip
 
 
-def _spans_of(mask: Tensor, diagonal: int) -> Tensor:
+def spans_of(mask: Tensor, diagonal: int) -> Tensor:
     samples, heads, queries, keys = mask.shape
     spans, rows = mask.new_empty((samples, heads, queries, 3), dtype=torch.int64), samples * heads * queries
     gap = float_bits(reference.hiding_gap(mask.dtype))
