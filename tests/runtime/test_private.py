@@ -17,11 +17,14 @@ from samebits._patching.imports import after_import
 from samebits.errors import UnsupportedError
 from samebits.formats import report
 from samebits.mode.compat import patches
-from samebits.runtime import autotuners, casting, dispatch, flags, inductor, operators, private, recomputation
+from samebits.runtime import autotuners, casting, dispatch, flags, foreach, inductor, operators, private, recomputation
 
 TABLES = (private.ALWAYS, private.RECORDING, private.LOADERS, private.SCRIPTS, private.RANKS, private.DDP, private.FSDP)
 TABLES += (private.COMPILED_CODE, private.PASSES, private.UNFUSED, private.CAPTURED, private.MAPPED, operators.NAMES)
-TABLES += (casting.NAMES,)
+TABLES += (
+    casting.NAMES,
+    foreach.NAMES,
+)
 # Each is looked for where it is used.
 OPTIONAL = (
     *("torch._C._cuda_getDevice", "torch._C._cuda_getCurrentRawStream", "torch._C._cudnn"),

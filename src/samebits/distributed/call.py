@@ -11,6 +11,7 @@ from torch import Tensor
 from samebits.errors import UnsupportedError
 from samebits.ops._core import backend
 from samebits.ops._core.cpu import columns as on_cpu
+from samebits.ops._core.native import native
 from samebits.ops._core.reference.columns import column_sum, settle_nans
 from samebits.ops._core.reference.exact import FORMATS
 from samebits.values.bits import packed
@@ -46,6 +47,9 @@ class Operation(NamedTuple):
 
     def combine(self, out: Tensor, rows: Tensor, first: Tensor | None = None) -> None:
         """Reduce each column, to bits that don't depend on the order of the rows. `first` stands for row 0."""
+        native(self._combine, out, rows, first)
+
+    def _combine(self, out: Tensor, rows: Tensor, first: Tensor | None) -> None:
         if self.kind == "sum" and rows.is_cpu:
             on_cpu.column_sum(out, rows, self.divisor, first)
             return

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from samebits._patching.imports import after_import
 from samebits.errors import UnsupportedError
-from samebits.mode import alerts, autocast, fail_closed, findings, nvml, portable
+from samebits.mode import alerts, autocast, fail_closed, findings, nvml, optimizers, portable
 from samebits.mode.compat import huggingface, reroutes, vision
 from samebits.mode.compat.huggingface import recurrences
 from samebits.ops._core import backend, registry
@@ -49,6 +49,7 @@ def install(entered: Level) -> None:
         if entered is Level.HARDWARE:
             portable.install(_portable)
             autocast.install()
+            optimizers.install()
         if entered > Level.RUNS or nvml.driver().gpus:
             launcher.attach_all()
 

@@ -196,12 +196,15 @@ def _declared() -> set[str]:
 
 
 def _refusing_sums(name: str, below: Kernel) -> Kernel:
-    """Two numbers have one sum in either order."""
+    """Two numbers have one sum in either order. But NCCL averages by scaling first, and gloo by dividing afterwards."""
 
     def kernel(keys: Any, *args: Any, **options: Any) -> Any:
-        if level.current is Level.HARDWARE and fail_closed.is_inexact(args) and operators.ranks_of(args) > 2:
+        if level.current is Level.HARDWARE and fail_closed.is_inexact(args):
             remedy = "Start the program with `samebits run --reductions exact`, or call samebits.distributed's."
-            refuse(_name(name), "over more than two ranks", remedy=remedy)
+            if (ranks := operators.ranks_of(args)) > 2:
+                refuse(_name(name), "over more than two ranks", remedy=remedy)
+            elif ranks == 2 and not operators.is_sum(args):
+                refuse(_name(name), "other than with ReduceOp.SUM", remedy=remedy)
         return below(keys, *args, **options)
 
     return kernel

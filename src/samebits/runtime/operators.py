@@ -71,6 +71,12 @@ def ranks_of(args: tuple[Any, ...]) -> int:
     return int(torch.distributed.ProcessGroup.unbox(group).size())
 
 
+def is_sum(args: tuple[Any, ...]) -> bool:
+    """Whether a c10d reduction's operation, which follows its process group, is `ReduceOp.SUM`."""
+    operation: Any = [x for x in args if isinstance(x, torch.ScriptObject)][1]
+    return bool(operation.op() == int(torch.distributed.ReduceOp.SUM))
+
+
 def other_libraries() -> list[str]:
     """Each overload outside ATen, as "library::op.overload"."""
     return [name for name in _C._dispatch_get_all_op_names() if not name.startswith("aten::")]

@@ -1,6 +1,6 @@
 """The type that each op runs in under autocast. Any other op runs in the types that it is given.
 
-These are the lists of PyTorch 2.14 for CUDA, with those ops of its lists for the CPU that a GPU can't run in half types.
+These are PyTorch 2.14's lists for CUDA, and from its lists for the CPU the ops that may fail in half types.
 """
 
 from enum import Enum, auto

@@ -1,0 +1,1 @@
+"""Optimizers, `_foreach_*` ops and loss scaling."""

@@ -1,0 +1,1 @@
+"""Plain torch, which defines the bits."""
