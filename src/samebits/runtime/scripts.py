@@ -29,6 +29,15 @@ def _graph_of(function: Any) -> Any:
     return vars(function).setdefault("_samebits_graph", function.graph)
 
 
+def has_graph(function: Any) -> bool:
+    """A method of a C++ class has none."""
+    try:
+        _graph_of(function)
+    except RuntimeError:
+        return False
+    return True
+
+
 def opaque_node(function: Any) -> str | None:
     if (graph := _graph_of(function)) not in _opaque:
         found = _OPAQUE.search(function.inlined_graph.str(False))

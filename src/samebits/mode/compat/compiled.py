@@ -167,6 +167,8 @@ def _captured_at(graph: Any) -> Level:
 
 def _run_scripts_plain(patch: Patcher, bindings: Any) -> None:
     def call(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not scripts.has_graph(function):
+            return original(function, *args, **kwargs)
         if not _in_force():
             scripts.note_optimised(function)
             return original(function, *args, **kwargs)
