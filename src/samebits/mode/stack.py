@@ -17,7 +17,7 @@ from samebits.mode import alerts, backward_thread, environment, findings, inheri
 from samebits.mode.compat import autotuning, compiled, devices, holding, mapped, nccl, packages, patches
 from samebits.mode.precision import stack as precision_stack
 from samebits.mode.reporting import Reporter
-from samebits.mode.rng import rnn, seeding, streams
+from samebits.mode.rng import one_stream, rnn, seeding, streams
 from samebits.mode.settings import Settings
 from samebits.ops._core import refusing
 from samebits.runtime import cublas, generators, level, tf32
@@ -202,6 +202,8 @@ def _apply(settings: Settings) -> None:
         overrides.install(entered := _level_of(settings))
         if entered > Level.RUNS:
             _install_for_batches()
+        if entered is Level.HARDWARE:
+            one_stream.install()
         autotuning.install()
         packages.install()
         nccl.install()

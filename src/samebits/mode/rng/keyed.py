@@ -4,7 +4,6 @@ import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +18,7 @@ from samebits.mode.rng import streams
 from samebits.mode.settings import checked_integer
 from samebits.ops._core import backend
 from samebits.ops._core.native import native
+from samebits.ops.random.choices import keyed_block
 from samebits.ops.random.reference import keyed as reference
 from samebits.runtime import dispatch, generators, usage
 from samebits.runtime.flags import uncompiled
@@ -72,12 +72,12 @@ def keyed_sampling(keys: Keys, *, repeats: int = 1, start: Positions = 0, seed: 
     keys = (keys[:, None] ^ _moved(shifts, keys.device)).flatten()
     block = _Block(keys, starts, repeats, seed_or_default(seed, "keyed_sampling()"))
     _install()
-    outer = _block.get()
-    _block.set(block)
+    outer = keyed_block.get()
+    keyed_block.set(block)
     try:
         yield
     finally:
-        _block.set(outer)
+        keyed_block.set(outer)
     if not block.calls:
         findings.warn(
             "samebits.keyed_sampling() did nothing, since this thread never called torch.multinomial in it. Pass "
@@ -117,9 +117,6 @@ class _Block:
             drawn.append(_draw(rows, self.keys, self.starts, self.calls, self.seed, number)[:, None])
         self.calls += 1
         return (drawn[0] if count == 1 else torch.cat(drawn, 1)).view(*weights.shape[:-1], count)
-
-
-_block: ContextVar[_Block | None] = ContextVar("keyed_sampling", default=None)
 
 
 def _draw(weights: Tensor, keys: Tensor, positions: Tensor, offset: int, seed: int, number: int) -> Tensor:
@@ -195,7 +192,7 @@ def _install() -> None:
 
 def _keyed_multinomial(below: dispatch.Kernel) -> dispatch.Kernel:
     def kernel(dispatch_keys: Any, weights: Tensor, count: int, replacement: bool = False, **options: Any) -> Any:
-        block = _block.get()
+        block = keyed_block.get()
         sound = weights.dim() in (1, 2) and weights.is_floating_point() and count > 0
         # PyTorch raises for bad arguments, and a generator of the caller's own is still honoured.
         if block is None or options.get("generator") is not None or not sound:
@@ -209,7 +206,7 @@ def _keyed_multinomial(below: dispatch.Kernel) -> dispatch.Kernel:
 
 
 def _generate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    block = _block.get()
+    block = keyed_block.get()
     if block is None or block.generating:
         return original(*args, **kwargs)
     if block.calls:

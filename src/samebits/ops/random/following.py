@@ -123,7 +123,8 @@ class Follower:
             return stream
         if state.offset == 0:
             # With no draw on the GPU so far, there is none that its seed could be meant to repeat.
-            return stream if state.seed == stream.seed and state.seed not in gpu.drawn else "seeded"
+            harmless = state.seed not in gpu.drawn or state.seed == self.own_seed
+            return stream if state.seed == stream.seed and harmless else "seeded"
         if self._restored_at > gpu.drew_at:
             return stream
         # Only the GPU's state was restored. The stream can go there, unless that repeats draws on the CPU.

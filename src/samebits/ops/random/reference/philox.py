@@ -40,10 +40,6 @@ def words(key: Key, index: Tensor) -> Tensor:
     return four_words(key, index >> 2).gather(-1, (index & 3)[..., None])[..., 0]
 
 
-def first_words(key: Key, count: int, device: torch.device) -> Tensor:
-    return four_words(key, torch.arange(-(-count // 4), device=device)).view(-1)[:count]
-
-
 def threshold(probability: float) -> int:
     """A word is below this with that probability. Dropout keeps an element whose word is not below it."""
     return round(probability * 2**32)

@@ -1,0 +1,70 @@
+"""Calls of the random ops. Outside the mode each is its textbook formula on the same words, in float64."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from samebits.ops._core.calls import Call, backward, either, forward
+from samebits.ops._core.draws import BF16, F16, F32, Draw
+from samebits.ops._core.samples import small, typical
+from samebits.ops.random.reference.philox import Key, threshold, words
+from samebits.ops.random.reference.words import LIST_LENGTH
+
+_SEED = 2**40 + 7
+
+
+def _words(x: Tensor, list: int = 0) -> Tensor:
+    return words(Key(_SEED, 0), torch.arange(x.numel(), device=x.device).view(x.shape) + list * LIST_LENGTH)
+
+
+def _unit(x: Tensor, list: int = 0) -> Tensor:
+    return (_words(x, list).double() + 0.5) / 2**32
+
+
+def _gaussian(x: Tensor) -> Tensor:
+    angle = _unit(x, 1)
+    return (-2 * _unit(x).log()).sqrt() * (math.pi * (angle - angle.round())).sin()
+
+
+def _filled(draw: Draw, method: str, plain: Callable[[Tensor], Tensor], dtype: torch.dtype, *numbers: float) -> Call:
+    def ours(x: Tensor) -> Tensor:
+        generator = torch.Generator(x.device).manual_seed(_SEED)
+        filled: Tensor = getattr(torch.empty_like(x), method)(*numbers, generator=generator)
+        return filled
+
+    return forward(either(ours, plain), draw.values(7, 303, dtype=dtype))
+
+
+def _dropout(draw: Draw, dtype: torch.dtype, transposed: bool = False) -> Call:
+    def ours(x: Tensor) -> Tensor:
+        with torch.random.fork_rng(range(torch.cuda.device_count()) if x.is_cuda else []):
+            torch.manual_seed(_SEED)
+            return F.dropout(x, 0.3)
+
+    def plain(x: Tensor) -> Tensor:
+        return x * (_words(x) >= threshold(0.3)) / 0.7
+
+    x, upstream = draw.values(7, 303, dtype=dtype, special=300), draw.upstream(dtype=dtype)
+    return backward(either(ours, plain), x.T if transposed else x, upstream=upstream, with_result=True)
+
+
+def _qr(draw: Draw) -> Call:
+    matrix = draw.between(-1, 1, 7, 3)
+    return forward(lambda x: tuple(torch.linalg.qr(x)), matrix, signed_zeros=False)
+
+
+HARDWARE = {
+    "random": [
+        typical("philox: uniform", _filled, "uniform_", lambda x: _unit(x) * 5 - 2, F32, -2, 3),
+        small("philox: normal", _filled, "normal_", lambda x: _gaussian(x) * 3 + 1, F32, 1, 3),
+        small("philox: exponential in float16", _filled, "exponential_", lambda x: _unit(x).log() / -2, F16, 2),
+    ],
+    "dropout": [
+        small("philox: rows", _dropout, F32),
+        typical("philox: rows in bfloat16", _dropout, BF16),
+        small("philox: transposed", _dropout, F32, transposed=True),
+    ],
+}
