@@ -129,14 +129,14 @@ def _changed(names: Iterable[str]) -> dict[str, object]:
     return {name: state for name, state in states.items() if state != _as_seeded.get(name)}
 
 
-def note_seed(name: str, value: object) -> None:
+def note_seed(name: str, value: object, followed: bool = True) -> None:
     """A global generator has been given a seed."""
     asker = _asker(_WRAPPERS)
     if asker is None:
         return
     streams.claimed.add(name)
     # The compiler sets seeds only around its own work, and only on a cold cache.
-    if not str(asker.f_globals.get("__name__")).startswith("torch._"):
+    if followed and not str(asker.f_globals.get("__name__")).startswith("torch._"):
         follow(name, value)
 
 
@@ -169,9 +169,9 @@ def note_state(name: str, saved: bool) -> None:
         streams.claimed.add(name)
 
 
-def watch_states(name: str, owner: Any, *functions: str) -> None:
+def watch_states(name: str | Callable[[], str], owner: Any, *functions: str) -> None:
     def call(saved: bool, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        note_state(name, saved)
+        note_state(name if isinstance(name, str) else name(), saved)
         return original(*args, **kwargs)
 
     for function in functions:

@@ -83,13 +83,17 @@ def _watch_seeds() -> None:
 
     def seed_gpus(original: Callable[[int], None], /, seed: int) -> None:
         original(seed)
-        global_generators.note_seed("gpu", seed)
+        # Across hardware nothing may depend on a call that a script makes only where there is a GPU.
+        global_generators.note_seed("gpu", seed, followed=level.across() != "hardware")
+
+    def owner_of_gpu_state() -> str:
+        return "torch" if level.across() == "hardware" else "gpu"
 
     _patch.replace(torch.Generator, "manual_seed", partial(watched, seeded))
     _patch.replace(torch.Generator, "get_state", partial(watched, saved_or_set))
     _patch.replace(torch.Generator, "set_state", partial(watched, saved_or_set))
     # A GPU's generator may take its seed much later, when the device starts.
     for module in (torch.cuda, torch.cuda.random, torch.xpu, torch.xpu.random, torch.mps):
-        global_generators.watch_states("gpu", module, "get_rng_state", "set_rng_state")
+        global_generators.watch_states(owner_of_gpu_state, module, "get_rng_state", "set_rng_state")
         for name in {"manual_seed", "manual_seed_all"} & vars(module).keys():
             _patch.wrap(module, name, seed_gpus)

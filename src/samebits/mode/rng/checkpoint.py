@@ -12,7 +12,7 @@ from torch import Tensor
 from samebits.errors import FormatError
 from samebits.formats import documents, schemas
 from samebits.mode import findings
-from samebits.mode.rng import epochs, seeding, streams
+from samebits.mode.rng import epochs, one_stream, seeding, streams
 from samebits.mode.settings import current_rank
 from samebits.runtime import generators
 
@@ -52,9 +52,11 @@ class _State(msgspec.Struct):
 def rng_state() -> dict[str, Any]:
     """The state of the global generators of Python, NumPy, torch and every GPU. It starts CUDA if there is a GPU.
 
+    Across hardware the GPUs draw from the CPU's generator, so the state is the same with and without them.
     It holds only tensors and plain values, so `torch.load(..., weights_only=True)` accepts it.
     """
     version, words, gauss = random.getstate()
+    gpus = one_stream.needed(generators.gpu_states())
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -62,7 +64,7 @@ def rng_state() -> dict[str, Any]:
         "python": {"version": version, "words": list(words), "gauss_next": gauss},
         "numpy": msgspec.to_builtins(np.random.get_state(legacy=False), enc_hook=lambda array: array.tolist()),
         "torch": torch.get_rng_state(),
-        "gpus": generators.gpu_states(),
+        "gpus": gpus,
         "streams": None if streams.process is None else dict(streams.current().counts),
         **({"datasets": datasets} if (datasets := epochs.states()) else {}),
         **({} if streams.process is None else {"stream_source": _source()}),
@@ -72,7 +74,9 @@ def rng_state() -> dict[str, Any]:
 def set_rng_state(state: Mapping[str, Any]) -> None:
     """Restore what `rng_state` returned. If it doesn't fit this process, raise and change nothing."""
     saved, gpus = _checked(state), generators.gpu_states()
-    if set(saved.gpus) != set(gpus):
+    saved.gpus = one_stream.needed(saved.gpus)
+    following = [name for name in gpus if name not in saved.gpus and one_stream.serves(name)]
+    if {*saved.gpus, *following} != set(gpus):
         raise FormatError(
             f"The RNG state was saved with the GPUs {list(saved.gpus)}, but this process has {list(gpus)}, so the "
             "run can't continue as it would have. Set CUDA_VISIBLE_DEVICES to match, or call samebits.set_seed() "
@@ -92,6 +96,7 @@ def set_rng_state(state: Mapping[str, Any]) -> None:
         raise FormatError(
             f"The RNG state is damaged, or is for other kinds of generator ({type(error).__name__}: {error}). {_REMEDY}"
         ) from error
+    one_stream.rejoin(following)
     epochs.restore(saved.datasets)
     if saved.streams and streams.process is None:
         findings.warn(

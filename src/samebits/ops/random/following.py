@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from samebits.ops._core.refusing import refuse
 from samebits.ops.random import places
 from samebits.ops.random.places import GpuState, Place
+from samebits.runtime import flags
 
 _K, _V = TypeVar("_K"), TypeVar("_V")
 _MOST_REMEMBERED = 4096
@@ -30,8 +31,6 @@ _REMEDIES = {
 class _Gpu:
     # What we last left in its generator.
     state: GpuState | None = None
-    # Why it draws from its own generator, under warn_only.
-    apart: str | None = None
     # The follower's clock at its last draw.
     drew_at: int = 0
     # For each seed, the first and last count that it has drawn at since the script last set its generator.
@@ -55,6 +54,11 @@ class Follower:
             self._see(place)
             self._expected, self._last_on_cpu = place.next(), place
 
+    def note_leaving(self, place: Place) -> None:
+        """A seed that nothing has drawn from yet still shows that both generators were given it."""
+        if place.call == 0 and place.seed != self.own_seed:
+            self._see(place)
+
     def take(self, generator: Any, stream: Place) -> Place | None:
         """The place of a GPU's draw. None if it can't be the stream's, and warn_only lets the draw go on."""
         gpu, state = self._gpus[generator.device], places.gpu_state(generator)
@@ -64,7 +68,6 @@ class Follower:
         if isinstance(place, str):
             detail = f"after the GPU's generator and the CPU's were {place} apart"
             refuse("A random draw on a GPU", detail, remedy=f"{_ONE_STREAM} {_REMEDIES[place]}")
-            gpu.apart = place
             return None
         first, last = gpu.drawn.get(place.seed, (place.call, place.call))
         _remember(gpu.drawn, place.seed, (min(first, place.call), max(last, place.call)))
@@ -73,18 +76,23 @@ class Follower:
         return place
 
     def take_apart(self, generator: Any) -> Place:
-        seed, offset = places.gpu_state(generator)
-        self._leave(generator, GpuState(seed, offset + 4))
+        state = places.gpu_state(generator).apart()
+        self._leave(generator, state.apart(1))
         # Beyond the stream's counts.
-        return Place(seed, 1 << 61 | offset >> 2)
+        return Place(state.seed, state.offset >> 2)
 
     def update(self, generator: Any, stream: Place, regardless: bool) -> Place:
         """Copy the stream's place into the generator, with no draw. Returns where the stream is to stand."""
         gpu, state = self._gpus[generator.device], places.gpu_state(generator)
         if regardless:
             self._gpus[generator.device] = _Gpu(drew_at=self._clock)
+        elif stream.seed == self.own_seed != state.seed:
+            return stream
         place = stream if regardless else self._settle(gpu, state, stream)
-        if isinstance(place, str) or (not regardless and stream.seed == self.own_seed != state.seed):
+        if isinstance(place, str):
+            if flags.warn_only():
+                # So that the saved state brings back the draws that follow.
+                self._leave(generator, state.apart())
             return stream
         self._expected = place
         self._leave(generator, places.gpu_state_at(place, as_copy=True))
@@ -106,13 +114,15 @@ class Follower:
         """Where the GPU is to draw, or else what the script did to one generator alone."""
         self._see(stream)
         last = gpu.state
+        if state.is_apart:
+            return "seeded"
         if last is not None and last.seed == state.seed and 0 <= state.offset - last.offset < _MOST_DRAWN:
             first, final = gpu.drawn.get(stream.seed, (1, 0))
             if first <= stream.call <= final:
-                return gpu.apart or "restored"
-            found: Place | str = gpu.apart or stream
+                return "restored"
+            found: Place | str = stream
         elif not isinstance(found := self._after_setting(gpu, state, stream), str):
-            gpu.drawn, gpu.apart = {}, None
+            gpu.drawn = {}
         if isinstance(found, Place) and found.seed != state.seed and self._has_been_at(Place(found.seed, 0), gpu):
             return "seeded"
         return found

@@ -22,6 +22,8 @@ _GPU = struct.Struct("<QQ")
 # draw from it, so the counts are spread far apart.
 _COPY, _COUNTS, _SPREAD = 1 << 62, 1 << 59, 0x4F1BBCDCBFA53E1
 _GATHER = pow(_SPREAD, -1, _COUNTS)
+# Marks the offset of one that has left the stream, which warn_only allows.
+_APART = 1 << 61
 
 
 class Place(NamedTuple):
@@ -39,6 +41,13 @@ class GpuState(NamedTuple):
     @property
     def is_copy(self) -> bool:
         return bool(self.offset & _COPY)
+
+    @property
+    def is_apart(self) -> bool:
+        return bool(self.offset & _APART)
+
+    def apart(self, calls: int = 0) -> "GpuState":
+        return GpuState(self.seed, _APART | (self.offset + 4 * calls) % _APART)
 
     @property
     def place(self) -> Place:
@@ -73,6 +82,14 @@ def gpu_state(generator: Any) -> GpuState:
     return GpuState(generator.initial_seed(), generator.get_offset())
 
 
+def gpu_state_in(state: Tensor) -> GpuState:
+    return GpuState(*_GPU.unpack(bytes(state.tolist())))
+
+
+def place_of(generator: Any) -> Place:
+    return place_in(cpu_state(generator)) if generator.device.type == "cpu" else gpu_state(generator).place
+
+
 def gpu_state_at(place: Place, as_copy: bool = False) -> GpuState:
     return GpuState(place.seed, _COPY | (place.call * _SPREAD % _COUNTS) << 2 if as_copy else place.call << 2)
 
@@ -93,7 +110,7 @@ def for_device(state: object, device: torch.device) -> object:
     if not (isinstance(state, Tensor) and state.is_cpu and state.dtype == torch.uint8 and state.is_contiguous()):
         return state
     if device.type == "cpu" and state.numel() == _GPU.size:
-        place = GpuState(*_GPU.unpack(bytes(state.tolist()))).place
+        place = gpu_state_in(state).place
         generator = torch.Generator().manual_seed(place.seed)
         move_cpu(generator, cpu_state(generator), place)
         return cpu_state(generator)

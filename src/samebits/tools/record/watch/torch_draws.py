@@ -7,7 +7,11 @@ import torch
 
 from samebits._patching import Patcher
 from samebits.formats.trace.redacting import disguised
+from samebits.mode.rng import streams
 from samebits.ops.digest.reference.digest import digest_at
+from samebits.ops.random import places
+from samebits.ops.random.keys import follower
+from samebits.runtime import generators, level
 from samebits.runtime.watching import address_of
 from samebits.tools.record.places import Place
 from samebits.tools.record.schemas import Schema
@@ -49,18 +53,24 @@ def generator_of(schema: Schema, args: Sequence[Any], kwargs: dict[str, Any]) ->
         return None
     given = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)), None)
     if given is not None:
-        return given
+        return _drawn_from(given)
     device = kwargs.get("device") or next((value.device for value in args if isinstance(value, torch.Tensor)), None)
     if device is None or device.type == "cpu":
         return torch.default_generator
     if device.type != "cuda":
         return None
-    torch.cuda.init()
-    index = torch.cuda.current_device() if device.index is None else device.index
-    return torch.cuda.default_generators[index]
+    return _drawn_from(generators.default_on(device))
+
+
+def _drawn_from(generator: torch.Generator) -> torch.Generator:
+    """Across hardware the CPU's default generator stands for the GPUs'."""
+    return torch.default_generator if level.across() == "hardware" and _name_of(generator) == "torch gpu" else generator
 
 
 def torch_state(generator: torch.Generator) -> int:
+    if level.across() == "hardware" and generator.device.type in ("cpu", "cuda"):
+        # Each device stores the same place in its own way.
+        return streams.derive(*places.place_of(generator)) % 2**64
     value = generator.get_state()
     return digest_at(address_of(value), value.nbytes)
 
@@ -75,5 +85,11 @@ def torch_draw(generator: torch.Generator, place: Place | None, call: Callable[[
     name = _name_of(generator)
     if name == "torch generator":
         name += f" with seed {disguised(str(generator.initial_seed()))}"
-    seed, get, put = generator.manual_seed, generator.get_state, generator.set_state
+
+    def seed(value: int) -> None:
+        if generator is torch.default_generator:
+            follower.own_seed = value
+        generator.manual_seed(value)
+
+    get, put = generator.get_state, generator.set_state
     return draw(name, place, call, lambda: f"{torch_state(generator):016x}", seed, get, put)
