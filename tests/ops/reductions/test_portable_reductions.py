@@ -75,6 +75,22 @@ def test_results_and_gradients_are_right(op, fn, dtype):
         assert_all_same(with_gradients(fn, x.T.contiguous().T), found)
 
 
+@each_way
+@pytest.mark.parametrize("dtype", [F32, thorough(BF16)])
+@pytest.mark.parametrize(
+    "op", [torch.mean, thorough(torch.sum), thorough(torch.nansum), thorough(lambda x, dim: x.norm(1, dim))]
+)
+def test_each_way_adds_a_few_terms_alike(op, dtype, way):
+    x = Draw("few").values(33, 40, dtype=dtype, special=900)
+    x[:, 0], x[:, 1], x[:, 2], x[:, 3] = -0.0, torch.finfo(dtype).max, torch.finfo(dtype).tiny / 8, 1.99
+    x[::2, 4] *= 2.0**40
+    for rows in (x[:1], x[:8].T.contiguous().T, x[:32], x):
+        with overridden(across="hardware"):
+            expected = op(rows, 0)
+            with way() as device:
+                assert_same_bits(op(rows.to(device), 0), expected)
+
+
 def test_large_terms_that_cancel_cost_less_than_in_pytorch():
     draw = Draw("cancelling")
     large = draw.between(1e9, 1e10, 50, 100)

@@ -47,7 +47,8 @@ def peaks_and_sums(peaks: Tensor, sums: Tensor, x: Tensor) -> None:
 @Kernel
 def _share_gradient(
     out: tl.tensor, x: tl.tensor, columns: tl.tensor, counted: tl.tensor, factors: tl.tensor,
-    rows: tl.int64, vectors: tl.int64, out_stride: tl.int64, stride: tl.int64, BLOCK: tl.constexpr, VECTOR: tl.constexpr,
+    rows: tl.int64, vectors: tl.int64, out_stride: tl.int64, stride: tl.int64,
+    BLOCK: tl.constexpr, VECTOR: tl.constexpr,
 ) -> None:  # fmt: skip
     """The width and the strides arrive in units of VECTOR, which shows the compiler that wide loads are aligned."""
     width, program = vectors.to(tl.int64) * VECTOR, tl.program_id(0).to(tl.int64)

@@ -57,6 +57,45 @@ static void find_sums(Sums *sums, Tile tile, const Frame *frames) {
 }
 #endif
 
+#if ACROSS && !WIDE && !defined(TERM_deviation)
+/* So few terms, once rounded, add up exactly in float64. Then every step serves a whole vector of rows. */
+#define FEW_TERMS 32
+
+INLINE wides term_of(wides x) {
+#ifdef TERM_square
+    x *= x;
+#endif
+    return x;
+}
+
+static void reduce_few(out_type *out, Tile tile, double divisor) {
+    for (int64_t r = 0; r < tile.rows; r += LANES) {
+        vector values[FEW_TERMS], largest = splat(0), special = splat(0);
+        for (int64_t t = 0; t < tile.terms; t++) {
+            vector x = fetch(tile.x + t * tile.step + r * tile.apart, tile.apart, tile.rows - r), size = vector_abs(x);
+#if defined(TERM_magnitude) || defined(TERM_square)
+            x = size;
+#endif
+            values[t] = x, largest = greater(size, largest), special += where(size < INFINITY, splat(0), x);
+        }
+        Widened peaks = {CONVERT(largest, doubles)}, scale, unscale, total = in_every_lane(0);
+        UNROLL for (int h = 0; h < HALVES; h++) {
+            longs field = (longs)term_of(peaks.half[h]) >> 52;
+            field -= field == 0;
+            scale.half[h] = (wides)((2046 - field) << 52), unscale.half[h] = (wides)(field << 52);
+        }
+        for (int64_t t = 0; t < tile.terms; t++) {
+            Widened x = {CONVERT(values[t], doubles)};
+            UNROLL for (int h = 0; h < HALVES; h++)
+                total.half[h] += term_of(x.half[h]) * scale.half[h] + SHIFTER - SHIFTER;
+        }
+        UNROLL for (int h = 0; h < HALVES; h++)
+            total.half[h] = (divisor == 1 ? total.half[h] : total.half[h] / divisor) * unscale.half[h];
+        store_some(out + r, where(special == 0, CONVERT(total.whole, vector), special), tile.rows - r);
+    }
+}
+#endif
+
 /* A program takes `height` rows of one `outer`, and `length` of their terms. Unless the stage is WHOLE, `work` holds
  * the Bounds of each part of each row, and then their Sums. */
 static void reduce(
@@ -73,6 +112,9 @@ static void reduce(
     Frame frames[MOST_ROWS];
     Sums sums[MOST_ROWS], *all_sums = (Sums *)(all_bounds + parts * rows);
 
+#ifdef FEW_TERMS
+    if (stage == WHOLE && terms <= FEW_TERMS && !root) return reduce_few(out + row, tile, count - correction);
+#endif
     if (stage == EXTREMES) return find_bounds(all_bounds + part * rows + row, tile);
     if (stage == WHOLE) find_bounds(bounds, tile);
     else for (int64_t p = 0; p < parts; p++)
