@@ -18,7 +18,9 @@ _MOST_ROWS, _ELEMENTS, _AMPLE_PROGRAMS, _WHOLE = 256, 1 << 14, 64, 3
 @cpu_kernel_for(reference.reduce)
 def reduce(out: Tensor, means: Tensor | None, rows: Tensor, term: Term, finish: Finish) -> None:
     (outer, inner, terms), (_, inner_step, step) = rows.shape, rows.stride()
-    across = inner >= 8 and (terms < (8 if term == "deviation" or finish.root else 17) or (inner_step == 1 and step != 1))
+    across = inner >= 8 and (
+        terms < (8 if term == "deviation" or finish.root else 17) or (inner_step == 1 and step != 1)
+    )
     height = _MOST_ROWS if across else min(blocks(_ELEMENTS, terms), _MOST_ROWS)
     programs = outer * blocks(inner, height)
     numbers = *rows.shape, *rows.stride(), finish.divisor, float_bits(finish.correction), int(finish.root), height
