@@ -44,6 +44,7 @@ ON_ONE_DEVICE |= {"_attend", "attend_listed"}
 # Kernels of the lower levels whose references fuse a * b + c too.
 FUSING = {"product_tiles", "_softmax"}
 FUSING |= {"_implicit_product", "_direct", "_advance", "_chains"}
+FUSING |= {"_filter_products", "_filter_lanes"}
 # With the KiB of shared memory that a block may have. sm_80's code also runs on sm_86 and sm_89, which have less.
 TARGETS = {
     "sm_75": (GPUTarget("cuda", 75, 32), 64),

@@ -8,9 +8,16 @@ import torch
 from torch import Tensor
 
 from samebits.ops._core.layouts import suggests_channels_last
+from samebits.ops._core.sizes import blocks
+from samebits.runtime import level
+from samebits.runtime.level import Level
 
 # A long chain loses accuracy, so one restarts after this many places. A tap's channels fill a multiple of 4 places.
 CHAIN = 128
+# The same for the weight's gradient, in positions. It is also the number of lanes where those serve.
+GRADIENT_CHAIN = 64
+# That gradient's segments: the least length in chains and in lanes, the most of them, and of their sums' elements.
+_SHORTEST, _SHORTEST_IN_LANES, _MOST_SEGMENTS, _MOST_SUMS = 512, 4096, 1024, 1 << 22
 
 
 class Axis(NamedTuple):
@@ -59,6 +66,21 @@ class Geometry(NamedTuple):
         """Whether chains never restart. A GPU serves these without a matrix product."""
         return self.channels * self.width < 8 or dtype == torch.float64
 
+    def in_lanes(self, dtype: torch.dtype) -> bool:
+        """Whether the weight's gradient deals positions to lanes. If not, it is a matrix product."""
+        return self.width < 4 or dtype == torch.float64
+
+    def segment_length(self, batch: int, dtype: torch.dtype) -> int:
+        """For the weight's gradient, which cuts the batch's positions into segments that are added side by side."""
+        segments = min(blocks(_MOST_SUMS, self.groups * self.width * self.channels * self.taps), _MOST_SEGMENTS)
+        length = blocks(batch * self.positions, segments * GRADIENT_CHAIN) * GRADIENT_CHAIN
+        return max(length, _SHORTEST_IN_LANES if self.in_lanes(dtype) else _SHORTEST)
+
+    def reversed(self) -> "Geometry":
+        """The convolution, with the same weight, that takes the result's gradient to the input's."""
+        axes = tuple(Axis(length, size, *rest) for size, length, *rest in self.axes)
+        return Geometry(axes, self.groups, self.width, self.channels, not self.transposed)
+
     def numbers(self) -> list[int]:
         """The fields of three axes, of which the first may be trivial."""
         return [number for axis in (Axis(),) * (3 - len(self.axes)) + self.axes for number in axis]
@@ -101,9 +123,12 @@ def geometry_of(
 
 
 def empty_result(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
-    """Channels last if either operand is, as with cuDNN and oneDNN. In float64, only on a CPU and not in 3-D."""
+    """Channels last if either operand is, as with cuDNN and oneDNN.
+
+    In float64 it is never so in 3-D, and on a GPU only across hardware.
+    """
     lengths, outputs = [axis.length for axis in geometry.axes], geometry.groups * geometry.width
-    keeps_format = x.dtype != torch.float64 or (x.is_cpu and len(lengths) < 3)
+    keeps_format = x.dtype != torch.float64 or ((x.is_cpu or level.current is Level.HARDWARE) and len(lengths) < 3)
     # PyTorch makes a 1-D input contiguous, and gives it and the weight a second axis.
     if keeps_format and any(map(suggests_channels_last, (x, weight) if x.dim() > 3 else (weight.unsqueeze(2),))):
         return x.new_empty(x.size(0), *lengths, outputs).permute(0, x.dim() - 1, *range(1, x.dim() - 1))

@@ -126,7 +126,7 @@ def _own_transposed(
 
 
 @implements("conv_tbc", all_forms=False, **_ON_BOTH)
-def _time_first(x: Tensor, weight: Tensor, bias: Tensor, padding: int = 0) -> Served:
+def time_first(x: Tensor, weight: Tensor, bias: Tensor, padding: int = 0) -> Served:
     if not x.dim() == weight.dim() == 3:
         return None
     served = convolution(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, (1,), (padding,), (1,), False, (0,), 1)

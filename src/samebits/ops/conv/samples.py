@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.ops._core.calls import Axis, Call, forward
+from samebits.ops._core.calls import Axis, Call, backward, forward
 from samebits.ops._core.draws import BF16, F32, Draw
 from samebits.ops._core.samples import Sample, about, any_shape, by_row, small, typical, upto
 
@@ -45,5 +45,27 @@ BATCHES: dict[str, list[Sample]] = {
         by_row("ordered: 1x1 bf16", _convolution, 5, 256, 24, 1, 4, 4, dtype=BF16),
         by_row("ordered: depthwise", _depthwise, 5, 12, 5, 30),
         by_row("ordered: transposed", _convolution, 5, 32, 8, 4, 5, 5, stride=2, transposed=True),
+    ],
+}
+
+
+def _trained(draw: Draw, /, *sizes: int, depthwise: bool = False, **options: Any) -> Call:
+    """With all three gradients."""
+    call = (_depthwise if depthwise else _convolution)(draw, *sizes, **options)
+    upstream = draw.upstream(dtype=options.get("dtype", F32))
+    return backward(call.fn, *call.args, leaves=3, upstream=upstream, with_result=True)
+
+
+HARDWARE: dict[str, list[Sample]] = {
+    "convolution": [
+        small("ordered: two chains bf16", _convolution, 1, 16, 8, 3, 3, 4, dtype=BF16),
+        by_row("ordered: 3x3", _convolution, 5, 20, 8, 3, 4, 5, tf32=True),
+    ],
+    "convolution_backward": [
+        typical("ordered: 3x3 by two", _trained, 2, 3, 5, 3, 11, 13, stride=2),
+        typical("ordered: depthwise", _trained, 2, 3, 3, 70, depthwise=True),
+        small("ordered: 1x1 in two segments bf16", _trained, 3, 4, 4, 1, 180, dtype=BF16),
+        any_shape("3x3", _trained, upto(4), 8, 8, 3, upto(12), upto(12)),
+        any_shape("depthwise", _trained, upto(4), 8, 3, upto(60), depthwise=True),
     ],
 }

@@ -5,7 +5,6 @@ than its batch. On a CPU it also picks one by the threads and channels, so there
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -19,7 +18,7 @@ from samebits.ops._core.reference.order import accumulator
 from samebits.ops._core.registry import Serve, Served, implements
 from samebits.ops.pooling.planes import Planes, channels_first
 from samebits.ops.pooling.reference import resample as reference
-from samebits.ops.pooling.reference.windows import Axis, Kind, windows
+from samebits.ops.pooling.reference.windows import Axis, Kind
 from samebits.ops.pooling.resizing import resized_axes
 from samebits.runtime.inspection import prefers_channels_last
 
@@ -74,14 +73,20 @@ def interpolate(
     axes = resized_axes(kind, x.shape[2:], outputs, align_corners, factors, x.dtype)
     # As in PyTorch's CPU kernels, only a bicubic axis can be scaled and keep its size.
     changed = [at for at, axis in enumerate(axes) if axis.size != axis.outputs or (kind == "cubic" and axis.scale != 1)]
-    planes, wide = Planes.of(x.shape, rank, x), accumulator(x.dtype)
+    return by_axis(x, kind, axes, changed), "by_axis"
+
+
+def by_axis(x: Tensor, kind: Kind, axes: Sequence[Axis], changed: Sequence[int]) -> Tensor:
+    """Resize the `changed` axes, from the last. The result is rounded once."""
+    planes, wide = Planes.of(x.shape, len(axes), x), accumulator(x.dtype)
+    outputs = [axis.outputs for axis in axes]
     flat = planes.view(x) if changed else planes.view(x).clone()
     for at in reversed(changed):
         before, after = flat.shape[: at + 1], flat.shape[at + 2 :]
         out = flat.new_empty(prod(before), outputs[at], prod(after), dtype=x.dtype if at == changed[0] else wide)
-        backend.pick(reference.resample, x)(out, flat.view(out.size(0), -1, out.size(2)), *_table(kind, axes[at], wide))
+        backend.pick(reference.resize, x)(out, flat.view(out.size(0), -1, out.size(2)), kind, axes[at])
         flat = out.view(*before, outputs[at], *after)
-    return planes.restore(flat, outputs), "by_axis"
+    return planes.restore(flat, outputs)
 
 
 def _has_two_rules(x: Tensor, outputs: Sequence[int], *factors: float | None) -> bool:
@@ -93,9 +98,3 @@ def _has_two_rules(x: Tensor, outputs: Sequence[int], *factors: float | None) ->
 def nearest(x: Tensor, *args: Any, op: str) -> Served:
     """Where the size stays or doubles, the CPU's kernel for channels-last images ignores the factor."""
     return _in_one_format(op, x, *args)
-
-
-@lru_cache(maxsize=64)
-def _table(kind: Kind, axis: Axis, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    first, count, weights = native(windows, kind, axis, dtype)
-    return first.contiguous(), count.contiguous(), weights.contiguous()

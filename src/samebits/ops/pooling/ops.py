@@ -15,7 +15,9 @@ from samebits.ops.pooling.planes import Planes, gathered, is_gradient
 from samebits.ops.pooling.reference import maxima
 from samebits.ops.pooling.reference.maxima import Placing, without_strays
 from samebits.ops.pooling.reference.windows import Axis
+from samebits.runtime import level
 from samebits.runtime.inspection import prefers_channels_last
+from samebits.runtime.level import Level
 
 _MOST_NEIGHBOURS = 343  # beyond that, a sort is quicker
 
@@ -25,22 +27,24 @@ _MOST_NEIGHBOURS = 343  # beyond that, a sort is quicker
 def adaptive_average_backward(grad: Tensor, input: Tensor, *, rank: int) -> Served:
     if not is_gradient(grad, input, rank) or grad.is_complex():
         return None
-    return gathered(grad, "adaptive", _axes(grad, input, rank), input if rank == 2 else None)
+    return gathered(grad, "adaptive", paired_axes(grad, input, rank), input if rank == 2 else None)
 
 
-def _axes(grad: Tensor, input: Tensor, rank: int) -> list[Axis]:
+def paired_axes(grad: Tensor, input: Tensor, rank: int) -> list[Axis]:
     return [Axis(*pair) for pair in zip(input.shape[-rank:], grad.shape[-rank:], strict=True)]
 
 
-def _sliding(
+def sliding(
     input: Tensor, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int],
-    ceil_mode: bool,
+    ceil_mode: bool, rank: int = 3,
 ) -> list[Axis] | None:  # fmt: skip
-    options = [list(given) * (3 if len(given) == 1 else 1) for given in (kernel, stride or kernel, padding, dilation)]
-    if any(len(given) != 3 for given in options):
+    options = [
+        list(given) * (rank if len(given) == 1 else 1) for given in (kernel, stride or kernel, padding, dilation)
+    ]
+    if any(len(given) != rank for given in options):
         return None
     axes = []
-    for size, taps, step, before, gap in zip(input.shape[-3:], *options, strict=True):
+    for size, taps, step, before, gap in zip(input.shape[-rank:], *options, strict=True):
         width = (taps - 1) * gap + 1
         if min(taps, step, gap) < 1 or not 0 <= 2 * before <= width:
             return None
@@ -57,15 +61,19 @@ def average_3d_backward(
 ) -> Served:  # fmt: skip
     if not is_gradient(grad, input, 3) or grad.is_complex() or divisor == 0:
         return None
-    if (axes := _sliding(input, kernel, stride, padding, [1], ceil_mode)) is None:
+    if (axes := sliding(input, kernel, stride, padding, [1], ceil_mode)) is None:
         return None
     if divisor is None:
         return gathered(grad, "padded_average" if count_padding else "average", axes)
-    share = 1 / divisor if grad.dtype == torch.float64 else float(np.float32(1 / divisor))
-    return gathered(grad, "scaled", [*axes[:2], axes[2]._replace(scale=share)])
+    return gathered(grad, "scaled", [*axes[:2], axes[2]._replace(scale=rounded(1 / divisor, grad.dtype))])
 
 
-def _to_winners(
+def rounded(number: float, dtype: torch.dtype) -> float:
+    """To the type in which `dtype` is computed."""
+    return number if dtype == torch.float64 else float(np.float32(number))
+
+
+def to_winners(
     grad: Tensor, input: Tensor, winners: Tensor, placing: Placing, axes: Sequence[Axis], reach: Sequence[int],
     like: Tensor | None,
 ) -> Served:  # fmt: skip
@@ -101,9 +109,9 @@ def _to_winners(
 def adaptive_max_backward(grad: Tensor, input: Tensor, winners: Tensor, *, rank: int) -> Served:
     if not is_gradient(grad, input, rank) or 0 in input.shape[-rank:]:
         return None
-    axes = _axes(grad, input, rank)
+    axes = paired_axes(grad, input, rank)
     reach = [0 if not outputs or size % outputs == 0 else -(-outputs // size) for size, outputs, *_ in axes]
-    return _to_winners(grad, input, winners, "adaptive", axes, reach, input if rank == 2 else None)
+    return to_winners(grad, input, winners, "adaptive", axes, reach, input if rank == 2 else None)
 
 
 @implements("max_pool3d_with_indices_backward", name="max_pool3d_backward")
@@ -111,10 +119,10 @@ def max_3d_backward(
     grad: Tensor, input: Tensor, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int],
     dilation: Sequence[int], ceil_mode: bool, winners: Tensor,
 ) -> Served:  # fmt: skip
-    axes = _sliding(input, kernel, stride, padding, dilation, ceil_mode) if is_gradient(grad, input, 3) else None
+    axes = sliding(input, kernel, stride, padding, dilation, ceil_mode) if is_gradient(grad, input, 3) else None
     if axes is None or list(grad.shape[-3:]) != [axis.outputs for axis in axes]:
         return None
-    return _to_winners(grad, input, winners, "sliding", axes, [(axis.width - 1) // axis.step for axis in axes], input)
+    return to_winners(grad, input, winners, "sliding", axes, [(axis.width - 1) // axis.step for axis in axes], input)
 
 
 @implements("fractional_max_pool2d_backward", name="fractional_max_pool_backward", given={"rank": 2})
@@ -130,7 +138,7 @@ def fractional_max_backward(
             return None
         # Starts are even steps of (size - width) / (count - 1), shifted at random and rounded down in float32.
         reach.append(int((width + size * 2**-20) * (count - 1) / (size - width)) if count > 1 else 0)
-    return _to_winners(grad, input, winners, "random", _axes(grad, input, rank), reach, None)
+    return to_winners(grad, input, winners, "random", paired_axes(grad, input, rank), reach, None)
 
 
 @implements("max_unpool2d", name="max_unpool", devices=("CUDA", "CPU"), given={"rank": 2})
@@ -162,6 +170,6 @@ def max_unpool(input: Tensor, winners: Tensor, sizes: Sequence[int], *window: Se
         out = input.new_zeros(len(values), size)
         scatter_into(out.unsqueeze(2), index.unsqueeze(2), values.unsqueeze(2), Rule("last"))
     out = out.view(*leading, *sizes)
-    if rank == 2 and out.is_cpu and prefers_channels_last(input):
+    if rank == 2 and (out.is_cpu or level.current is Level.HARDWARE) and prefers_channels_last(input):
         out = out.contiguous(memory_format=torch.channels_last)
     return out, "last_write"

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from samebits.ops._core.calls import Axis, Call, backward, forward
-from samebits.ops._core.draws import BF16, C64, F16, F64, Draw
+from samebits.ops._core.draws import BF16, C64, F16, F32, F64, Draw
 from samebits.ops._core.samples import (
     Sample,
     about,
@@ -199,4 +199,33 @@ BATCHES: dict[str, list[Sample]] = {
         small("channels_first: 2d", _forward, F.adaptive_avg_pool2d, (2, 3, 7, 9), 3),
         by_row("channels_first: 2d", _forward, F.adaptive_avg_pool2d, (5, 19, 15, 17), 3),
     ],
+}
+
+
+def _trained(draw: Draw, /, op: Any, shape: Sequence[int], *args: Any, dtype: Any = F32, **options: Any) -> Call:
+    """The result and the gradient, of an input with ties."""
+    x = (draw.ranked(*shape, dtype=dtype) / 8).floor() if "max" in op.__name__ else draw.values(*shape, dtype=dtype)
+    upstream = draw.upstream(dtype=dtype)
+    return backward(lambda x: op(x, *args, **options), x, upstream=upstream, with_result=True, signed_zeros=False)
+
+
+HARDWARE: dict[str, list[Sample]] = {
+    "max_pool": [
+        small("gather: 3x3 by two", _trained, F.max_pool2d, (1, 2, 7, 8), 3, 2, 1),
+        typical("ordered: channels last", _forward, F.max_pool2d, (2, 3, 5, 6), 3, 2, 1),
+        any_shape("3x3 by two", _forward, F.max_pool2d, _IMAGE, 3, 2, 1),
+        by_row("ordered: adaptive", _forward, F.adaptive_max_pool2d, (5, 3, 7, 9), 4),
+    ],
+    "avg_pool": [
+        small("gather: padded bf16", _trained, F.avg_pool2d, (1, 2, 7, 8), 3, 2, 1, True, False, dtype=BF16),
+        by_row("ordered: adaptive", _forward, F.adaptive_avg_pool2d, (5, 19, 7, 9), 4),
+    ],
+    "interpolate": [
+        small("by_axis: antialiased", _trained, F.interpolate, (1, 2, 8, 4), (2, 8), mode="bicubic", antialias=True),
+        small("nearest: uneven", _trained, F.interpolate, (1, 2, 5, 7), (8, 3)),
+        typical("by_axis: bilinear", _forward, F.interpolate, (1, 3, 4, 6), (8, 12), mode="bilinear"),
+        any_shape("bilinear", _forward, F.interpolate, _IMAGE, (49, 50), mode="bilinear"),
+        by_row("by_axis: bicubic", _forward, F.interpolate, (5, 3, 5, 7), (9, 4), mode="bicubic"),
+    ],
+    "pad_backward": [small("gather: reflect", _trained, F.pad, (1, 2, 4, 5), (3, 4, 2, -1), "reflect")],
 }

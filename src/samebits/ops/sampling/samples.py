@@ -185,3 +185,17 @@ BATCHES: dict[str, list[Sample]] = {
         by_row("channels_first: bicubic", _sampled, "bicubic"),
     ]
 }
+
+
+def _warped(draw: Draw, images: int, channels: int, side: int, *modes: Any) -> Call:
+    x, grid = draw.between(-1, 1, images, channels, 4, 8), _lattice(draw.between(-1.2, 1.2, images, side, 3, 2), 1024)
+    return forward(lambda x, grid: F.grid_sample(x, grid, *modes), x, grid, rows=Axis((0, 0), 0), signed_zeros=False)
+
+
+HARDWARE: dict[str, list[Sample]] = {
+    "grid_sample": [
+        typical("blend: bilinear", _warped, 2, 9, 5, "bilinear", "zeros", True),
+        any_shape("bilinear", _warped, upto(3), about(4), upto(40), "bilinear", "zeros", False),
+        by_row("blend: bicubic", _warped, 5, 3, 5, "bicubic", "reflection", False),
+    ]
+}

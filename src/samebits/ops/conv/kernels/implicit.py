@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -142,18 +143,21 @@ def tile_for(rows: int, others: int, width: int, inner: int, size: int, precisio
 
 
 def convolve(
-    out: Tensor, x: Tensor, filters: Tensor, bias: Tensor | None, geometry: Geometry, precision: Precision, wide: bool
-) -> None:
+    out: Tensor, x: Tensor, filters: Tensor, bias: Tensor | None, geometry: Geometry,
+    precision: Precision, wide: bool, dtype: torch.dtype,
+) -> None:  # fmt: skip
+    """The kernel reads its operands in `dtype`. They are converted as they are packed."""
     groups, width, channels, taps = filters.shape
     vector = 4 if channels <= 4 or precision != "half" else 8
     padded = blocks(channels, vector) * vector
     tf32 = precision == "tf32"
-    as_given = padded == channels and not tf32
+    as_given = padded == channels and not tf32 and dtype == x.dtype
 
     weight = filters.transpose(2, 3)
     if precision == "ieee":
         # Threads that read neighbouring columns would otherwise meet in one bank of shared memory.
-        weight = (x.new_empty if padded == channels else x.new_zeros)(groups, taps, padded, blocks(width, 4) * 4)
+        allocate = x.new_empty if padded == channels else x.new_zeros
+        weight = allocate(groups, taps, padded, blocks(width, 4) * 4, dtype=dtype)
         pack(weight[:, :, :channels].transpose(1, 2), filters.transpose(1, 2), 4)
     elif not (as_given and weight.is_contiguous()):
         weight = x.new_empty(groups, width, taps, padded)
@@ -161,18 +165,18 @@ def convolve(
 
     if as_given and x.permute(0, *range(2, x.dim()), 1).is_contiguous():
         return _multiply(out, x, weight, bias, geometry, vector, precision, wide)
-    dense = padded == channels and x.is_contiguous() and out.is_contiguous()
+    dense = padded == channels and dtype == x.dtype and x.is_contiguous() and out.is_contiguous()
     if dense and geometry.pointwise and geometry.positions % 4 == 0:
         return _multiply(out, x, weight, bias, geometry, vector, precision, wide, planar=True)
     x = x.reshape(x.size(0), groups, channels, -1)
     batch, pixels = x.size(0), x.size(3)
-    each = pixels * groups * padded * x.element_size()
+    each = pixels * groups * padded * dtype.itemsize
     if batch * each <= MOST_PACKED_BYTES:
-        packed = x.new_empty(batch, pixels, groups, padded)
+        packed = x.new_empty(batch, pixels, groups, padded, dtype=dtype)
         pack(packed.transpose(1, 2), x, vector, tf32)
         return _multiply(out, packed, weight, bias, geometry, vector, precision, wide)
     samples = blocks(batch, blocks(batch * each, MOST_PACKED_BYTES))
-    packed = x.new_empty(samples, pixels, groups, padded)
+    packed = x.new_empty(samples, pixels, groups, padded, dtype=dtype)
     for source, target in zip(x.split(samples), out.split(samples), strict=True):
         pack(packed[: source.size(0)].transpose(1, 2), source, vector, tf32)
         _multiply(target, packed, weight, bias, geometry, vector, precision, wide)

@@ -118,13 +118,15 @@ def _shares_a_launch(kind: Kind, axes: Sequence[Axis]) -> bool:
     return kind in ("reflect", "replicate")
 
 
+def filter_totals(like: Tensor, kind: Kind, axis: Axis) -> Tensor:
+    totals = like.new_empty(axis.outputs, dtype=accumulator(like.dtype))
+    sizes = (axis.size, axis.outputs, float_bits(axis.scale))
+    _filter_totals(blocks(axis.outputs, BLOCK), WARPS, totals, *sizes, kind, BLOCK)
+    return totals
+
+
 def _launch(out: Tensor, grad: Tensor, kind: Kind, axes: Sequence[Axis], outer: int, inner: int) -> None:
-    totals = None
-    if kind.startswith("smooth"):
-        (axis,) = axes
-        totals = grad.new_empty(axis.outputs, dtype=accumulator(grad.dtype))
-        sizes = (axis.size, axis.outputs, float_bits(axis.scale))
-        _filter_totals(blocks(axis.outputs, BLOCK), WARPS, totals, *sizes, kind, BLOCK)
+    totals = filter_totals(grad, kind, axes[0]) if kind.startswith("smooth") else None
     rows = ROWS if outer >= ROWS else 1
     # With room for masked lanes and for mirror images.
     wide = max(out.numel(), grad.numel(), *(axis.size * axis.outputs * (kind == "adaptive") for axis in axes)) >= 2**30

@@ -1,4 +1,4 @@
-"""Where grid_sample reads, and the gradient of its grid, to the bits of `reference.grid_sample`."""
+"""Where grid_sample reads, its result, and the gradient of its grid, to the bits of `reference.grid_sample`."""
 
 from __future__ import annotations
 
@@ -11,12 +11,24 @@ from torch import Tensor
 from samebits.ops._core.backend import kernel_for
 from samebits.ops._core.kernels.arithmetic import store_rounded, widen
 from samebits.ops._core.kernels.launch import Kernel, blocks
-from samebits.ops.sampling.kernels.interpolation import BLOCK, WARPS, correlate, floor, in_reach, point_and_lane, within
+from samebits.ops.sampling.kernels.interpolation import (
+    BLOCK,
+    WARPS,
+    blend_taps,
+    correlate,
+    floor,
+    in_reach,
+    point_and_lane,
+    within,
+)
 from samebits.ops.sampling.kernels.splat import new_points, store_cell
 from samebits.ops.sampling.reference import grid_sample as reference
 from samebits.ops.sampling.reference.grid_sample import Sampling
 from samebits.ops.sampling.reference.interpolation import lanes_for
 from samebits.ops.sampling.reference.splat import Points, slot_count
+
+# The channels that share the work of finding a point's taps.
+CHANNELS = 8
 
 
 @triton.jit
@@ -171,4 +183,49 @@ def grid_gradient(out: Tensor, grad: Tensor, input: Tensor, grid: Tensor, how: S
         blocks(images * points, BLOCK // lanes), WARPS, out, grad, input, grid,
         images * points, points, channels, *(1, *input.shape[2:])[-3:], *grad.stride(), *grid.stride(),
         *strides[:2], *(0, *strides[2:])[-3:], axes, *how, BLOCK, lanes, lanes > 1 and strides[1] == 1,
+    )  # fmt: skip
+
+
+@Kernel
+def _sample(
+    out: tl.tensor, image: tl.tensor, grid: tl.tensor,
+    count: tl.int64, points: tl.int64, channels: tl.int64, depth: tl.int64, height: tl.int64, width: tl.int64,
+    grid_n: tl.int64, grid_p: tl.int64, grid_a: tl.int64,
+    image_n: tl.int64, image_c: tl.int64, image_z: tl.int64, image_y: tl.int64, image_x: tl.int64,
+    AXES: tl.constexpr, MODE: tl.constexpr, PADDING: tl.constexpr, ALIGN: tl.constexpr,
+    BLOCK: tl.constexpr, CHANNELS: tl.constexpr,
+) -> None:  # fmt: skip
+    program, down = tl.program_id(0).to(tl.int64), tl.cdiv(count, BLOCK)
+    e, first = program % down * BLOCK + tl.arange(0, BLOCK), program // down * CHANNELS
+    n, live, size, strides = e // points, e < count, (width, height, depth), (image_x, image_y, image_z)
+    p = e - n * points
+    grid += n * grid_n + p * grid_p
+    taps, weights = (), ()
+    for axis in tl.static_range(AXES):
+        found = _axis(widen(tl.load(grid + axis * grid_a, live, other=0)), size[axis], MODE, PADDING, ALIGN)
+        taps += (found[0],)
+        weights += (found[1],)
+    pointers, masks = (image + n * image_n,), (live,)
+    for axis in tl.static_range(AXES - 1, -1, -1):
+        more_pointers, more_masks = (), ()
+        for at in tl.static_range(len(pointers)):
+            for tap in tl.static_range(1 if MODE == "nearest" else len(taps[axis])):
+                more_pointers += (pointers[at] + taps[axis][tap] * strides[axis],)
+                more_masks += (masks[at] & (taps[axis][tap] >= 0) & (taps[axis][tap] < size[axis]),)
+        pointers, masks = more_pointers, more_masks
+    for c in range(first, tl.minimum(first + CHANNELS, channels)):
+        values = ()
+        for at in tl.static_range(len(pointers)):
+            values += (widen(tl.load(pointers[at] + c * image_c, masks[at], other=0)),)
+        value = values[0] if MODE == "nearest" else blend_taps(values, weights)
+        store_rounded(out + (n * channels + c) * points + p, value, live)
+
+
+@kernel_for(reference.sample)
+def sample(out: Tensor, input: Tensor, grid: Tensor, how: Sampling) -> None:
+    (images, points, axes), channels, strides = grid.shape, input.size(1), input.stride()
+    _sample(
+        blocks(images * points, BLOCK) * blocks(channels, CHANNELS), WARPS, out, input, grid,
+        images * points, points, channels, *(1, *input.shape[2:])[-3:], *grid.stride(),
+        *strides[:2], *(0, *strides[2:])[-3:], axes, *how, BLOCK, CHANNELS,
     )  # fmt: skip

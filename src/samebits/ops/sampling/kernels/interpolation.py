@@ -61,7 +61,7 @@ def _across_lanes(acc: tl.tensor, LANES: tl.constexpr, ADJACENT: tl.constexpr) -
 
 
 @triton.jit
-def _blend(values: tl.tuple, factors: tl.tuple) -> tl.tensor:
+def blend_taps(values: tl.tuple, factors: tl.tuple) -> tl.tensor:
     for axis in tl.static_range(len(factors)):
         totals = ()
         for first in tl.static_range(0, len(values), len(factors[axis])):
@@ -103,7 +103,7 @@ def correlate(
         for at in tl.static_range(len(pointers)):
             values += (widen(tl.load(pointers[at] + c * image_c, masks[at] & left, other=0)),)
         for at in tl.static_range(len(filters)):
-            blend = _blend(values, filters[at])
+            blend = blend_taps(values, filters[at])
             updated += (sums[at] + blend * upstream,)
         sums = updated
         if scale is not None:

@@ -118,3 +118,11 @@ def grid_gradient(out: Tensor, grad: Tensor, input: Tensor, grid: Tensor, how: S
         chosen = [axis.slopes if axis is moved else axis.weights for axis in axes]
         factors = [[x.unsqueeze(1) if isinstance(x, Tensor) else x for x in along] for along in chosen]
         out[..., at] = over_channels(blend(values, factors) * grad) * moved.rate
+
+
+def sample(out: Tensor, input: Tensor, grid: Tensor, how: Sampling) -> None:
+    """Fill the contiguous [images, channels, points] `out`: each value is a `blend` of its taps, rounded once."""
+    axes = _axes(grid, input.shape[2:], how)
+    values = read_taps(input.to(accumulator(input.dtype)), [axis.taps for axis in axes])
+    factors = [[weight.unsqueeze(1) for weight in axis.weights] for axis in axes]
+    out.copy_(values[0] if how.mode == "nearest" else blend(values, factors))
