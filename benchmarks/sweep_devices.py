@@ -1,0 +1,70 @@
+"""Finds where PyTorch, or an override of ours, takes an op apart in another way on a GPU. It needs no GPU.
+
+Fake tensors have a device and no memory, so a call on them shows which ops it would reach there.
+"""
+
+import itertools
+from contextlib import ExitStack
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from samebits.catalog import grouping
+from samebits.ops._core import backend
+from samebits.runtime import dispatch
+
+
+def on_device(sample, device, move=Tensor.to):
+    args, options = tree_map_only(Tensor, lambda x: move(x.detach(), device).requires_grad_(x.requires_grad), sample)
+    return args, options | {"device": device} if "device" in options else options
+
+
+class Listing(TorchDispatchMode):
+    """Of the ops that compute, with their dtypes, sizes and plain arguments."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace != "prim" and grouping.group_of(op.name(), across="hardware").kind != "moves data":
+            values = (x for x in tree_leaves((args, kwargs)) if not isinstance(x, torch.device))
+            self.calls.append((str(op), [(x.dtype, x.numel()) if isinstance(x, Tensor) else repr(x) for x in values]))
+        return op(*args, **(kwargs or {}))
+
+
+def _fake(x, device):
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
+
+
+def trace(op, sample, device):
+    """The calls, forward and backward, and whether they came to an end. A look at a value ends them early."""
+    with ExitStack() as stack:
+        # Our composite overrides leave fake tensors to PyTorch, since a kernel would read their memory.
+        stack.enter_context(mock.patch.object(dispatch, "has_fake_tensors", lambda: False))
+        for name in ("has_kernels", "has_cpu_kernels"):
+            stack.enter_context(mock.patch.object(backend, name, lambda _: False))
+        stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False))
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        listing = stack.enter_context(Listing())
+        try:
+            args, options = on_device(sample, device, _fake)
+            outputs = op(*args, **options)
+            ends, leaves = ([x for x in tree_leaves(each) if getattr(x, "requires_grad", False)] for each in (outputs, (args, options)))
+            if ends and leaves:
+                torch.autograd.grad(ends, leaves, [torch.empty_like(x) for x in ends], allow_unused=True)
+        except Exception as error:
+            listing.error = error
+            return listing.calls, False
+    return listing.calls, True
+
+
+def parting(op, sample):
+    """The first ops that differ between the devices, or None."""
+    (cpu, cpu_ended), (gpu, gpu_ended) = (trace(op, sample, device) for device in ("cpu", "cuda"))
+    pairs = itertools.zip_longest(cpu, gpu, fillvalue=("nothing",)) if cpu_ended and gpu_ended else zip(cpu, gpu, strict=False)
+    return next((f"{b[0]} for {a[0]}" for a, b in pairs if a != b), None)
