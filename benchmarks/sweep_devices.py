@@ -41,6 +41,18 @@ def _fake(x, device):
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
 
 
+def _backward(nodes, device):
+    """Calls each node of the graph, since autograd's engine would ask for a real GPU."""
+    seen = set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen and node.next_functions:
+            seen.add(node)
+            gradients = [torch.empty(x.shape, dtype=x.dtype, device=device) for x in node._input_metadata]
+            with torch.no_grad():
+                getattr(node, "apply", node)(*gradients)
+            nodes += [each for each, _ in node.next_functions]
+
+
 def trace(op, sample, device):
     """The calls, forward and backward, and whether they came to an end. A look at a value ends them early."""
     with ExitStack() as stack:
@@ -49,16 +61,11 @@ def trace(op, sample, device):
         for name in ("has_kernels", "has_cpu_kernels"):
             stack.enter_context(mock.patch.object(backend, name, lambda _: False))
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False))
-        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         listing = stack.enter_context(Listing())
         try:
             args, options = on_device(sample, device, _fake)
-            outputs = op(*args, **options)
-            ends, leaves = ([x for x in tree_leaves(each) if getattr(x, "requires_grad", False)] for each in (outputs, (args, options)))
-            if ends and leaves:
-                torch.autograd.grad(ends, leaves, [torch.empty_like(x) for x in ends], allow_unused=True)
-        except Exception as error:
-            listing.error = error
+            _backward([x.grad_fn for x in tree_leaves(op(*args, **options)) if isinstance(x, Tensor)], device)
+        except Exception:
             return listing.calls, False
     return listing.calls, True
 
