@@ -73,5 +73,9 @@ def trace(op, sample, device):
 def parting(op, sample):
     """The first ops that differ between the devices, or None."""
     (cpu, cpu_ended), (gpu, gpu_ended) = (trace(op, sample, device) for device in ("cpu", "cuda"))
-    pairs = itertools.zip_longest(cpu, gpu, fillvalue=("nothing",)) if cpu_ended and gpu_ended else zip(cpu, gpu, strict=False)
+    pairs = (
+        itertools.zip_longest(cpu, gpu, fillvalue=("nothing",))
+        if cpu_ended and gpu_ended
+        else zip(cpu, gpu, strict=False)
+    )
     return next((f"{b[0]} for {a[0]}" for a, b in pairs if a != b), None)

@@ -91,7 +91,10 @@ def enlarged(op, sample):
     """Repeated until threads share the work, if the op takes that."""
     for way in batches.ways_to_grow(sample):
         with suppress(Exception):
-            sizes = [max(x.numel() for x in tensors(each) + batches.run(op, each)) for each in (sample, batches.repeated(sample, way, 7))]
+            sizes = [
+                max(x.numel() for x in tensors(each) + batches.run(op, each))
+                for each in (sample, batches.repeated(sample, way, 7))
+            ]
             if sizes[0] < sizes[1] <= 7 * sizes[0]:
                 large = batches.repeated(sample, way, 7 * min(batches.THREADED // sizes[1] + 1, 300))
                 return [large] * bool(batches.run(op, large))
@@ -154,7 +157,11 @@ def is_wrong(op, sample, ours):
         exact = exact if [x.shape for x in exact] == [x.shape for x in stock] else stock
     except Exception:
         exact = stock
-    return not all(is_close(*each) for each in zip(ours, stock, exact, strict=True) if is_float(each[0]) or not TIES.search(op.full_name))
+    return not all(
+        is_close(*each)
+        for each in zip(ours, stock, exact, strict=True)
+        if is_float(each[0]) or not TIES.search(op.full_name)
+    )
 
 
 def is_close(ours, stock, exact):
@@ -257,7 +264,15 @@ def sweep(ops, options):
                         seen[across].add(f"{label} ({its})" if ":" in its else label)
     for (name, dtype), (found, seen, compared) in rows.items():
         control = "differs" if seen["runs"] else "same" if any(":" not in x for x in found["hardware"]) else ""
-        yield name, dtype, torch.__version__, len(found["runs"]), len(compared), control, *verdict(found["hardware"], seen["hardware"])
+        yield (
+            name,
+            dtype,
+            torch.__version__,
+            len(found["runs"]),
+            len(compared),
+            control,
+            *verdict(found["hardware"], seen["hardware"]),
+        )
 
 
 def parse(arguments):

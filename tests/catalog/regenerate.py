@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "benchmarks" / "results" / "ops.csv"
 COSTS = ROOT / "src" / "samebits" / "catalog" / "costs.csv"
 PAGE = ROOT / "docs/reference/catalog.md"
-BATCHES_PAGE = ROOT / "docs/reference/catalog-batches.md"
+GROUPED_PAGES = {across: ROOT / f"docs/reference/catalog-{across}.md" for across in ("batches", "hardware")}
 MARK = "<!-- The rest is written by `python -m tests.catalog.regenerate`. -->\n"
 OWNERS = ("samebits", "pytorch", "none")
 
@@ -46,17 +46,17 @@ def page():
     return PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK + "\n".join(lines) + "\n"
 
 
-def batches_page():
+def grouped_page(across):
     def wrapped(names):
         return textwrap.wrap(code(names), 120)
 
     rows = [
         f"| {text.title_of(group)} | {group.why} | {len(group.ops)} | {code(examples(group))} |"
-        for group in catalog.groups()
+        for group in catalog.groups(None, across)
     ]
-    lines = ["", *wrapped(sorted(entry.name for entry in catalog.entries("batches"))), "", "## The other ops", ""]
+    lines = ["", *wrapped(sorted(entry.name for entry in catalog.entries(across))), "", "## The other ops", ""]
     lines += ["| Group | Why | Names | For example |", "|---|---|---|---|", *rows]
-    return BATCHES_PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK + "\n".join(lines) + "\n"
+    return GROUPED_PAGES[across].read_text(encoding="utf-8").partition(MARK)[0] + MARK + "\n".join(lines) + "\n"
 
 
 def examples(group):
@@ -67,4 +67,5 @@ def examples(group):
 if __name__ == "__main__":
     COSTS.write_text(costs(), encoding="utf-8")
     PAGE.write_text(page(), encoding="utf-8")
-    BATCHES_PAGE.write_text(batches_page(), encoding="utf-8")
+    for across, path in GROUPED_PAGES.items():
+        path.write_text(grouped_page(across), encoding="utf-8")

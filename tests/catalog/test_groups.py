@@ -32,10 +32,12 @@ def test_every_op_of_samebits_has_a_verdict():
 
 
 @as_classified
-def test_no_name_is_misspelt():
+@pytest.mark.parametrize(("across", "gone"), [("batches", {"cholesky"}), ("hardware", set())])
+def test_no_name_is_misspelt(across, gone):
     real = {stem(name) for name in torch._C._dispatch_get_all_op_names()}
-    listed = {op.partition(".")[0] for group in catalog.groups() for op in group.ops if not {"*", ":"} & set(op)}
-    assert listed - real == {"cholesky"}  # until torch 2.13
+    groups = catalog.groups(None, across)
+    listed = {op.partition(".")[0] for group in groups for op in group.ops if not {"*", ":"} & set(op)}
+    assert listed - real == gone  # since torch 2.13
 
 
 @pytest.mark.parametrize(
@@ -74,5 +76,7 @@ def test_torchvisions_ops_keep_the_promise(device):
             assert differences(call) == []
 
 
-def test_the_page_is_current():
-    assert regenerate.BATCHES_PAGE.read_text() == regenerate.batches_page(), "run `python -m tests.catalog.regenerate`"
+@pytest.mark.parametrize("across", regenerate.GROUPED_PAGES)
+def test_the_page_is_current(across):
+    page = regenerate.GROUPED_PAGES[across].read_text()
+    assert page == regenerate.grouped_page(across), "run `python -m tests.catalog.regenerate`"

@@ -100,10 +100,10 @@ def find(name: str, across: str = "runs") -> tuple[Entry, ...]:
     if found:
         return tuple(sorted(found, key=lambda entry: _key(entry.name) != key))
     near = "".join(f"Did you mean {' or '.join(names)}? " for names in [_near(key, across)] if names)
-    if across == "batches":
+    if across != "runs":
         raise UnknownOpError(
-            f"the catalog has no entry for {name!r} across batches. {near}A function that is made of other ops is "
-            "served or refused as they are, and an op that `samebits catalog --across batches` lacks is refused."
+            f"the catalog has no entry for {name!r} across {across}. {near}A function that is made of other ops is "
+            f"served or refused as they are, and an op that `samebits catalog --across {across}` lacks is refused."
         )
     raise UnknownOpError(
         f"the catalog has no entry for {name!r}, which doesn't mean that it repeats. {near}"
@@ -111,14 +111,17 @@ def find(name: str, across: str = "runs") -> tuple[Entry, ...]:
     )
 
 
-def groups(name: str | None = None) -> tuple[Group, ...]:
-    """What `across="batches"` does with the ops that have no entry: all the groups, or those that list this op."""
+def groups(name: str | None = None, across: str = "batches") -> tuple[Group, ...]:
+    """What a level does with the ops that have no entry: all the groups, or those that list this op."""
+    if across not in LEVELS[1:]:
+        raise SettingError(f"across is {across!r}; give 'batches' or 'hardware', the levels that have groups.")
     if name is None:
-        return grouping.all_groups()
+        return grouping.all_groups(across)
     key = _checked_key(name)
     op = grouping.stem(name.removeprefix("torch.ops.").replace("aten.", "aten::"))
-    by_pattern = grouping.by_pattern(op) or grouping.by_pattern(name.removeprefix("torch.ops.").replace(".", "::", 1))
-    named = tuple(group for group in groups() if key in (_key(each.partition(".")[0]) for each in group.ops))
+    of_library = name.removeprefix("torch.ops.").replace(".", "::", 1)
+    by_pattern = grouping.by_pattern(op, across) or grouping.by_pattern(of_library, across)
+    named = tuple(x for x in groups(None, across) if key in (_key(each.partition(".")[0]) for each in x.ops))
     return named or tuple(by_pattern)
 
 

@@ -23,7 +23,7 @@ class Entry:
 
     name: str
     across: str = "runs"
-    """The level that it describes. Across batches, "varies" means with the batch."""
+    """The level that it describes. Across batches, "varies" means with the batch, and across hardware with that."""
     functions: tuple[str, ...]
     """Public functions that reach it, forward or backward."""
     reached_as: tuple[str, ...]

@@ -54,10 +54,11 @@ def title_of(group: Group) -> str:
 
 def scope_of(group: Group) -> str:
     forms = ", in forms with no kernel of their own" * group.composite
-    return f"{' and '.join(group.devices)}; {', '.join(group.layouts)} tensors{forms}"
+    dtypes = "" if group.dtypes == "all" else f"; {group.dtypes} dtypes"
+    return f"{' and '.join(group.devices)}; {', '.join(group.layouts)} tensors{dtypes}{forms}"
 
 
-def listing_across_batches(entries: Sequence[Entry], groups: Sequence[Group]) -> Iterator[str]:
+def listing_by_group(entries: Sequence[Entry], groups: Sequence[Group], across: str) -> Iterator[str]:
     names = max(len(entry.name) for entry in entries)
     yield "Served by samebits' kernels"
     for entry in entries:
@@ -66,7 +67,7 @@ def listing_across_batches(entries: Sequence[Entry], groups: Sequence[Group]) ->
     for group in groups:
         yield from ("", *group_details(group))
         yield from textwrap.wrap(" ".join(group.ops), _WIDTH, initial_indent="    ", subsequent_indent="    ")
-    yield "\nAny other op with a kernel is refused. `samebits catalog --across batches NAME` says more."
+    yield f"\nAny other op with a kernel is refused. `samebits catalog --across {across} NAME` says more."
 
 
 def group_details(group: Group) -> Iterator[str]:
@@ -99,9 +100,9 @@ def details(entry: Entry) -> Iterator[str]:
         "Cost": costs,
         "Measured on": [machines_of([entry])],
     }
-    if entry.across == "batches":
+    if entry.across != "runs":
         facts = {"Reached from": facts["Reached from"], "Reached as": facts["Reached as"], "By default": [entry.why]}
-        facts |= {"Across batches": [entry.path], "Promises": [promises_of(entry)]}
+        facts |= {f"Across {entry.across}": [entry.path], "Promises": [promises_of(entry)]}
     yield f"{entry.name}: {heading_of(entry)[0].lower()}{heading_of(entry)[1:]}"
     for label, paragraphs in facts.items():
         lines = [line for text in paragraphs for line in textwrap.wrap(text, _WIDTH - 18, break_on_hyphens=False)]

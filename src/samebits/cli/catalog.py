@@ -31,8 +31,9 @@ def catalog(
     if not measure and (runs or device):
         raise click.UsageError(f"{'--runs' if runs else '--device'} is for probing; add --measure")
     if runs and across != "runs":
-        raise click.UsageError(f"--across {across} changes the batch, and repeats no call; leave out --runs")
-    others = () if measure or across == "runs" else groups(name)
+        changed = "batch" if across == "batches" else "machine"
+        raise click.UsageError(f"--across {across} changes the {changed}, and repeats no call; leave out --runs")
+    others = () if measure or across == "runs" else groups(name, across)
     chosen = _entries(name, across, others)
     if measure:
         found = surveys.run(chosen, findings.Settings(device, runs or 20, across=across), table, as_json)
@@ -41,7 +42,7 @@ def catalog(
         more = {} if across == "runs" else {"groups": [group.to_dict() for group in others]}
         echo(json.dumps({"entries": [entry.to_dict() for entry in chosen]} | more, indent=2))
     elif name is None:
-        echo("\n".join(text.listing(chosen) if across == "runs" else text.listing_across_batches(chosen, others)))
+        echo("\n".join(text.listing(chosen) if across == "runs" else text.listing_by_group(chosen, others, across)))
     else:
         echo("\n\n".join(map("\n".join, (*map(text.details, chosen), *map(text.group_details, others)))))
 

@@ -21,8 +21,12 @@ def probe(op: str, runs: int | None, device: str | None, across: str | None, as_
 
     OP is any name that `samebits catalog` takes. Exits with 1 if it varies under the mode, is refused or disagrees
     with the catalog, and with 2 if it could not run. For a call of your own, use samebits.probe in Python.
+
+    Across hardware it compares digests between thread counts, instruction sets, the CPU and the GPU.
     """
-    chosen = find(op)
+    if runs and across == "hardware":
+        raise click.UsageError("--across hardware changes the machine, and repeats no call; leave out --runs")
+    chosen = find(op, "hardware" if across == "hardware" else "runs")
     settings = findings.Settings(device, runs or 50, cpu_control=True, across=across or "runs")
     found = surveys.run(chosen[:1] if chosen[0].name == op else chosen, settings, in_full, as_json)
     unsafe = any(each.mode is not None and findings.behaviour(each.mode) in ("varies", "raises") for each in found)

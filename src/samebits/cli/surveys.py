@@ -29,7 +29,10 @@ def run(entries: Sequence[Entry], settings: Settings, render: Render, as_json: b
     worker = Worker()
     try:
         survey = Survey(settings, worker)
-        findings = [survey.examine(entry) for entry in _with_progress(entries)]
+        try:
+            findings = [survey.examine(entry) for entry in _with_progress(entries)]
+        finally:
+            survey.without_vectors.stop()
     finally:
         worker.stop()
     if as_json:

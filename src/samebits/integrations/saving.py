@@ -17,7 +17,7 @@ from samebits.mode import environment, findings, machine
 from samebits.mode.rng import epochs, streams
 from samebits.mode.rng.contents import generator_in
 from samebits.mode.settings import current_rank
-from samebits.runtime import level
+from samebits.runtime import flags, level
 from samebits.tools.record import state
 from samebits.version import NUMERICS_VERSION
 
@@ -25,6 +25,8 @@ FORMAT = "samebits-training-state"
 FORMAT_VERSION = 1
 State = dict[str, Any]
 _LEVEL = "the level (`across`)"
+# The entries of a state's setup that the bits don't depend on across hardware.
+_OF_THE_MACHINE = ("torch", "the CPU thread count", "the CPU instruction set", "the GPU", "TF32")
 # The entry of a state's setup that says whether batches of equal indices are told apart. States of 0.1.0 lack it.
 BY_PLACE = "seeding batches by their place"
 
@@ -117,6 +119,8 @@ def warn_if_epoch_was_frozen(saved: State, feeds: Iterable[Feed]) -> None:
 
 def check(saved: State, setup: dict[str, Any]) -> None:
     earlier = {_LEVEL: "runs"} | saved["setup"]
+    if earlier[_LEVEL] == setup[_LEVEL] == "hardware" and not flags.warn_only():
+        setup = {name: value for name, value in setup.items() if name not in _OF_THE_MACHINE}
     changes = [
         f"In the checkpoint {name} is {earlier[name]!r}, and now it is {value!r}."
         for name, value in setup.items()

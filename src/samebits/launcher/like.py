@@ -33,6 +33,11 @@ _COMPARED = (
     "git_commit",
     "tuning_hash",
 )
+# What the bits don't depend on across hardware. Python, the system and other packages still compute outside torch.
+_OF_THE_MACHINE = re.compile(
+    r"(pytorch_version|cpu_\w+|cuda_version|cudnn_version|driver_version|device_name|tuning_hash|threads|tf32 .*"
+    r"|package (torch|triton|nvidia-.*|cuda-.*)): "
+)
 # Each can run the ones before it.
 _INSTRUCTION_SETS = ("DEFAULT", "AVX2", "AVX512")
 _MOST_PACKAGES_NAMED = 20
@@ -50,6 +55,11 @@ def settings(earlier: Report) -> Settings:
         return taken._replace(across=earlier["at_start"]["across"]).checked()
     except SettingError as error:
         raise FormatError(f"The report is damaged: {error}") from None
+
+
+def is_portable(run: Report) -> bool:
+    """Whether it kept the promise across hardware from its start to its end."""
+    return run["at_start"]["across"] == run["across"] == "hardware" and not run["nondeterministic_ops"]
 
 
 def run_dir_beside(path: str, run_dir: str) -> str:
@@ -105,6 +115,11 @@ def differences(earlier: Report, now: Report) -> list[str]:
     if earlier["launcher"]:
         lines += _changed(*({"reductions": run["reductions"] or "exact"} for run in (earlier, now)))
     packages = [f"package {line}" for line in _changed(earlier["packages"], now["packages"])]
+    if is_portable(earlier) and is_portable(now):
+        # A script may split its batch among several GPUs.
+        one_device = max(earlier["device_count"], now["device_count"]) <= 1
+        lines = [line for line in lines if not (one_device and line.startswith("device_count"))]
+        lines, packages = ([line for line in each if not _OF_THE_MACHINE.match(line)] for each in (lines, packages))
     lines += packages[:_MOST_PACKAGES_NAMED]
     if len(packages) > _MOST_PACKAGES_NAMED:
         lines.append(f"and {len(packages) - _MOST_PACKAGES_NAMED} more packages")

@@ -27,6 +27,9 @@ def make(
     """`options` holds the fields of `Settings` that the user gave, which win over the report's."""
     earlier = None if like_path is None else report.read(like_path)
     settings = (Settings() if earlier is None else like.settings(earlier))._replace(**options).checked()
+    same_machine = earlier is not None and not (like.is_portable(earlier) and settings.across == "hardware")
+    if not same_machine:
+        settings = settings._replace(threads=options.get("threads") and settings.threads)
     if settings.reductions is None:
         settings = settings._replace(reductions=(earlier and earlier["reductions"]) or "exact")
     if settings.run_dir is not None:
@@ -45,7 +48,11 @@ def make(
         return Plan(environ, [], None)
 
     now = _foresee(run, environ, target)
-    if earlier is not None and like.can_lower(now["cpu_instruction_set"], earlier["cpu_instruction_set"]):
+    if (
+        earlier is not None
+        and same_machine
+        and like.can_lower(now["cpu_instruction_set"], earlier["cpu_instruction_set"])
+    ):
         now["cpu_instruction_set"] = earlier["cpu_instruction_set"]
         environ["ATEN_CPU_CAPABILITY"] = earlier["cpu_instruction_set"].lower()
     if settings.run_dir is not None:

@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_map_only
 from samebits._patching import Patcher, ignore
 from samebits.catalog import grouping
 from samebits.catalog.grouping import Group
-from samebits.mode import fail_closed
+from samebits.mode import fail_closed, nvml
+from samebits.mode.compat import derivatives, devices, holding
 from samebits.ops._core import registry
 from samebits.ops._core.native import native, wants_native
 from samebits.ops._core.refusing import is_let_through, refuse
@@ -30,22 +31,34 @@ Options = dict[str, Any]
 
 _patch = Patcher("mode", "refuse other libraries' kernels across hardware", if_missing=ignore)
 _reviewed: set[str] = set()
-_installed = False
+_devices: set[str] = set()
 
 
 def install(served: Places) -> None:
     """At each entry, after the level's overrides. `served` has each overload and dispatch key that got one."""
-    global _installed
-    if not _installed:
-        _installed = True
-        for device in grouping.DEVICES if torch.backends.cuda.is_built() else ("CPU",):
-            for kernel, group in [*guarded(device, served)]:
-                _guard(
-                    kernel.schema, kernel.key, group, "" if kernel.layout == "dense" else f"on {kernel.layout} tensors"
-                )
-            _guard_composites(device, served)
-        operators.watch(_patch, _review)
+    _install_once()
+    # Each refusal takes time to register, and most CPUs run a build of torch for CUDA.
+    has_gpu = torch.backends.cuda.is_built() and (nvml.driver().gpus or torch.cuda.device_count())
+    for device in grouping.DEVICES if has_gpu else ("CPU",):
+        guard_device(device, served)
     _review(operators.other_libraries())
+
+
+@functools.cache
+def _install_once() -> None:
+    derivatives.install()
+    holding.keep_subnormals()
+    operators.watch(_patch, _review)
+    if torch.version.hip is not None:
+        devices.refuse_rocm()
+
+
+def guard_device(device: str, served: Places) -> None:
+    if device not in _devices:
+        _devices.add(device)
+        for kernel, group in [*guarded(device, served)]:
+            _guard(kernel.schema, kernel.key, group, f"on {kernel.layout} tensors" * (kernel.layout != "dense"))
+        _guard_composites(device, served)
 
 
 def group_of(schema: str, device: str = "CPU", layout: str = "dense", composite: bool = False) -> Group:

@@ -26,12 +26,14 @@ class reproducible:
         seed: Seeds Python, NumPy, torch's CPU generator and every GPU. From 0 to 2**64 - 1.
         deterministic: False only seeds, and suspends the mode of an enclosing block.
         across: The level. With "batches", a row's forward result doesn't depend on its batch, its padding or a cache.
+            With "hardware", a whole training also has the same bits on any CPU or NVIDIA GPU.
             None keeps the level of an enclosing block or of `samebits run`, and is "runs" without one.
         warn_only: An op with no deterministic path warns once and is listed in the report, instead of raising.
         fill_memory: Fill `torch.empty` and its kin with NaN, to expose reads of uninitialised memory. It costs time.
         threads: torch's CPU thread count, which some CPU results depend on. None leaves it.
         run_dir: Where to write `reproducibility_report.json`.
         precision: "ieee" or "tf32", as in `samebits.precision`. None leaves it, since both repeat.
+            Across hardware float32 is always IEEE, and "tf32" raises.
         tuning: A table of Triton configs from `samebits run --save-tuning`. None keeps that of an enclosing block.
     """
 

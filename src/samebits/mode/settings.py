@@ -12,6 +12,10 @@ MAX_THREADS = 4096
 PRECISIONS = ("ieee", "tf32")
 LEVELS = ("runs", "batches", "hardware")
 REDUCTIONS = ("exact", "native")
+NO_TF32 = (
+    'The precision "tf32" is a tensor core\'s rounding, which across="hardware" never uses: there float32 is IEEE on '
+    'every device. Choose "ieee" or no precision, or use across="batches" or "runs".'
+)
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 
 
@@ -44,6 +48,8 @@ class Settings(NamedTuple):
             raise SettingError(f'reductions is {self.reductions!r}; give "exact" or "native".')
         if checked_level(self.across) is not None and not self.deterministic:
             raise SettingError(f"across={self.across!r} needs the mode, which deterministic=False turns off. Give one.")
+        if self.across == "hardware" and self.precision == "tf32":
+            raise SettingError(NO_TF32)
         return self._replace(
             seed=checked_seed(self.seed),
             deterministic=bool(self.deterministic),

@@ -98,6 +98,8 @@ def enter(settings: Settings, *, lasting: bool = False, seed: bool = True, owns_
         if settings.across is None:
             settings = settings._replace(across=_scopes[-1].settings.across if _scopes else "runs")
         _protect_other_threads(settings)
+        if _level_of(settings) is Level.HARDWARE and undermining.flushes_subnormals():
+            raise SettingError(undermining.FLUSHED)
         added = environment.defaults(os.environ) if settings.deterministic else {}
         in_force = any(scope.settings.deterministic for scope in _scopes)
         late = undermining.late_settings(in_force) if settings.deterministic else []

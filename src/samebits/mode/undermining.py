@@ -1,6 +1,7 @@
 """Finds settings that came too late to act, or that the code under the mode has undone."""
 
 import os
+import sys
 
 from samebits.mode import environment, findings
 from samebits.mode.settings import Settings
@@ -8,6 +9,15 @@ from samebits.runtime.flags import Flags
 
 # Variables whose readers may have looked while the mode's value was in force.
 _read_in_time: set[str] = set()
+FLUSHED = (
+    'This thread flushes subnormal numbers to zero, as no GPU does, so across="hardware" can\'t hold. Leave out '
+    "torch.set_flush_denormal(True), or call it with False after importing a library that was built with -ffast-math."
+)
+
+
+def flushes_subnormals() -> bool:
+    """Python's floats obey the same switch of the CPU."""
+    return sys.float_info.min / 2 == 0
 
 
 def note_read_in_time() -> None:
@@ -46,5 +56,7 @@ def check_undisturbed(settings: Settings) -> None:
             "Native code switched PyTorch's deterministic flag off, or cudnn.benchmark on, under the mode, so the run "
             "may not repeat. Enter the mode after that code has run."
         )
+    if settings.across == "hardware" and flushes_subnormals():
+        messages.append(FLUSHED)
     for message in messages:
         findings.warn_once(message)

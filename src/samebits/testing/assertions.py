@@ -14,6 +14,7 @@ from samebits.formats.trace.reading import Trace
 from samebits.mode import machine
 from samebits.mode.rng.checkpoint import rng_state, set_rng_state
 from samebits.mode.settings import checked_integer
+from samebits.runtime import flags, level
 from samebits.tools.diff import traces
 from samebits.tools.diff.conclusion import conclude
 from samebits.tools.diff.result import DiffResult
@@ -116,6 +117,8 @@ def compare_calls(calls: Sequence[Callable[[], object]]) -> DiffResult:
 
 def platform_key() -> str:
     """Names the platform that a golden digest holds for, by all that is known to change bits."""
+    if level.current is level.Level.HARDWARE and not flags.warn_only():
+        return f"any hardware, numerics {NUMERICS_VERSION}"
     software, gpu = machine.software(), machine.gpus()["device_name"]
     hardware = [software["cpu_model"], software["cpu_instruction_set"], f"{torch.get_num_threads()} threads", gpu]
     versions = [f"torch {torch.__version__}", f"numerics {NUMERICS_VERSION}"]

@@ -14,6 +14,7 @@ from samebits._patching import Patcher, ignore
 from samebits._patching.imports import after_import
 from samebits.mode import alerts
 from samebits.ops._core import registry
+from samebits.ops._core.refusing import refuse
 from samebits.runtime import dispatch, level
 
 REMEDY = (
@@ -98,6 +99,21 @@ def _refusing(key: str, original: dispatch.Kernel) -> dispatch.Kernel:
         return original(*args, **kwargs)
 
     return kernel
+
+
+def refuse_rocm() -> None:
+    """Across hardware. AMD's GPUs have CUDA's dispatch keys."""
+
+    def refusing(original: dispatch.Kernel) -> dispatch.Kernel:
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            if level.current is level.Level.HARDWARE and str(kwargs.get("device")) != "cpu":
+                refuse("A ROCm GPU", remedy="Use the CPU or an NVIDIA GPU, or across='batches'.")
+            return original(*args, **kwargs)
+
+        return kernel
+
+    for op in (op for op in dict.fromkeys(_ops()) if dispatch.has_own_kernel(op, "CUDA")):
+        dispatch.override(op, "CUDA", refusing, planned_from=level.Level.HARDWARE)
 
 
 def unvouched() -> list[str]:

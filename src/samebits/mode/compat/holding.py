@@ -31,6 +31,18 @@ def install() -> None:
     patches.patch(_patch.reason, flags.INDUCTOR, "deterministic", _hold_inductor)
 
 
+@functools.cache
+def keep_subnormals() -> None:
+    def set_flush_denormal(original: Callable[[bool], bool], mode: bool) -> bool:
+        if mode is not True or level.current < level.Level.HARDWARE:
+            return original(mode)
+        findings.warn_once('samebits ignored torch.set_flush_denormal(True), since across="hardware" keeps subnormals.')
+        # As PyTorch answers on a CPU that can't.
+        return False
+
+    _patch.wrap(torch, "set_flush_denormal", set_flush_denormal)
+
+
 def _hold(name: str, instead: Callable[..., None]) -> None:
     def holding(original: Callable[..., None]) -> Callable[..., None]:
         def setter(*args: Any, **kwargs: Any) -> None:

@@ -5,7 +5,9 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from samebits.runtime import tf32
+from samebits.errors import SettingError
+from samebits.mode.settings import NO_TF32
+from samebits.runtime import level, tf32
 
 
 @dataclass(eq=False)
@@ -24,6 +26,8 @@ def depth() -> int:
 
 
 def hold(choice: Mapping[str, str]) -> Held:
+    if level.current is level.Level.HARDWARE and "tf32" in choice.values():
+        raise SettingError(NO_TF32)
     with _lock:
         held = Held(tf32.State.current())
         _held.append(held)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from samebits.formats.trace.model import Form
 from samebits.tools.diff import environments, sources
 from samebits.tools.diff.changes import shape_of
 from samebits.tools.diff.clues import Clues
@@ -21,6 +22,7 @@ _SETTINGS = {
     False: ("mkldnn", "ONEDNN_MAX_CPU_ISA", "MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS"),
 }
 _PRODUCTS = ("mm", "mv", "conv", "linear", "rnn", "attention", "linalg", "compiled.", "triton.")
+_ESCAPED = "If `warn_only` let this op run, use another. If not, the fault is samebits': please report it."
 
 
 def devices(found: Comparison, difference: Difference) -> set[bool]:
@@ -37,7 +39,11 @@ def settings(found: Comparison, difference: Difference, clues: Clues) -> Iterato
     changed = {each.name: f"{each.name} {each.a} and {each.b}" for each in environments.differing(a, b)}
     form, where = difference.form, sorted(devices(found, difference), reverse=True)
     op = f"ran {form.name}" if form.kind == "op" else "ran a step"
-    if form.kind == "op" and difference.a.version > 1 and difference.b.version > 1 and len(where) > 1:
+    moved = form.kind == "op" and difference.a.version > 1 and difference.b.version > 1 and len(where) > 1
+    if a.get("across") == b.get("across") == "hardware":
+        yield from _across_hardware(form, op, changed | ({"device": "the CPU and a GPU"} if moved else {}))
+        return
+    if moved:
         yield Suspect(Kind.ENVIRONMENT, form.site, f"{op} on the CPU in one run and on a GPU in the other")
     for name in (*(name for gpu in where for name in _HARDWARE[gpu]), *_RELEASES):
         if name in changed:
@@ -65,10 +71,22 @@ def settings(found: Comparison, difference: Difference, clues: Clues) -> Iterato
         yield Suspect(Kind.SETTING, form.site, summary, Intervention("benchmark"), advice)
 
 
+def _across_hardware(form: Form, op: str, changed: dict[str, str]) -> Iterator[Suspect]:
+    """The machine is no cause at this level. If it is all that differs, something has escaped the level."""
+    if "numerics_version" in changed:
+        advice = "Use releases of samebits with one numerics version."
+        yield Suspect(Kind.ENVIRONMENT, form.site, f"{op} with {changed['numerics_version']}", advice=advice)
+    yield from (Suspect(Kind.SETTING, form.site, f"{op} with {changed[name]}") for name in _SWITCHES if name in changed)
+    names = ("device", "device_name", "cpu_instruction_set", "threads", "pytorch_version", "cpu_model")
+    if form.kind == "op" and (name := next((name for name in names if name in changed), None)):
+        summary = f'{op} with {changed[name]}, which must not matter under across="hardware"'
+        yield Suspect(Kind.KERNEL, form.site, summary, advice=_ESCAPED)
+
+
 def levels(found: Comparison, difference: Difference, did: str) -> Iterator[Suspect]:
     sides = (environments.of_trace(trace, difference.step, difference.a.rank) for trace in (found.a, found.b))
     a, b = (side.get("across") for side in sides)
-    if "batches" in (a, b) and a != b:
+    if {"batches", "hardware"} & {a, b} and a != b:
         both = _both(*(f'across="{level}"' if level else "no mode" for level in (a, b)))
         yield Suspect(Kind.SETTING, difference.form.site, f"{did} with {both}, which have other kernels")
 

@@ -36,7 +36,7 @@ class Kind(Enum):
     COMPILED = "Compile in both runs or in neither. Fused kernels round differently."
     TF32 = "Give both runs the same float32 precision."
     SETTING = "Give both runs the same setting. `samebits run --like` takes over an earlier run's."
-    ENVIRONMENT = "Use the same hardware and versions. Bits are not promised across them."
+    ENVIRONMENT = "Use the same hardware and versions, or `samebits run --across hardware`."
     EDITED = "Run the same code. Even an edit that only changes rounding changes the bits."
     CONTROL_FLOW = "Make the branch depend on the seed and the data alone."
     LEFTOVER_FILE = "Give each run a folder of its own, or remove the file between runs."

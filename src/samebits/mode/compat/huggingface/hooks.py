@@ -92,7 +92,8 @@ def _keep_experts_one_way(module: Any, interface: Any) -> None:
     """For few tokens on a GPU, transformers turns from grouped products to `bmm`, whose bits differ there."""
 
     def applies(tokens: Tensor) -> bool:
-        return level.current >= level.Level.BATCHES and (tokens.is_cuda or level.all_on_cpu)
+        on_this_device = tokens.is_cuda or level.all_on_cpu or level.current is level.Level.HARDWARE
+        return level.current >= level.Level.BATCHES and on_this_device
 
     def best(original: Function, experts: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         return "grouped_mm" if applies(hidden_states) else original(experts, hidden_states, *args, **kwargs)
@@ -186,6 +187,9 @@ def takes_what_it_takes(ours: Function, theirs: Function) -> bool:
 
 
 def _are_ours(*arguments: object) -> bool:
+    # The model's own code takes one way on every device.
+    if level.current is level.Level.HARDWARE:
+        return False
     tensors = [each for each in arguments if isinstance(each, Tensor)]
     if not tensors or not (tensors[0].is_cuda or level.all_on_cpu):
         return False

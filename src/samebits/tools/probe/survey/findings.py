@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from samebits.catalog import Entry
 from samebits.tools.bench.results import is_refusal
@@ -33,6 +33,15 @@ class ProbedEntry:
     def to_dict(self) -> dict[str, Any]:
         """JSON has no infinity, which is the gap between a NaN and a number."""
         return asdict(self, dict_factory=lambda pairs: {k: "inf" if v == float("inf") else v for k, v in pairs})
+
+
+class Digests(NamedTuple):
+    """Of an entry's samples, by where they ran."""
+
+    across_hardware: dict[str, str]
+    control: dict[str, str]
+    mechanisms: tuple[str, ...]
+    instruction_set: str
 
 
 def behaviour(result: ProbeResult) -> Literal["varies", "repeats", "raises", "fails"]:
@@ -80,6 +89,18 @@ def judge_rows(moved: str, control: str, served: bool) -> tuple[Verdict, str]:
     if not served:
         return "disagrees", "samebits' kernel did not run"
     return "agrees", "a row's bits change at the default level, and not across batches"
+
+
+def judge_machines(found: dict[str, str], control: dict[str, str], served: bool) -> tuple[Verdict, str]:
+    """Each has a digest by where it ran, across hardware and at the default level."""
+    if len(set(found.values())) > 1:
+        return "disagrees", "its digest is " + ", ".join(f"{digest} on {place}" for place, digest in found.items())
+    same = f"{next(iter(found.values()))} on {', '.join(found)}"
+    if not served:
+        return "disagrees", "samebits' kernel did not run"
+    if len(set(control.values())) < 2:
+        return "not seen", f"{same}; the default level didn't differ either"
+    return "agrees", f"{same}; the default level differs"
 
 
 def _first_line(result: ProbeResult) -> str:

@@ -12,6 +12,7 @@ from samebits.tools.probe.survey.findings import ProbedEntry, behaviour
 
 _COLOURS = {"agrees": "green", "disagrees": "red", "failed": "red", "not seen": "yellow"}
 _NO_GPU = "This ran on the CPU, so it says nothing about the GPU kernels that most of the catalog describes."
+_COMPARE = "This ran on the CPU alone. The same command must print the same digests on any other machine."
 
 
 def heading(machine: dict[str, Any]) -> str:
@@ -32,7 +33,7 @@ def table(machine: dict[str, Any], findings: Sequence[ProbedEntry]) -> Iterator[
     counts = ", ".join(f"{verdict}: {n}" for verdict, n in Counter(each.verdict for each in findings).items())
     yield f"\n{counts[0].upper()}{counts[1:]}."
     if not machine["gpu"]:
-        yield _NO_GPU
+        yield _COMPARE if machine.get("across") == "hardware" else _NO_GPU
 
 
 def _cell(result: ProbeResult | None) -> str:
@@ -51,4 +52,4 @@ def in_full(machine: dict[str, Any], findings: Sequence[ProbedEntry]) -> Iterato
             yield f"  samebits' kernels: {', '.join(each.mechanisms) or 'none ran'}"
         yield f"  Against the catalog: {click.style(each.verdict, fg=_COLOURS.get(each.verdict))}; {each.reason}"
     if not machine["gpu"]:
-        yield _NO_GPU
+        yield _COMPARE if machine.get("across") == "hardware" else _NO_GPU

@@ -1,0 +1,111 @@
+"""Across hardware, gives one derivative to the ops for which PyTorch's depends on the release or the device.
+
+Each op is written with others whose derivatives never changed, so second derivatives, forward mode and `vmap` work.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from samebits.catalog import grouping
+from samebits.ops._core.native import wants_native
+from samebits.runtime import dispatch, level
+from samebits.runtime.level import Level
+from samebits.runtime.plans.sizes import needs_python
+
+_LOG_OF_10 = 2.302585092994046
+
+
+def _clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+    """An element on a bound has no gradient, as from torch 2.14. Earlier it had all of it."""
+    values = x.detach()
+    clamped = values.clamp(low, high)
+    inside = values < high if low is None else values > low if high is None else (values > low) & (values < high)
+    return torch.where(inside, x, clamped)
+
+
+def _clamp_by_tensors(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor | None:
+    """An element on a bound shares its gradient with the bound."""
+    if low is None and high is None:
+        return None
+    x = x if low is None else torch.maximum(x, low)
+    return x if high is None else torch.minimum(x, high)
+
+
+def _without_nan(extreme: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """Equal elements share the gradient, and a NaN gets it only from another."""
+    return torch.where(b.isnan(), a, torch.where(a.isnan(), b, extreme(a, b)))
+
+
+def _log10(x: Tensor) -> Tensor | None:
+    """Before torch 2.14 the derivative's constant was one float64 lower."""
+    if x.dtype != torch.float64:
+        return None
+    near = x.log() / _LOG_OF_10
+    return torch.where(near.abs() < math.inf, x.detach().log10() - (near.detach() - near), near)
+
+
+_FORMULAS: dict[str, Callable[..., Tensor | None]] = {
+    "clamp": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda x, high: _clamp(x, None, high),
+    "clamp.Tensor": _clamp_by_tensors,
+    "clamp_min.Tensor": _clamp_by_tensors,
+    "clamp_max.Tensor": lambda x, high: _clamp_by_tensors(x, None, high),
+    "fmax": functools.partial(_without_nan, torch.maximum),
+    "fmin": functools.partial(_without_nan, torch.minimum),
+    "log10": _log10,
+}
+# A GPU multiplies their gradient by a mask, which makes -0.0 and NaN where a CPU leaves 0.0.
+_PICKING_ONE = ("max", "min", "median", "nanmedian")
+
+
+@functools.cache
+def install() -> None:
+    wraps = {schema: functools.partial(_masking, schema) for schema in _PICKING_ONE}
+    for schema, formula in _FORMULAS.items():
+        for form, kind in dispatch.forms(schema).items():
+            if kind != "out":
+                wraps[form] = functools.partial(_rewriting, formula, kind == "in-place")
+    for schema, wrap in wraps.items():
+        for device in grouping.DEVICES:
+            dispatch.override(schema, f"Autograd{device}", wrap, planned_from=Level.HARDWARE)
+
+
+def _applies(args: tuple[Any, ...]) -> bool:
+    tensors = [x for x in args if isinstance(x, Tensor)]
+    if level.current < Level.HARDWARE or wants_native.is_set() or not any(map(_is_differentiated, tensors)):
+        return False
+    needs_python("a node for autograd")
+    return bool(args[0].numel()) and not any(x.is_complex() for x in tensors)
+
+
+def _is_differentiated(x: Tensor) -> bool:
+    return (x.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(x).tangent is not None
+
+
+def _rewriting(formula: Callable[..., Tensor | None], in_place: bool, below: dispatch.Kernel) -> dispatch.Kernel:
+    def kernel(keys: Any, x: Tensor, *args: Any) -> Any:
+        if not _applies((x, *args)) or (result := formula(x.clone() if in_place else x, *args)) is None:
+            return below(keys, x, *args)
+        if in_place and (result.shape != x.shape or not torch.can_cast(result.dtype, x.dtype)):
+            return below(keys, x, *args)  # which raises
+        return x.copy_(result) if in_place else result
+
+    return kernel
+
+
+def _masking(op: str, below: dispatch.Kernel) -> dispatch.Kernel:
+    def kernel(keys: Any, x: Tensor) -> Any:
+        if not _applies((x,)):
+            return below(keys, x)
+        values = x.detach()
+        picked = getattr(torch, op)(values)
+        return below(keys, torch.where((values == picked) | (values.isnan() & picked.isnan()), x, values))
+
+    return kernel
