@@ -50,13 +50,17 @@ def test_a_refused_op_names_itself_and_is_unchanged_elsewhere(name, tmp_path):
     assert f"{name} (across hardware)" in report.read(tmp_path)["nondeterministic_ops"]
 
 
-def test_backward_passes_initialisers_and_optimizers_are_not_exempt():
+def test_backward_passes_and_optimizers_are_not_exempt():
     x = X.clone().requires_grad_()
     x.register_hook(torch.special.airy_ai)
     with refused("aten.special_airy_ai"):
         x[0, 0].backward()
-    with refused("aten.(linalg_qr|geqrf)"):
-        torch.nn.init.orthogonal_(torch.empty(3, 3, dtype=torch.float64).to(torch.complex128))
+    optimizer = torch.optim.SGD([x])
+    optimizer.register_step_post_hook(lambda *_: CALLS["aten._compute_linear_combination"]())
+    with samebits.reproducible(across="batches"):
+        optimizer.step()
+    with refused("aten._compute_linear_combination"):
+        optimizer.step()
     with hardware():
         assert "tensor(" in repr(torch.complex(X, X))
 
@@ -86,7 +90,7 @@ def test_a_declined_call_raises_pytorchs_error_or_is_refused_and_changes_nothing
         with pytest.raises(RuntimeError, match="single memory location"):
             portable.pass_on("add_.Tensor", add, None, (x[1:], x[:-1]), {})
         assert portable.pass_on("add_.Tensor", add, None, (torch.tensor([2]), 3), {}).item() == 5
-        assert portable.pass_on("add.Tensor", lambda _, a, b: a + b, None, (x[:0], X[0]), {}).shape == (0, 6)
+        assert portable.pass_on("add.Tensor", lambda _, a, b: a.where(a > b, b), None, (x[:0], X[0]), {}).shape == (0, 6)
     assert_same_bits(x, X)
     with refused("aten.upsample_bilinear2d with these arguments"):
         portable.pass_on("upsample_bilinear2d", lambda _, x: x, None, (X.byte(),), {})

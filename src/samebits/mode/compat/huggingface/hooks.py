@@ -159,7 +159,7 @@ def _hooked(
 
     @functools.wraps(theirs)
     def hook(*args: Any, **kwargs: Any) -> Any:
-        if level.current and _are_ours(*args, *kwargs.values()) and applies(kwargs):
+        if level.current and _are_ours(ours, *args, *kwargs.values()) and applies(kwargs):
             if known:
                 result = ours(*args, **kwargs)
                 if result is not NotImplemented:
@@ -186,11 +186,11 @@ def takes_what_it_takes(ours: Function, theirs: Function) -> bool:
     return mine[: len(its)] == its and all(default is not inspect.Parameter.empty for _, default in mine[len(its) :])
 
 
-def _are_ours(*arguments: object) -> bool:
-    # The model's own code takes one way on every device.
-    if level.current is level.Level.HARDWARE:
-        return False
+def _are_ours(ours: Function, *arguments: object) -> bool:
     tensors = [each for each in arguments if isinstance(each, Tensor)]
+    if level.current is level.Level.HARDWARE:
+        # Every device must take one way, and only the loss has kernels for this level.
+        return ours is replacements.causal_loss and replacements.are_plain(*tensors) and not transforms.transformed()
     if not tensors or not (tensors[0].is_cuda or level.all_on_cpu):
         return False
     # Without our kernels, the model's own code is quicker than our references, and repeats too.
