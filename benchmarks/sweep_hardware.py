@@ -3,26 +3,24 @@
 Each op runs forward and backward, and is portable, refused, or refused for some samples. What runs must be as close to
 float64 as PyTorch, and have the same bits with other threads and strides, under a dispatch mode, on a GPU if there is
 one, and in each process that `--against` describes. It prints a line of CSV for each op and dtype, with the default
-level as a control, and exits with 1 if any differs or is wrong.
+level as a control, and exits with 1 if any differs, is wrong or crashes.
 """
 
 import argparse
 import csv
 import hashlib
 import itertools
-import json
 import os
 import pickle
 import random
 import re
 import shlex
-import subprocess
 import sys
-import tempfile
 import warnings
 from collections import Counter
-from contextlib import suppress
-from pathlib import Path
+from contextlib import ExitStack, suppress
+from functools import cache
+from unittest import mock
 
 import sweep_batches as batches
 import sweep_devices
@@ -34,8 +32,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import samebits
-from samebits.errors import UnsupportedError
+from samebits.errors import SamebitsError, UnsupportedError
 from samebits.ops._core.draws import Draw
+from samebits.tools.bench.worker import Worker
 from samebits.tools.probe.survey.rows import threads
 
 DRAWS = re.compile(
@@ -47,6 +46,7 @@ TIES = re.compile("sort|topk|kthvalue|median|mode")
 BY_STRIDES = re.compile("as_strided|resize")
 # A result may be this many roundings of its largest element off, beside twice PyTorch's error.
 ROUNDINGS = 4
+LEVELS = ("runs", "hardware")
 COLUMNS = ("op", "dtype", "torch", "samples", "compared", "default", "hardware", "detail")
 
 
@@ -62,7 +62,7 @@ def results(op, sample, backward=True):
     args, options = tree_map_only(Tensor, lambda x: x.detach().requires_grad_(x.requires_grad and backward), sample)
     if any(part in op.full_name for part in ("norm", "embedding")):  # They update running statistics or weights.
         args, options = tree_map_only(Tensor, lambda x: x if x.requires_grad else x.clone(), (args, options))
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     outputs = op(*args, **options)
     outputs = tensors(torch.tensor(outputs) if isinstance(outputs, bool | int | float) else outputs)
     outputs = [x if x.layout == torch.strided else x.to_dense() for x in outputs]
@@ -185,7 +185,7 @@ def digests(op, samples, across):
             except UnsupportedError as error:
                 found.append(f"refused: {str(error).partition(' is not known')[0]}")
             except Exception as error:
-                found.append(f"raised: {type(error).__name__}: {str(error).partition(chr(10))[0][:80]}")
+                found.append(raised(error))
     return found
 
 
@@ -193,39 +193,69 @@ def faults(op, samples, found, across, traced):
     """What this process can show about the samples that ran."""
     seen = {each for each in found if each.startswith("raised")}
     ran = [(sample, each) for sample, each in zip(samples, found, strict=True) if ":" not in each]
-    for number, (sample, expected) in enumerate(ran):
-        try:
-            with samebits.reproducible(across=across):
-                ours = results(op, sample)
+    outputs = []
+    with samebits.reproducible(across=across):
+        for number, (sample, expected) in enumerate(ran):
+            try:
+                outputs.append((sample, results(op, sample)))
                 seen |= {name for name, other in variations(op, sample) if other != expected}
                 if traced and number != 1 and (parting := sweep_devices.parting(op, sample)):
                     seen.add(f"a GPU's ops ({parting})")
-        except Exception as error:
-            seen.add(f"raised: {type(error).__name__}: {str(error).partition(chr(10))[0][:80]}")
-            continue
-        if across == "hardware" and is_wrong(op, sample, ours):
-            seen.add("wrong")
-    return seen
+            except Exception as error:
+                seen.add(raised(error))
+    return seen | {"wrong" for sample, ours in outputs if across == "hardware" and is_wrong(op, sample, ours)}
 
 
-def elsewhere(settings, work):
-    """The digests that another process finds, with these variables set. It gets the very same samples."""
-    variables = dict(each.split("=", 1) for each in shlex.split(settings))
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "samples")
-        path.write_bytes(pickle.dumps(work))
-        subprocess.run([sys.executable, __file__, "--serve", path], env=os.environ | variables, check=True)
-        return json.loads(path.with_suffix(".json").read_text())
+def raised(error):
+    return f"raised: {type(error).__name__}: {str(error).partition(chr(10))[0][:80]}"
 
 
-def serve(path):
-    ops, found = batches.database(), {}
-    for name, dtype, pickled in pickle.loads(path.read_bytes()):
-        with suppress(Exception):  # Another release may lack the op, or a class among its arguments.
-            op, samples = ops[name], pickle.loads(pickled)
-            if not any(":" in each for each in digests(op, samples, "runs")):
-                found[f"{name} {dtype}"] = {across: digests(op, samples, across) for across in ("runs", "hardware")}
-    path.with_suffix(".json").write_text(json.dumps({"torch": torch.__version__, "digests": found}))
+@cache
+def database():
+    return batches.database()
+
+
+def names(dtypes):
+    """Each op, with those of the dtypes that it takes."""
+    ops = (op for op in database().values() if op.full_name not in UNINITIALISED)
+    return {op.full_name: [x for x in dtypes if op.supports_dtype(getattr(torch, x), "cpu")] for op in ops}
+
+
+def examine(name, dtype, most, traced):
+    """By level, the samples' digests and what differs. Then the samples, for other processes."""
+    op, pickled = database()[name], None
+    with threads(1), warnings.catch_warnings(action="ignore"):
+        samples = cases(op, getattr(torch, dtype), most)
+        found = {across: digests(op, samples, across) for across in LEVELS}
+        seen = {"runs": set(), "hardware": faults(op, samples, found["hardware"], "hardware", traced)}
+        if any(":" not in each for each in found["hardware"]):
+            seen["runs"] = faults(op, samples, found["runs"], "runs", False)
+            with suppress(Exception):  # An argument may be a function.
+                pickled = pickle.dumps(samples)
+    return found, seen, pickled
+
+
+def repeat(name, pickled):
+    """The digests by level, unless this release lacks the op or one of its arguments."""
+    with threads(1), warnings.catch_warnings(action="ignore"), suppress(Exception):
+        op, samples = database()[name], pickle.loads(pickled)
+        if not any(":" in each for each in digests(op, samples, "runs")):
+            return {across: digests(op, samples, across) for across in LEVELS}
+    return {}
+
+
+class Process(Worker):
+    """One with these variables set. A crash costs one line, and the next call starts it anew."""
+
+    def __init__(self, settings=""):
+        super().__init__()
+        self.settings, self.variables = settings, dict(each.split("=", 1) for each in shlex.split(settings))
+
+    def __call__(self, function, *args):
+        # A spawned process takes over its parent's path.
+        path = [*filter(None, self.variables.get("PYTHONPATH", "").split(os.pathsep)), *sys.path]
+        with mock.patch.dict(os.environ, self.variables), mock.patch.object(sys, "path", path):
+            return self.call(f"sweep_hardware:{function.__name__}", *args)
 
 
 def verdict(found, seen):
@@ -233,46 +263,24 @@ def verdict(found, seen):
     if seen:
         return "wrong" if "wrong" in seen else "differs", "; ".join(sorted(seen))
     if not refusals:
-        return "portable", ""
+        return "portable" if found else "no samples", ""
     return "refused" if all(":" in each for each in found) else "refused in part", "; ".join(refusals)
 
 
-def sweep(ops, options):
-    """Yields a line for each op and dtype."""
-    rows, work = {}, []
-    for name, dtype in itertools.product(options.ops or ops, options.dtypes):
-        op = ops[name]
-        if name in UNINITIALISED or not op.supports_dtype(getattr(torch, dtype), "cpu"):
-            continue
-        if not (samples := cases(op, getattr(torch, dtype), options.samples)):
-            continue
-        found = {across: digests(op, samples, across) for across in ("runs", "hardware")}
-        seen = {"runs": set(), "hardware": faults(op, samples, found["hardware"], "hardware", options.trace)}
-        rows[name, dtype] = found, seen, []
-        if any(":" not in each for each in found["hardware"]):
-            seen["runs"] = faults(op, samples, found["runs"], "runs", False)
-            with suppress(Exception):  # An argument may be a function.
-                work.append((name, dtype, pickle.dumps(samples)))
-    for settings in options.against:
-        other = elsewhere(settings, work)
-        label = settings if other["torch"] == torch.__version__ else f"torch {other['torch']}"
-        for (name, dtype), (found, seen, compared) in rows.items():
-            for across, theirs in other["digests"].get(f"{name} {dtype}", {}).items():
-                compared += [label] * (across == "hardware")
-                for ours, its in zip(found[across], theirs, strict=True):
-                    if ours != its and ":" not in ours:
-                        seen[across].add(f"{label} ({its})" if ":" in its else label)
-    for (name, dtype), (found, seen, compared) in rows.items():
-        control = "differs" if seen["runs"] else "same" if any(":" not in x for x in found["hardware"]) else ""
-        yield (
-            name,
-            dtype,
-            torch.__version__,
-            len(found["runs"]),
-            len(compared),
-            control,
-            *verdict(found["hardware"], seen["hardware"]),
-        )
+def sweep(name, dtype, options, here, others):
+    """The rest of the op's line. `here` and `others` each call a function in one process."""
+    found, seen, pickled = here(examine, name, dtype, options.samples, options.trace)
+    answers = {label: other(repeat, name, pickled) for label, other in others.items() if pickled}
+    for label, theirs in answers.items():
+        for across in theirs:
+            pairs = zip(found[across], theirs[across], strict=True)
+            seen[across] |= {f"{label} ({b})" if ":" in b else label for a, b in pairs if a != b and ":" not in a}
+    control = "differs" if seen["runs"] else "same" if any(":" not in each for each in found["hardware"]) else ""
+    return len(found["runs"]), sum(map(bool, answers.values())), control, *verdict(found["hardware"], seen["hardware"])
+
+
+def release():
+    return str(torch.__version__)
 
 
 def parse(arguments):
@@ -285,7 +293,6 @@ def parse(arguments):
         help="the variables of each other process, such as a PYTHONPATH with another torch (default: %(default)s)",
     )  # fmt: skip
     parser.add_argument("--trace", action="store_true", help="also compare the ops that fake CPU and GPU tensors reach")
-    parser.add_argument("--serve", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
     if bad := [each for each in options.against if not all("=" in word for word in shlex.split(each))]:
         parser.error(f"--against has {bad[0]!r}; give variables, such as ATEN_CPU_CAPABILITY=avx2")
@@ -293,19 +300,26 @@ def parse(arguments):
 
 
 def main(arguments=None):
-    parser, options = parse(arguments)
-    with threads(1), warnings.catch_warnings(action="ignore"):
-        if options.serve:
-            return serve(options.serve)
-        ops, counts, out = batches.database(), Counter(), csv.writer(sys.stdout, lineterminator="\n")
+    (parser, options), counts, out = parse(arguments), Counter(), csv.writer(sys.stdout, lineterminator="\n")
+    with ExitStack() as processes:
+        here, *others = (Process(settings) for settings in ("", *options.against))
+        for process in (here, *others):
+            processes.callback(process.stop)
+        ops = here(names, options.dtypes)
         if unknown := sorted(set(options.ops) - set(ops)):
             parser.error(f"OpInfo has no {', '.join(unknown)}; give names such as cumsum or nn.functional.gelu")
+        labelled = {x.settings if x(release) == release() else f"torch {x(release)}": x for x in others}
         out.writerow(COLUMNS)
-        for row in sweep(ops, options):
-            out.writerow(row)
+        for name, dtype in [(op, each) for op in options.ops or ops for each in ops[op]]:
+            try:
+                row = sweep(name, dtype, options, here, labelled)
+            except SamebitsError as error:
+                row = 0, 0, "", "crashed", str(error)
+            out.writerow([name, dtype, release(), *row])
+            sys.stdout.flush()
             counts[row[-2]] += 1
     print(", ".join(f"{count} {name}" for name, count in counts.most_common()), file=sys.stderr)
-    return int("differs" in counts or "wrong" in counts)
+    return int(bool({"differs", "wrong", "crashed"} & set(counts)))
 
 
 if __name__ == "__main__":
