@@ -1,1 +1,1 @@
-"""Factorizations, solvers, Fourier transforms and distances across batches."""
+"""Factorizations, solvers, Fourier transforms and distances, across batches and across hardware."""

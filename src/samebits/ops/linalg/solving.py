@@ -17,7 +17,7 @@ from samebits.ops.linalg.alone import FORWARD
 aten = torch.ops.aten
 
 
-def _substituted(a: Tensor, b: Tensor, upper: bool, unit: bool = False) -> Tensor:
+def substituted(a: Tensor, b: Tensor, upper: bool, unit: bool = False) -> Tensor:
     batch, size = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.size(-1)
     x = b.expand(*batch, *b.shape[-2:]).clone(memory_format=torch.contiguous_format)
     for row in reversed(range(size)) if upper else range(size):
@@ -28,19 +28,19 @@ def _substituted(a: Tensor, b: Tensor, upper: bool, unit: bool = False) -> Tenso
     return x
 
 
-def _by_factors(lu: Tensor, pivots: Tensor, b: Tensor, transposed: bool) -> Tensor:
+def by_factors(lu: Tensor, pivots: Tensor, b: Tensor, transposed: bool) -> Tensor:
     def permuted(x: Tensor, order: Tensor) -> Tensor:
         x, order = torch.broadcast_tensors(x, order[..., None])
         return x.gather(-2, order)
 
     permutation = torch.lu_unpack(lu, pivots, unpack_data=False)[0]
     if transposed:
-        x = _substituted(lu.mT, _substituted(lu.mT, b, upper=False), upper=True, unit=True)
+        x = substituted(lu.mT, substituted(lu.mT, b, upper=False), upper=True, unit=True)
         return permuted(x, permutation.argmax(-1))
-    return _substituted(lu, _substituted(lu, permuted(b, permutation.argmax(-2)), upper=False, unit=True), upper=True)
+    return substituted(lu, substituted(lu, permuted(b, permutation.argmax(-2)), upper=False, unit=True), upper=True)
 
 
-def _holds_vectors(a: Tensor, b: Tensor) -> bool:
+def holds_vectors(a: Tensor, b: Tensor) -> bool:
     """PyTorch's rule for a right-hand side."""
     return b.dim() == 1 or b.shape == a.shape[:-1]
 
@@ -59,9 +59,7 @@ def _rewritten(op: str, solve: Callable[[], Tensor], *args: Any, **options: Any)
 @implements("linalg_solve_triangular", name="solve", **FORWARD)
 def solve_triangular(a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Served:
     def solve() -> Tensor:
-        return (
-            _substituted(a, b, upper, unitriangular) if left else _substituted(a.mT, b.mT, not upper, unitriangular).mT
-        )
+        return substituted(a, b, upper, unitriangular) if left else substituted(a.mT, b.mT, not upper, unitriangular).mT
 
     return _rewritten("linalg_solve_triangular", solve, a, b, upper=upper, left=left, unitriangular=unitriangular)
 
@@ -69,7 +67,7 @@ def solve_triangular(a: Tensor, b: Tensor, *, upper: bool, left: bool = True, un
 @implements("triangular_solve", name="solve", **FORWARD)
 def triangular_solve(b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unit: bool = False) -> Served:
     def solve() -> Tensor:
-        return _substituted(a.mT if transpose else a, b, upper != transpose, unit)
+        return substituted(a.mT if transpose else a, b, upper != transpose, unit)
 
     return _rewritten("triangular_solve", solve, b, a, upper, transpose, unit)
 
@@ -78,7 +76,7 @@ def triangular_solve(b: Tensor, a: Tensor, upper: bool = True, transpose: bool =
 def cholesky_solve(b: Tensor, factor: Tensor, upper: bool) -> Served:
     def solve() -> Tensor:
         lower = factor.mT if upper else factor
-        return _substituted(lower.mT, _substituted(lower, b, upper=False), upper=True)
+        return substituted(lower.mT, substituted(lower, b, upper=False), upper=True)
 
     return _rewritten("_cholesky_solve_helper", solve, b, factor, upper)
 
@@ -86,7 +84,7 @@ def cholesky_solve(b: Tensor, factor: Tensor, upper: bool) -> Served:
 @implements("linalg_lu_solve", name="solve", **FORWARD)
 def lu_solve(lu: Tensor, pivots: Tensor, b: Tensor, *, left: bool = True, adjoint: bool = False) -> Served:
     def solve() -> Tensor:
-        return _by_factors(lu, pivots, b, adjoint) if left else _by_factors(lu, pivots, b.mT, not adjoint).mT
+        return by_factors(lu, pivots, b, adjoint) if left else by_factors(lu, pivots, b.mT, not adjoint).mT
 
     return _rewritten("linalg_lu_solve", solve, lu, pivots, b, left=left, adjoint=adjoint)
 
@@ -95,9 +93,9 @@ def lu_solve(lu: Tensor, pivots: Tensor, b: Tensor, *, left: bool = True, adjoin
 def solve_general(a: Tensor, b: Tensor, *, left: bool = True, check_errors: bool = False) -> Served:
     def solve() -> Tensor:
         lu, pivots, _ = torch.linalg.lu_factor_ex(a)
-        if _holds_vectors(a, b):
-            return _by_factors(lu, pivots, b[..., None], not left)[..., 0]
-        return _by_factors(lu, pivots, b, False) if left else _by_factors(lu, pivots, b.mT, True).mT
+        if holds_vectors(a, b):
+            return by_factors(lu, pivots, b[..., None], not left)[..., 0]
+        return by_factors(lu, pivots, b, False) if left else by_factors(lu, pivots, b.mT, True).mT
 
     return _rewritten("_linalg_solve_ex", solve, a, b, left=left, check_errors=check_errors)
 
@@ -107,7 +105,7 @@ def least_squares(a: Tensor, b: Tensor, rcond: float | None = None, *, driver: s
     """By the pseudo-inverse, which serves every right-hand side alike."""
     whole = solution, residuals, _, singular_values = native(aten.linalg_lstsq, a, b, rcond, driver=driver)
     if a.numel() and b.numel():
-        columns = b[..., None] if _holds_vectors(a, b) else b
+        columns = b[..., None] if holds_vectors(a, b) else b
         # The GPU's only driver, which takes the rank to be full.
         full_rank = a.is_cuda or (driver or "").lower() == "gels"
         # To LAPACK a negative cutoff means the machine's precision.
