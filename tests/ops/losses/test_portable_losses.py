@@ -40,6 +40,10 @@ LOSSES = {
         "binary_cross_entropy",
         lambda x, **options: F.binary_cross_entropy(x, x.detach().flip(0), _weight(x), **options),
     ),
+    "logits": (
+        "binary_cross_entropy",
+        lambda x, **options: F.binary_cross_entropy_with_logits(x * 9 - 4, x.flip(0), pos_weight=_weight(x), **options),
+    ),
     "margin": ("margin_loss", lambda x, **options: F.multi_margin_loss(x, CLASSES.to(x.device), 2, 0.5, **options)),
     "labels": ("margin_loss", lambda x, **options: F.multilabel_margin_loss(x * 4, LABELS.to(x.device), **options)),
     "ctc": ("ctc_loss", _ctc),

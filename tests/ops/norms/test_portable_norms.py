@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from samebits.errors import UnsupportedError
+from samebits.mode import portable
 from samebits.ops._core.draws import BF16, F16, F32, F64, Draw
 from samebits.ops.norms import gradients, layers
 from tests.harness import assert_same_bits, overridden
@@ -152,6 +153,11 @@ def test_second_derivatives(fn, parameters):
     with overridden(across="hardware"):
         assert torch.autograd.gradcheck(fn, inputs, check_forward_ad=True, check_batched_grad=True)
         assert torch.autograd.gradgradcheck(fn, inputs)
+
+
+def test_statistics_across_ranks_are_refused():
+    for op in ("batch_norm_stats", "batch_norm_gather_stats_with_counts", "batch_norm_elemt"):
+        assert portable.group_of(op, "CUDA").verdict == "refused"
 
 
 def test_bad_calls_get_pytorchs_errors():

@@ -70,6 +70,15 @@ def test_unique_keeps_the_earliest_and_each_nan(device):
     assert ran["unique"]
 
 
+@each_device
+def test_a_quantile_and_its_gradient_come_from_the_stable_order(device):
+    x = torch.tensor([[0.0, -0.0, 0.0, -0.0, 4], [1, math.nan, 3, 1, math.nan]], device=device, requires_grad=True)
+    with overridden(across="hardware") as ran:
+        assert_same_bits(x.quantile(0.25, 1, interpolation="lower"), torch.tensor([-0.0, math.nan]))
+        x.nanquantile(0.75, 1).sum().backward()
+    assert ran["quantile"] and x.grad.tolist() == [[0, 0, 0, 1, 0], [0, 0, 0.5, 0.5, 0]]
+
+
 def test_bad_calls_get_pytorchs_errors():
     x = torch.ones(3, 4)
     with overridden(across="hardware"):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from samebits.ops._core.dtypes import FLOATS
 from samebits.ops._core.elementary.functions import log, log1p
@@ -126,3 +127,19 @@ def binary_cross_entropy_backward(
     if not _are_alike(x, target, weight):
         return None
     return _gradient(_binary_gradient, reduction, grad, x, target.reshape(x.shape), 1 if weight is None else weight)
+
+
+@implements("binary_cross_entropy_with_logits", name="binary_cross_entropy", composite=True, planned=False, **HARDWARE)
+def binary_cross_entropy_with_logits(
+    x: Tensor, target: Tensor, weight: Tensor | None = None, positive: Tensor | None = None, reduction: int = MEAN
+) -> Served:
+    """Above autograd, since PyTorch's derivative differs between releases. In this form neither part cancels."""
+    shapes = (each.shape for each in (x, target, weight, positive) if each is not None)
+    if x.dtype not in FLOATS or target.dtype not in FLOATS or torch.broadcast_shapes(*shapes) != target.shape:
+        return None
+    wide = accumulator(torch.promote_types(x.dtype, target.dtype))
+    z, y = x.to(wide), target.to(wide)
+    losses = (y - 1) * logsigmoid(-z) - (y if positive is None else y * positive) * logsigmoid(z)
+    losses = losses if weight is None else losses * weight
+    loss = losses if reduction == UNREDUCED else losses.mean() if reduction == MEAN else losses.sum()
+    return loss.to(target.dtype), "formula"

@@ -178,7 +178,10 @@ HARDWARE: dict[str, list[Sample]] = {
     ],
     "mse_loss": [small("formula: mean", _pairs, F.mse_loss)],
     "huber_loss": [small("formula: each", _pairs, F.smooth_l1_loss, beta=0.3, reduction="none")],
-    "binary_cross_entropy": [small("formula: sum", _pairs, F.binary_cross_entropy, reduction="sum")],
+    "binary_cross_entropy": [
+        small("formula: sum", _pairs, F.binary_cross_entropy, reduction="sum"),
+        small("formula: logits", _pairs, F.binary_cross_entropy_with_logits),
+    ],
     "margin_loss": [small("formula: classes", _classes, F.multi_margin_loss, 6, 5)],
     "ctc_loss": [small("formula: uneven", _uneven_ctc)],
     "fused_cross_entropy": [typical("rows: smoothed", _fused, 40, F32, False, **_BOTH)],

@@ -130,6 +130,7 @@ BATCHES = {
 HARDWARE = {
     "ties": [small("earliest: values", _top_values), by_row("earliest: topk", _best, _top, 100)],
     "median": [small("first: values", _median, torch.median)],
+    "quantile": [small("sorted: rows", lambda draw: forward(torch.quantile, draw.values(5, 12), 0.3, 1))],
     "unique": [small("earliest: values", lambda draw: forward(torch.unique, draw.ranked(60)))],
     "bincount": [small("weighted counts", _byte_bins, 60, F32)],
     "histc": [small("integer: histogram", _histc, 200, 12, -2.03125, 1, 2)],
