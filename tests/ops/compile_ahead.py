@@ -27,7 +27,7 @@ from samebits.ops._core.kernels.compiling import options_for, source_of
 from samebits.ops._core.kernels.launch import DotKernel, Kernel
 from samebits.ops._core.samples import typical
 from samebits.ops.digest.kernels import digest
-from samebits.ops.matmul.kernels import product, tiled, tiles
+from samebits.ops.matmul.kernels import chains, product, slices, tiled, tiles
 from samebits.ops.moe.kernels import grouped
 from samebits.ops.random.kernels import keyed
 from samebits.ops.sequence.kernels import recurrent
@@ -45,6 +45,7 @@ ON_ONE_DEVICE |= {"_attend", "attend_listed"}
 FUSING = {"product_tiles", "_softmax"}
 FUSING |= {"_implicit_product", "_direct", "_advance", "_chains"}
 FUSING |= {"_filter_products", "_filter_lanes"}
+BEFORE_AMPERE = {tiled.product_tiles, chains.chained_tiles, slices.sliced_tiles}
 # With the KiB of shared memory that a block may have. sm_80's code also runs on sm_86 and sm_89, which have less.
 TARGETS = {
     "sm_75": (GPUTarget("cuda", 75, 32), 64),
@@ -134,7 +135,7 @@ def is_particular(kernel):
 def is_wanted(kernel, target, extent):
     if kernel is tiled.copied_tiles and target != "sm_90":
         return False
-    if target == "sm_75" and isinstance(kernel, DotKernel) and kernel is not tiled.product_tiles:
+    if target == "sm_75" and isinstance(kernel, DotKernel) and kernel not in BEFORE_AMPERE:
         return False  # never launched there
     return extent != "particular" or is_particular(kernel)
 
@@ -147,6 +148,9 @@ def chosen_launches(target, extent):
         mock.patch.object(recurrent, "ROCM", rocm),
         mock.patch.object(product, "ROCM", rocm),
         mock.patch.object(product, "before_ampere", lambda device: target == "sm_75"),
+        mock.patch.object(slices, "before_ampere", lambda device: target == "sm_75"),
+        mock.patch.object(chains, "ROCM", rocm),
+        mock.patch.object(chains, "_HAS_PTX", triton.language.constexpr(not rocm)),
         mock.patch.object(tiles, "gpu_of", lambda device: tiles.Gpu(2, target == "sm_90")),
     ):
         seen = launches([sample for sample in SMALL if sample.use is typical or extent == "launches"], widths)

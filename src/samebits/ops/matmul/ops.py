@@ -11,7 +11,7 @@ from samebits.ops._core.dtypes import FLOATS, HALVES
 from samebits.ops._core.refusing import in_forward, refuse
 from samebits.ops._core.registry import Served, implements
 from samebits.ops._core.results import resized, writable
-from samebits.ops.matmul.reference import chains
+from samebits.ops.matmul.reference import chains, slices
 from samebits.ops.matmul.reference import product as reference
 from samebits.ops.pointwise.outputs import delivered
 from samebits.runtime import level
@@ -43,10 +43,10 @@ def multiply(
     if out is not None and (out.dtype, out.device) != (dtype, a.device):
         return None
     if a.numel() == 0 or b.numel() == 0:
-        if addend is None or 0 in shape or level.current is not level.Level.HARDWARE:
+        if level.current is not level.Level.HARDWARE:
             return None
         result = a.new_zeros(shape, dtype=dtype)
-        result = result if beta == 0 else result.copy_(addend * beta)
+        result = result if addend is None or beta == 0 else result.copy_(addend * beta)
         return result if out is None else resized(out, shape).copy_(result), "chains"
     if a.dtype in (torch.complex64, torch.complex128):
         result = _complex_product(a, b, addend, beta, alpha)
@@ -68,8 +68,11 @@ def product_into(
 ) -> str:
     """The level's product of real factors that fit and aren't empty, into a dense `out`. Returns the mechanism."""
     product = chains.product if level.current is level.Level.HARDWARE else reference.product
+    # Slices are accurate enough for a bfloat16 result only, and a batch would cut small matrices at a loss.
+    if sliced := product is chains.product and a.dim() == 2 and out.dtype == torch.bfloat16:
+        product = slices.product
     backend.pick(product, a)(out, a, b, addend, beta, alpha)
-    return "chains"
+    return "slices" if sliced else "chains"
 
 
 def _complex_product(a: Tensor, b: Tensor, addend: Tensor | None, beta: complex, alpha: complex) -> Tensor:

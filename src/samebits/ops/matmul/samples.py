@@ -110,6 +110,12 @@ def _trained(draw: Draw, *shape: int, dtype: torch.dtype = F32) -> Call:
     return backward(functional.linear, *leaves, leaves=2, upstream=draw.upstream(dtype=dtype), with_result=True)
 
 
+def _sliced(draw: Draw, rows: int, inner: int, columns: int, **fields: Any) -> Call:
+    """With weights of one magnitude, since values of many on both sides would take chains."""
+    weight, bias = (draw.between(-1, 1, *shape, dtype=BF16) for shape in ((columns, inner), (columns,)))
+    return forward(functional.linear, draw.values(rows, inner, dtype=BF16), weight, bias, rows=_ROWS, **fields)
+
+
 def _across_tokens(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return functional.linear(x.mT, weight, bias)
 
@@ -124,7 +130,12 @@ HARDWARE = {
         small("chains: special values", _of, torch.mm, (20, 5), (5, 20), special=100),
         small("chains: scaled", _of, partial(torch.addmm, **_SCALED), (7, 1), (7, 150), (150, 9)),
         small("chains: matrix by vector", _of, torch.addmv, (33,), (33, 150), (150,)),
+        typical("slices: bfloat16", _sliced, 70, 136, 72),
+        small("slices: bfloat16 with gradients", _trained, 20, 72, 40, dtype=BF16),
+        small("slices: special values in bfloat16", _of, torch.mm, (20, 70), (70, 20), dtype=BF16, special=900),
         any_shape("linear in float32", _linear, upto(3000), about(1024), about(256)),
+        any_shape("linear in bfloat16", _linear, upto(3000), about(1024), about(256), BF16, bias=True),
+        by_row("slices: padded", _sliced, 70, 300, 40, padded=Axis((1, 1), None)),
         *(by_row(f"linear in {x}", _linear, 70, 1100, 90, x, bias=True) for x in (F32, BF16, F16, F64)),
         by_row("linear of a transpose", _of, _across_tokens, (5, 70, 3), (9, 70), (9,), dtype=F16, rows=_ROWS),
         by_row("columns", _of, torch.mm, (50, 600), (600, 40), dtype=BF16, rows=Axis((None, 1), 1)),

@@ -21,6 +21,7 @@ INLINE void transpose(vector x[LANES]) {
     }
 }
 
+#ifdef HAS_out
 /* As `finish` in `reference/chains.py`, for `count` totals of one row. The addend's `step` is 0 or 1. */
 INLINE void finish(
     out_type *out, vector total, int64_t count, const addend_type *addend, int64_t step, real beta, real alpha
@@ -29,3 +30,4 @@ INLINE void finish(
     if (HAS_addend) total += (step ? load_some(addend, count) : splat(load_one(addend))) * beta;
     store_some(out, total, count);
 }
+#endif

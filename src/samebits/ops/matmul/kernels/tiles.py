@@ -47,6 +47,11 @@ _FMA = (
 )
 _SCALAR = Tile(32, 32, 1, 1, 4), Tile(32, 4, 1, 1, 2)
 _BY_UNIT = {"half": _HALF, "tf32": _TF32, "fma": _FMA, "scalar": _SCALAR}
+# For slices, whose three sums fill the registers. The first needs Hopper's shared memory.
+_SLICED = Tile(128, 128, 64, 4, 8), Tile(64, 64, 64, 3, 4), Tile(64, 16, 64, 4, 4)
+_SLICED_AS_FLOATS = Tile(32, 32, 16, 2, 4)
+# The lines, terms and warps of a program that cuts slices, where terms are dense in memory and where lines are.
+CUT_ALONG, CUT_ACROSS = (4, 512, 4), (16, 256, 8)
 
 # Shared memory holds the first two only if the copy engine stores their results.
 _COPIED_OUT = Tile(128, 256, 64, 4, 8, cost=161), Tile(128, 128, 64, 5, 4, cost=86)
@@ -69,6 +74,19 @@ def tile_for(unit: str, gpu: Gpu, matrices: int, rows: int, columns: int) -> Til
         if columns > after.columns and (last or matrices * count(tile, rows, columns) >= wanted):
             return tile
     return least
+
+
+def sliced_tile_for(gpu: Gpu, old: bool, matrices: int, rows: int, columns: int) -> Tile:
+    large, middle, least = _SLICED
+    if old:
+        return _SLICED_AS_FLOATS
+    if (
+        gpu.hopper
+        and columns > middle.columns
+        and matrices * count(large, rows, columns) >= gpu.multiprocessors * 3 // 4
+    ):
+        return large
+    return middle if columns > least.columns else least
 
 
 def copied_tile_for(gpu: Gpu, rows: int, columns: int, copies_out: bool) -> Tile:
