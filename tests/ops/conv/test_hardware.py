@@ -2,12 +2,14 @@
 
 import os
 from contextlib import ExitStack
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 from torch.nn import functional as F
 
+from samebits import ops
 from samebits.errors import UnsupportedError
 from samebits.ops._core.draws import Draw
 from samebits.ops.conv.cpu import filters as cpu_kernels
@@ -120,3 +122,9 @@ def test_empty_bad_and_unknown_calls():
             F.conv1d(x[:, :2], weight)
         with pytest.raises(UnsupportedError, match="slow_conv_dilated2d"):
             torch.ops.aten.slow_conv_dilated2d(x[..., None], weight[..., None], (2, 1))
+
+
+@pytest.mark.parametrize("bounds", [None, torch.tensor([0, 2, 2, 9])])
+def test_the_causal_convolution_is_a_depthwise_one(bounds):
+    draw, fn = Draw("causal"), partial(ops.causal_conv1d, activation="silu", cu_seqlens=bounds)
+    assert_right(fn, draw.values(1, 3, 9), draw.values(3, 4), draw.values(3), ran="convolution_backward")

@@ -2,6 +2,7 @@
 
 import os
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -100,6 +101,17 @@ def test_a_gpu_has_the_cpus_bits_and_strides(name, dtype):
             on_cpu, on_gpu = with_gradients(fn, x), with_gradients(fn, x.cuda())
         assert_all_same(on_gpu, on_cpu)
         assert [each.is_contiguous() for each in on_gpu] == [each.is_contiguous() for each in on_cpu]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.thorough)])
+def test_any_grid_has_the_references_bits(dtype):
+    draw = Draw("grid")
+    x, grid = draw.values(2, 2, 1, 6, dtype=dtype), draw.values(2, 20, 15, 2, dtype=dtype, special=200)
+    for modes in product(("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection"), (False, True)):
+        with overridden(across="hardware"):
+            found = F.grid_sample(x, grid, *modes)
+            with references_on_cpu():
+                assert_same_bits(found, F.grid_sample(x, grid, *modes))
 
 
 def test_the_first_of_the_largest_wins_or_the_last_nan():

@@ -16,6 +16,8 @@ from samebits.runtime.level import Level
 CHAIN = 128
 # The same for the weight's gradient, in positions. It is also the number of lanes where those serve.
 GRADIENT_CHAIN = 64
+# Of this few positions PyTorch makes short chains, one for each sample, and so must we to be as accurate.
+_FEW_POSITIONS, _SHORT_CHAIN = 1024, 16
 # That gradient's segments: the least length in chains and in lanes, the most of them, and of their sums' elements.
 _SHORTEST, _SHORTEST_IN_LANES, _MOST_SEGMENTS, _MOST_SUMS = 512, 4096, 1024, 1 << 22
 
@@ -69,6 +71,10 @@ class Geometry(NamedTuple):
     def in_lanes(self, dtype: torch.dtype) -> bool:
         """Whether the weight's gradient deals positions to lanes. If not, it is a matrix product."""
         return self.width < 4 or dtype == torch.float64
+
+    def gradient_chain(self, batch: int) -> int:
+        """Where the weight's gradient is a matrix product."""
+        return _SHORT_CHAIN if batch * self.positions <= _FEW_POSITIONS else GRADIENT_CHAIN
 
     def segment_length(self, batch: int, dtype: torch.dtype) -> int:
         """For the weight's gradient, which cuts the batch's positions into segments that are added side by side."""

@@ -64,7 +64,7 @@ HARDWARE: dict[str, list[Sample]] = {
     "convolution_backward": [
         typical("ordered: 3x3 by two", _trained, 2, 3, 5, 3, 11, 13, stride=2),
         typical("ordered: depthwise", _trained, 2, 3, 3, 70, depthwise=True),
-        small("ordered: 1x1 in two segments bf16", _trained, 3, 4, 4, 1, 180, dtype=BF16),
+        small("ordered: 1x1 in three segments bf16", _trained, 3, 4, 4, 1, 350, dtype=BF16),
         any_shape("3x3", _trained, upto(4), 8, 8, 3, upto(12), upto(12)),
         any_shape("depthwise", _trained, upto(4), 8, 3, upto(60), depthwise=True),
     ],

@@ -84,7 +84,7 @@ def embedding_bag(
         return None
     bags = len(bounds) - 1
     indices = indices[: int(bounds[-1]) if includes_last else len(indices) * bool(bags)].contiguous()
-    bag_of = owners(bounds, len(indices)).long() if len(indices) else indices.long()
+    bag_of = _bag_of(bounds, len(indices))
     segments = Segments(bounds, len(indices))
     if padding >= 0 and len(indices):
         kept = (indices != padding).nonzero().view(-1)
@@ -118,8 +118,8 @@ def embedding_bag_backward(
         return None
     if mode == BAG_MAX:
         total = grad.new_zeros(rows, grad.size(1))
-        return total.scatter_add_(0, winners.clamp(min=0), grad.masked_fill(winners < 0, 0)), "chain"
-    indices, bag_of = _in_bags(indices, offsets, bag_of)
+        return total.scatter_add_(0, winners.clamp(min=0), grad.masked_fill(sizes[:, None] == 0, 0)), "chain"
+    indices, bag_of = _in_bags(indices, offsets, bag_of, len(grad))
     if mode == BAG_MEAN:
         scales = sizes.clamp(min=1).to(accumulator(grad.dtype)).reciprocal().index_select(0, bag_of)
     scales = None if scales is None else scales[: len(indices)].contiguous()
@@ -136,7 +136,7 @@ def scales_backward(
 ) -> Served:
     if not (_can_look_up(grad, indices) and grad.dim() == weight.dim() == 2 and mode == BAG_SUM):
         return None
-    used, bag_of = _in_bags(indices, offsets, bag_of)
+    used, bag_of = _in_bags(indices, offsets, bag_of, len(grad))
     dtype = accumulator(grad.dtype)
     dots = (grad.index_select(0, bag_of).to(dtype) * weight.index_select(0, used).to(dtype)).sum(1)
     out = grad.new_zeros(len(indices))
@@ -144,9 +144,13 @@ def scales_backward(
     return out, "dots"
 
 
-def _in_bags(indices: Tensor, offsets: Tensor, bag_of: Tensor) -> tuple[Tensor, Tensor]:
-    """The indices that are in a bag, and their bags. A forward pass of PyTorch's on a CPU may not have listed those."""
-    if not len(bag_of) and len(indices) and len(offsets) and indices.is_cpu:
-        bounds = torch.cat([offsets, offsets.new_full((1,), len(indices))])
-        bag_of = owners(bounds, len(indices))
+def _in_bags(indices: Tensor, offsets: Tensor, bag_of: Tensor, bags: int) -> tuple[Tensor, Tensor]:
+    """The indices that are in a bag, and their bags. A forward pass outside this level may not have listed those."""
+    if not len(bag_of) and bags:
+        bounds = torch.cat([offsets, offsets.new_full((1,), len(indices))])[: bags + 1]
+        bag_of = _bag_of(bounds, int(bounds[-1]))
     return indices[: len(bag_of)], bag_of.contiguous()
+
+
+def _bag_of(bounds: Tensor, terms: int) -> Tensor:
+    return owners(bounds, terms).long() if terms else bounds.new_empty(0, dtype=torch.int64)

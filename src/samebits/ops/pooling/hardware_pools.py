@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from samebits.ops._core import backend
-from samebits.ops._core.dtypes import FLOATS, INTEGERS
+from samebits.ops._core.dtypes import FLOATS
 from samebits.ops._core.refusing import rounds_in_forward
 from samebits.ops._core.registry import Served, implements
 from samebits.ops._core.sizes import blocks
@@ -20,8 +20,8 @@ from samebits.ops.pooling.reference.windows import Axis
 
 Sizes = Sequence[int]
 
-_MAXIMA: dict[str, Any] = {"name": "max_pool", "across": "hardware", "devices": ("CUDA", "CPU")}
-_AVERAGES: dict[str, Any] = _MAXIMA | {"name": "avg_pool"}
+_PORTABLE: dict[str, Any] = {"across": "hardware", "devices": ("CUDA", "CPU"), "only_if": rounds_in_forward}
+_MAXIMA, _AVERAGES = _PORTABLE | {"name": "max_pool"}, _PORTABLE | {"name": "avg_pool"}
 
 
 def pooled(x: Tensor, how: Pooling, windows: Sequence[Window], adaptive: bool = False, divisor: int = 1) -> Any:
@@ -56,14 +56,11 @@ def max_pool(
     x: Tensor, kernel: Sizes, stride: Sizes = (), padding: Sizes = (0,), dilation: Sizes = (1,),
     ceil_mode: bool = False, *, rank: int,
 ) -> Served:  # fmt: skip
-    if x.dtype in INTEGERS and x.dtype != torch.int64:
-        served = max_pool(x.double(), kernel, stride, padding, dilation, ceil_mode, rank=rank)
-        return served and ((served[0][0].to(x.dtype), served[0][1]), served[1])
     windows = _windows(x, kernel, stride, padding, dilation, ceil_mode, rank)
     return None if windows is None else (pooled(x, "max", windows), "ordered")
 
 
-@implements("max_pool1d", composite=True, only_if=rounds_in_forward, planned=False, **_MAXIMA)
+@implements("max_pool1d", composite=True, planned=False, **_MAXIMA)
 def max_pool_1d(x: Tensor, *args: Any) -> Served:
     """Without gradients a CPU has a kernel of its own, which picks another of -0 and +0."""
     return torch.max_pool1d_with_indices(x, *args)[0], None

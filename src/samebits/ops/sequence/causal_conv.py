@@ -4,14 +4,17 @@ from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from samebits.ops._core import backend
 from samebits.ops._core.arguments import autocast, expect
 from samebits.ops._core.dtypes import FLOATS, INDEX_TYPES
+from samebits.ops._core.reference.order import accumulator
 from samebits.ops.sequence.reference import causal_conv as reference
 from samebits.ops.sequence.reference.causal_conv import backward as plain_backward
 from samebits.ops.sequence.reference.causal_conv import empty
-from samebits.runtime import custom_ops, usage
+from samebits.runtime import casting, custom_ops, level, usage
+from samebits.runtime.level import Level
 
 # The kernels keep every tap in registers.
 _MOST_TAPS = 8
@@ -75,6 +78,25 @@ _gradients = custom_ops.served(_gradients_op)
 _convolve = custom_ops.served(_convolve_op, _backward, _remember)
 
 
+def _portably(x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None, silu: bool) -> Tensor:
+    """By the level's own convolution, with zeros in front of each sequence."""
+    dtype, (batch, channels, time), gap = accumulator(x.dtype), x.shape, weight.size(1) - 1
+    places = None
+    if cu_seqlens is None:
+        spaced = functional.pad(x.to(dtype), (gap, 0))
+    else:
+        steps = torch.arange(time, device=x.device)
+        places = steps + gap * (reference.ages_of(cu_seqlens, x) == 0).cumsum(0)
+        spaced = x.new_zeros(batch, channels, time + gap * len(cu_seqlens), dtype=dtype)
+        spaced = spaced.index_copy(2, places, x.to(dtype))
+    with casting.off():
+        z = functional.conv1d(
+            spaced, weight.to(dtype)[:, None], bias if bias is None else bias.to(dtype), groups=channels
+        )
+    z = z if places is None else z.index_select(2, places - gap)
+    return functional.silu(z) if silu else z
+
+
 def causal_conv1d(
     input: Tensor, weight: Tensor, bias: Tensor | None = None,
     *, activation: Literal["silu"] | None = None, cu_seqlens: Tensor | None = None,
@@ -84,7 +106,7 @@ def causal_conv1d(
     The result has the input's layout: time last, or channels last as in a transposed [batch, time, channels].
     `cu_seqlens` cuts a batch of one into sequences, each of which gets the output and input gradient that it would get
     alone. Sums are in float32 or wider and round once; those for the weight and bias have an order fixed by the shape
-    and the layout.
+    and the layout, and across hardware by the shape alone.
     """
     expect("input", input, FLOATS, batch=None if cu_seqlens is None else 1, channels=None, time=None)
     channels = input.size(1)
@@ -100,4 +122,7 @@ def causal_conv1d(
         if not cu_seqlens.size(0):
             raise ValueError("cu_seqlens is empty; it holds 0 and then the end of each sequence")
     channels_last = bool(input.stride(1) == 1 and channels > 1)
-    return cast(Tensor, _convolve(autocast(input), weight, bias, cu_seqlens, activation == "silu", channels_last))
+    x, silu = autocast(input), activation == "silu"
+    if level.current is Level.HARDWARE and x.numel():
+        return empty(x, channels_last).copy_(_portably(x, weight, bias, cu_seqlens, silu))
+    return cast(Tensor, _convolve(x, weight, bias, cu_seqlens, silu, channels_last))

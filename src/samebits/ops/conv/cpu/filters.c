@@ -73,14 +73,14 @@ static void gather_gradients(Square *squares, const grad_type *grad, const Windo
 
 /* Adds a chain to the sums of up to HEIGHT places, each at its target, and `breadth` vectors of outputs from `o`. */
 INLINE void add_chains(
-    real *const *targets, Line *panel, int64_t lines, Square *squares, int64_t count, int64_t o, int64_t outputs,
-    int breadth
+    real *const *targets, Line *panel, int64_t lines, Square *squares, int64_t first, int64_t end,
+    int64_t o, int64_t outputs, int breadth
 ) {
     const Line *gradients = squares[o / POSITIONS];
     int at = o % POSITIONS / LANES;
     vector tile[HEIGHT][BREADTH];
     EACH_IN_TILE tile[k][j] = splat(0), __builtin_prefetch(targets[MIN(k, lines - 1)] + o + j * LANES, 1);
-    for (int64_t i = 0; i < count; i++) {
+    for (int64_t i = first; i < end; i++) {
         EACH_IN_TILE tile[k][j] = multiply_add(splat(((real *)panel[k])[i]), gradients[i][at + j], tile[k][j]);
     }
     if (lines >= HEIGHT && o + breadth * LANES <= outputs) {
@@ -94,12 +94,15 @@ INLINE void add_chains(
             store_some(targets[k] + o + j, load_some(targets[k] + o + j, left - j) + load(spilt[k] + j), left - j);
 }
 
-static void multiply(real *const *targets, Line *panel, int64_t lines, Square *squares, int64_t count, int64_t outputs) {
+static void multiply(
+    real *const *targets, Line *panel, int64_t lines, Square *squares, int64_t count, int64_t chain, int64_t outputs
+) {
     memset(panel + lines, 0, (HEIGHT - 1 - (lines - 1) % HEIGHT) * sizeof(Line));
 #define DOWN_THE_PANEL(breadth)                                                                   \
     for (; o + (breadth - 1) * LANES < outputs; o += breadth * LANES)                             \
         for (int64_t k = 0; k < lines; k += HEIGHT)                                               \
-            add_chains(targets + k, panel + k, lines - k, squares, count, o, outputs, breadth);
+            for (int64_t i = 0; i < count; i += chain)                                            \
+                add_chains(targets + k, panel + k, lines - k, squares, i, MIN(i + chain, count), o, outputs, breadth);
     int64_t o = 0;
     DOWN_THE_PANEL(BREADTH)
     if (BREADTH > 2) DOWN_THE_PANEL(2)
@@ -109,7 +112,8 @@ static void multiply(real *const *targets, Line *panel, int64_t lines, Square *s
 /* For one segment and one group: `step` channels with all their taps, and `output_step` outputs. */
 static void by_products(
     int64_t program, sums_type *sums, const x_type *x, const grad_type *grad,
-    int64_t all_rows, int64_t length, int64_t groups, int64_t width, int64_t channels, int64_t step, int64_t output_step,
+    int64_t all_rows, int64_t length, int64_t chain,
+    int64_t groups, int64_t width, int64_t channels, int64_t step, int64_t output_step,
     int64_t per_channel, int64_t per_tap, int64_t grad_extent, int64_t grad_n, int64_t grad_c, int64_t grad_p,
     int64_t x_extent, int64_t x_n, int64_t x_c, int64_t x_0, int64_t x_1, int64_t x_2,
     int64_t a0, int64_t a1, int64_t a2, int64_t a3, int64_t a4, int64_t a5,
@@ -144,11 +148,12 @@ static void by_products(
             for (int64_t c = low, lines; c < high; c += lines) {
                 lines = MIN(high - c, DEPTH - filled);
                 gather(panel + filled, x, &rows.inputs, at + c * x_c, lines);
-                for (int64_t k = c; k < c + lines; k++) targets[filled++] = sums + (k * per_channel + TAP * per_tap) * width;
-                if (filled == DEPTH) multiply(targets, panel, filled, squares, count, outputs), filled = 0;
+                for (int64_t k = c; k < c + lines; k++)
+                    targets[filled++] = sums + (k * per_channel + TAP * per_tap) * width;
+                if (filled == DEPTH) multiply(targets, panel, filled, squares, count, chain, outputs), filled = 0;
             }
         }
-        if (filled) multiply(targets, panel, filled, squares, count, outputs);
+        if (filled) multiply(targets, panel, filled, squares, count, chain, outputs);
     }
 }
 #endif
@@ -157,7 +162,8 @@ static void by_products(
 /* For one segment: `step` of all the input's channels, `tap_step` taps, and one output of each group. */
 static void by_lanes(
     int64_t program, sums_type *sums, const x_type *x, const grad_type *grad,
-    int64_t all_rows, int64_t length, int64_t groups, int64_t width, int64_t channels, int64_t step, int64_t tap_step,
+    int64_t all_rows, int64_t length, int64_t chain,
+    int64_t groups, int64_t width, int64_t channels, int64_t step, int64_t tap_step,
     int64_t per_channel, int64_t per_tap, int64_t grad_extent, int64_t grad_n, int64_t grad_c, int64_t grad_p,
     int64_t x_extent, int64_t x_n, int64_t x_c, int64_t x_0, int64_t x_1, int64_t x_2,
     int64_t a0, int64_t a1, int64_t a2, int64_t a3, int64_t a4, int64_t a5,
@@ -165,7 +171,8 @@ static void by_lanes(
     int64_t c0, int64_t c1, int64_t c2, int64_t c3, int64_t c4, int64_t c5
 ) {
     const Axis axes[3] = AXES;
-    int64_t taps = a2 * b2 * c2, across = (taps + tap_step - 1) / tap_step, down = (groups * channels + step - 1) / step;
+    int64_t taps = a2 * b2 * c2, across = (taps + tap_step - 1) / tap_step;
+    int64_t down = (groups * channels + step - 1) / step;
     int64_t first_tap = program % across * tap_step, output = program / across % width;
     int64_t low = program / across / width % down * step, segment = program / across / width / down;
     int64_t lines = MIN(step, groups * channels - low), own_taps = MIN(tap_step, taps - first_tap);
@@ -203,7 +210,8 @@ static void by_lanes(
     for (int64_t k = 0; k < lines; k++) {
         int64_t part = segment * groups + (low + k) / channels, place = (low + k) % channels * per_channel;
         for (int64_t tap = 0; tap < own_taps; tap++)
-            sums[(part * channels * taps + place + (first_tap + tap) * per_tap) * width + output] = flat[tap * lines + k];
+            sums[(part * channels * taps + place + (first_tap + tap) * per_tap) * width + output] =
+                flat[tap * lines + k];
     }
 }
 #endif
@@ -211,7 +219,8 @@ static void by_lanes(
 #ifdef BUILD_add_segments
 /* Writes PLACES places of one group to `out`, which is [groups, width, places]. */
 static void add_segments(
-    int64_t program, out_type *out, const sums_type *sums, int64_t segments, int64_t groups, int64_t places, int64_t width
+    int64_t program, out_type *out, const sums_type *sums,
+    int64_t segments, int64_t groups, int64_t places, int64_t width
 ) {
     int64_t down = (places + PLACES - 1) / PLACES, group = program / down, top = program % down * PLACES;
     for (int64_t first = top; first < MIN(top + PLACES, places); first += LANES)

@@ -41,7 +41,8 @@ def filter_gradient(out: Tensor, x: Tensor, grad: Tensor, geometry: Geometry) ->
             step = min(step, blocks(4, taps) * _DEPTH)
         programs = groups * blocks(channels, step) * blocks(width, other_step)
     kernel(
-        segments * programs, sums, x, grad, rows, length, groups, width, channels, step, other_step,
+        segments * programs, sums, x, grad, rows, length, geometry.gradient_chain(x.size(0)),
+        groups, width, channels, step, other_step,
         *reference.strides_in_filter(out, geometry), _extent(grad), *grad.stride(),
         _extent(x), *x.stride()[:2], *[0] * (5 - x.dim()), *x.stride()[2:], *geometry.numbers(),
         GRADIENT_CHAIN, _DEPTH, most,

@@ -181,6 +181,7 @@ def _by_products(
     """Some segments at a time, so that the packed copies of their samples stay small."""
     segments, positions, (_, groups, channels, width, _) = sums.size(0), geometry.positions, geometry
     rows, tile = x.size(0) * positions, TILES[max(block_for(width, 64), 16)]
+    chain = geometry.gradient_chain(x.size(0))
     programs = groups * blocks(geometry.taps * blocks(channels, 4) * 4, tile.rows) * blocks(width, tile.columns)
     copied = sum(4 * each.numel() for each in (x, grad) if not _is_packed(each, groups))
     # A sample is packed whole, so more parts than samples would save nothing.
@@ -194,7 +195,8 @@ def _by_products(
             sums, _packed(x[samples], groups), _packed(grad[samples], groups),
             first - skipped * positions, end - skipped * positions, length, part * step,
             groups, geometry.taps, channels, width, *strides, *geometry.numbers(),
-            0 if geometry.pointwise else len(geometry.axes), wide, GRADIENT_CHAIN, *tile[1:],
+            0 if geometry.pointwise else len(geometry.axes), wide, chain,
+            tile.rows, tile.columns, min(tile.step, chain), tile.stages,
         )  # fmt: skip
 
 

@@ -19,9 +19,9 @@ def filter_gradient(out: Tensor, x: Tensor, grad: Tensor, geometry: Geometry) ->
 
     An element has a term for each position of each sample: the gradient there, times the input or the padding under
     its tap. In that order the terms are cut into segments of `geometry.segment_length`. A segment is cut into chains
-    of GRADIENT_CHAIN multiply-adds, whose totals are added in order. Or, if `geometry.in_lanes`, its terms are dealt in
-    turn to that many chains, and neighbouring ones are added in pairs. The segments' totals are added in order, in
-    float64 and from +0. Unless it is float64, all else is in float32, to which the total is rounded first.
+    of `geometry.gradient_chain` multiply-adds, whose totals are added in order. Or, if `geometry.in_lanes`, its terms
+    are dealt in turn to GRADIENT_CHAIN chains, and neighbouring ones are added in pairs. The segments' totals are added
+    in order, in float64 and from +0. Other types than float64 do all else in float32, and round to that first.
     """
     dtype, rows = accumulator(x.dtype), len(x) * geometry.positions
     length, shape = geometry.segment_length(len(x), x.dtype), geometry.filters(out).shape
@@ -36,7 +36,8 @@ def filter_gradient(out: Tensor, x: Tensor, grad: Tensor, geometry: Geometry) ->
             total += add_pairs(lanes[None])[0]
             continue
         segment = x.new_zeros(shape, dtype=dtype)
-        for inputs, gradients in factors:
+        for both in factors:
+            inputs, gradients = (each.reshape(-1, geometry.gradient_chain(len(x)), *each.shape[2:]) for each in both)
             chains = x.new_zeros(len(inputs), *shape, dtype=dtype)
             for a, b in zip(inputs.unbind(1), gradients.unbind(1), strict=True):
                 chains = multiply_add(a, b, chains)

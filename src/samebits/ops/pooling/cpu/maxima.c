@@ -11,7 +11,8 @@ static void to_winners(
     int64_t c0, int64_t c1, int64_t c2, int64_t c3, int64_t c4
 ) {
 #define HOLDS(place, j, axis) ((uint64_t)((place) + axis##2 - (j) * axis##3) < (uint64_t)axis##4)
-    int64_t across = (inner + channels - 1) / channels, top = program / across * step, low = program % across * channels;
+    int64_t across = (inner + channels - 1) / channels;
+    int64_t top = program / across * step, low = program % across * channels;
     int64_t size = a0 * b0 * c0, high = MIN(low + channels, inner), at = top * a1 * b1 * c1 * inner;
     for (int64_t o = top; o < MIN(top + step, outer); o++)
         for (int64_t j0 = 0; j0 < a1; j0++)
@@ -24,8 +25,8 @@ static void to_winners(
                             /* Many CPUs divide far more quickly in 32 bits. */
                             uint64_t line = size >> 32 ? winner / c0 : (uint32_t)winner / (uint32_t)c0;
                             uint64_t slice = a0 > 1 ? line / b0 : 0;
-                            if (!(HOLDS(winner - line * c0, j2, c) & HOLDS(line - slice * b0, j1, b) & HOLDS(slice, j0, a)))
-                                continue;
+                            int holds = HOLDS(winner - line * c0, j2, c) & HOLDS(line - slice * b0, j1, b);
+                            if (!(holds & HOLDS(slice, j0, a))) continue;
                         }
                         out[(o * size + winner) * inner + i] += load_one(grad + at + i);
                     }

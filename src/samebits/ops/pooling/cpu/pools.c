@@ -33,7 +33,8 @@ static void pool(
         for (int64_t j = 0, to = row * c1 * inner; j < c1; j++, to += inner) {
             Span c = span_of((Window){c0, c1, c2, c3, c4, c5}, j, adaptive);
 #if HAS_winners
-            int64_t first = a.first < a.end && b.first < b.end && c.first < c.end ? (a.first * b0 + b.first) * c0 + c.first : -1;
+            int meets = a.first < a.end && b.first < b.end && c.first < c.end;
+            int64_t first = meets ? (a.first * b0 + b.first) * c0 + c.first : -1;
             /* In vectors even for one channel, since a branch on the values would be guessed wrongly half the time. */
 #define FIND_MAXIMA(fetch, count)                                                  \
     vector best = splat(-INFINITY);                                                \

@@ -16,7 +16,7 @@ def empty(like: Tensor, channels_last: bool) -> Tensor:
     return like.new_empty_strided(like.shape, (channels * time, *((1, channels) if channels_last else (time, 1))))
 
 
-def _ages(cu_seqlens: Tensor | None, x: Tensor) -> Tensor:
+def ages_of(cu_seqlens: Tensor | None, x: Tensor) -> Tensor:
     """For each step, how many come before it in its sequence."""
     steps = torch.arange(x.size(2), device=x.device)
     if cu_seqlens is None:
@@ -51,7 +51,7 @@ def _sigmoid(z: Tensor) -> Tensor:
 def forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None, silu: bool, channels_last: bool
 ) -> Tensor:
-    z = _convolve(_taps(x, _ages(cu_seqlens, x), weight.size(1)), weight, bias)
+    z = _convolve(_taps(x, ages_of(cu_seqlens, x), weight.size(1)), weight, bias)
     return empty(x, channels_last).copy_(z * _sigmoid(z) if silu else z)
 
 
@@ -60,7 +60,7 @@ def backward(
     silu: bool, channels_last: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The gradients of the input, the weight and the bias, the last even if there is none."""
-    ages, width = _ages(cu_seqlens, x), weight.size(1)
+    ages, width = ages_of(cu_seqlens, x), weight.size(1)
     taps = _taps(x, ages, width)
     grad = grad.to(taps[0].dtype)
     if silu:
