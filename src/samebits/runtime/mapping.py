@@ -3,7 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 KEY = "FuncTorchBatched"
+# Comes before it, for ops that may draw random numbers.
+RANDOM_KEY = "FuncTorchVmapMode"
+
+
+def past_random_key() -> Any:
+    """A context in which a rule at that key can call its own op."""
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C._dispatch_key_parse(RANDOM_KEY)))
 
 
 def apply_rule(rule: Callable[..., Any], op: Any, *args: Any, **options: Any) -> Any:

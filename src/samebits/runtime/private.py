@@ -110,6 +110,7 @@ CAPTURED: Names = {
 }
 
 MAPPED: Names = {
+    "torch._C": "_ExcludeDispatchKeyGuard",
     "torch._functorch.autograd_function": "custom_function_call_vmap_helper",
     "torch._functorch.pyfunctorch": "retrieve_current_functorch_interpreter",
 }

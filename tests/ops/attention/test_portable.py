@@ -87,7 +87,7 @@ CASES = {
     "causal": (lambda: case(150, 140, heads=(2, 2)), {"is_causal": True, "dropout_p": 0.1}),
     "segments": (lambda: case(9, 610, kind="holes sharp"), {"scale": 1.0}),
     "stripes": (lambda: case(135, 70, kind="stripes"), {}),
-    "specials": (lambda: case(7, 41, kind="specials bias holes", samples=2), {"dropout_p": 0.3}),
+    "specials": (lambda: case(7, 11, kind="specials bias holes", samples=2), {"dropout_p": 0.3}),
     "bfloat16": (lambda: case(140, 135, BF16, "window"), {"is_causal": True}),
     "float16": (lambda: case(20, 70, F16, "bias holes", (33, 70), (4, 2)), {"dropout_p": 0.5}),
     "wide": (lambda: case(18, 20, widths=(130, 20)), {}),
@@ -143,7 +143,7 @@ def test_the_triton_kernels_have_them_in_the_interpreter(name):
 @pytest.mark.parametrize("tile", [(16, 16, 16, 1), (64, 64, 32, 8)], ids=str)
 def test_other_tiles_give_the_same_bits(tile):
     kernels = pytest.importorskip("samebits.ops.attention.kernels.portable")
-    inputs, tiles = case(20, 300, kind="holes", widths=(20, 20), heads=(1, 1)), [kernels.Tile(*tile)] * 3
+    inputs, tiles = case(3, 300, kind="holes", widths=(20, 3), heads=(1, 1)), [kernels.Tile(*tile)] * 3
     expected = ours(inputs, dropout_p=0.1)
     with interpreting(), mock.patch.object(kernels, "_tiles", lambda *_: kernels.Tiles(*tiles)):
         assert_all_same(ours(inputs, dropout_p=0.1), expected)
@@ -305,8 +305,19 @@ def test_transforms_take_one_way_on_every_device():
     with sdpa_kernel(SDPBackend.MATH):
         expected = results()
     with samebits.reproducible(across="hardware"), counting() as ran:
-        torch.testing.assert_close(results(), expected)
-    assert ran["attention/composed"] == 2
+        torch.testing.assert_close(found := results(), expected)
+        assert_same_bits(found[0][1], attend(-query, key, value, is_causal=True))
+        noisy = torch.vmap(lambda q: attend(q, key, value, dropout_p=0.5), randomness="different")
+        assert not torch.equal(*noisy(torch.stack([query, query])))
+        with pytest.raises(RuntimeError, match="randomness"):
+            torch.vmap(lambda q: attend(q, key, value, dropout_p=0.5))(query[None])
+    assert (ran["attention/fused"], ran["attention/composed"]) == (3, 1)
+
+
+def test_a_vectorized_jacobian_has_the_bits_of_a_loop():
+    inputs = case(2, 3)[:3]
+    with across_hardware():
+        assert_all_same(*(torch.autograd.functional.jacobian(attend, inputs, vectorize=x) for x in (True, False)))
 
 
 def test_bad_arguments_raise_pytorchs_errors_and_a_backends_op_is_refused():

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from samebits.ops._core.native import wants_native
 from samebits.ops._core.refusing import in_backward
+from samebits.ops.attention import portable
 from samebits.runtime import dispatch, level, mapping, private
 from samebits.runtime.level import Level
 
@@ -36,6 +37,23 @@ def install() -> None:
     private.require("across='batches'", private.MAPPED)
     for name in (*_ROWS, *_LEADING):
         dispatch.override(name, mapping.KEY, functools.partial(_kernel, name))
+    dispatch.override("scaled_dot_product_attention", mapping.RANDOM_KEY, _attention)
+
+
+def _attention(below: dispatch.Kernel) -> dispatch.Kernel:
+    """PyTorch's rule picks a backend by the device, above the override that serves attention across hardware."""
+    op = torch.ops.aten.scaled_dot_product_attention.default
+
+    def kernel(keys: Any, *args: Any, **options: Any) -> Any:
+        if level.current < Level.HARDWARE or wants_native.is_set():
+            return below(keys, *args, **options)
+        # With dropout it takes plain ops, which heed vmap's `randomness`.
+        if any(args[4:5]) and (served := portable.attention(*args, **options)):
+            return served[0]
+        with mapping.past_random_key():
+            return mapping.apply_rule(functools.partial(_rule, "attention", op), op, *args, **options)
+
+    return kernel
 
 
 def _kernel(name: str, below: dispatch.Kernel) -> dispatch.Kernel:

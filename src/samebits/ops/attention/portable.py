@@ -20,6 +20,7 @@ from samebits.runtime import custom_ops, transforms
 from samebits.runtime.plans.sizes import needs_python
 
 _FUSED = torch.float32, torch.bfloat16, torch.float16
+_Gradients = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 @implements(
@@ -42,9 +43,9 @@ def attention(
     scale = 1 / math.sqrt(int(query.shape[-1]) or 1) if scale is None else scale
     fusable = query.dtype in _FUSED and not transforms.transformed() and invariant.are_plain(query, key, value, mask)
     if not fusable or 0 in (*query.shape, *value.shape) or key.shape[-2] > reference.MOST_KEYS:
-        if enable_gqa and not all(x.dim() > 2 for x in (query, key, value)):
-            return None
         if enable_gqa:
+            if not all(_serves_groups(x, query) for x in (key, value)):
+                return None
             key, value = (repeated(x, query.shape[-3]) for x in (key, value))
         weights = functional.dropout(_probabilities(query, key, mask, causal, scale), dropout)
         return _product(weights, value).to(query.dtype), "composed"
@@ -66,6 +67,10 @@ def _are_valid(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -
     if min(query.dim(), key.dim(), value.dim()) < 2 or not query.dtype == key.dtype == value.dtype:
         return False
     return query.is_floating_point() and (mask is None or mask.dtype in (torch.bool, torch.float32, query.dtype))
+
+
+def _serves_groups(x: Tensor, query: Tensor) -> bool:
+    return min(x.dim(), query.dim()) > 2 and x.shape[-3] > 0 and query.shape[-3] % x.shape[-3] == 0
 
 
 def _fused(
@@ -100,21 +105,23 @@ def _attention_op(
     return results
 
 
-def _new_gradients(query: Tensor, key: Tensor, value: Tensor, *args: object) -> list[Tensor]:
-    found = [layouts.like_query(x, x.shape[3]) for x in (query, key, value)]
-    return [*found, query.new_zeros((*query.shape[:3], key.shape[2]), dtype=torch.float32)] if args[-1] else found
+def _new_gradients(query: Tensor, key: Tensor, value: Tensor, *args: object) -> _Gradients:
+    to_query, to_key, to_value = (layouts.like_query(x, x.shape[3]) for x in (query, key, value))
+    if args[-1]:
+        return to_query, to_key, to_value, query.new_zeros((*query.shape[:3], key.shape[2]), dtype=torch.float32)
+    return to_query, to_key, to_value, query.new_empty(0, dtype=torch.float32)
 
 
 @torch.library.custom_op("samebits::portable_attention_backward", mutates_args=())
 def _gradients_op(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, out: Tensor, statistics: Tensor, grad: Tensor,
     causal: bool, scale: float, dropout: float, seed: int, call: int, learned: bool,
-) -> list[Tensor]:  # fmt: skip
+) -> _Gradients:  # fmt: skip
     """Those of the query, the key and the value, and of all scores if the mask is `learned`."""
     found, options = _new_gradients(query, key, value, learned), _options(key, causal, scale, dropout, seed, call)
     backend.pick(reference.gradients, query)(
         query, key, value, mask, options, out, statistics.contiguous(), grad,
-        found[0], found[1], found[2], found[3] if learned else None,
+        *found[:3], found[3] if learned else None,
     )  # fmt: skip
     return found
 

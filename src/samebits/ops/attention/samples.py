@@ -108,13 +108,13 @@ def _of_one_sign(draw: Draw) -> Call:
 
 
 def _both_passes(
-    draw: Draw, queries: int, keys: int, width: int, value_width: int, dtype: torch.dtype, kind: str = ""
+    draw: Draw, queries: int, keys: int, width: int, value_width: int, dtype: torch.dtype, kind: str, heads: int = 2
 ) -> Call:
-    """Two heads share their keys. Values have one sign, since the backward pass reads the rounded result."""
-    query, key = draw.values(1, 2, queries, width, dtype=dtype), draw.values(1, 1, keys, width, dtype=dtype)
+    """The heads share their keys. Values have one sign, since the backward pass reads the rounded result."""
+    query, key = draw.values(1, heads, queries, width, dtype=dtype), draw.values(1, 1, keys, width, dtype=dtype)
     inputs = [query, key, draw.between(0.5, 2, 1, 1, keys, value_width, dtype=dtype)]
     if kind == "bias":
-        inputs.append(draw.values(2, queries, keys, dtype=dtype))
+        inputs.append(draw.values(heads, queries, keys, dtype=dtype))
     elif kind == "holes":
         inputs.append(draw.index(queries, keys, size=16, skewed=False) > 0)
 
@@ -158,10 +158,11 @@ BATCHES: dict[str, list[Sample]] = {
 
 HARDWARE: dict[str, list[Sample]] = {
     "attention": [
-        typical("fused: holes", _both_passes, 5, 300, 16, 16, F32, "holes"),
-        small("fused: causal", _both_passes, 140, 140, 12, 5, F32, "causal"),
+        typical("fused: holes", _both_passes, 5, 40, 16, 16, F32, "holes"),
+        small("fused: causal", _both_passes, 130, 20, 12, 5, F32, "causal", 1),
+        small("fused: many keys", _both_passes, 17, 290, 3, 5, F32, "holes", 1),
         small("fused: learned bias", _both_passes, 7, 20, 20, 16, F32, "bias"),
-        small("fused: bfloat16", _both_passes, 5, 70, 16, 16, BF16, "holes"),
+        small("fused: bfloat16", _both_passes, 5, 30, 16, 16, BF16, "holes"),
         any_shape("fused: any lengths", _masked, upto(4), upto(200), upto(300), about(64, 32), BF16),
         by_row("fused: float32", _masked, 5, 40, 400, 64, F32),
         by_row("fused: bfloat16", _masked, 5, 1, 700, 64, BF16),

@@ -33,7 +33,8 @@ static int64_t exponentiate(float *scores, Row row, int64_t low, int64_t high, f
             upper += whole, lower += CONVERT((scaled - CONVERT(whole, vector)) * 0x1p20f, integers);
             counts -= weight != 0;
         }
-        for (int lane = 0; lane < LANES; lane++) total += ((int64_t)upper[lane] << 20) + lower[lane], count += counts[lane];
+        for (int lane = 0; lane < LANES; lane++)
+            total += ((int64_t)upper[lane] << 20) + lower[lane], count += counts[lane];
     }
     statistics[0] = highest + 0.0f, statistics[1] = (float)((double)total * 0x1p-40);
     return count;
@@ -104,8 +105,10 @@ static void attend(int64_t program, const query_type *query, const key_type *key
     key += sample * key_sample + shared * key_head, value += sample * value_sample + shared * value_head;
 
     Span reach = reach_of(rows, count);
-    int64_t length = UP_TO(reach.end - reach.first, TILE), line = length + 16, most_cuts = length / MAX(SEGMENT, TILE) + 1;
+    int64_t length = UP_TO(reach.end - reach.first, TILE), line = length + 16; /* so that rows share no cache set */
+    int64_t most_cuts = length / MAX(SEGMENT, TILE) + 1;
     int64_t padded = UP_TO(width, LANES), value_padded = UP_TO(value_width, LANES);
+    /* One allocation, which starts with a tile's queries. */
     float *q = allocate(TILE * (padded + 2 * value_padded + line + most_cuts) + length * (padded + value_padded));
     float *sums = q + TILE * padded, *totals = sums + TILE * value_padded, *scores = totals + TILE * value_padded;
     float *panels = scores + TILE * line, *values = panels + length * padded;
@@ -163,6 +166,7 @@ static void attend(int64_t program, const query_type *query, const key_type *key
 #define JOINING (SEGMENT ? ADD : GO_ON)
 _Static_assert(SEGMENT == 0 || SEGMENT == BLOCK, "A block is a segment.");
 
+/* Adding 0 drops the sign of a zero. */
 static void store_rows(query_type *to, int64_t step, const float *from, int64_t rows, int64_t width, float factor) {
     for (int64_t row = 0; row < rows; row++, to += step, from += UP_TO(width, LANES))
         for (int64_t at = 0; at < width; at += LANES) store_some(to + at, AT(from + at) * factor + 0.0f, width - at);
@@ -186,8 +190,8 @@ static void go_back(float *scores, float *slopes, Row row, int64_t low, int64_t 
     }
 }
 
-/* With one part, a program has all that a head of keys meets. With more, the first programs share its blocks of queries
- * and give their gradients, and as many others those of its blocks of keys. */
+/* A program has one head of keys and its heads of queries. With several `parts`, that many programs divide the blocks
+ * of queries between them, and as many others the blocks of keys. */
 static void gradients(int64_t program, const query_type *query, const key_type *key, const value_type *value,
                       const mask_type *mask, const int64_t *spans, const out_type *out, const float *statistics,
                       const grad_type *grad, query_type *to_query, key_type *to_key, value_type *to_value,
@@ -223,7 +227,8 @@ static void gradients(int64_t program, const query_type *query, const key_type *
 
     for (int64_t turn = 0, blocks = (queries + BLOCK - 1) / BLOCK; turn < group * blocks; turn++) {
         if (!for_keys && turn % parts != part) continue;
-        int64_t head = shared * group + turn / blocks, start = turn % blocks * BLOCK, count = MIN(BLOCK, queries - start);
+        int64_t head = shared * group + turn / blocks, start = turn % blocks * BLOCK;
+        int64_t count = MIN(BLOCK, queries - start);
         Row rows[BLOCK];
         float inverses[BLOCK], means[BLOCK] = {0};
         memset(q, 0, 2 * BLOCK * (padded + value_padded) * sizeof *q);

@@ -79,7 +79,8 @@ INLINE void multiply_some(int vectors, Joining joining, float *c, int64_t c_row,
                           int64_t a_term, const float *b, int64_t b_term, int64_t terms) {
     vector sums[AT_ONCE][2];
     UNROLL for (int r = 0; r < AT_ONCE; r++)
-        UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = joining == GO_ON ? AT(c + r * c_row + v * LANES) : splat(0);
+        UNROLL for (int v = 0; v < vectors; v++)
+            sums[r][v] = joining == GO_ON ? AT(c + r * c_row + v * LANES) : splat(0);
     _Pragma("GCC unroll 2") for (; terms > 0; terms--, a += a_term, b += b_term)
         UNROLL for (int r = 0; r < AT_ONCE; r++)
             UNROLL for (int v = 0; v < vectors; v++)
@@ -96,11 +97,12 @@ __attribute__((noinline)) static void multiply(Joining joining, float *c, int64_
                                                int64_t a_term, const float *b, int64_t b_term, int64_t rows,
                                                int64_t columns, int64_t terms) {
     for (int64_t at = 0; at < columns; at += 2 * LANES)
-        for (int64_t row = 0; row < rows; row += AT_ONCE)
-            if (columns - at > LANES)
-                multiply_some(2, joining, c + row * c_row + at, c_row, a + row * a_row, a_row, a_term, b + at, b_term, terms);
-            else
-                multiply_some(1, joining, c + row * c_row + at, c_row, a + row * a_row, a_row, a_term, b + at, b_term, terms);
+        for (int64_t row = 0; row < rows; row += AT_ONCE) {
+            float *to = c + row * c_row + at;
+            const float *left = a + row * a_row;
+            if (columns - at > LANES) multiply_some(2, joining, to, c_row, left, a_row, a_term, b + at, b_term, terms);
+            else multiply_some(1, joining, to, c_row, left, a_row, a_term, b + at, b_term, terms);
+        }
 }
 
 /* The products of packed rows with `count` keys, from their first panel on. */

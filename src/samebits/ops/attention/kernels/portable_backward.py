@@ -113,7 +113,7 @@ def key_gradients(
     GAP: tl.constexpr, DROPS: tl.constexpr, SEGMENT: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, MOST_COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """And the values'. If they are narrower or wider, programs past the last columns repeat those, and store nothing."""
+    """And the values'. Where the widths differ, programs past the last columns repeat those, and store nothing."""
     COLUMNS: tl.constexpr = min(LINE, MOST_COLUMNS)
     VALUE_COLUMNS: tl.constexpr = min(VALUE_LINE, MOST_COLUMNS)
     PARTS: tl.constexpr = max(LINE // COLUMNS, VALUE_LINE // VALUE_COLUMNS)
