@@ -51,7 +51,7 @@ def _last_token(x: Tensor, weight: Tensor) -> Tensor:
 
 def _recurrent(draw: Draw, op: Callable[..., Any], gates: int, batch: int, steps: int = 4, width: int = 24) -> Call:
     def run(x: Tensor, hidden: Tensor, *weights: Tensor) -> Any:
-        return op(x, (hidden, hidden) if gates == 4 else hidden, weights, True, 1, 0.0, False, True, False)
+        return op(x, (hidden, hidden) if gates == 4 else hidden, weights, True, 1, 0.0, x.requires_grad, True, False)
 
     shapes = [(gates * width, width)] * 2 + [(gates * width,)] * 2
     weights = [draw.between(-0.3, 0.3, *shape) for shape in shapes * 2]
@@ -116,6 +116,11 @@ def _sliced(draw: Draw, rows: int, inner: int, columns: int, **fields: Any) -> C
     return forward(functional.linear, draw.values(rows, inner, dtype=BF16), weight, bias, rows=_ROWS, **fields)
 
 
+def _learning(draw: Draw, op: Callable[..., Any], gates: int) -> Call:
+    call = _recurrent(draw, op, gates, 2, 2, 8)
+    return backward(lambda *args: call.fn(*args)[0], *call.args, leaves=4, upstream=draw.upstream(), with_result=True)
+
+
 def _across_tokens(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return functional.linear(x.mT, weight, bias)
 
@@ -146,5 +151,11 @@ HARDWARE = {
         small("scores", _of, partial(torch.baddbmm, **_SCALED), (3, 1, 9), (3, 7, 16), (3, 16, 9), dtype=BF16),
         any_shape("weighted values", _weighted_values, upto(8), upto(300), upto(300), about(64)),
         by_row("weighted values", _weighted_values, 3, 40, 600, 64),
+    ],
+    "rnn": [
+        small("lstm with gradients", _learning, torch.lstm, 4),
+        small("gru with gradients", _learning, torch.gru, 3),
+        by_row("lstm", _recurrent, torch.lstm, 4, 7),
+        by_row("gru", _recurrent, torch.gru, 3, 7),
     ],
 }  # fmt: skip

@@ -33,6 +33,7 @@ def _multiply(plain: Product, a: Tensor, b: Tensor, offsets: Tensor, *shape: int
     if not (a.numel() and b.numel() and offsets.numel()):
         return a.new_zeros(shape)
     tiled = a.dtype != torch.float64 and not backend.before_ampere(a.device) and backend.has_kernels(a)
+    tiled = tiled and level.current is not level.Level.HARDWARE
     by_row = level.current >= level.Level.BATCHES and not in_backward()
     if by_row and not tiled:
         # Outside `native`, each group's product is ours.
@@ -49,6 +50,7 @@ def _multiply(plain: Product, a: Tensor, b: Tensor, offsets: Tensor, *shape: int
     return backend.pick(plain, a, tiled)(a, b, offsets.contiguous())
 
 
+@implements("_grouped_mm", across="hardware", devices=("CUDA", "CPU"))
 @implements("_grouped_mm", across="batches", devices=("CUDA", "CPU"), only_if=in_forward)
 def grouped_in_aten(
     a: Tensor, b: Tensor, offsets: Tensor | None = None, bias: Tensor | None = None, dtype: torch.dtype | None = None

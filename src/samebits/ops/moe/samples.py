@@ -181,3 +181,11 @@ BATCHES = {
         *(by_row(f"groups: routed rows in {x}", _by_expert, 150, 520, 40, x) for x in (F32, BF16)),
     ],
 }
+
+HARDWARE = {
+    "grouped_mm": [
+        small("groups: routed rows", _by_expert, 20, 24, 16, F32),
+        small("tiles: with gradients", _grouped, 40, 24, 16, BF16),
+        by_row("groups: routed rows", _by_expert, 150, 520, 40, BF16),
+    ],
+}
