@@ -23,6 +23,7 @@ _WRAPPERS = (
     "samebits.tools.record.",
     "samebits.launcher.",
     "samebits._patching.",
+    "samebits.mode.rng.one_stream.",
     "random.",
     "torch.random.",
     "torch.cuda.random.",

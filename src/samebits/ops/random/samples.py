@@ -67,4 +67,5 @@ HARDWARE = {
         typical("philox: rows in bfloat16", _dropout, BF16),
         small("philox: transposed", _dropout, F32, transposed=True),
     ],
+    "linalg_qr": [small("householder: tall", _qr)],
 }

@@ -1,0 +1,9 @@
+import pytest
+
+import samebits
+
+
+@pytest.fixture
+def hardware():
+    with samebits.reproducible(across="hardware"):
+        yield
