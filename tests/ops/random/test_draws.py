@@ -159,6 +159,7 @@ def test_an_empty_call_draws_nothing():
     found = torch.randperm(0), torch.randint(3, (0,)), torch.bernoulli(empty), F.dropout(empty), empty.multinomial(2)
     assert [x.shape for x in found] == [(0,), (0,), (0, 3), (0, 3), (0, 2)]
     assert torch.equal(torch.get_rng_state(), state)
+    assert torch.poisson(empty).shape == torch._sample_dirichlet(empty).shape == (0, 3)
 
 
 def test_dropout_has_one_mask_in_every_layout_and_form_and_saves_only_that():

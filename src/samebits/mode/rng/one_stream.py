@@ -57,9 +57,11 @@ def _set_state(original: Callable[..., Any], self: torch.Generator, state: Tenso
     """A generator that was saved on one kind of device goes on on the other."""
     if level.current < Level.HARDWARE:
         return original(self, state)
-    if self is torch.default_generator:
-        keys.follower.note_leaving(places.place_of(self))
-    return original(self, places.for_device(state, self.device))
+    if self is not torch.default_generator:
+        return original(self, places.for_device(state, self.device))
+    before, result = places.place_of(self), original(self, places.for_device(state, self.device))
+    keys.note_restoring(before, places.place_of(self))
+    return result
 
 
 def _resume_trainer(original: Callable[..., None], /, name: str, module: Any, saved: Any, *args: Any) -> None:

@@ -30,10 +30,11 @@ def fillable(out: Tensor, generator: torch.Generator | None) -> bool:
 
 def bits(key: Key, like: Tensor, count: int, dtype: torch.dtype, lists: range = range(1), start: int = 0) -> Tensor:
     """A row for each list of words, as elements of 4 or 8 bytes, from element `start` on."""
+    if not count:
+        return like.new_empty((len(lists), 0), dtype=dtype)
     per_element = dtype.itemsize // 4
     words = like.new_empty((len(lists), -(-count * per_element // 4) * 4), dtype=torch.int32)
-    if count:
-        backend.pick(reference.fill, like)(words, key, lists.start * reference.LIST_LENGTH + start * per_element)
+    backend.pick(reference.fill, like)(words, key, lists.start * reference.LIST_LENGTH + start * per_element)
     return words.view(dtype)[:, :count]
 
 

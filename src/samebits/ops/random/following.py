@@ -54,10 +54,11 @@ class Follower:
             self._see(place)
             self._expected, self._last_on_cpu = place.next(), place
 
-    def note_leaving(self, place: Place) -> None:
-        """A seed that nothing has drawn from yet still shows that both generators were given it."""
-        if place.call == 0 and place.seed != self.own_seed:
-            self._see(place)
+    def note_restoring(self, before: Place, after: Place) -> None:
+        """No draw may show either place: a seed that is left unused, or a state that equals the one before it."""
+        for place in (after,) if before.call else (before, after):
+            if place.seed != self.own_seed:
+                self._note_jump(place)
 
     def take(self, generator: Any, stream: Place) -> Place | None:
         """The place of a GPU's draw. None if it can't be the stream's, and warn_only lets the draw go on."""
@@ -102,10 +103,13 @@ class Follower:
         places.set_gpu_state(generator, state)
         self._gpus[generator.device].state = state
 
+    def _note_jump(self, place: Place) -> None:
+        self._clock += 1
+        _remember(self._jumps, place, self._clock)
+
     def _see(self, place: Place) -> None:
         if place != self._expected:
-            self._clock += 1
-            _remember(self._jumps, place, self._clock)
+            self._note_jump(place)
             if place.call:
                 self._restored_at = self._clock
         self._expected = place

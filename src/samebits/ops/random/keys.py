@@ -66,3 +66,9 @@ def update_gpu_generator(device: torch.device, regardless: bool = False) -> None
         place = follower.update(generators.default_on(device), stream, regardless)
         if place != stream:
             places.move_cpu(torch.default_generator, state, place)
+
+
+def note_restoring(before: Place, after: Place) -> None:
+    """The CPU's default generator has been given a state."""
+    with _lock:
+        follower.note_restoring(before, after)
