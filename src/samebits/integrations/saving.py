@@ -43,18 +43,16 @@ def _world_size() -> int:
 
 def describe(model: nn.Module) -> dict[str, Any]:
     """What must be the same when a run is resumed, in any framework."""
-    hardware = {
+    return {
         "torch": str(torch.__version__),
-        "the CPU thread count": torch.get_num_threads(),
-        "the CPU instruction set": torch.backends.cpu.get_cpu_capability(),
-        "the GPU": machine.gpus()["device_name"],
-        "TF32": machine.changeable()["tf32"],
-    }
-    return ({} if level.across() == "hardware" else hardware) | {
         "samebits' numerics_version": NUMERICS_VERSION,
         _LEVEL: level.across() or "runs",
         "the use of `samebits run`": streams.process is not None,
         "`samebits run --reductions`": environment.reductions,
+        "the CPU thread count": torch.get_num_threads(),
+        "the CPU instruction set": torch.backends.cpu.get_cpu_capability(),
+        "the GPU": machine.gpus()["device_name"],
+        "TF32": machine.changeable()["tf32"],
         "the number of tensors that are trained": sum(weight.requires_grad for weight in model.parameters()),
     }
 

@@ -23,7 +23,35 @@ DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
 each_draw = pytest.mark.parametrize("name", DRAWS)
 
 # In float32 with the seed 0, by numerics_version.
-DIGESTS = {1: {'uniform': 'f5d0044e33b08e2b', 'normal': '39dc6482de6def68', 'normal of tensors': '3051b48440a27d0d', 'exponential': 'a72fd1c106c151fb', 'log_normal': 'bac928f0a02afe3f', 'cauchy': '7b5670a279f6f3bd', 'geometric': '5ce073fa2fd04dcf', 'random': 'cbd0a44cbd03ccf8', 'randint': '78eb08c222819922', 'randperm': '560bf71e0805121b', 'bernoulli': '53e46e74540b7022', 'bernoulli of a tensor': '79d6d8c41839c0b3', 'multinomial': 'afec9054821d7a13', 'multinomial without replacement': '219acaa77d4ee1d3', 'poisson': 'efc910cb295f340c', 'binomial': 'f566d2ab7b7418de', 'gamma': 'ac100ca746e7d6a5', 'dirichlet': '853f097f79288cdc', 'rrelu': '9a4e5c255c098189', 'dropout': '5f7ca43e874e1555', 'channel dropout': '2c89d6c2bcffd5ed', 'alpha dropout': '49c77909af7372a0', 'trunc_normal': '606f1c11c6abb534', 'trunc_normal of a tail': '2e7e846a6c1b994d', 'trunc_normal of a sliver': '2891dd4677412b9a'}}
+DIGESTS = {
+    1: {
+        "uniform": "f5d0044e33b08e2b",
+        "normal": "39dc6482de6def68",
+        "normal of tensors": "3051b48440a27d0d",
+        "exponential": "a72fd1c106c151fb",
+        "log_normal": "bac928f0a02afe3f",
+        "cauchy": "7b5670a279f6f3bd",
+        "geometric": "5ce073fa2fd04dcf",
+        "random": "cbd0a44cbd03ccf8",
+        "randint": "78eb08c222819922",
+        "randperm": "560bf71e0805121b",
+        "bernoulli": "53e46e74540b7022",
+        "bernoulli of a tensor": "79d6d8c41839c0b3",
+        "multinomial": "afec9054821d7a13",
+        "multinomial without replacement": "219acaa77d4ee1d3",
+        "poisson": "efc910cb295f340c",
+        "binomial": "f566d2ab7b7418de",
+        "gamma": "ac100ca746e7d6a5",
+        "dirichlet": "853f097f79288cdc",
+        "rrelu": "9a4e5c255c098189",
+        "dropout": "5f7ca43e874e1555",
+        "channel dropout": "2c89d6c2bcffd5ed",
+        "alpha dropout": "49c77909af7372a0",
+        "trunc_normal": "606f1c11c6abb534",
+        "trunc_normal of a tail": "2e7e846a6c1b994d",
+        "trunc_normal of a sliver": "2891dd4677412b9a",
+    }
+}
 
 
 def seeded(call, *args, seed=0):
@@ -36,7 +64,11 @@ def seeded(call, *args, seed=0):
     [
         (Key(0, 0), 0, "6627e8d5 e169c58d bc57ac4c 9b00dbd8"),
         (Key(-1, -1), -1, "408f276d 41c83b0e a20bc7c6 6d5451fd"),
-        (Key(0x299F31D0A4093822, 0x0370734413198A2E), 0x85A308D3243F6A88 - 2**64, "d16cfe09 94fdcceb 5001e420 24126ea1"),
+        (
+            Key(0x299F31D0A4093822, 0x0370734413198A2E),
+            0x85A308D3243F6A88 - 2**64,
+            "d16cfe09 94fdcceb 5001e420 24126ea1",
+        ),
     ],
 )
 def test_philox_gives_random123s_known_answers(key, group, expected):
@@ -186,6 +218,13 @@ def test_an_activation_checkpoint_draws_its_mask_again(reentrant):
     result = checkpoint(F.dropout, x, use_reentrant=reentrant)
     result.backward(torch.ones(99))
     assert torch.equal(x.grad, result)
+
+
+def test_a_plan_never_stands_in_for_a_draw(plans):
+    x = torch.ones(200, requires_grad=True)
+    results = [F.dropout(x) for _ in range(9)]
+    assert len({digest(each) for each in results}) == len({digest(torch.rand(9)) for _ in results}) == 9
+    assert all(torch.equal(torch.autograd.grad(each, x, x)[0], each) for each in results)
 
 
 def test_keyed_sampling_draws_what_it_does_at_the_other_levels():

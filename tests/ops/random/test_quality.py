@@ -37,7 +37,11 @@ CONTINUOUS = {
     "cauchy": (lambda n: torch.empty(n).cauchy_(1, 2), lambda x: np.arctan((x - 1) / 2) / np.pi + 0.5),
     "gamma below 1": (lambda n: torch._standard_gamma(torch.full((n,), 0.5)), lambda x: 2 * phi(np.sqrt(2 * x)) - 1),
     "gamma": (lambda n: torch._standard_gamma(torch.full((n,), 2.0)), lambda x: 1 - np.exp(-x) * (1 + x)),
-    "beta": (lambda n: D.Beta(0.5, 0.5).sample((n,)), lambda x: 2 / np.pi * np.arcsin(np.sqrt(x))),
+    # Its upper tail is finer than float32.
+    "beta": (
+        lambda n: D.Beta(torch.tensor(0.5).double(), 0.5).sample((n,)),
+        lambda x: 2 / np.pi * np.arcsin(np.sqrt(x)),
+    ),
     "rrelu": (lambda n: F.rrelu(torch.full((n,), -1.0), 0.25, 0.75, True), lambda x: 2 * x + 1.5),
     "huge integers": (lambda n: torch.randint(-(2**63), 2**62, (n,)), lambda x: (x / 2**62 + 2) / 3),
     "truncated": truncated(-1, 2),

@@ -18,6 +18,7 @@ from samebits.ops.random.reference import words as reference
 from samebits.ops.random.reference.philox import threshold
 
 _DROPOUT: dict[str, Any] = drawing.RANDOM | {"name": "dropout"}
+_WITHOUT_DRAWS: dict[str, Any] = _DROPOUT | {"planned": True}
 
 
 def _drops(x: Tensor, p: float, train: bool) -> bool:
@@ -29,7 +30,7 @@ def _scaled(x: Term, kept: Term, scale: Term) -> Term:
     return x * (kept * scale)
 
 
-@implements("dropout", **_DROPOUT | {"planned": True}, composite=True, only_if=_drops)
+@implements("dropout", **_WITHOUT_DRAWS, composite=True, only_if=_drops)
 def dropout(x: Tensor, p: float, train: bool) -> Served:
     return torch.native_dropout(x, p, True)[0], None
 
@@ -54,6 +55,6 @@ def native_dropout(x: Tensor, p: float, train: bool | None) -> Served:
     return (out, kept), "philox"
 
 
-@implements("native_dropout_backward", **_DROPOUT | {"planned": True})
+@implements("native_dropout_backward", **_WITHOUT_DRAWS)
 def native_dropout_backward(upstream: Tensor, kept: Tensor, scale: float) -> Served:
     return elementwise.serve(_scaled, upstream, kept, scale) if upstream.dtype in FLOATS else None

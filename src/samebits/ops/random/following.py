@@ -13,7 +13,8 @@ from samebits.ops.random import places
 from samebits.ops.random.places import GpuState, Place
 from samebits.runtime import flags
 
-_K, _V = TypeVar("_K"), TypeVar("_V")
+_K = TypeVar("_K")
+_V = TypeVar("_V")
 _MOST_REMEMBERED = 4096
 # PyTorch's own kernels, which run under warn_only, move an offset on by less than this between two of our draws.
 _MOST_DRAWN = 1 << 32

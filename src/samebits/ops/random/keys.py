@@ -45,9 +45,9 @@ def _take_on_cpu(generator: torch.Generator | None) -> Place:
 def _take_on_gpu(device: torch.device, generator: torch.Generator | None) -> Place:
     default = generators.default_on(device)
     if generator is not None and generator is not default:
-        place = places.gpu_state(generator).place
-        places.set_gpu_state(generator, places.gpu_state_at(place.next()))
-        return place
+        own = places.gpu_state(generator).place
+        places.set_gpu_state(generator, places.gpu_state_at(own.next()))
+        return own
     stream = places.place_in(state := places.cpu_state(torch.default_generator))
     place = follower.take(default, stream)
     if place is None:
