@@ -25,6 +25,8 @@ ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ct
 
 # Their host code calls ops of PyTorch's that a plan lacks, or they are no op at the dispatcher.
 IN_PYTHON = ("ctc_loss", "fused_cross_entropy in", "linear_cross", "median", "gated_delta", "mamba2")
+# A draw moves its generator.
+IN_PYTHON += ("hardware random ",)
 # What call.h puts in a call's kind, and what reads no state.
 KNOWN_TO_THE_LAUNCHER = {
     *("is_grad_enabled", "_current_graph_task_id", "_is_fwd_grad_enabled", "_current_autograd_node"),

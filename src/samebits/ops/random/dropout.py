@@ -30,7 +30,7 @@ def _scaled(x: Term, kept: Term, scale: Term) -> Term:
     return x * (kept * scale)
 
 
-@implements("dropout", **_WITHOUT_DRAWS, composite=True, only_if=_drops)
+@implements("dropout", **_DROPOUT, composite=True, only_if=_drops)
 def dropout(x: Tensor, p: float, train: bool) -> Served:
     return torch.native_dropout(x, p, True)[0], None
 
