@@ -49,6 +49,14 @@ def _tiles(query: Tensor, value: Tensor) -> Tiles:
     return NARROW if query.shape[3] <= 64 and value.shape[3] <= 64 else WIDE
 
 
+def _in_fours(mask: Tensor, keys: int) -> Tensor:
+    """With rows that can be read four keys at a time, to their ends."""
+    mask = in_rows(mask, 1, keys, keys)
+    if keys % 4 == 0 and not any(step % 4 for step in steps_of(mask)):
+        return mask
+    return mask.new_empty((*mask.shape[:3], blocks(keys, 4) * 4))[..., :keys].copy_(mask)
+
+
 def _shared(
     query: Tensor, value: Tensor, mask: Tensor | None, options: Options
 ) -> tuple[tuple[Tensor | None, ...], list[int], list[Any]]:
@@ -56,7 +64,7 @@ def _shared(
     (_, heads, queries, width), (_, key_heads, keys, value_width) = query.shape, value.shape
     spans, steps, gap = None, [0] * 6, None
     if mask is not None:
-        mask, gap = in_rows(mask, queries, keys, options.diagonal), hiding_gap(mask.dtype)
+        mask, gap = in_rows(_in_fours(mask, keys), queries, keys, options.diagonal), hiding_gap(mask.dtype)
         spans = spans_of(mask, options.diagonal)
         steps = steps_of(mask) + steps_of(spans)
     sizes = [float_bits(options.scale), options.threshold, float_bits(options.factor), options.seed, options.call]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from samebits.ops._core.kernels.arithmetic import split_four, store_quickly
+from samebits.ops._core.kernels.arithmetic import aligned, split_four, store_quickly
 from samebits.ops._core.kernels.elementary import exp
 from samebits.ops.attention.kernels.spans import is_visible, load_bias
 from samebits.ops.attention.reference import portable as reference
@@ -76,7 +76,8 @@ def sight_of(masking: tl.tuple, sample: tl.tensor, head: tl.tensor, index: tl.te
         span = spans + sample * span_steps[0] + head * span_steps[1] + index * span_steps[2]
         end, highest = tl.load(span + 4, inside, 0), tl.load(span + 6, inside, 0).to(tl.float32, bitcast=True)
         low = tl.min(tl.load(span, inside, 2**30))
-        sight = end, highest - GAP, sample * mask_steps[0] + head * mask_steps[1] + index * mask_steps[2]
+        mask_rows = sample * mask_steps[0] + head * mask_steps[1] + index * mask_steps[2]
+        sight = end, highest - GAP, aligned(mask_rows, 4)
     return sight, low, tl.max(end)
 
 
@@ -87,8 +88,9 @@ def visible_among(scores: tl.tensor, mask: tl.tensor, sight: tl.tuple, first: tl
     key = first + tl.arange(0, scores.shape[1])[None, :]
     visible = key < end[:, None]
     if mask is not None:
-        bias = load_bias(mask + mask_rows[:, None] + key, visible)
-        scores, visible = scores + bias, is_visible(bias, floor[:, None])
+        # Four at a time, as the product's threads hold the scores.
+        bias = load_bias(mask + mask_rows[:, None] + key, key < aligned(end + 3, 4)[:, None])
+        scores, visible = scores + bias, visible & is_visible(bias, floor[:, None])
     return scores, visible
 
 
