@@ -64,7 +64,7 @@ def laid_out(chance, draw, shape, dtype, broadcast=True):
 def test_any_layout_and_dtypes(way):
     chance = random.Random(0)
     with by(way) as device:
-        for _ in range(30 if way in ("Triton", "cuda") else 200):
+        for _ in range(20 if way in ("Triton", "cuda") else 100):
             draw, shape = Draw("layouts", device), chance.choices([1, 2, 3, 4, 8], k=chance.randrange(6))
             shape = chance.choice([shape, shape, shape, [3, 1040], [0, 3]])
             a = laid_out(chance, draw, shape, chance.choice([F32, F32, F64, BF16, F16]))

@@ -77,7 +77,8 @@ def serve(
         first = torch.tensor(float(operands[0]), dtype=torch.float64, device="cpu")
         return serve(formula, first, *operands[1:], out=out, dtype=dtype or torch.get_default_dtype(), wide=wide)
     like, shape = _leader(tensors), broadcasting.shape_of(tensors)
-    if shape is None or (dtype := dtype or broadcasting.real_dtype_of(tensors)) not in FLOATS:
+    dtype = dtype or broadcasting.real_dtype_of(tensors)
+    if shape is None or dtype not in FLOATS:
         return None
     if not all(x.device == like.device or (x.is_cpu and not x.dim()) for x in tensors):
         return None

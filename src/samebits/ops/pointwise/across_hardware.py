@@ -5,10 +5,10 @@ from samebits.ops.pointwise.hardware import (
     arithmetic,
     bounds,
     casts,
-    derivatives,
+    composed,
     functions,
     gradients,
     ranges,
 )
 
-__all__ = ["activations", "arithmetic", "bounds", "casts", "derivatives", "functions", "gradients", "ranges"]
+__all__ = ["activations", "arithmetic", "bounds", "casts", "composed", "functions", "gradients", "ranges"]

@@ -75,9 +75,9 @@ def _swept(draw: Draw, fns: str, dtype: torch.dtype = F32, low: float = -4, high
     return forward(lambda x: [fn(x) for fn in found], draw.between(low, high, 150, dtype=dtype))
 
 
-def _gradient(draw: Draw, fn: Callable[..., Any], dtype: torch.dtype = F32, result: bool = False) -> Call:
+def _gradient(draw: Draw, fn: Callable[..., Any], dtype: torch.dtype = F32) -> Call:
     x = draw.between(-4, 4, 5, 30, dtype=dtype)
-    return backward(fn, x, upstream=draw.upstream(dtype=dtype), with_result=result, signed_zeros=False)
+    return backward(fn, x, upstream=draw.upstream(dtype=dtype), signed_zeros=False)
 
 
 def _broadcast(draw: Draw, fn: Callable[..., Any], batch: int, width: int, dtype: torch.dtype = F32) -> Call:
@@ -143,7 +143,7 @@ HARDWARE = {
         small("formula: silu in bfloat16", _gradient, F.silu, BF16),
         small("formula: tanh", _gradient, torch.tanh),
     ],
-    "derivative": [small("composed: clamp", _gradient, partial(torch.clamp, min=-1, max=2), result=True)],
+    "composed": [small("of others: power of two", _gradient, partial(torch.pow, 2))],
     "range": [small("formula: tenths", _spaced)],
     "complex": [small("formula: rotary embedding", _rotated)],
     "cast": [small("in two steps: to int32", _truncated)],

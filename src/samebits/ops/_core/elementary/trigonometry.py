@@ -26,25 +26,29 @@ def _pieces(count: int) -> list[int]:
     return [digits >> _PIECE * at & (1 << _PIECE) - 1 for at in reversed(range(count))]
 
 
-def _quarter_turns(x: Term, narrow: bool) -> tuple[Term, Pair]:
-    """The integer k, right modulo 4, and |r| <= pi / 4 in x = k pi / 2 + r. `narrow` says that `x` fits float32.
+def _window(x: Term, digits: int, count: int, skips: tuple[int, ...]) -> tuple[Term, list[Term | float]]:
+    """Payne and Hanek's method skips the pieces of 2 / pi whose products with `x` are whole turns.
 
-    Payne and Hanek's method: digits of 2 / pi whose products with `x` are whole turns are skipped.
+    It gives the next `count` pieces, and `x` scaled to suit them, below 2^(digits + 27).
     """
     assert x.wide
-    digits, count, skips = (24, 5, (2, 1)) if narrow else (53, 8, (32, 16, 8, 4, 2, 1))
     window: list[Term | float] = [math.ldexp(each, -_PIECE) for each in _pieces(count + sum(skips))]
     for skip in skips:
         large = abs(x) >= math.ldexp(1, digits + 1 + _PIECE * skip)
         x = where(large, x * math.ldexp(1, -_PIECE * skip), x)
         window = [where(large, later, own) for own, later in zip(window, window[skip:], strict=False)]
+    return x, window
+
+
+def _quarter_turns(x: Term) -> tuple[Term, Pair]:
+    """The integer k, right modulo 4, and |r| <= pi / 4 in x = k pi / 2 + r."""
+    x, window = _window(x, 53, 8, (32, 16, 8, 4, 2, 1))
     high = (x.bits() & -(1 << 27)).as_real()
-    parts = [(x, 0)] if narrow else [(high, 0), (x - high, 25)]
     turns, total, lost = x.constant(_SHIFTER), x.constant(0), x.constant(0)
     for at, piece in enumerate(window):
-        for part, smaller in parts:
+        for part, most in ((high, 80), (x - high, 55)):
             product = part * piece * math.ldexp(1, -_PIECE * at)
-            may_wrap = digits + 1 + _PIECE - _PIECE * at - smaller > -8
+            may_wrap = most - _PIECE * at > -8
             added = exact_sum(total, product - 4 * nearest(product * 0.25) if may_wrap else product)
             total, lost = added.high, lost + added.low
             if may_wrap:
@@ -53,12 +57,27 @@ def _quarter_turns(x: Term, narrow: bool) -> tuple[Term, Pair]:
     return turns.bits(), exact_sum(total, lost) * pairs.constant(x, pairs.PI / 2)
 
 
-def _sine_and_cosine(r: Pair, narrow: bool) -> tuple[Term, Term]:
-    """For |r| <= pi / 4."""
-    z, terms = r.high * r.high, range(5 if narrow else 8)
-    odd = polynomial(z, [(-1) ** (n + 1) / math.factorial(2 * n + 3) for n in terms])
-    even = polynomial(z, [(-1) ** n / math.factorial(2 * n + 4) for n in terms])
-    head = ordered_sum(z.constant(1), -0.5 * z)
+def _narrow_quarter_turns(x: Term) -> tuple[Term, Term]:
+    """The same for a float32, to which float64 has digits to spare."""
+    x, window = _window(x, 24, 5, (2, 1))
+    turns, total = x.constant(_SHIFTER), x.constant(0)
+    for at, piece in enumerate(window):
+        total = total + x * piece * math.ldexp(1, -_PIECE * at)
+        if at < 3:
+            whole = total + _SHIFTER - _SHIFTER
+            turns, total = turns + whole, total - whole
+    return turns.bits(), total * (_PI / 2)
+
+
+def _series(z: Term, terms: int) -> tuple[Term, Term]:
+    """(sin r - r) / r^3 and (cos r - 1 + z / 2) / r^4, where z is r^2 and |r| <= pi / 4."""
+    odd = polynomial(z, [(-1) ** (n + 1) / math.factorial(2 * n + 3) for n in range(terms)])
+    return odd, polynomial(z, [(-1) ** n / math.factorial(2 * n + 4) for n in range(terms)])
+
+
+def _sine_and_cosine(r: Pair) -> tuple[Term, Term]:
+    z = r.high * r.high
+    (odd, even), head = _series(z, 8), ordered_sum(z.constant(1), -0.5 * z)
     return r.high + (r.high * z * odd + r.low * head.high), head.high + (z * z * even - r.high * r.low + head.low)
 
 
@@ -69,8 +88,15 @@ def _turned(k: Term, sine: Term, cosine: Term) -> Term:
 
 
 def sincos(x: Term, narrow: bool) -> tuple[Term, Term]:
-    k, r = _quarter_turns(x, narrow)
-    both, finite = _sine_and_cosine(r, narrow), is_finite(x)
+    """`narrow` says that the argument and the results fit float32."""
+    if narrow:
+        k, r = _narrow_quarter_turns(x)
+        odd, even = _series(z := r * r, 5)
+        both = r + r * z * odd, 1 + z * (z * even - 0.5)
+    else:
+        k, rest = _quarter_turns(x)
+        both = _sine_and_cosine(rest)
+    finite = is_finite(x)
     sine = where(abs(x) < math.ldexp(1, -30), x, _turned(k, *both))
     return where(finite, sine, math.nan), where(finite, _turned(k + 1, *both), math.nan)
 
@@ -89,7 +115,6 @@ def _circular(narrow: bool) -> dict[str, Callable[[Term], Term]]:
     return {"sin": sin, "cos": cos, "tan": tan}
 
 
-# The first are for arguments and results that fit float32, and take a third of the steps.
 NARROW, WIDE = _circular(True), _circular(False)
 
 
@@ -97,7 +122,7 @@ def sincos_pi(x: Term) -> tuple[Term, Term]:
     """Of pi x, for finite x."""
     x = x - 2 * nearest(x * 0.5)
     shifted = x + x + _SHIFTER
-    both = _sine_and_cosine(pairs.constant(x, pairs.PI) * (x - (shifted - _SHIFTER) * 0.5), False)
+    both = _sine_and_cosine(pairs.constant(x, pairs.PI) * (x - (shifted - _SHIFTER) * 0.5))
     return _turned(shifted.bits(), *both), _turned(shifted.bits() + 1, *both)
 
 

@@ -131,7 +131,7 @@ def outside(x: Term, bound: Term, value: Term) -> Term:
 
 
 def _shrunk(x: Term, bound: Term) -> Term:
-    return outside(x, bound, where(x > 0, x - bound, x + bound))
+    return where(x > bound, x - bound, where(x < -bound, x + bound, x * 0))
 
 
 @_activation("hardshrink")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from samebits.ops._core import broadcasting
-from samebits.ops._core.dtypes import HALVES
+from samebits.ops._core.dtypes import FLOATS, HALVES
 from samebits.ops._core.elementary import powers, terms
 from samebits.ops._core.elementary.terms import Formula, Term, copysign, floor, multiply_add, nearest, where
 from samebits.ops._core.elementwise import serve
@@ -60,7 +60,8 @@ def _rounds_otherwise(a: Any, b: Any, *, out: Tensor | None = None) -> bool:
         return True
     first, second = getattr(a, "dtype", None), getattr(b, "dtype", None)
     if first not in HALVES and second not in HALVES:
-        return False
+        # Integers and a float give the default dtype, which may be a half type.
+        return first not in FLOATS and second not in FLOATS and inexact(a, b)
     if first == second and a.device == b.device:
         return out is not None and out.dtype != first
     return broadcasting.real_dtype_of((a, b)) in HALVES
@@ -218,8 +219,13 @@ def _inverse_square(x: Term) -> Term:
 
 # PyTorch has these short ways too.
 _PLAIN_POWERS: dict[float, Formula] = {
-    1: _copy, 2: _square, 3: _cube, -1: _inverse, -2: _inverse_square,
-    0.5: root, -0.5: inverse_root,
+    1: _copy,
+    2: _square,
+    3: _cube,
+    -1: _inverse,
+    -2: _inverse_square,
+    0.5: root,
+    -0.5: inverse_root,
 }
 
 
@@ -227,6 +233,8 @@ _PLAIN_POWERS: dict[float, Formula] = {
 @_arithmetic("pow.Tensor_Tensor", only_if=inexact)
 @_arithmetic("pow.Scalar", only_if=inexact)
 def power(base: Any, exponent: Any, *, out: Tensor | None = None) -> Served:
+    if not isinstance(base, Tensor):
+        exponent = exponent.contiguous()  # as PyTorch's result is
     if isinstance(exponent, int | float) and (plain := _PLAIN_POWERS.get(exponent)):
         return serve(plain, base, out=out)
     return serve(powers.power, base, exponent, out=out)

@@ -11,7 +11,7 @@ from samebits.ops._core.elementary import terms
 from samebits.ops._core.elementary.terms import Formula, Term, is_nan, where
 from samebits.ops._core.elementwise import deliver, serve
 from samebits.ops._core.native import native
-from samebits.ops._core.registry import Serve, Served
+from samebits.ops._core.registry import Served
 from samebits.ops.pointwise.hardware.declaring import everywhere, first_inexact, inexact, is_float
 
 _bounds = partial(everywhere, name="bounds", only_if=inexact)
@@ -64,17 +64,6 @@ def clamp(x: Tensor, low: Any = None, high: Any = None, *, formula: Formula, out
 @_bounds("clamp_max")
 def clamp_max(x: Tensor, high: Any, *, out: Tensor | None = None) -> Served:
     return clamp(x, None, high, formula=clamped, out=out)
-
-
-@_bounds("clamp_", all_forms=False, given={"serve": partial(clamp, formula=clamped)})
-@_bounds("clamp_min_", all_forms=False, given={"serve": partial(clamp, formula=clamped)})
-@_bounds("clamp_max_", all_forms=False, given={"serve": clamp_max})
-@_bounds("clamp_.Tensor", all_forms=False, given={"serve": partial(clamp, formula=_between)})
-@_bounds("clamp_min_.Tensor", all_forms=False, given={"serve": partial(of_two, formula=terms.maximum)})
-@_bounds("clamp_max_.Tensor", all_forms=False, given={"serve": partial(of_two, formula=terms.minimum)})
-def in_place(x: Tensor, *bounds: Any, serve: Serve) -> Served:
-    """`derivatives.py` declares these forms too, so they don't come with the others."""
-    return serve(x, *bounds, out=x)
 
 
 @_bounds("relu")

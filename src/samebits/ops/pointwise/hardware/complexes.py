@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from samebits.ops._core import broadcasting
-from samebits.ops._core.elementary import powers, trigonometry
+from samebits.ops._core.elementary import functions, powers, trigonometry
 from samebits.ops._core.elementary.terms import Formula, Term, is_nan, multiply_add, where
 from samebits.ops._core.elementwise import apply, deliver, serve
 from samebits.ops._core.registry import Served
@@ -42,6 +42,16 @@ def _from_polar(size: Term, angle: Term) -> tuple[Term, Term]:
     return size * cosine, size * sine
 
 
+def _exp(a: Term, b: Term) -> tuple[Term, Term]:
+    real, imaginary = _from_polar(functions.exp(a), b)
+    return real, where(b.equals(0), b, imaginary)
+
+
+def _direction(a: Term, b: Term) -> tuple[Term, Term]:
+    size = powers.hypot(a, b)
+    return where(size.equals(0), 0, a / size), where(size.equals(0), 0, b / size)
+
+
 def _angle_of_real(x: Term) -> Term:
     return where(is_nan(x), x, where(x < 0, math.pi, 0))
 
@@ -62,7 +72,7 @@ def _joined(formula: Formula, operands: list[Any], dtype: torch.dtype, out: Tens
 def binary(formula: Formula, x: Any, y: Any, *numbers: Any, out: Tensor | None) -> Served:
     needs_python("complex numbers")
     dtype = torch.result_type(x, y)
-    grows = out is x and isinstance(y, Tensor) and x.shape != broadcasting.shape_of([x, y])
+    grows = isinstance(y, Tensor) and out is not None and out is x and out.shape != broadcasting.shape_of([out, y])
     if grows or any(map(is_complex, numbers)):
         return None
     return _joined(formula, [*_parts(x), *_parts(y), *numbers], dtype, out, dtype == torch.complex128)
@@ -81,6 +91,17 @@ def polar(size: Tensor, angle: Tensor, *, out: Tensor | None = None) -> Served:
 def absolute(x: Tensor, *, out: Tensor | None = None) -> Served:
     needs_python("complex numbers")
     return serve(powers.hypot, x.real, x.imag, out=out)
+
+
+def exp(x: Tensor, out: Tensor | None) -> Served:
+    needs_python("complex numbers")
+    return _joined(_exp, [*_parts(x)], x.dtype, out, True)
+
+
+@_complex("sgn", only_if=lambda x, **_: x.dtype.is_complex)
+def direction(x: Tensor, *, out: Tensor | None = None) -> Served:
+    needs_python("complex numbers")
+    return _joined(_direction, [*_parts(x)], x.dtype, out, x.dtype == torch.complex128)
 
 
 @_complex("angle")

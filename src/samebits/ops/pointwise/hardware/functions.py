@@ -14,7 +14,7 @@ from samebits.ops._core.elementary.functions import LN2, exp, log, log1p
 from samebits.ops._core.elementary.terms import Formula, Term, is_nan, where
 from samebits.ops._core.elementwise import serve
 from samebits.ops._core.registry import Served
-from samebits.ops.pointwise.hardware import arithmetic
+from samebits.ops.pointwise.hardware import arithmetic, complexes
 from samebits.ops.pointwise.hardware.bounds import clamped
 from samebits.ops.pointwise.hardware.declaring import everywhere, is_float
 
@@ -59,15 +59,22 @@ def _logit(x: Term, low: Term, high: Term) -> Term:
 
 # These are computed in the result's width, and those below in float64.
 _OWN_WIDTH: dict[str, Formula] = {
-    **{name: functions.FUNCTIONS[name] for name in ("exp", "expm1", "log", "log1p", "tanh", "sigmoid")},
-    "sqrt": arithmetic.root, "rsqrt": arithmetic.inverse_root, "erf": special.erf, "erfc": special.erfc,
-    "exp2": powers.exp2, "log2": powers.log2, "log10": powers.log10,
+    **{name: functions.FUNCTIONS[name] for name in ("expm1", "log", "log1p", "tanh", "sigmoid")},
+    "sqrt": arithmetic.root,
+    "rsqrt": arithmetic.inverse_root,
+    "erf": special.erf,
+    "erfc": special.erfc,
+    "exp2": powers.exp2,
+    "log2": powers.log2,
+    "log10": powers.log10,
 }
 _WIDE: dict[str, Formula] = {
     **{name: getattr(powers, name) for name in ("sinh", "cosh", "asinh", "acosh", "atanh")},
     **{name: getattr(trigonometry, name) for name in ("asin", "acos", "atan", "atan2", "sinc")},
     **{name: getattr(special, name) for name in ("erfinv", "lgamma", "digamma")},
-    "xlogy.Tensor": _xlogy, "special_xlog1py": _xlog1py, "special_entr": _entropy,
+    "xlogy.Tensor": _xlogy,
+    "special_xlog1py": _xlog1py,
+    "special_entr": _entropy,
 }
 
 
@@ -79,10 +86,9 @@ for _schema, _formula in (_OWN_WIDTH | _WIDE).items():
     _function(_schema, given={"formula": _formula, "wide": _schema in _WIDE})(of_any_dtype)
 
 
-@_function("log10_", all_forms=False)
-def log10_(x: Tensor) -> Served:
-    """`derivatives.py` declares this form too, so it doesn't come with the others."""
-    return serve(powers.log10, x, out=x)
+@_function("exp")
+def exponential(x: Tensor, *, out: Tensor | None = None) -> Served:
+    return complexes.exp(x, out) if x.is_complex() else serve(exp, x, out=out)
 
 
 @_function("hypot", given={"formula": powers.hypot, "wide": False})
