@@ -11,6 +11,7 @@ NAMES = {
         _amp_foreach_non_finite_check_and_unscale_ _foreach_add_ _foreach_sub_ _fused_adam_ _fused_adamw_ _fused_sgd_
     """,
     "torch.nn.utils.clip_grad": "_group_tensors_by_device_and_dtype",
+    "torch.optim.optimizer": "_get_foreach_kernels_supported_devices",
     "torch.optim.swa_utils": "_get_foreach_kernels_supported_devices",
 }
 # A backend with no kernels, whose entry is thus the one that all backends share, whatever has been overridden.

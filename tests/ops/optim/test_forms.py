@@ -1,8 +1,12 @@
 """Across hardware, the other optimizers, `_foreach_*` ops, clipping and averaging don't depend on the form."""
 
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.optim import swa_utils
+from torch.optim.optimizer import _default_to_fused_or_foreach
 
 from samebits.ops._core.draws import BF16, F32, Draw
 from samebits.ops.optim import foreach
@@ -132,6 +136,14 @@ def test_clipping(clip, dtype, device):
     with hardware():
         assert_same_bits(ours := clipped(device, None), clipped("cpu", False))
     torch.testing.assert_close(ours, clipped("cpu", False))
+
+
+def test_another_librarys_optimizer_gets_the_same_default_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(sys.modules["torch.optim.optimizer"], "_foreach_supported_types", [SimpleNamespace])
+    on_gpu = [SimpleNamespace(device=torch.device("cuda"))]
+    assert _default_to_fused_or_foreach(on_gpu, False) == (False, True)
+    with hardware():
+        assert _default_to_fused_or_foreach(on_gpu, False) == (False, False)
 
 
 def test_an_averaged_model_ignores_which_devices_have_foreach_kernels(monkeypatch):

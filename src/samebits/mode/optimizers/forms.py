@@ -44,7 +44,8 @@ def install() -> None:
         for form in forms:
             _patch.replace(module, form + stem, partial(_choosing, step))
     _patch.wrap("torch.optim._muon", "_zeropower_via_newtonschulz", _orthogonalize)
-    _patch.wrap("torch.optim.swa_utils", "_get_foreach_kernels_supported_devices", _no_devices)
+    for chooser in ("torch.optim.optimizer", "torch.optim.swa_utils"):
+        _patch.wrap(chooser, "_get_foreach_kernels_supported_devices", _no_devices)
     _patch.wrap("torch.nn.utils.clip_grad", "_group_tensors_by_device_and_dtype", _group_in_order)
 
 
@@ -143,7 +144,7 @@ def _orthogonalize(original: Function, update: Tensor, /, *args: Any, **kwargs: 
 
 
 def _no_devices(original: Callable[[], list[str]]) -> list[str]:
-    """AveragedModel has another formula for those with foreach kernels."""
+    """AveragedModel and other libraries' optimizers have another formula for those with foreach kernels."""
     return [] if level.current is Level.HARDWARE else original()
 
 
