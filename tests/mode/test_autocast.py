@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
@@ -17,7 +18,7 @@ from samebits.runtime import casting, dispatch
 from tests.harness import assert_same_bits
 
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
-pytestmark = pytest.mark.filterwarnings("ignore:.*ran because of warn_only", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 
 def hardware(**options):
@@ -55,7 +56,7 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_both_devices_take_the_types_of_pytorchs_cuda(name):
     fn, given, expected = CALLS[name]
-    with hardware(warn_only=True), torch.autocast("cpu", BF16):
+    with hardware(), torch.autocast("cpu", BF16):
         assert fn(torch.ones(4, 4, dtype=given)).dtype == expected
     with hardware(), FakeTensorMode(), torch.autocast("cuda", BF16):
         assert fn(torch.empty(4, 4, dtype=given, device="cuda")).dtype == expected
@@ -70,6 +71,20 @@ def test_below_the_level_the_cpu_keeps_its_own_rules():
         assert not torch.is_autocast_enabled("cuda")
 
 
+@pytest.mark.parametrize(("across", "expected"), [("runs", BF16), ("hardware", F32)])
+def test_a_compilers_tracing_gets_past_the_ops_that_are_not_cast(across, expected):
+    with hardware():
+        pass
+    with (
+        samebits.reproducible(across=across),
+        FakeTensorMode(),
+        enable_python_dispatcher(),
+        torch.autocast("cpu", BF16),
+    ):
+        x = torch.empty(4, 4, dtype=BF16)
+        assert F.layer_norm(torch.cat([x, x]), (4,)).dtype == expected
+
+
 def test_every_op_of_this_releases_lists_was_considered():
     with hardware(), dispatch.overrides_removed():
         left = casting.listed("cuda") - rules.RULES.keys()
@@ -80,7 +95,7 @@ def test_every_op_of_this_releases_lists_was_considered():
 @pytest.mark.parametrize("block", [partial(torch.autocast, "cuda"), torch.cuda.amp.autocast])
 def test_the_cpu_stands_in_for_a_gpu(block):
     x = torch.ones(4, 4)
-    with hardware(warn_only=True):
+    with hardware():
         with block():
             assert (x @ x).dtype == F16 and torch.is_autocast_enabled("cpu")
             with torch.autocast("cpu", enabled=False):
@@ -134,7 +149,7 @@ def test_a_weight_is_cast_once_for_all_ops_until_it_changes_or_the_block_ends():
     def cast_of(y):
         return y.grad_fn.next_functions[0][0]
 
-    with hardware(warn_only=True):
+    with hardware():
         with torch.autocast("cpu", BF16):
             with torch.no_grad():
                 torch.mm(weight, x)
@@ -157,7 +172,7 @@ def test_a_checkpoint_recomputes_in_the_same_types(reentrant):
             y = run(lambda x: (x @ x.T.softmax(0)).exp(), x / 7)
         return torch.autograd.backward(y.sum()) or x.grad
 
-    with hardware(warn_only=True):
+    with hardware():
         assert_same_bits(
             gradient(partial(checkpoint, use_reentrant=reentrant), "cuda"), gradient(lambda f, x: f(x), "cpu")
         )

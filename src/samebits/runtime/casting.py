@@ -12,6 +12,7 @@ NAMES = {
     "torch._C": """
         _DisableAutocast _is_any_autocast_enabled _dispatch_call_boxed _dispatch_find_schema_or_throw
         _dispatch_get_registrations_for_dispatch_key DispatchKey.AutocastCPU DispatchKey.AutocastCUDA
+        _dispatch_keyset_full_after DispatchKey.PythonDispatcher
     """,
     "torch.amp.autocast_mode": "_cast autocast._enabled",
 }
@@ -47,7 +48,9 @@ def listed(device: str) -> set[str]:
 def passing(op: str, device: str) -> Callable[..., Any]:
     """The kernel of an op that autocast doesn't list. The ops that it calls may still be cast."""
     handle, key = _C._dispatch_find_schema_or_throw(*op.partition(".")[::2]), getattr(_C.DispatchKey, KEYS[device])
-    return numbers.accepting(op, lambda keys, *args, **named: handle.redispatch_boxed(keys.remove(key), *args, **named))
+    # While a compiler traces, a kernel is given the keys above its own too.
+    after = _C._dispatch_keyset_full_after(key).add(_C.DispatchKey.PythonDispatcher)
+    return numbers.accepting(op, lambda keys, *args, **named: handle.redispatch_boxed(keys & after, *args, **named))
 
 
 def calling(op: str) -> Callable[..., Any]:

@@ -105,15 +105,14 @@ def _launches(columns: list[Tensors]) -> list[_Launch] | None:
     found: dict[tuple[Any, ...], _Launch] = {}
     seen: Counter[int] = Counter()
     for at, row in enumerate(zip(*columns, strict=True)):
-        shape, device = row[0].shape, row[0].device
-        if any(x.shape != shape or x.device != device or x.is_complex() != row[0].is_complex() for x in row[1:]):
-            return None
         if row[0].is_complex():
-            row = tuple(map(torch.view_as_real, row))
+            row = tuple(torch.view_as_real(x) if x.is_complex() else x for x in row)
+        if len({(x.shape, x.device) for x in row}) > 1:
+            return None
         if row[0].numel():
             # A weight that is listed twice takes its second step in a later launch.
             seen[address := row[0].data_ptr()] += 1
-            if (key := (device, seen[address], *[x.dtype for x in row])) not in found:
+            if (key := (row[0].device, seen[address], *[x.dtype for x in row])) not in found:
                 dtypes = set(key[2:])
                 if not dtypes.issubset(FLOATS) or (torch.float64 in dtypes and len(dtypes) > 1):
                     return None
