@@ -11,7 +11,15 @@ import samebits
 from samebits.distributed import GradientAccumulator, clip_grad_norm_, register
 from samebits.distributed.layout import part, rank_and_size
 from samebits.errors import UnsupportedError
+from tests.distributed.pool import Pool
 from tests.harness import DEVICES, counting
+
+
+@pytest.fixture(scope="module")
+def pool():
+    """Of their own, since the level's overrides stay."""
+    with Pool(3) as ranks:
+        yield ranks
 
 
 def network():
@@ -40,7 +48,9 @@ def _accumulated(group, device="cpu"):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_one_process_equals_three_cpu_ranks(pool, device):
-    assert pool.run(_accumulated, size=3) == [_accumulated(None, device)] * 3
+    # First, so that the ranks find their kernels built.
+    alone = _accumulated(None, device)
+    assert pool.run(_accumulated, size=3) == [alone] * 3
 
 
 def _parallel(group, sharded, registered=True):
@@ -57,8 +67,9 @@ def _parallel(group, sharded, registered=True):
             optimizer.zero_grad()
             model(torch.randn(3, 5, 13)[group.rank()]).square().mean().backward()
             optimizer.step()
-        assert ran["adam/one_pass"] == 2
-        return samebits.digest([x.detach().full_tensor() if sharded else x.detach() for x in model.parameters()])
+        weights = [x.detach().full_tensor() if sharded else x.detach() for x in model.parameters()]
+    assert ran["adam/one_pass"] == 2
+    return samebits.digest(weights)
 
 
 def test_fsdp_equals_ddp(pool):

@@ -80,8 +80,11 @@ def _adam(plain: Function, weights: Tensors, gradients: Tensors, *states: Tensor
     if not weights:
         return None
     steps, found_inf = states[3], options["found_inf"]
-    # On a CPU a tensor is quicker than a number, which would be wrapped for each.
-    native(torch._foreach_add_, steps, torch.ones((), device="cpu"), alpha=1)
+    if steps[0].is_cpu:
+        # A number would be wrapped in a tensor for each.
+        native(torch._foreach_add_, steps, torch.ones((), device="cpu"), alpha=1)
+    else:
+        native(torch._foreach_add_, steps, 1)
     (torch._fused_adamw_ if options["decoupled_weight_decay"] else torch._fused_adam_)(
         *columns,
         steps,
