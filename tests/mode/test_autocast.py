@@ -92,7 +92,7 @@ def test_every_op_of_this_releases_lists_was_considered():
     assert left - named == {"_cudnn_rnn", "cudnn_convolution", "cudnn_convolution_transpose"}
 
 
-@pytest.mark.parametrize("block", [partial(torch.autocast, "cuda"), torch.cuda.amp.autocast])
+@pytest.mark.parametrize("block", [*(partial(torch.autocast, x) for x in ("cuda", "cuda:0")), torch.cuda.amp.autocast])
 def test_the_cpu_stands_in_for_a_gpu(block):
     x = torch.ones(4, 4)
     with hardware():

@@ -74,7 +74,7 @@ def ranks_of(args: tuple[Any, ...]) -> int:
 def is_sum(args: tuple[Any, ...]) -> bool:
     """Whether a c10d reduction's operation, which follows its process group, is `ReduceOp.SUM`."""
     operation: Any = [x for x in args if isinstance(x, torch.ScriptObject)][1]
-    return bool(operation.op() == int(torch.distributed.ReduceOp.SUM))
+    return bool(operation.op() == torch.distributed.ReduceOp.SUM.value)
 
 
 def other_libraries() -> list[str]:

@@ -25,7 +25,8 @@ class _Block(NamedTuple):
     dtype: torch.dtype | None
     # By device, what PyTorch would make of the blocks that are open.
     asked: dict[str, torch.dtype | None]
-    other_was: tuple[bool, torch.dtype]
+    # The device that it doesn't name, and that one's state before.
+    other_was: tuple[str, bool, torch.dtype]
 
 
 class _Open(threading.local):
@@ -73,11 +74,16 @@ def device_for(what: str, named: str, actual: str) -> str:
     return named
 
 
+def _kind(device_type: object) -> str:
+    """PyTorch takes "cuda:0" too."""
+    return str(device_type).partition(":")[0]
+
+
 def _make(
     original: Callable[..., None], context: Any, /,
     device_type: str, dtype: torch.dtype | None = None, enabled: bool = True, cache_enabled: bool | None = None,
 ) -> None:  # fmt: skip
-    if level.current < Level.HARDWARE or device_type not in ("cpu", "cuda"):
+    if level.current < Level.HARDWARE or _kind(device_type) not in _OTHER:
         return original(context, device_type, dtype, enabled, cache_enabled)
     # PyTorch would switch it off for want of a GPU, or on a CPU for a dtype that a GPU takes.
     original(context, device_type, dtype, False, cache_enabled)
@@ -87,7 +93,7 @@ def _make(
 
 
 def _enter(original: Callable[..., Any], context: Any) -> Any:
-    if level.current < Level.HARDWARE or context.device not in _OTHER:
+    if level.current < Level.HARDWARE or (named := _kind(context.device)) not in _OTHER:
         return original(context)
     if context._enabled and getattr(context, "_samebits_unclear", False):
         refuse(
@@ -95,11 +101,11 @@ def _enter(original: Callable[..., Any], context: Any) -> Any:
             "which means float16 on a GPU and bfloat16 on a CPU,",
             remedy="Pass dtype=torch.bfloat16 or dtype=torch.float16.",
         )
-    other, dtype = _OTHER[context.device], context.fast_dtype if context._enabled else None
+    other, dtype = _OTHER[named], context.fast_dtype if context._enabled else None
     was = torch.is_autocast_enabled(other), torch.get_autocast_dtype(other)
     asked = _open.blocks[-1].asked if _open.blocks else {other: was[1] if was[0] else None}
     entered = original(context)
-    _open.blocks.append(_Block(context, dtype, {**asked, context.device: dtype}, was))
+    _open.blocks.append(_Block(context, dtype, {**asked, named: dtype}, (other, *was)))
     # Left on, it shows us the ops that this block would wrongly switch off.
     torch.set_autocast_enabled(other, dtype is not None or (asked[other] is not None and uses_gpu()))
     torch.set_autocast_dtype(other, dtype or was[1])
@@ -109,9 +115,9 @@ def _enter(original: Callable[..., Any], context: Any) -> Any:
 def _exit(original: Callable[..., Any], context: Any, /, *args: Any, **kwargs: Any) -> Any:
     for at in reversed(range(len(_open.blocks))):
         if _open.blocks[at].context is context:
-            enabled, dtype = _open.blocks.pop(at).other_was
-            torch.set_autocast_enabled(_OTHER[context.device], enabled)
-            torch.set_autocast_dtype(_OTHER[context.device], dtype)
+            other, enabled, dtype = _open.blocks.pop(at).other_was
+            torch.set_autocast_enabled(other, enabled)
+            torch.set_autocast_dtype(other, dtype)
             break
     return original(context, *args, **kwargs)
 

@@ -80,18 +80,9 @@ def _adam(plain: Function, weights: Tensors, gradients: Tensors, *states: Tensor
     if not weights:
         return None
     steps, found_inf = states[3], options["found_inf"]
-    if steps[0].is_cpu:
-        # A number would be wrapped in a tensor for each.
-        native(torch._foreach_add_, steps, torch.ones((), device="cpu"), alpha=1)
-    else:
-        native(torch._foreach_add_, steps, 1)
-    (torch._fused_adamw_ if options["decoupled_weight_decay"] else torch._fused_adam_)(
-        *columns,
-        steps,
-        **{name: float(options[name]) for name in ("beta1", "beta2", "weight_decay", "eps")},
-        **{name: bool(options[name]) for name in ("amsgrad", "maximize")},
-        **{name: options[name] for name in ("lr", "grad_scale", "found_inf")},
-    )
+    native(torch._foreach_add_, steps, 1)
+    fused: Function = torch._fused_adamw_ if options["decoupled_weight_decay"] else torch._fused_adam_
+    fused(*columns, steps, **_named(options, ("beta1", "beta2", "weight_decay", "eps"), ("amsgrad", "maximize")))
     if found_inf is not None:
         skipped = (found_inf != 0).float().view(())
         native(torch._foreach_sub_, steps, [skipped.to(step.device) for step in steps])
@@ -111,15 +102,15 @@ def _sgd(plain: Function, weights: Tensors, gradients: Tensors, velocities: list
         for at in places if first else ():
             velocities[at] = torch.zeros_like(weights[at])
         columns: Any = _local(*([each[at] for at in places] for each in (weights, gradients, *[velocities] * moves)))
-        torch._fused_sgd_(
-            *columns,
-            *[[]] * (not moves),
-            is_first_step=first,
-            **{name: float(options[name]) for name in ("weight_decay", "momentum", "dampening")},
-            **{name: bool(options[name]) for name in ("nesterov", "maximize")},
-            **{name: options[name] for name in ("lr", "grad_scale", "found_inf")},
-        )
+        named = _named(options, ("weight_decay", "momentum", "dampening"), ("nesterov", "maximize"))
+        torch._fused_sgd_(columns[0], columns[1], columns[2] if moves else [], is_first_step=first, **named)
     return None
+
+
+def _named(options: dict[str, Any], numbers: tuple[str, ...], switches: tuple[str, ...]) -> dict[str, Any]:
+    """A fused op's keyword arguments. Of the hyperparameters, only `lr` may be a tensor there."""
+    named: dict[str, Any] = {name: options[name] for name in ("lr", "grad_scale", "found_inf")}
+    return named | {name: float(options[name]) for name in numbers} | {name: bool(options[name]) for name in switches}
 
 
 def _local(weights: Tensors, *others: Tensors) -> list[Tensors] | None:
@@ -156,5 +147,6 @@ def _group_in_order(original: Function, lists: list[Tensors], /, *args: Any, **k
     """The total norm adds in the order of the groups, which would follow a hash of their devices."""
     if level.current < Level.HARDWARE or not lists[0]:
         return original(lists, *args, **kwargs)
-    runs = [(place, ([[*run]], [])) for place, run in itertools.groupby(lists[0], lambda x: (x.device, x.dtype))]
-    return SimpleNamespace(items=lambda: runs)
+    runs = itertools.groupby(lists[0], lambda x: (x.device, x.dtype))
+    groups: list[Any] = [(place, ([[*run]], [])) for place, run in runs]
+    return SimpleNamespace(items=lambda: groups)

@@ -12,7 +12,7 @@ from samebits.ops._core.samples import small, typical
 _SIZES = 1100, 1, 37
 
 
-def _steps(draw: Draw, kind: str, dtype: torch.dtype = F32, steps: int = 3, **options: Any) -> Call:
+def _steps(draw: Draw, /, kind: str, dtype: torch.dtype = F32, steps: int = 3, **options: Any) -> Call:
     def train(start: Tensor, gradients: Tensor) -> Tensor:
         weights = [x.clone() for x in start.split(_SIZES)]
         optimizer = getattr(torch.optim, kind)(weights, lr=2**-6, **options)
