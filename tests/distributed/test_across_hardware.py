@@ -72,6 +72,7 @@ def _parallel(group, sharded, registered=True):
     return samebits.digest(weights)
 
 
+@pytest.mark.thorough
 def test_fsdp_equals_ddp(pool):
     assert len({*pool.run(_parallel, True, size=3), *pool.run(_parallel, False, size=3)}) == 1
 

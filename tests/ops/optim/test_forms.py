@@ -41,6 +41,7 @@ def test_other_optimizers_take_their_plain_form(kind, device):
     torch.testing.assert_close(expected, trained(foreach=False))
 
 
+@pytest.mark.thorough
 def test_muon_keeps_its_momentum_in_bfloat16():
     (weight,) = weights = start(BF16, shapes=SHAPES[:1])
     optimizer = torch.optim.Muon(weights, momentum=0.5, nesterov=False, ns_steps=1)
