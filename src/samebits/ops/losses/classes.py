@@ -24,7 +24,7 @@ def _has_scores(grad: Tensor, scores: Tensor, *_: object, **__: object) -> bool:
     return scores.numel() > 0
 
 
-_BACKWARD = _OURS | {"only_if": _has_scores}
+_BACKWARD: dict[str, Any] = _OURS | {"only_if": _has_scores}
 
 
 def _widened(x: Tensor) -> Tensor:

@@ -157,7 +157,7 @@ BATCHES: dict[str, list[Sample]] = {
 }
 
 
-def _classes(draw: Draw, loss: Callable[..., Tensor], *shape: int, **options: Any) -> Call:
+def _classes(draw: Draw, /, loss: Callable[..., Tensor], *shape: int, **options: Any) -> Call:
     scores, target = draw.values(*shape), draw.index(shape[0], *shape[2:], size=shape[1])
     weight, upstream = draw.between(0.5, 2, shape[1]), draw.upstream(near_one=True)
     return backward(
@@ -166,7 +166,7 @@ def _classes(draw: Draw, loss: Callable[..., Tensor], *shape: int, **options: An
     )  # fmt: skip
 
 
-def _pairs(draw: Draw, loss: Callable[..., Tensor], **options: Any) -> Call:
+def _pairs(draw: Draw, /, loss: Callable[..., Tensor], **options: Any) -> Call:
     x, target = draw.between(0.1, 0.9, 2, 6, 7)
     return backward(partial(loss, **options), x, target, upstream=draw.upstream(), with_result=True)
 

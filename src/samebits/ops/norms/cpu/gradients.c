@@ -127,7 +127,9 @@ static void plane_sums(
 #ifdef BUILD_plane_gradient
 typedef struct { vector centre, factor, weight, first, second; } Channel;
 
-INLINE void store_gradient(out_type *out, const grad_type *grad, const x_type *x, int64_t left, Channel own, int group) {
+INLINE void store_gradient(
+    out_type *out, const grad_type *grad, const x_type *x, int64_t left, Channel own, int group
+) {
     vector g = load_some(grad, left);
     if (group) g *= own.weight;
     if (HAS_averages) g = g - own.first - (load_some(x, left) - own.centre) * own.factor * own.second;

@@ -25,7 +25,7 @@ def _wide(x: Tensor) -> Tensor:
 
 def _in_pieces(terms: Tensor, length: int) -> Tensor:
     """The last dimension as [pieces, length]. Accumulators start at +0, so the zeros at the end change nothing."""
-    return functional.pad(terms, (0, -terms.size(-1) % length)).unflatten(-1, (-1, length))
+    return functional.pad(terms, (0, -terms.size(-1) % length)).reshape(*terms.shape[:-1], -1, length)
 
 
 def _in_order(terms: Tensor, dim: int) -> Tensor:
