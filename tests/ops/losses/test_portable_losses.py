@@ -48,11 +48,13 @@ LOSSES = {
     "labels": ("margin_loss", lambda x, **options: F.multilabel_margin_loss(x * 4, LABELS.to(x.device), **options)),
     "ctc": ("ctc_loss", _ctc),
 }
+# The samples cover the others.
+UNSAMPLED = "smoothed", "one sample", "labels"
 
 
 @each_way
 @pytest.mark.parametrize(("reduction", "dtype"), [("mean", F32), thorough("none", F32), thorough("sum", F64)])
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("name", [name if name in UNSAMPLED else thorough(name) for name in LOSSES])
 def test_each_way_gives_the_same_right_bits(name, reduction, dtype, way):
     op, loss = LOSSES[name]
     fn, x = partial(loss, reduction=reduction), Draw("losses").between(0.1, 0.9, 6, 5, dtype=dtype)

@@ -82,7 +82,7 @@ def test_each_way_gives_the_same_right_bits(op, fn, shape, parameters, dtype, wa
 
 
 @pytest.mark.parametrize(
-    ("fn", "parameters"), [(group, 2), (batch, 2), (stored, 2), (partial(torch.softmax, dim=1), 0)]
+    ("fn", "parameters"), [(group, 2), (batch, 2), thorough(stored, 2), (partial(torch.softmax, dim=1), 0)]
 )
 def test_the_memory_format_moves_no_bit(fn, parameters):
     x, *others = drawn((5, 18, 9, 7), parameters)

@@ -60,7 +60,7 @@ def test_each_way_scans_to_the_same_bits(op, dtype, way):
     [
         ("sum", lambda x: x.logsumexp(1)),
         ("var", lambda x: x.std(0)),
-        ("vector_norm", lambda x: x.norm(3, 1)),
+        thorough("vector_norm", lambda x: x.norm(3, 1)),
         ("amax", lambda x: x.amax(0)),
         ("trace", torch.trace),
         ("prod", lambda x: x.prod(1)),
