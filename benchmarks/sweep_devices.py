@@ -4,6 +4,7 @@ Fake tensors have a device and no memory, so a call on them shows which ops it w
 """
 
 import itertools
+import re
 from contextlib import ExitStack
 from unittest import mock
 
@@ -16,6 +17,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from samebits.catalog import grouping
 from samebits.ops._core import backend
 from samebits.runtime import dispatch
+
+# What their forward op saves for them differs by device among fake tensors, and not under our overrides.
+TAKE_SAVED = re.compile("(_norm|log_sigmoid|embedding_bag).*_backward")
 
 
 def on_device(sample, device, move=Tensor.to):
@@ -33,7 +37,8 @@ class Listing(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace != "prim" and grouping.group_of(op.name(), across="hardware").kind != "moves data":
             values = (x for x in tree_leaves((args, kwargs)) if not isinstance(x, torch.device))
-            self.calls.append((str(op), [(x.dtype, x.numel()) if isinstance(x, Tensor) else repr(x) for x in values]))
+            described = [(x.dtype, x.numel()) if isinstance(x, Tensor) else repr(x) for x in values]
+            self.calls.append((str(op), None if TAKE_SAVED.search(op.name()) else described))
         return op(*args, **(kwargs or {}))
 
 

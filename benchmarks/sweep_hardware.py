@@ -44,10 +44,16 @@ DRAWS = re.compile(
 # Which of equal values they pick is open.
 TIES = re.compile("sort|topk|kthvalue|median|mode")
 BY_STRIDES = re.compile("as_strided|resize")
+# Our derivative is that of another release.
+OWN_GRADIENTS = ("cholesky_solve",)
 # A result may be this many roundings of its largest element off, beside twice PyTorch's error.
 ROUNDINGS = 4
 LEVELS = ("runs", "hardware")
 COLUMNS = ("op", "dtype", "torch", "samples", "compared", "default", "hardware", "detail")
+
+
+class Repeated(tuple):
+    """A sample that holds copies of itself. Its ties and singular matrices make it no test of accuracy."""
 
 
 class Watching(TorchDispatchMode):
@@ -57,9 +63,9 @@ class Watching(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def results(op, sample, backward=True):
+def results(op, sample):
     """The op's results, and then the gradients of its arguments."""
-    args, options = tree_map_only(Tensor, lambda x: x.detach().requires_grad_(x.requires_grad and backward), sample)
+    args, options = tree_map_only(Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), tuple(sample))
     if any(part in op.full_name for part in ("norm", "embedding")):  # They update running statistics or weights.
         args, options = tree_map_only(Tensor, lambda x: x if x.requires_grad else x.clone(), (args, options))
     torch.default_generator.manual_seed(0)
@@ -84,7 +90,7 @@ def digest(found):
 
 
 def changed(change, sample):
-    return on_floats(lambda x: change(x.detach()).requires_grad_(x.requires_grad), sample)
+    return on_floats(lambda x: change(x.detach()).requires_grad_(x.requires_grad), tuple(sample))
 
 
 def enlarged(op, sample):
@@ -114,8 +120,9 @@ def cases(op, dtype, most):
         dense = tensors(sample) and all(x.layout == torch.strided for x in tensors(sample))
         grows = dense and not any(part in op.full_name for part in batches.TRUSTING) and not is_by_strides(op)
         grown = [batches.widened(op, sample) if grows and number % 2 == 0 else sample]
-        grown += enlarged(op, grown[0]) if grows and number == 0 else []
+        large = enlarged(op, grown[0]) if grows and number == 0 else []
         found += filter(None, (runnable(op, each) for each in grown))
+        found += map(Repeated, filter(None, (runnable(op, each) for each in large)))
     return found
 
 
@@ -147,6 +154,8 @@ def variations(op, sample):
 
 
 def is_wrong(op, sample, ours):
+    if isinstance(sample, Repeated):
+        return False
     stock = results(op, sample)
     if [(x.dtype, x.shape) for x in ours] != [(x.dtype, x.shape) for x in stock]:
         return True
@@ -157,14 +166,18 @@ def is_wrong(op, sample, ours):
         exact = exact if [x.shape for x in exact] == [x.shape for x in stock] else stock
     except Exception:
         exact = stock
-    return not all(
-        is_close(*each)
-        for each in zip(ours, stock, exact, strict=True)
-        if is_float(each[0]) or not TIES.search(op.full_name)
-    )
+    # A single result may be small by cancellation, and PyTorch's error small by luck.
+    inputs = [
+        x.detach().nan_to_num(0, 0, 0).abs().max()
+        for x in tensors(tuple(sample))
+        if is_float(x) and x.numel() and x.layout == torch.strided
+    ]
+    triples = list(zip(ours, stock, exact, strict=True))[: 1 if op.full_name in OWN_GRADIENTS else None]
+    judged = (each for each in triples if is_float(each[0]) or not TIES.search(op.full_name))
+    return not all(is_close(*each, max(inputs, default=0) * (each[0].numel() == 1)) for each in judged)
 
 
-def is_close(ours, stock, exact):
+def is_close(ours, stock, exact, scale):
     if not is_float(ours) or not ours.numel():
         return torch.equal(ours, stock) or torch.equal(ours, exact)
     rounding = torch.finfo(ours.dtype).eps
@@ -172,7 +185,9 @@ def is_close(ours, stock, exact):
     ours, stock, exact = wide
     agrees = (ours == stock) | (ours == exact) | ours.isnan() & (stock.isnan() | exact.isnan())
     stocks_error, largest = ((x.nan_to_num(0, 0, 0).abs().max()) for x in (stock - exact, exact))
-    return bool((agrees | ((ours - exact).abs() <= 2 * stocks_error + ROUNDINGS * rounding * largest)).all())
+    return bool(
+        (agrees | ((ours - exact).abs() <= 2 * stocks_error + ROUNDINGS * rounding * max(largest, scale))).all()
+    )
 
 
 def digests(op, samples, across):
@@ -195,11 +210,11 @@ def faults(op, samples, found, across, traced):
     ran = [(sample, each) for sample, each in zip(samples, found, strict=True) if ":" not in each]
     outputs = []
     with samebits.reproducible(across=across):
-        for number, (sample, expected) in enumerate(ran):
+        for sample, expected in ran:
             try:
                 outputs.append((sample, results(op, sample)))
-                seen |= {name for name, other in variations(op, sample) if other != expected}
-                if traced and number != 1 and (parting := sweep_devices.parting(op, sample)):
+                seen |= {name for name, other in variations(op, tuple(sample)) if other != expected}
+                if traced and not isinstance(sample, Repeated) and (parting := sweep_devices.parting(op, sample)):
                     seen.add(f"a GPU's ops ({parting})")
             except Exception as error:
                 seen.add(raised(error))
@@ -249,7 +264,9 @@ class Process(Worker):
 
     def __init__(self, settings=""):
         super().__init__()
-        self.settings, self.variables = settings, dict(each.split("=", 1) for each in shlex.split(settings))
+        # Spinning threads would take most of the time on a busy machine.
+        words = ("OMP_WAIT_POLICY=passive", *shlex.split(settings))
+        self.settings, self.variables = settings, dict(each.split("=", 1) for each in words)
 
     def __call__(self, function, *args):
         # A spawned process takes over its parent's path.

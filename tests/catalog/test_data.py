@@ -55,7 +55,8 @@ def test_each_family_has_samples_of_its_own_entries_and_no_others():
     listed = []
     for path in (regenerate.ROOT / "src/samebits/ops").glob("*/catalog.toml"):
         tables, module = tomllib.loads(path.read_text()), import_module(f"samebits.ops.{path.parent.name}.samples")
-        assert sorted(getattr(module, "BATCHES", ())) == sorted(tables.pop("batches", ()))
+        for across in ("batches", "hardware"):
+            assert sorted(getattr(module, across.upper(), ())) == sorted(tables.pop(across, ()))
         assert sorted(getattr(module, "SAMPLES", ())) == sorted(tables)
         listed += tables
     assert sorted(listed) == sorted(entry.name for entry in ENTRIES) == sorted({x.op for x in samples(probed)})

@@ -73,11 +73,6 @@ def _identity(a: Tensor) -> Tensor:
     return torch.eye(a.size(-1), dtype=a.dtype, device=a.device)
 
 
-def _by_cholesky(b: Tensor, factor: Tensor, upper: bool) -> Tensor:
-    lower = factor.mT if upper else factor
-    return substituted(lower.mT, substituted(lower, b, upper=False), upper=True)
-
-
 @implements("linalg_cholesky_ex", **_FACTORS)
 def cholesky(a: Tensor, *, upper: bool = False, **options: Any) -> Served:
     def compute(a: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,7 +84,7 @@ def cholesky(a: Tensor, *, upper: bool = False, **options: Any) -> Served:
 
 @implements("cholesky_inverse", **_FACTORS)
 def cholesky_inverse(factor: Tensor, upper: bool = False) -> Served:
-    return _rewritten("cholesky_inverse", lambda x: [_by_cholesky(_identity(x), x, upper)], factor, upper)
+    return _rewritten("cholesky_inverse", lambda x: [torch.cholesky_solve(_identity(x), x, upper)], factor, upper)
 
 
 @implements("linalg_lu_factor_ex", **_FACTORS)
@@ -154,9 +149,14 @@ def triangular_solve(b: Tensor, a: Tensor, upper: bool = True, transpose: bool =
     return _rewritten("triangular_solve", compute, b, a, upper, transpose, unit)
 
 
-@implements("cholesky_solve", **_SOLVE)
+@implements("cholesky_solve", composite=True, **_SOLVE)
 def cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Served:
-    return _rewritten("cholesky_solve", lambda b, factor: [_by_cholesky(b, factor, upper)], b, factor, upper)
+    """Above autograd, since torch 2.16 changed the derivative. The triangle that is never read gets no gradient."""
+    if b.dtype not in _REALS or b.dtype != factor.dtype or min(b.dim(), factor.dim()) < 2:
+        return None
+    lower = (factor.mT if upper else factor).double()
+    halfway = torch.linalg.solve_triangular(lower, b.double(), upper=False)
+    return torch.linalg.solve_triangular(lower.mT, halfway, upper=True).to(b.dtype), "elimination"
 
 
 @implements("linalg_lu_solve", **_SOLVE)
