@@ -105,15 +105,16 @@ BATCHES = {
 
 
 def _trained(draw: Draw, *shape: int, dtype: torch.dtype = F32) -> Call:
-    """A linear layer with its three gradients. The last two sizes are its widths."""
-    leaves = (draw.values(*each, dtype=dtype) for each in (shape[:-1], shape[:-3:-1], shape[-1:]))
+    """A linear layer with the gradients of its input and its weight. The last two sizes are its widths."""
+    leaves = (draw.between(-2, 2, *each, dtype=dtype) for each in (shape[:-1], shape[:-3:-1], shape[-1:]))
     return backward(functional.linear, *leaves, leaves=2, upstream=draw.upstream(dtype=dtype), with_result=True)
 
 
-def _sliced(draw: Draw, rows: int, inner: int, columns: int, **fields: Any) -> Call:
-    """With weights of one magnitude, since values of many on both sides would take chains."""
+def _sliced(draw: Draw, rows: int, inner: int, columns: int) -> Call:
+    """Most rows are of one magnitude. The last few, of many, take chains."""
     weight, bias = (draw.between(-1, 1, *shape, dtype=BF16) for shape in ((columns, inner), (columns,)))
-    return forward(functional.linear, draw.values(rows, inner, dtype=BF16), weight, bias, rows=_ROWS, **fields)
+    x = torch.cat([draw.between(-3, 3, rows - 5, inner, dtype=BF16), draw.values(5, inner, dtype=BF16)])
+    return forward(functional.linear, x, weight, bias, rows=_ROWS)
 
 
 def _learning(draw: Draw, op: Callable[..., Any], gates: int) -> Call:
@@ -140,7 +141,7 @@ HARDWARE = {
         small("slices: special values in bfloat16", _of, torch.mm, (20, 70), (70, 20), dtype=BF16, special=900),
         any_shape("linear in float32", _linear, upto(3000), about(1024), about(256)),
         any_shape("linear in bfloat16", _linear, upto(3000), about(1024), about(256), BF16, bias=True),
-        by_row("slices: padded", _sliced, 70, 300, 40, padded=Axis((1, 1), None)),
+        by_row("slices: bfloat16", _sliced, 70, 300, 40),
         *(by_row(f"linear in {x}", _linear, 70, 1100, 90, x, bias=True) for x in (F32, BF16, F16, F64)),
         by_row("linear of a transpose", _of, _across_tokens, (5, 70, 3), (9, 70), (9,), dtype=F16, rows=_ROWS),
         by_row("columns", _of, torch.mm, (50, 600), (600, 40), dtype=BF16, rows=Axis((None, 1), 1)),

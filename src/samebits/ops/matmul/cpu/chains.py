@@ -73,7 +73,7 @@ def multiply(
     height, width = _TILE_ROWS * blocks(rows, _TILE_ROWS * down), _PANEL * blocks(columns, _PANEL * across)
     _chained(
         count * blocks(rows, height) * blocks(columns, width), out, a, b, addend, a_lines, b_lines,
-        rows, columns, inner, span, skip, int(a.dim() == 3 or a_lines is not None), height, width,
+        rows, columns, inner, span, skip, a.dim() - 2, height, width,
         a_batch, a_row, a_term, b_batch, b_column, b_term, 0 if a_lines is None else a_lines.size(1),
         *strides, float_bits(beta), float_bits(alpha),
     )  # fmt: skip

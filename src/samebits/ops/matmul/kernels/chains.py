@@ -166,7 +166,7 @@ def multiply(
     if part:
         matrices, span, skip = blocks(inner, part), part, part
         a_batch, b_batch = span * (1 if a_inner_last else a_line), span * (1 if b_inner_last else b_line)
-    order = "chain" if a.dim() == 3 or a_lines is not None else "group" if span <= GROUP else "groups"
+    order = "chain" if a.dim() == 3 else "group" if min(span, inner) <= GROUP else "groups"
     tile = tiles.tile_for(unit, tiles.gpu_of(a.device), matrices, rows, columns)
     down, across, along = (rows, tile.rows), (columns, tile.columns), (inner, tile.step)
     chained_tiles(

@@ -19,7 +19,7 @@ _AT_ONCE = 1 << 16
 
 def product(out: Tensor, a: Tensor, b: Tensor, addend: Tensor | None, beta: float, alpha: float) -> None:
     """`beta * addend + alpha * (a @ b)` of two matrices or two batches, into a dense `out` of its own. No size is 0."""
-    finish(out, one_chain(a, b) if a.dim() == 3 else _in_groups(a, b), addend, beta, alpha)
+    finish(out, one_chain(a, b) if a.dim() == 3 else in_groups(a, b), addend, beta, alpha)
 
 
 def finish(out: Tensor, total: Tensor, addend: Tensor | None, beta: float, alpha: float) -> None:
@@ -35,7 +35,7 @@ def one_chain(a: Tensor, b: Tensor) -> Tensor:
     return total + 0.0
 
 
-def _in_groups(a: Tensor, b: Tensor) -> Tensor:
+def in_groups(a: Tensor, b: Tensor) -> Tensor:
     length = min(CHAIN, a.size(1))
     left, right = (functional.pad(x, (0, -a.size(1) % length)).unflatten(1, (-1, length)) for x in (a, b.T))
     totals = []

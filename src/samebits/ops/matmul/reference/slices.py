@@ -3,7 +3,7 @@
 In each SEGMENT of terms, a line (a row on the left, a column on the right) is scaled by a power of two, rounded to 24
 bits and cut into three signed bytes: its slices. Of the nine products of slices, the six that weigh most are taken.
 Small terms lose bits that way, which matters where they meet large ones, or nothing else. An element for which that may
-be so takes one float32 chain instead. Its own two lines decide that, so it depends on no other row or column.
+be so takes the chains of float32 instead. Its own two lines decide that, so it depends on no other row or column.
 
 The segments' float32 results are added in order.
 """
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from samebits.ops.matmul.reference.chains import finish, in_order, one_chain
+from samebits.ops.matmul.reference.chains import finish, in_groups, in_order
 
 # Short enough that no sum leaves int32.
 SEGMENT = 16384
@@ -83,4 +83,4 @@ def _segment(a: Tensor, b: Tensor) -> Tensor:
     exponent = left.exponent[:, None] + right.exponent - 2 * 133
     total = total * _power_of_two(exponent >> 1) * _power_of_two(exponent - (exponent >> 1))
     chained = takes_chain(left, right)
-    return torch.where(chained, one_chain(a, b), total) if chained.any() else total
+    return torch.where(chained, in_groups(a, b), total) if chained.any() else total
