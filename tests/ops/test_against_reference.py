@@ -41,7 +41,7 @@ def test_interpreted(sample):
 @pytest.mark.gpu
 @each_sample
 def test_on_gpu(sample):
-    if family(sample) == "pointwise":
+    if (family(sample), sample.across) == ("pointwise", "batches"):
         pytest.skip("only the CPU's elementwise kernels are replaced")
     with overridden(across=sample.across):
         expected = run(sample)

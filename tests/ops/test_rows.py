@@ -21,7 +21,7 @@ def test_nothing_moves_a_row(sample, device):
     assert call.rows or call.padded
     with overridden(across=sample.across) as ran:
         assert differences(call) == []
-    if (family(sample), device) == ("pointwise", "cuda"):
+    if (family(sample), sample.across, device) == ("pointwise", "batches", "cuda"):
         return  # PyTorch's own kernels serve
     assert ran[sample.op] and (device == "cpu" or ran[path(sample)])
 
