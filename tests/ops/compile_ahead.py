@@ -26,6 +26,7 @@ from samebits.ops._core.kernels.columns import column_sum
 from samebits.ops._core.kernels.compiling import options_for, source_of
 from samebits.ops._core.kernels.launch import DotKernel, Kernel
 from samebits.ops._core.samples import typical
+from samebits.ops.attention.kernels import portable_backward, portable_forward
 from samebits.ops.digest.kernels import digest
 from samebits.ops.matmul.kernels import chains, product, slices, tiled, tiles
 from samebits.ops.moe.kernels import grouped
@@ -45,7 +46,9 @@ ON_ONE_DEVICE |= {"_attend", "attend_listed"}
 FUSING = {"product_tiles", "_softmax"}
 FUSING |= {"_implicit_product", "_direct", "_advance", "_chains"}
 FUSING |= {"_filter_products", "_filter_lanes"}
-BEFORE_AMPERE = {tiled.product_tiles, chains.chained_tiles, slices.sliced_tiles}
+# Their products use no tensor cores, so the oldest GPU stands for the others.
+ALIKE = {portable_forward.attend_in_chains, portable_backward.query_gradients, portable_backward.key_gradients}
+BEFORE_AMPERE = {tiled.product_tiles, chains.chained_tiles, slices.sliced_tiles, *ALIKE}
 # With the KiB of shared memory that a block may have. sm_80's code also runs on sm_86 and sm_89, which have less.
 TARGETS = {
     "sm_75": (GPUTarget("cuda", 75, 32), 64),
@@ -137,7 +140,7 @@ def is_wanted(kernel, target, extent):
         return False
     if target == "sm_75" and isinstance(kernel, DotKernel) and kernel not in BEFORE_AMPERE:
         return False  # never launched there
-    return extent != "particular" or is_particular(kernel)
+    return extent != "particular" or (is_particular(kernel) and kernel not in ALIKE)
 
 
 def chosen_launches(target, extent):

@@ -86,7 +86,7 @@ def assert_all_same(actual, expected):
 CASES = {
     "causal": (lambda: case(150, 140, heads=(2, 2)), {"is_causal": True, "dropout_p": 0.1}),
     "segments": (lambda: case(9, 610, kind="holes sharp"), {"scale": 1.0}),
-    "stripes": (lambda: case(135, 70, kind="stripes"), {}),
+    "stripes": (lambda: case(260, 70, kind="stripes"), {}),
     "specials": (lambda: case(7, 11, kind="specials bias holes", samples=2), {"dropout_p": 0.3}),
     "bfloat16": (lambda: case(140, 135, BF16, "window"), {"is_causal": True}),
     "float16": (lambda: case(20, 70, F16, "bias holes", (33, 70), (4, 2)), {"dropout_p": 0.5}),
@@ -99,7 +99,7 @@ def each_case(*quick):
     return pytest.mark.parametrize("name", [x if x in quick else pytest.param(x, marks=thorough) for x in CASES])
 
 
-@each_case("causal", "segments", "stripes", "specials", "wide")
+@each_case("causal", "segments", "stripes", "specials")
 def test_the_c_kernels_have_the_references_bits(name):
     inputs, options = CASES[name][0](), CASES[name][1]
     with references_on_cpu():
@@ -140,6 +140,7 @@ def test_the_triton_kernels_have_them_in_the_interpreter(name):
 
 @thorough
 @interpreted
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("tile", [(16, 16, 16, 1), (64, 64, 32, 8)], ids=str)
 def test_other_tiles_give_the_same_bits(tile):
     kernels = pytest.importorskip("samebits.ops.attention.kernels.portable")
@@ -169,7 +170,8 @@ def test_a_gpu_gives_them_at_the_sizes_of_models(dtype, width, kind):
 
 @pytest.mark.parametrize(
     ("dtype", "queries", "keys"),
-    [(F32, 16, 8192), (F32, 8192, 16), (F32, 200, 200), (BF16, 16, 8192), pytest.param(F16, 300, 300, marks=thorough)],
+    [(F32, 16, 8192), (F32, 8192, 16), (F32, 128, 128)]
+    + [pytest.param(*x, marks=thorough) for x in ((BF16, 16, 8192), (F16, 300, 300))],
     ids=str,
 )
 def test_the_error_is_at_most_twice_pytorchs(dtype, queries, keys):

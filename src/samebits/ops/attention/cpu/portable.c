@@ -160,7 +160,7 @@ static void attend(int64_t program, const query_type *query, const key_type *key
 #endif
 
 #ifdef BUILD_gradients
-/* Queries and keys that meet at a time. It is the length of a segment, if there are any. */
+/* This many keys meet a `stretch` of at most as many queries. Each is a segment, if there are any. */
 #define BLOCK 128
 #define LINE (BLOCK + 16)
 #define JOINING (SEGMENT ? ADD : GO_ON)
@@ -207,7 +207,8 @@ static void gradients(int64_t program, const query_type *query, const key_type *
                       int64_t grad_sample, int64_t grad_head, int64_t grad_row,
                       int64_t to_query_sample, int64_t to_query_head, int64_t to_query_row,
                       int64_t to_key_sample, int64_t to_key_head, int64_t to_key_row,
-                      int64_t to_value_sample, int64_t to_value_head, int64_t to_value_row, int64_t parts) {
+                      int64_t to_value_sample, int64_t to_value_head, int64_t to_value_row,
+                      int64_t parts, int64_t stretch) {
     int64_t programs = parts == 1 ? 1 : 2 * parts, part = program % programs % parts, group = heads / key_heads;
     int64_t sample = program / programs / key_heads, shared = program / programs % key_heads;
     Dropout dropout = {threshold, factor, seed, call, UP_TO(keys, 4)};
@@ -225,10 +226,10 @@ static void gradients(int64_t program, const query_type *query, const key_type *
     for (int64_t at = 0; for_queries && at < keys; at++) pack_finite(k + at * padded, key + at * key_row, width);
     if (for_keys) memset(dk, 0, length * (padded + value_padded) * sizeof *dk);
 
-    for (int64_t turn = 0, blocks = (queries + BLOCK - 1) / BLOCK; turn < group * blocks; turn++) {
+    for (int64_t turn = 0, blocks = (queries + stretch - 1) / stretch; turn < group * blocks; turn++) {
         if (!for_keys && turn % parts != part) continue;
-        int64_t head = shared * group + turn / blocks, start = turn % blocks * BLOCK;
-        int64_t count = MIN(BLOCK, queries - start);
+        int64_t head = shared * group + turn / blocks, start = turn % blocks * stretch;
+        int64_t count = MIN(stretch, queries - start);
         Row rows[BLOCK];
         float inverses[BLOCK], means[BLOCK] = {0};
         memset(q, 0, 2 * BLOCK * (padded + value_padded) * sizeof *q);

@@ -38,7 +38,7 @@ def gradients(
     parts = _parts(key_heads, query.shape[2], key.shape[2])
     _gradients(
         key_heads * (1 if parts == 1 else 2 * parts), *tensors, statistics, *more, to_scores,
-        *sizes, *(step for x in more for step in steps_of(x)), parts,
+        *sizes, *(step for x in more for step in steps_of(x)), parts, reference.segment_of(query.shape[2]),
         reference.segments(query.dtype)[1], reference.LEAST,
     )  # fmt: skip
 

@@ -105,5 +105,6 @@ def gradients(
     parts = blocks(max(line, value_line), by_key.columns)
     key_gradients(
         samples * key.shape[1] * blocks(key.shape[2], by_key.keys) * parts, by_key.warps,
-        *tensors, *masks, to_key, to_value, *sizes, *steps_of(to_key), *steps_of(to_value), *constants, *by_key[:3],
+        *tensors, *masks, to_key, to_value, *sizes, *steps_of(to_key), *steps_of(to_value),
+        reference.segment_of(queries), *constants, *by_key[:3],
     )  # fmt: skip

@@ -108,7 +108,7 @@ def key_gradients(
     mask_sample: tl.int64, mask_head: tl.int64, mask_row: tl.int64,
     span_sample: tl.int64, span_head: tl.int64, span_row: tl.int64,
     key_sample: tl.int64, key_head: tl.int64, key_row: tl.int64,
-    value_sample: tl.int64, value_head: tl.int64, value_row: tl.int64,
+    value_sample: tl.int64, value_head: tl.int64, value_row: tl.int64, segment: tl.int64,
     WIDTH: tl.constexpr, LINE: tl.constexpr, VALUE_WIDTH: tl.constexpr, VALUE_LINE: tl.constexpr,
     GAP: tl.constexpr, DROPS: tl.constexpr, SEGMENT: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, MOST_COLUMNS: tl.constexpr,
@@ -142,7 +142,7 @@ def key_gradients(
         store_rows(of_values, value_sums)
     # No query before `nearest` sees these keys. Without segments, a head's tiles are one stretch.
     nearest, end = (tl.maximum(first - diagonal, 0) // ROWS).to(tl.int32), tl.cdiv(queries, ROWS).to(tl.int32)
-    stretch = SEGMENT // ROWS if SEGMENT else end
+    stretch = segment.to(tl.int32) // ROWS if SEGMENT else end
     for member in range(group.to(tl.int32)):
         own = shared * group + member
         for start in range(nearest // stretch * stretch, end, stretch):

@@ -35,11 +35,16 @@ class Options(NamedTuple):
 
 
 def segments(dtype: torch.dtype) -> tuple[int, int]:
-    """The terms after which a chain over keys or queries starts anew, forward and backward. 0 is never.
+    """The terms after which a chain over keys starts anew, forward and backward. 0 is never.
 
     One long chain would lose more than PyTorch's blocks do, but far less than the rounding to a half type.
     """
     return (256, 128) if dtype == torch.float32 else (0, 0)
+
+
+def segment_of(queries: int) -> int:
+    """Chains over few queries, where there are segments, take shorter ones. So do PyTorch's."""
+    return 64 if queries <= 256 else 128
 
 
 def attend(
@@ -82,7 +87,7 @@ def gradients(
     for member in range(group):
         own = slice(member, None, group)
         shown = mask if mask is None or mask.shape[1] == 1 else mask[:, own]
-        for start in range(0, queries, step := segment or 128):
+        for start in range(0, queries, step := segment_of(queries)):
             rows = slice(start, min(start + step, queries))
             q, upstream = _finite(query[:, own, rows].float()), grad[:, own, rows].float()
             highest, total = statistics[:, own, rows].split(1, -1)
