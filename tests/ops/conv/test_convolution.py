@@ -103,7 +103,7 @@ def test_interpreted_kernels():
             samebits.reproducible(across="batches", fill_memory=True),
             kernels_on_cpu(),
             mock.patch.object(implicit, "MOST_PACKED_BYTES", 2000),
-            mock.patch.object(convolution, "_NARROW", 0 if seed % 2 else 2**28),
+            mock.patch.object(convolution, "NARROW", 0 if seed % 2 else 2**28),
         ):
             ours = torch.convolution(*args)
         assert_near_float64(ours, args)

@@ -69,12 +69,13 @@ def test_segments_in_either_memory_format(outputs):
 @interpreted
 @pytest.mark.thorough
 def test_interpreted_kernels_have_the_cpus_bits():
-    from samebits.ops.conv.kernels import implicit
+    from samebits.ops.conv.kernels import filters, implicit
     from tests.interpreter import fused_multiply_adds
 
     calls = [in_segments(5), in_segments(5, True), in_segments(1, True), *small_calls(range(24), 150)]
-    for call in [*calls, *small_calls(range(5), 60, dtype=torch.float64)]:
-        with overridden(across="hardware", fill_memory=True):
+    for at, call in enumerate([*calls, *small_calls(range(5), 60, dtype=torch.float64)]):
+        in_64_bits = mock.patch.object(filters, "NARROW", 0 if at % 2 else filters.NARROW)
+        with overridden(across="hardware", fill_memory=True), in_64_bits:
             expected = with_gradients(*call)
             with kernels_on_cpu(), fused_multiply_adds(), mock.patch.object(implicit, "MOST_PACKED_BYTES", 8000):
                 assert_all_same(with_gradients(*call), expected)

@@ -24,7 +24,7 @@ class _Lines(NamedTuple):
     rows: Tensor  # [terms, width], in the accumulator's type
     bounds: Tensor
     lines: int
-    count: int  # of a line's own segments
+    each: int  # a line's own segments
 
     def reduce(self, rows: Tensor, reduce: str, initial: float) -> Tensor:
         out = rows.new_full((len(self.bounds) - 1, rows.size(1)), initial)
@@ -37,11 +37,11 @@ class _Lines(NamedTuple):
         return self.bounds.diff().to(self.rows.dtype)[:, None]
 
     def without_spares(self, x: Tensor) -> Tensor:
-        return x[:-1].view(self.lines, self.count + 1, x.size(1))[:, 1:]
+        return x[:-1].view(self.lines, self.each + 1, x.size(1))[:, 1:]
 
     def with_spares(self, x: Tensor) -> Tensor:
         out = self.rows.new_zeros(len(self.bounds) - 1, self.rows.size(1))
-        self.without_spares(out).copy_(x.reshape(self.lines, self.count, out.size(1)))
+        self.without_spares(out).copy_(x.reshape(self.lines, self.each, out.size(1)))
         return out
 
 
@@ -82,7 +82,7 @@ def segment_reduce(
         sizes = lines.lengths()
         total = torch.where(sizes == 0, nan if initial is None else initial, total / sizes)
     shape = [*data.shape]
-    shape[axis] = lines.count
+    shape[axis] = lines.each
     return lines.without_spares(total).to(data.dtype).contiguous().view(shape), "chain"
 
 

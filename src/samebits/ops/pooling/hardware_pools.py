@@ -21,7 +21,8 @@ from samebits.ops.pooling.reference.windows import Axis
 Sizes = Sequence[int]
 
 _PORTABLE: dict[str, Any] = {"across": "hardware", "devices": ("CUDA", "CPU"), "only_if": rounds_in_forward}
-_MAXIMA, _AVERAGES = _PORTABLE | {"name": "max_pool"}, _PORTABLE | {"name": "avg_pool"}
+_MAXIMA: dict[str, Any] = _PORTABLE | {"name": "max_pool"}
+_AVERAGES: dict[str, Any] = _PORTABLE | {"name": "avg_pool"}
 
 
 def pooled(x: Tensor, how: Pooling, windows: Sequence[Window], adaptive: bool = False, divisor: int = 1) -> Any:

@@ -57,7 +57,9 @@ def _factors(x: Tensor, grad: Tensor, geometry: Geometry, start: int, end: int) 
         chains = blocks(min(step, end - first), GRADIENT_CHAIN)
         row = torch.arange(first, first + chains * GRADIENT_CHAIN, device=x.device)[:, None]
         outside = spare = row >= end
-        sample, outputs, inputs = row.clamp(max=end - 1), [], []
+        sample = row.clamp(max=end - 1)
+        outputs: list[Tensor] = []
+        inputs: list[Tensor] = []
         for axis, tap in zip(reversed(geometry.axes), reversed(taps.unbind(1)), strict=True):
             sample, at = sample // axis.length, sample % axis.length
             place = at * axis.stride + tap * axis.dilation - axis.padding

@@ -26,7 +26,7 @@ def _written(draw: Draw) -> Call:
     return forward(Tensor.scatter, draw.values(3, 4), 1, draw.index(3, 9, size=4), draw.values(3, 9))
 
 
-def _embedding(draw: Draw, tokens: int, dtype: torch.dtype = F32, **options: Any) -> Call:
+def _embedding(draw: Draw, /, tokens: int, dtype: torch.dtype = F32, **options: Any) -> Call:
     table, index = draw.values(4, 5, dtype=dtype), draw.index(tokens, size=4)
     return _trained(draw, lambda table, index: F.embedding(index, table, **options), table, index, dtype=dtype)
 

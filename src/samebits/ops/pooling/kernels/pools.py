@@ -15,7 +15,7 @@ from samebits.ops.conv.kernels.windows import quotient, within
 from samebits.ops.pooling.reference import pools as reference
 from samebits.ops.pooling.reference.pools import Pooling, Window
 
-BLOCK, WARPS = 512, 4
+BLOCK, WARPS = 256, 4
 
 
 @triton.jit

@@ -214,7 +214,7 @@ def _sample(
                 more_masks += (masks[at] & (taps[axis][tap] >= 0) & (taps[axis][tap] < size[axis]),)
         pointers, masks = more_pointers, more_masks
     for c in range(first, tl.minimum(first + CHANNELS, channels)):
-        values = ()
+        values: tl.tuple = ()
         for at in tl.static_range(len(pointers)):
             values += (widen(tl.load(pointers[at] + c * image_c, masks[at], other=0)),)
         value = values[0] if MODE == "nearest" else blend_taps(values, weights)
