@@ -118,8 +118,8 @@ def _both_passes(
     elif kind == "holes":
         inputs.append(draw.index(queries, keys, size=16, skewed=False) > 0)
 
-    def attend(*args: Any) -> Tensor:
-        return F.scaled_dot_product_attention(*args, is_causal=kind == "causal", enable_gqa=True)
+    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=kind == "causal", enable_gqa=True)
 
     fields = {"upstream": draw.upstream(dtype=dtype), "with_result": True, "signed_zeros": False}
     if dtype != F32:
