@@ -138,6 +138,8 @@ def is_particular(kernel):
 def is_wanted(kernel, target, extent):
     if kernel is tiled.copied_tiles and target != "sm_90":
         return False
+    if kernel in (chains.chained_tiles, slices.sliced_tiles) and target != "sm_90" and extent != "launches":
+        return False  # left to `make compile`
     if target == "sm_75" and isinstance(kernel, DotKernel) and kernel not in BEFORE_AMPERE:
         return False  # never launched there
     return extent != "particular" or (is_particular(kernel) and kernel not in ALIKE)

@@ -80,9 +80,16 @@ LONG = [(9, 2100, 5), (2, 4300, 35), *[(3, 1100, 250)] * 3]
 
 
 @each_device
-@pytest.mark.parametrize("dtype", [F32, BF16, *(pytest.param(x, marks=pytest.mark.thorough) for x in (F16, F64))])
+@pytest.mark.parametrize("dtype", [F32, BF16])
 def test_kernels_give_the_references_bits(dtype, device):
-    check(SHAPES + LONG * (dtype != BF16), dtype, device=device)
+    check(SHAPES[:4], dtype, device=device)
+
+
+@pytest.mark.thorough
+@each_device
+@pytest.mark.parametrize("dtype", [F32, BF16, F16, F64])
+def test_they_do_at_every_size(dtype, device):
+    check(SHAPES + LONG, dtype, device=device)
 
 
 @pytest.mark.thorough

@@ -83,7 +83,12 @@ def packed(data: Tensor, batch_sizes: Tensor, *rest: Any, direction: _Direction)
     return _layers(direction, data, batch_sizes.tolist(), *rest), "steps"
 
 
-CELLS = {"lstm": _lstm, "gru": _gru, "rnn_tanh": partial(_elman, torch.tanh), "rnn_relu": partial(_elman, torch.relu)}
+CELLS: dict[str, _Cell] = {
+    "lstm": _lstm,
+    "gru": _gru,
+    "rnn_tanh": partial(_elman, torch.tanh),
+    "rnn_relu": partial(_elman, torch.relu),
+}
 for _op, _cell in CELLS.items():
     _declare = partial(implements, name="rnn", across="batches", devices=("CUDA", "CPU"), composite=True)
     _declare(f"{_op}.input", given={"direction": partial(_direction, _cell)})(padded)

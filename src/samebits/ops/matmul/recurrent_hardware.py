@@ -69,10 +69,12 @@ class _Lstm(torch.autograd.Function):
     """A backward pass that leaves to each step only what depends on the step after it."""
 
     @staticmethod
-    def forward(ctx: Any, plan: tuple[Any, ...], from_input: Tensor, weight: Tensor, *state: Tensor) -> Any:
+    def forward(
+        ctx: Any, plan: tuple[torch.dtype, list[int], bool], from_input: Tensor, weight: Tensor, *state: Tensor
+    ) -> Any:
         kept: list[State] = []
         results = _walk("lstm", *plan, from_input, state, weight, None, None, kept)
-        ctx.plan, (*_, reverse) = plan, plan
+        ctx.plan, reverse = plan, plan[2]
         ctx.save_for_backward(
             from_input, weight, *state, *map(torch.cat, zip(*kept[:: -1 if reverse else 1], strict=True))
         )
@@ -80,15 +82,15 @@ class _Lstm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *ends: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
+        saved, (dtype, sizes, reverse) = ctx.saved_tensors, ctx.plan
         with torch.autocast(grad.device.type, enabled=False):
             if not torch.is_grad_enabled() and not transforms.transformed():
-                return None, *_lstm_gradients(*ctx.plan[1:], grad, ends, saved[1], *saved[4:])
+                return None, *_lstm_gradients(sizes, reverse, grad, ends, saved[1], *saved[4:])
             # For a second derivative the steps are taken again, with autograd watching. Views keep apart two inputs
             # of which one was made from the other.
             with torch.enable_grad():
                 inputs = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in saved[:4]]
-                results = _walk("lstm", *ctx.plan, inputs[0], inputs[2:], inputs[1], None, None)
+                results = _walk("lstm", dtype, sizes, reverse, inputs[0], inputs[2:], inputs[1], None, None)
             return None, *torch.autograd.grad(results, inputs, (grad, *ends), create_graph=torch.is_grad_enabled())
 
 

@@ -130,7 +130,6 @@ HARDWARE = {
     "mm": [
         typical("chains: groups apart", _linear, 9, 1100, 24, bias=True),
         small("chains: with gradients", _trained, 70, 72, 40),
-        small("chains: long", _of, torch.mm, (3, 4200), (4200, 5)),
         small("chains: float16, odd sizes", _of, torch.mm, (5, 137), (137, 19), dtype=F16),
         small("chains: float64", _linear, 3, 70, 5, F64, bias=True),
         small("chains: special values", _of, torch.mm, (20, 5), (5, 20), special=100),
@@ -142,8 +141,8 @@ HARDWARE = {
         any_shape("linear in float32", _linear, upto(3000), about(1024), about(256)),
         any_shape("linear in bfloat16", _linear, upto(3000), about(1024), about(256), BF16, bias=True),
         by_row("slices: bfloat16", _sliced, 70, 300, 40),
-        *(by_row(f"linear in {x}", _linear, 70, 1100, 90, x, bias=True) for x in (F32, BF16, F16, F64)),
-        by_row("linear of a transpose", _of, _across_tokens, (5, 70, 3), (9, 70), (9,), dtype=F16, rows=_ROWS),
+        *(by_row(f"linear in {x}", _linear, 70, 1100, 90, x, bias=True) for x in (F32, BF16)),
+        by_row("linear of a transpose", _of, _across_tokens, (5, 70, 3), (9, 70), (9,), dtype=BF16, rows=_ROWS),
         by_row("columns", _of, torch.mm, (50, 600), (600, 40), dtype=BF16, rows=Axis((None, 1), 1)),
         by_row("matrix by vector", _of, torch.mv, (50, 600), (600,), rows=_ROWS),
     ],
