@@ -39,6 +39,21 @@ def batch_norm_with_reserve(
     return layers.cudnn_batch_norm(x, weight, bias, running_mean, running_var, training, momentum, eps)
 
 
+def _is_well_formed(
+    x: Tensor, weight: _Optional, bias: _Optional, mean: _Optional, variance: _Optional, training: bool, *_: object
+) -> bool:
+    """PyTorch checks these above its kernels."""
+    given = [each for each in (weight, bias, mean, variance) if each is not None]
+    stored = mean is not None and variance is not None
+    return x.dim() > 1 and x.numel() > 0 and (training or stored) and all(each.numel() == x.size(1) for each in given)
+
+
+@implements("batch_norm", across="hardware", composite=True, only_if=_is_well_formed, planned=False)
+def batch_norm_without_cudnn(*args: Any) -> Served:
+    """So that a GPU's trace has the same ops as a CPU's. The last argument is cuDNN's switch."""
+    return torch.native_batch_norm(*args[:-1])[0], None
+
+
 @implements("renorm", composite=True, planned=False, **_OURS)
 @implements("renorm_", composite=True, planned=False, given={"in_place": True}, **_OURS)
 def renorm(x: Tensor, order: float, dim: int, most: float, *, in_place: bool = False) -> Served:

@@ -8,8 +8,6 @@ from samebits.ops._core.results import deliver
 from samebits.ops.reductions.rows import HARDWARE, checked_dims, reduced_shape
 
 _ROUNDINGS = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}
-# Up to this, float32 holds every rank.
-_MOST_RANKS = 1 << 24
 
 
 def quantile(
@@ -28,7 +26,7 @@ def quantile(
 
     rows = (x.movedim(dims[0], -1) if len(dims) == 1 else x.flatten()).sort().values
     length, known = rows.size(-1), (rows == rows).sum(-1, keepdim=True)
-    ranks = shares.reshape(-1).to(x.dtype if length <= _MOST_RANKS else torch.float64) * (known - 1).clamp(min=0)
+    ranks = shares.reshape(-1).double() * (known - 1).clamp(min=0)
     # NaNs come last.
     ranks = ranks if skip_nan else ranks.masked_fill(known < length, length - 1)
     below = _ROUNDINGS.get(interpolation, torch.floor)(ranks.detach())
