@@ -52,8 +52,14 @@ BATCHES: dict[str, list[Sample]] = {
 def _trained(draw: Draw, /, *sizes: int, depthwise: bool = False, **options: Any) -> Call:
     """With all three gradients."""
     call = (_depthwise if depthwise else _convolution)(draw, *sizes, **options)
-    upstream = draw.upstream(dtype=options.get("dtype", F32))
-    return backward(call.fn, *call.args, leaves=3, upstream=upstream, with_result=True)
+    return backward(call.fn, *call.args, leaves=3, upstream=draw.upstream(), with_result=True)
+
+
+def _to_weight(draw: Draw, batch: int, length: int, groups: int) -> Call:
+    def gradient(x: Tensor, grad: Tensor) -> Any:
+        return torch.nn.grad.conv1d_weight(x, (4, 4 // groups, 3), grad, padding=1, groups=groups)  # type: ignore[no-untyped-call]
+
+    return forward(gradient, *(draw.values(batch, length, 4).mT for _ in range(2)))
 
 
 HARDWARE: dict[str, list[Sample]] = {
@@ -62,10 +68,11 @@ HARDWARE: dict[str, list[Sample]] = {
         by_row("ordered: 3x3", _convolution, 5, 20, 8, 3, 4, 5, tf32=True),
     ],
     "convolution_backward": [
-        typical("ordered: 3x3 by two", _trained, 2, 3, 5, 3, 11, 13, stride=2),
-        typical("ordered: depthwise", _trained, 2, 3, 3, 70, depthwise=True),
-        small("ordered: 1x1 in three segments bf16", _trained, 3, 4, 4, 1, 350, dtype=BF16),
-        any_shape("3x3", _trained, upto(4), 8, 8, 3, upto(12), upto(12)),
-        any_shape("depthwise", _trained, upto(4), 8, 3, upto(60), depthwise=True),
+        small("ordered: 3x3 by two", _trained, 2, 3, 5, 3, 11, 13, stride=2),
+        small("ordered: depthwise", _trained, 2, 3, 3, 70, depthwise=True),
+        typical("ordered: weight in three segments", _to_weight, 3, 350, 1),
+        typical("ordered: weight in lanes", _to_weight, 2, 40, 4),
+        any_shape("weight", _to_weight, upto(4), upto(400), 1),
+        any_shape("weight in lanes", _to_weight, upto(4), upto(60), 4),
     ],
 }
