@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.grad import conv1d_weight
 
 from samebits.ops._core.calls import Axis, Call, backward, forward
 from samebits.ops._core.draws import BF16, F32, Draw
@@ -57,7 +58,7 @@ def _trained(draw: Draw, /, *sizes: int, depthwise: bool = False, **options: Any
 
 def _to_weight(draw: Draw, batch: int, length: int, groups: int) -> Call:
     def gradient(x: Tensor, grad: Tensor) -> Any:
-        return torch.nn.grad.conv1d_weight(x, (4, 4 // groups, 3), grad, padding=1, groups=groups)  # type: ignore[no-untyped-call]
+        return conv1d_weight(x, (4, 4 // groups, 3), grad, padding=1, groups=groups)  # type: ignore[no-untyped-call]
 
     return forward(gradient, *(draw.values(batch, length, 4).mT for _ in range(2)))
 
