@@ -155,7 +155,6 @@ def chosen_launches(target, extent):
         mock.patch.object(product, "before_ampere", lambda device: target == "sm_75"),
         mock.patch.object(slices, "before_ampere", lambda device: target == "sm_75"),
         mock.patch.object(chains, "ROCM", rocm),
-        mock.patch.object(chains, "_HAS_PTX", triton.language.constexpr(not rocm)),
         mock.patch.object(tiles, "gpu_of", lambda device: tiles.Gpu(2, target == "sm_90")),
     ):
         seen = launches([sample for sample in SMALL if sample.use is typical or extent == "launches"], widths)

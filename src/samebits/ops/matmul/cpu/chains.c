@@ -39,7 +39,8 @@ __attribute__((noinline)) static void pack(
             if (r + LANES <= count && at + LANES <= length) {
                 UNROLL for (int i = 0; i < LANES; i++, p += line) __builtin_prefetch(p + ahead, 0, 2), x[i] = load(p);
             } else {
-                for (int i = 0; i < LANES; i++, p += line) edge[i] = r + i < count ? load_some(p, length - at) : splat(0);
+                for (int i = 0; i < LANES; i++, p += line)
+                    edge[i] = r + i < count ? load_some(p, length - at) : splat(0);
                 UNROLL for (int i = 0; i < LANES; i++) x[i] = edge[i];
             }
             transpose(x);
@@ -127,7 +128,8 @@ static void chained(
             if (b_term == 1) pack(*own->panel, ACROSS, from, b_column, count, terms, 1, next);
             else pack(*own->panel, ACROSS, from, b_term, terms, count, 0, next);
             vector *group = *own->group[c / PANEL], *total = *own->total[c / PANEL];
-            multiply_panel(group, (real *)own->rows, height, *own->panel, count, terms, unbroken, fresh, wanted[c / PANEL]);
+            const real *left = (real *)own->rows;
+            multiply_panel(group, left, height, *own->panel, count, terms, unbroken, fresh, wanted[c / PANEL]);
             if (grouped && ((k + terms) % GROUP == 0 || k + terms == inner))
                 for (int i = 0; i < height * ACROSS; i++) total[i] = k < GROUP ? group[i] : total[i] + group[i];
         }
@@ -164,7 +166,8 @@ INLINE void stream(
         UNROLL for (int k = 0; k < terms; k++) x[k] = splat(load_one(a + r * a_row + k * a_term));
         for (int c = 0; c < count; c += LANES, chain++) {
             vector sum = *chain;
-            UNROLL for (int k = 0; k < terms; k++) sum = multiply_add(x[k], load_some(b + k * b_term + c, count - c), sum);
+            UNROLL for (int k = 0; k < terms; k++)
+                sum = multiply_add(x[k], load_some(b + k * b_term + c, count - c), sum);
             *chain = sum;
         }
     }
@@ -189,7 +192,8 @@ static void streamed(
     }
     parts += program / across * rows * columns + first;
     for (int r = 0; r < rows; r++)
-        for (int i = 0; i < vectors; i++) store_some(parts + r * columns + i * LANES, group[r * vectors + i], count - i * LANES);
+        for (int i = 0; i < vectors; i++)
+            store_some(parts + r * columns + i * LANES, group[r * vectors + i], count - i * LANES);
 }
 #endif
 

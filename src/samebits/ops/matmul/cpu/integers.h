@@ -28,7 +28,10 @@ INLINE void take_unit(void) {
     __asm__ volatile("ldtilecfg %0" : : "m"(shapes));
 }
 
-#define LOAD(tile, p, line) __asm__ volatile("tileloadd (%0,%1,1), %%tmm" #tile : : "r"(p), "r"((int64_t)line) : "memory")
+INLINE void release_unit(void) { __asm__ volatile("tilerelease" : :); }
+
+#define LOAD(tile, p, line) \
+    __asm__ volatile("tileloadd (%0,%1,1), %%tmm" #tile : : "r"(p), "r"((int64_t)line) : "memory")
 #define STORE(tile, p) __asm__ volatile("tilestored %%tmm" #tile ", (%0,%1,1)" : : "r"(p), "r"((int64_t)128) : "memory")
 #define ADD(tile, x, y) __asm__ volatile("tdpbssd %%tmm" #y ", %%tmm" #x ", %%tmm" #tile : :)
 
@@ -47,6 +50,7 @@ __attribute__((used)) static void multiply_steps(Sums *sums, const Step *a, int 
 #define DOWN (REGISTERS / 4)
 
 INLINE void take_unit(void) {}
+INLINE void release_unit(void) {}
 
 #ifdef UNIT_bytes
 /* The instruction takes one side as unsigned, so the left slices are 128 too large. */

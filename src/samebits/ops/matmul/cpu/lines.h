@@ -13,8 +13,10 @@ INLINE Line extreme(const int32_t *lines, int64_t stride, int count, int least) 
     Line found = {lines[SPREAD * stride], lines[TERMS * stride], lines[ROUNDED * stride]};
     for (int i = 1; i < count; i++) {
         Line x = {lines[SPREAD * stride + i], lines[TERMS * stride + i], lines[ROUNDED * stride + i]};
-        if (least) found = (Line){MIN(found.spread, x.spread), MAX(found.terms, x.terms), MIN(found.rounded, x.rounded)};
-        else found = (Line){MAX(found.spread, x.spread), MIN(found.terms, x.terms), MAX(found.rounded, x.rounded)};
+        if (least)
+            found = (Line){MIN(found.spread, x.spread), MAX(found.terms, x.terms), MIN(found.rounded, x.rounded)};
+        else
+            found = (Line){MAX(found.spread, x.spread), MIN(found.terms, x.terms), MAX(found.rounded, x.rounded)};
     }
     return found;
 }

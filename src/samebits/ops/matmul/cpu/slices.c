@@ -153,7 +153,8 @@ static void sliced(
         Line mildest_row = extreme(a_lines + top, a_stride, count, 1);
         for (int c = 0; c < width; c += STRIP) {
             if (takes_chain(mildest_row, mildest[c / STRIP])) continue;
-            const Step *left = (const Step *)slices + top / STRIP * 3 * steps, *end = right + (c / STRIP + 1) * 3 * steps;
+            const Step *left = (const Step *)slices + top / STRIP * 3 * steps;
+            const Step *end = right + (c / STRIP + 1) * 3 * steps;
             Sums sums[3];
             for (int i = 0; i < 3; i++) multiply_steps(sums + i, left, count, end - (i + 1) * steps, (i + 1) * steps);
             for (int64_t r = 0; r < count; r++)
@@ -167,6 +168,7 @@ static void sliced(
                 }
         }
     }
+    release_unit();
 }
 #endif
 

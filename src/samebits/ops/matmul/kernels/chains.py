@@ -20,16 +20,16 @@ from samebits.ops.matmul.reference import chains as reference
 from samebits.ops.matmul.reference.chains import CHAIN, GROUP
 
 _CHAIN, _GROUP = tl.constexpr(CHAIN), tl.constexpr(GROUP)
-_HAS_PTX = tl.constexpr(not (knobs.runtime.interpret or ROCM))
+_INTERPRETED = tl.constexpr(knobs.runtime.interpret)
 _FINISH_BLOCK = 256
 # As in `product.py`.
 _MOST_APART, _ENOUGH, _MOST_COPIED = 64 << 20, 12_000, 96 << 20
 
 
 @jit
-def _add_in_a_branch(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def _add_in_a_branch(a: tl.tensor, b: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
     """`a + b`, which the compiler would otherwise compute in every round of the loop, and then select."""
-    if _HAS_PTX and a.dtype == tl.float32:
+    if UNIT == "fma" and not _INTERPRETED:
         a = tl.inline_asm_elementwise("add.rn.f32 $0, $1, $2;", "=f,f,f", [a, b], tl.float32, is_pure=False, pack=1)
     else:
         a += b
@@ -52,7 +52,7 @@ def _sum_chains(
         chain = chain + x * y if x.dtype == tl.float64 else accumulate(x, y, chain, UNIT)
         if not UNBROKEN:  # noqa: SIM102  Only the first test is a constant.
             if (done + STEP) % _CHAIN == 0:
-                total = _add_in_a_branch(total, chain)
+                total = _add_in_a_branch(total, chain, UNIT)
                 chain = tl.zeros((left.shape[0], right.shape[1]), KIND)
         left += STEP * a_step
         right += STEP * b_step
