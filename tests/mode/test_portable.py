@@ -183,3 +183,18 @@ def test_subnormals_are_kept():
                 pass
     finally:
         torch.set_flush_denormal(False)
+
+
+def test_compiled_code_has_eagers_bits_or_is_refused():
+    def loss(x, weight):
+        return (x @ weight).clamp(0).tanh().div(3).sum()
+
+    def results(function):
+        weight = X.T.clone().requires_grad_()
+        return [result := function(X, weight), *torch.autograd.grad(result, weight)]
+
+    with hardware():
+        for compiled, eager in zip(results(torch.compile(loss)), results(loss), strict=True):
+            assert_same_bits(compiled, eager)
+    with refused("aten.special_airy_ai"):
+        torch.compile(lambda x: torch.special.airy_ai(x + 1))(X)
