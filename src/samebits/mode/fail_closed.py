@@ -30,10 +30,10 @@ _reviewed: set[str] = set()
 _guards: dict[str, list[Callable[[Kernel], Kernel]]] = {}
 
 
-def install() -> None:
-    """At each entry, before the level's overrides. It does nothing below that level."""
+def install(others: list[str]) -> None:
+    """At each entry, before the level's overrides, with other libraries' ops. It does nothing below that level."""
     _install_once()
-    _review(operators.other_libraries())
+    _review(others)
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from samebits.ops._core.forms import forms_of
 from samebits.ops._core.native import wants_native
 from samebits.ops._core.registry import DENSE, Override, Serve
 from samebits.ops.sparse.product import one_is_sparse
-from samebits.runtime import casting, dispatch, level, usage
+from samebits.runtime import casting, dispatch, level, operators, usage
 from samebits.runtime.level import Level
 from samebits.runtime.plans import launcher
 from samebits.runtime.plans.sizes import needs_python
@@ -37,7 +37,8 @@ def install(entered: Level) -> None:
         vision.install()
         huggingface.install()
         if entered >= Level.BATCHES:
-            fail_closed.install()
+            others = operators.other_libraries()
+            fail_closed.install(others)
             recurrences.install()
         for each in Level:
             if Level.OFF < each <= entered:
@@ -47,7 +48,7 @@ def install(entered: Level) -> None:
                 if level.all_on_cpu:
                     _install(each, "tests")
         if entered is Level.HARDWARE:
-            portable.install(_portable)
+            portable.install(_portable, others)
             autocast.install()
             optimizers.install()
         if entered > Level.RUNS or nvml.driver().gpus:
@@ -79,11 +80,15 @@ def _register(override: Override, device: str, *_: object) -> None:
     if device not in override.devices and dispatch.has_own_kernel(override.schema, "CompositeImplicitAutograd"):
         # Autograd must still see the parts of an op that has a kernel, and a backward kernel, on a GPU only.
         dispatch.override(override.schema, f"Autograd{device}", lambda below: lambda *args: below(*args))
-    declared = {other.schema for other in registry.overrides() if other.level is override.level} - {override.schema}
     for layout in override.layouts:
         for schema, serve in forms_of(override, layout + device):
-            if schema not in declared:
+            if schema == override.schema or schema not in _declared(override.level):
                 _override(override, schema, layout + device, serve, device)
+
+
+@cache
+def _declared(at: Level) -> set[str]:
+    return {each.schema for each in registry.overrides() if each.level is at}
 
 
 def _override(override: Override, schema: str, key: str, serve: Serve, device: str) -> None:

@@ -34,14 +34,14 @@ _reviewed: set[str] = set()
 _devices: set[str] = set()
 
 
-def install(served: Places) -> None:
+def install(served: Places, others: list[str]) -> None:
     """At each entry, after the level's overrides. `served` has each overload and dispatch key that got one."""
     _install_once()
     # Each refusal takes time to register, and most CPUs run a build of torch for CUDA.
     has_gpu = torch.backends.cuda.is_built() and (nvml.driver().gpus or torch.cuda.device_count())
     for device in grouping.DEVICES if has_gpu else ("CPU",):
         guard_device(device, served)
-    _review(operators.other_libraries())
+    _review(others)
 
 
 @functools.cache

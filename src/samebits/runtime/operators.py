@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +43,7 @@ def aten_kernels(device: str) -> Iterator[AtenKernel]:
         yield AtenKernel(schema, device, device, "dense", True)
 
 
+@cache
 def _registered(key: str) -> set[str]:
     names = _C._dispatch_get_registrations_for_dispatch_key(key)
     found = (name for name in names if name.startswith("aten::") and _is_built_in(name, key))

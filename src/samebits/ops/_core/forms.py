@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -20,14 +21,19 @@ def forms_of(override: Override, key: str) -> Iterator[tuple[str, Serve]]:
     in_place = forms.get(schema) == "in-place"
     functional = _on_a_copy(override.serve) if in_place else serve
     for form in own or [schema] * dispatch.has_kernel(schema, key):
-        if form == schema or (forms[form] == "out" and "out" in inspect.signature(override.serve).parameters):
+        if form == schema or (forms[form] == "out" and _takes_out(serve)):
             yield form, serve
         elif forms[form] == "out":
             yield form, _into_outputs(functional, dispatch.takes_dtype(schema), in_place)
-        elif not in_place and "out" in inspect.signature(override.serve).parameters:
+        elif not in_place and _takes_out(serve):
             yield form, _into_self(serve)
         else:
             yield form, functional if in_place else _into_self(_into_outputs(serve, dispatch.takes_dtype(schema)))
+
+
+@cache
+def _takes_out(serve: Serve) -> bool:
+    return "out" in inspect.signature(serve).parameters
 
 
 def _on_a_copy(update: Serve) -> Serve:

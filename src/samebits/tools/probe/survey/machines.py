@@ -1,6 +1,9 @@
 """The digests by which a survey compares an entry across hardware. They are taken in a worker process."""
 
+import ctypes
+
 import torch
+from xxhash import xxh3_64
 
 from samebits.catalog import Entry
 from samebits.mode.scope import reproducible
@@ -11,7 +14,7 @@ from samebits.runtime import usage
 from samebits.runtime.inspection import tensors_among
 from samebits.tools.probe.survey.findings import Digests
 from samebits.tools.probe.survey.rows import threads
-from samebits.tools.record.digesting import digest
+from samebits.values.bits import packed
 
 
 def digests(entry: Entry, places: dict[str, tuple[str, int]]) -> Digests | str:
@@ -30,7 +33,7 @@ def digests(entry: Entry, places: dict[str, tuple[str, int]]) -> Digests | str:
 
 
 def _digest(entry: Entry, across: str, device: str, count: int) -> str:
-    found = []
+    hashed = xxh3_64()
     for sample in (each for each in samples(small, "hardware") if each.op == entry.name):
         with reproducible(across=across), threads(count):
             call = sample(Draw(sample.name, device))
@@ -38,5 +41,6 @@ def _digest(entry: Entry, across: str, device: str, count: int) -> str:
             parts = tensors_among([result, call.gradients(result) if call.backward else ()])
         for part in (x.detach().to_dense().cpu() for x in parts):
             # A NaN's sign and payload are not promised.
-            found.append(part.masked_fill(part.isnan(), torch.nan) if part.is_floating_point() else part)
-    return digest(found)[:16]
+            values = packed(part.masked_fill(part.isnan(), torch.nan) if part.is_floating_point() else part)
+            hashed.update(ctypes.string_at(values.data_ptr(), values.nbytes))
+    return hashed.hexdigest()
