@@ -44,6 +44,12 @@ DRAWS = re.compile(
 # Which of equal values they pick is open.
 TIES = re.compile("sort|topk|kthvalue|median|mode")
 BY_STRIDES = re.compile("as_strided|resize")
+# Their derivative takes another way under a mode, but the same on a GPU as on a CPU.
+BY_MODE = ("prod", "masked.prod")
+# PyTorch's kernels for these trust sizes that growing would spoil.
+TRUSTING = (*batches.TRUSTING, "flash_attention")
+# OpInfo's entry calls another op in some releases.
+NOT_COMPARED = ("rand_like",)
 # Our derivative is that of another release.
 OWN_GRADIENTS = ("cholesky_solve",)
 # A result may be this many roundings of its largest element off, beside twice PyTorch's error.
@@ -118,7 +124,7 @@ def cases(op, dtype, most):
     found = []
     for number, sample in enumerate(samples[:most]):
         dense = tensors(sample) and all(x.layout == torch.strided for x in tensors(sample))
-        grows = dense and not any(part in op.full_name for part in batches.TRUSTING) and not is_by_strides(op)
+        grows = dense and not any(part in op.full_name for part in TRUSTING) and not is_by_strides(op)
         grown = [batches.widened(op, sample) if grows and number % 2 == 0 else sample]
         large = enlarged(op, grown[0]) if grows and number == 0 else []
         found += filter(None, (runnable(op, each) for each in grown))
@@ -143,9 +149,10 @@ def variations(op, sample):
     """By name, the digests of other ways to make the same call in this process."""
     with threads(3):
         yield "threads", digest(results(op, sample))
-    with Watching():
-        watched = results(op, sample)
-    yield "dispatch mode", digest(watched)
+    if op.full_name not in BY_MODE:
+        with Watching():
+            watched = results(op, sample)
+        yield "dispatch mode", digest(watched)
     if not (is_by_strides(op) or DRAWS.search(op.full_name)):
         with suppress(RuntimeError):  # Views and some kernels need certain strides.
             yield "strides", digest(results(op, changed(batches.LAYOUTS["strides"], sample)))
@@ -166,7 +173,7 @@ def is_wrong(op, sample, ours):
         exact = exact if [x.shape for x in exact] == [x.shape for x in stock] else stock
     except Exception:
         exact = stock
-    # A single result may be small by cancellation, and PyTorch's error small by luck.
+    # A result of one or two numbers may be small by cancellation, and PyTorch's error small by luck.
     inputs = [
         x.detach().nan_to_num(0, 0, 0).abs().max()
         for x in tensors(tuple(sample))
@@ -174,7 +181,7 @@ def is_wrong(op, sample, ours):
     ]
     triples = list(zip(ours, stock, exact, strict=True))[: 1 if op.full_name in OWN_GRADIENTS else None]
     judged = (each for each in triples if is_float(each[0]) or not TIES.search(op.full_name))
-    return not all(is_close(*each, max(inputs, default=0) * (each[0].numel() == 1)) for each in judged)
+    return not all(is_close(*each, max(inputs, default=0) * (each[0].numel() <= 2)) for each in judged)
 
 
 def is_close(ours, stock, exact, scale):
@@ -287,7 +294,9 @@ def verdict(found, seen):
 def sweep(name, dtype, options, here, others):
     """The rest of the op's line. `here` and `others` each call a function in one process."""
     found, seen, pickled = here(examine, name, dtype, options.samples, options.trace)
-    answers = {label: other(repeat, name, pickled) for label, other in others.items() if pickled}
+    answers = {
+        label: other(repeat, name, pickled) for label, other in others.items() if pickled and name not in NOT_COMPARED
+    }
     for label, theirs in answers.items():
         for across in theirs:
             pairs = zip(found[across], theirs[across], strict=True)

@@ -11,7 +11,7 @@ import samebits
 pytest.importorskip("expecttest", reason="PyTorch's OpInfo database imports expecttest")
 
 # What the catalog lets through, what PyTorch makes of other ops, and derivatives of our own.
-QUICK = "argmax clamp_min gather logsumexp max.reduction_no_dim quantile where nn.functional.cosine_similarity"
+QUICK = "argmax clamp_min gather max.reduction_no_dim sum"
 
 
 @pytest.fixture

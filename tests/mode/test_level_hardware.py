@@ -78,7 +78,7 @@ def test_one_golden_digest_serves_every_machine():
         ("torch.mm", "Across hardware"),
         ("torch.where", "Safe: moves data"),
         ("torch.unique_consecutive", "integer dtypes"),
-        ("aten.linalg_eig", "Refused: linear algebra"),
+        ("aten.linalg_eig", "Refused: other linear algebra"),
         ("torch.kron", "no entry for 'torch.kron' across hardware"),
     ],
 )

@@ -114,10 +114,10 @@ def test_what_runs_on_a_cpu_runs_on_a_gpu():
 
 
 def test_a_lower_levels_own_op_is_refused():
-    with refused("samebits.causal_conv1d"):
-        samebits.ops.causal_conv1d(X[None].requires_grad_(), X[:, :2])
-    with refused("samebits.causal_conv1d"), torch.inference_mode():
-        samebits.ops.causal_conv1d(X[None], X[:, :2])
+    x, state = X.view(1, 2, 2, 6), X[:2].view(1, 2, 1, 6)
+    for mode in (torch.enable_grad, torch.inference_mode):
+        with refused("samebits.*recurrence"), mode():
+            samebits.ops.mamba2_scan(x.clone().requires_grad_(), X[None, :2, :2], X[0, :2], state, state)
 
 
 def test_another_librarys_op_is_refused_on_integers_too():

@@ -50,6 +50,14 @@ def test_forward_mode_and_transforms_agree():
         x.requires_grad_().clamp_(0)
 
 
+@pytest.mark.usefixtures("hardware")
+def test_a_trace_and_a_determinant_have_one_derivative():
+    assert gradients(torch.trace, [[0.1], [2.0], [3.0]]).flatten().tolist() == [-1, 0, 0]
+    torch.testing.assert_close(gradients(torch.det, [[2.0, 1.0], [4.0, 3.0]])[0], -torch.tensor([[3.0, -4], [-1, 2]]))
+    with pytest.raises(samebits.SamebitsError, match="linalg_det where it is 0"):
+        gradients(torch.det, [[2.0, 1.0], [4.0, 2.0]])
+
+
 def test_log10_has_one_constant():
     values = [0.0, 0.3, 1.0, 7.0]
     expected = -1 / 2.302585092994046 / torch.tensor([values], dtype=torch.float64)

@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 
 from samebits.catalog import grouping
 from samebits.ops._core.native import wants_native
+from samebits.ops._core.refusing import refuse
 from samebits.runtime import dispatch, level
 from samebits.runtime.level import Level
 from samebits.runtime.plans.sizes import needs_python
@@ -50,6 +51,22 @@ def _log10(x: Tensor) -> Tensor | None:
     return torch.where(near.abs() < math.inf, x.detach().log10() - (near.detach() - near), near)
 
 
+def _trace(x: Tensor) -> Tensor | None:
+    """Before torch 2.14 a tall matrix got a gradient off its diagonal."""
+    return x.diagonal().sum() if x.dim() == 2 else None
+
+
+def _determinant(x: Tensor) -> Tensor | None:
+    """Through its logarithm, whose derivative rounds alike in every release."""
+    value = torch.linalg.det(x.detach())
+    if (value == 0).any():
+        refuse("The gradient of aten.linalg_det", "where it is 0")
+        return None
+    logarithm = torch.linalg.slogdet(x).logabsdet
+    factor: Tensor = (logarithm - logarithm.detach()).exp()
+    return factor * value
+
+
 _FORMULAS: dict[str, Callable[..., Tensor | None]] = {
     "clamp": _clamp,
     "clamp_min": _clamp,
@@ -60,6 +77,8 @@ _FORMULAS: dict[str, Callable[..., Tensor | None]] = {
     "fmax": functools.partial(_without_nan, torch.maximum),
     "fmin": functools.partial(_without_nan, torch.minimum),
     "log10": _log10,
+    "trace": _trace,
+    "linalg_det": _determinant,
 }
 # A GPU multiplies their gradient by a mask, which makes -0.0 and NaN where a CPU leaves 0.0.
 _PICKING_ONE = ("max", "min", "median", "nanmedian")
@@ -70,7 +89,8 @@ def install() -> None:
     wraps = {schema: functools.partial(_masking, schema) for schema in _PICKING_ONE}
     for schema, formula in _FORMULAS.items():
         for form, kind in dispatch.forms(schema).items():
-            if kind != "out":
+            # A name with an underscore before it is another op.
+            if kind != "out" and not form.startswith("_"):
                 wraps[form] = functools.partial(_rewriting, formula, kind == "in-place")
     for schema, wrap in wraps.items():
         for device in grouping.DEVICES:
