@@ -124,7 +124,7 @@ def cases(op, dtype, most):
     found = []
     for number, sample in enumerate(samples[:most]):
         dense = tensors(sample) and all(x.layout == torch.strided for x in tensors(sample))
-        grows = dense and not any(part in op.full_name for part in TRUSTING) and not is_by_strides(op)
+        grows = dense and not any(part in op.full_name for part in TRUSTING) and not BY_STRIDES.search(op.full_name)
         grown = [batches.widened(op, sample) if grows and number % 2 == 0 else sample]
         large = enlarged(op, grown[0]) if grows and number == 0 else []
         found += filter(None, (runnable(op, each) for each in grown))
@@ -141,10 +141,6 @@ def runnable(op, sample):
     return None
 
 
-def is_by_strides(op):
-    return BY_STRIDES.search(op.full_name) is not None
-
-
 def variations(op, sample):
     """By name, the digests of other ways to make the same call in this process."""
     with threads(3):
@@ -153,7 +149,7 @@ def variations(op, sample):
         with Watching():
             watched = results(op, sample)
         yield "dispatch mode", digest(watched)
-    if not (is_by_strides(op) or DRAWS.search(op.full_name)):
+    if not (BY_STRIDES.search(op.full_name) or DRAWS.search(op.full_name)):
         with suppress(RuntimeError):  # Views and some kernels need certain strides.
             yield "strides", digest(results(op, changed(batches.LAYOUTS["strides"], sample)))
     if torch.cuda.is_available() and op.supports_dtype((tensors(sample) or [torch.ones(())])[0].dtype, "cuda"):

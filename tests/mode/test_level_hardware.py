@@ -40,9 +40,9 @@ def test_diff_takes_no_machine_for_a_cause(tmp_path):
 
     def cause(*runs):
         for name, (across, count) in zip("ab", runs, strict=True):
-            with samebits.reproducible(across=across, threads=count, warn_only=True):
-                with samebits.record(path := tmp_path / f"{runs[0][0]}{runs[1][0]}" / name):
-                    by_thread(torch.ones(3))
+            path = tmp_path / f"{runs[0][0]}{runs[1][0]}" / name
+            with samebits.reproducible(across=across, threads=count, warn_only=True), samebits.record(path):
+                by_thread(torch.ones(3))
         return samebits.diff(path.with_name("a"), path).causes[0]
 
     assert cause(("runs", 1), ("runs", 2)).kind == "threads"

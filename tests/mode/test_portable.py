@@ -90,7 +90,10 @@ def test_a_declined_call_raises_pytorchs_error_or_is_refused_and_changes_nothing
         with pytest.raises(RuntimeError, match="single memory location"):
             portable.pass_on("add_.Tensor", add, None, (x[1:], x[:-1]), {})
         assert portable.pass_on("add_.Tensor", add, None, (torch.tensor([2]), 3), {}).item() == 5
-        assert portable.pass_on("add.Tensor", lambda _, a, b: a.where(a > b, b), None, (x[:0], X[0]), {}).shape == (0, 6)
+        assert portable.pass_on("add.Tensor", lambda _, a, b: a.where(a > b, b), None, (x[:0], X[0]), {}).shape == (
+            0,
+            6,
+        )
     assert_same_bits(x, X)
     with refused("aten.upsample_bilinear2d with these arguments"):
         portable.pass_on("upsample_bilinear2d", lambda _, x: x, None, (X.byte(),), {})

@@ -58,7 +58,7 @@ def _trace(x: Tensor) -> Tensor | None:
 
 def _determinant(x: Tensor) -> Tensor | None:
     """Through its logarithm, whose derivative rounds alike in every release."""
-    value = torch.linalg.det(x.detach())
+    value: Tensor = torch.linalg.det(x.detach())
     if (value == 0).any():
         refuse("The gradient of aten.linalg_det", "where it is 0")
         return None

@@ -101,7 +101,7 @@ def among_backward(grad: Tensor, x: Tensor, p: float, distances: Tensor) -> Serv
     return _gradient(square(grad), x, x, p, square(distances)), "differences"
 
 
-@implements("linalg_cross", **HARDWARE | {"name": "cross"})
+@implements("linalg_cross", name="cross", **HARDWARE)
 def cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Served:
     """In float64, where the products of narrower types are exact."""
     alike = a.is_floating_point() and a.dtype == b.dtype and a.dim() == b.dim()
