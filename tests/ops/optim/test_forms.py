@@ -162,3 +162,19 @@ def test_an_averaged_model_ignores_which_devices_have_foreach_kernels(monkeypatc
     assert_same_bits(ours, averaged())
     monkeypatch.setattr(swa_utils, "_get_foreach_kernels_supported_devices", lambda: ["cpu"])
     assert not torch.equal(ours, averaged())
+
+
+def test_a_learned_rate_gets_its_gradient():
+    rate, weight = torch.tensor(0.5, requires_grad=True), torch.ones(3)
+    weight.grad = torch.arange(3.0)
+    with hardware():
+        torch.optim.SGD([weight], rate, differentiable=True).step()
+        assert torch.autograd.grad(weight.sum(), rate)[0] == -3
+
+
+def test_a_step_on_meta_tensors():
+    weight = torch.empty(3, device="meta", requires_grad=True)
+    weight.grad, optimizer = torch.empty_like(weight), torch.optim.SGD([weight], momentum=0.9)
+    with hardware():
+        optimizer.step()
+    assert optimizer.state[weight]["momentum_buffer"].is_meta

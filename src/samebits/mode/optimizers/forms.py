@@ -91,7 +91,8 @@ def _adam(plain: Function, weights: Tensors, gradients: Tensors, *states: Tensor
 
 def _sgd(plain: Function, weights: Tensors, gradients: Tensors, velocities: list[Any], **options: Any) -> None:
     moves = bool(options["momentum"] != 0)
-    if _local(weights, gradients, [x for x in velocities if x is not None]) is None:
+    learned = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in options.values())
+    if learned or _local(weights, gradients, [x for x in velocities if x is not None]) is None:
         return _plainly(plain, weights, gradients, velocities, **options)
     fresh = [moves and velocities[at] is None for at in range(len(weights))]
     # A step that is skipped must leave no velocity behind.
@@ -118,7 +119,7 @@ def _local(weights: Tensors, *others: Tensors) -> list[Tensors] | None:
     columns = [weights, *others]
     if torch.is_grad_enabled() and any(x.requires_grad for column in columns for x in column):
         return None
-    if any(x.layout != torch.strided for column in others for x in column):
+    if any(x.layout != torch.strided or x.is_meta for column in others for x in column):
         return None
     sharded = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
     if any(isinstance(x, sharded) for x in weights):
