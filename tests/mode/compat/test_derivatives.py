@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import samebits
+from samebits.ops._core.draws import Draw
 from tests.harness import assert_same_bits
 
 NAN = float("nan")
@@ -84,3 +86,32 @@ def test_what_was_not_picked_gets_a_positive_zero(op):
     with samebits.reproducible(across="hardware"):
         assert not signs().any()
     assert signs().all()
+
+
+@pytest.mark.usefixtures("hardware")
+@pytest.mark.parametrize("dims", [(), (1,), ([-1, 0], True)])
+def test_a_means_second_derivative_adds_and_then_divides(dims):
+    x, direction = Draw("mean").values(2, 7, 33, 5)
+    mean = x.requires_grad_().mean(*dims)
+    upstream = torch.ones_like(mean, requires_grad=True)
+    (first,) = torch.autograd.grad(mean, x, upstream, create_graph=True)
+    assert_same_bits(first.detach(), torch.autograd.grad(x.mean(*dims), x, upstream)[0])
+    assert_same_bits(torch.autograd.grad(first, upstream, direction)[0], direction.sum(*dims) / (1155 / mean.numel()))
+
+
+def test_group_norm_has_derivatives_of_our_own():
+    def derivatives():
+        draw = Draw("groups")
+        x, weight, bias = inputs = [draw.between(-1, 1, *each).requires_grad_() for each in ((2, 6, 5), (6,), (6,))]
+        results = torch.native_group_norm(x, weight, bias, 2, 6, 5, 3, 1e-5)
+        first = torch.autograd.grad(sum(y.sin().sum() for y in results), inputs, create_graph=True)
+        second = torch.autograd.grad(sum(y.sin().sum() for y in first), inputs)
+        tangent = torch.func.jvp(lambda x: F.group_norm(x, 3, weight, bias), (x,), (x.cos(),))
+        assert_same_bits(tangent[0].detach(), results[0].detach())
+        return results[0].grad_fn.name(), (first, second, tangent)
+
+    with samebits.reproducible(across="hardware"):
+        ours, found = derivatives()
+    theirs, expected = derivatives()
+    assert ours != theirs
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)

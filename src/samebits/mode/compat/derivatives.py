@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from samebits.catalog import grouping
 from samebits.ops._core.native import wants_native
 from samebits.ops._core.refusing import refuse
+from samebits.ops.norms import groups
 from samebits.runtime import dispatch, level
 from samebits.runtime.level import Level
 from samebits.runtime.plans.sizes import needs_python
@@ -67,7 +68,7 @@ def _determinant(x: Tensor) -> Tensor | None:
     return factor * value
 
 
-_FORMULAS: dict[str, Callable[..., Tensor | None]] = {
+_FORMULAS: dict[str, Callable[..., Any]] = {
     "clamp": _clamp,
     "clamp_min": _clamp,
     "clamp_max": lambda x, high: _clamp(x, None, high),
@@ -79,6 +80,7 @@ _FORMULAS: dict[str, Callable[..., Tensor | None]] = {
     "log10": _log10,
     "trace": _trace,
     "linalg_det": _determinant,
+    "native_group_norm": groups.differentiably,
 }
 # A GPU multiplies their gradient by a mask, which makes -0.0 and NaN where a CPU leaves 0.0.
 _PICKING_ONE = ("max", "min", "median", "nanmedian")
@@ -86,7 +88,8 @@ _PICKING_ONE = ("max", "min", "median", "nanmedian")
 
 @functools.cache
 def install() -> None:
-    wraps = {schema: functools.partial(_masking, schema) for schema in _PICKING_ONE}
+    wraps: dict[str, Callable[..., dispatch.Kernel]] = {"mean": _averaging, "mean.dim": _averaging}
+    wraps |= {schema: functools.partial(_masking, schema) for schema in _PICKING_ONE}
     for schema, formula in _FORMULAS.items():
         for form, kind in dispatch.forms(schema).items():
             # A name with an underscore before it is another op.
@@ -129,3 +132,24 @@ def _masking(op: str, below: dispatch.Kernel) -> dispatch.Kernel:
         return below(keys, torch.where((values == picked) | (values.isnan() & picked.isnan()), x, values))
 
     return kernel
+
+
+def _averaging(below: dispatch.Kernel) -> dispatch.Kernel:
+    """A mean's gradient is divided and then expanded, as from torch 2.16. The order shows in second derivatives."""
+
+    def kernel(keys: Any, x: Tensor, *args: Any, **options: Any) -> Any:
+        applies, mean = _applies((x,)), below(keys, x, *args, **options)
+        if applies and x.dim() and mean.grad_fn is not None:
+            dims = {dim % x.dim() for dim in (args[0] if args else None) or range(x.dim())}
+            mean.grad_fn.register_hook(functools.partial(_spread, dims))
+        return mean
+
+    return kernel
+
+
+def _spread(dims: set[int], found: tuple[Any, ...], given: tuple[Any, ...]) -> tuple[Tensor] | None:
+    if found[0] is None or not torch.is_grad_enabled():
+        return None
+    shape = found[0].shape
+    share = given[0] / math.prod(shape[dim] for dim in dims)
+    return (share.reshape([1 if dim in dims else size for dim, size in enumerate(shape)]).to(found[0]).expand(shape),)
