@@ -23,7 +23,7 @@ def hardware(**options):
 
 @contextmanager
 def refused(name):
-    with hardware(), pytest.raises(UnsupportedError, match=f"^{name}.* across='hardware' stopped it.*warn_only"):
+    with hardware(), pytest.raises(UnsupportedError, match=f"^(?={name}).* across='hardware' stopped it.*warn_only"):
         yield
 
 
@@ -53,7 +53,7 @@ def test_a_refused_op_names_itself_and_is_unchanged_elsewhere(name, tmp_path):
 def test_backward_passes_and_optimizers_are_not_exempt():
     x = X.clone().requires_grad_()
     x.register_hook(torch.special.airy_ai)
-    with refused("aten.special_airy_ai"):
+    with refused("aten.special_airy_ai.*AccumulateGrad called it"):
         x[0, 0].backward()
     optimizer = torch.optim.SGD([x])
     optimizer.register_step_post_hook(lambda *_: CALLS["aten._compute_linear_combination"]())

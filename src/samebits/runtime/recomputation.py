@@ -25,6 +25,7 @@ _lock = threading.RLock()
 _recomputing: list[int] = []
 _mark = Mark("Metal")  # tells the native launcher
 _backward_pass = torch._C._current_graph_task_id
+current_node = torch._C._current_autograd_node
 
 
 def in_engine() -> bool:
@@ -34,7 +35,7 @@ def in_engine() -> bool:
 
 def may_be_running() -> bool:
     """In the engine: whether this call may be part of a forward pass that is run again, even with grad mode off."""
-    node = torch._C._current_autograd_node()
+    node = current_node()
     if _recomputing or isinstance(node, torch.autograd.function.BackwardCFunction):
         needs_python("a backward pass that may be a recomputation")
     return (

@@ -12,7 +12,12 @@ from samebits.runtime import flags, level, recomputation
 from samebits.runtime.level import Level
 from samebits.runtime.plans.sizes import needs_python
 
-_OTHER_OP = "Use another op, or compute it outside the level, in `with samebits.reproducible(across='runs'):`."
+_OTHER_OP = (
+    "Use another op, or compute it outside the level, in `with samebits.reproducible(across='runs'):`. That block "
+    "starts the same random numbers each time, unless you give it a seed that changes."
+)
+# A block around the forward call would not help.
+_IN_BACKWARD = "Autograd's {} called it. Use another op in the forward pass, or detach its input."
 _WARN_ONLY = "To let it run and have it listed in the report, pass warn_only=True, or --warn-only to samebits run."
 _BY_ROW = "a row the same bits in every batch"
 _PRINTING = ("torch._tensor_str",)
@@ -37,6 +42,8 @@ def refuse(op: str, detail: str = "", *, remedy: str = _OTHER_OP) -> None:
         return
     named = f"{op} {detail}".strip()
     if not flags.warn_only():
+        if remedy is _OTHER_OP and (node := recomputation.current_node()) is not None:
+            remedy = _IN_BACKWARD.format(node.name())
         raise UnsupportedError(
             f"{named} is not known to give {'the same bits on all hardware' if hardware else _BY_ROW}, so "
             f"across={level.current.name.lower()!r} stopped it. {remedy} {_WARN_ONLY}"
