@@ -24,6 +24,7 @@ TABLES += (private.COMPILED_CODE, private.PASSES, private.UNFUSED, private.CAPTU
 TABLES += (
     casting.NAMES,
     foreach.NAMES,
+    private.SNAPSHOTS,
 )
 # Each is looked for where it is used.
 OPTIONAL = (

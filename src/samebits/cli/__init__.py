@@ -9,7 +9,7 @@ import click
 from samebits.cli.conventions import Commands
 from samebits.version import __version__
 
-_NAMES = ("bench", "catalog", "check", "diff", "doctor", "precision", "probe", "record", "run")
+_NAMES = ("bench", "catalog", "check", "diff", "doctor", "precision", "probe", "record", "replay", "run")
 
 
 class _Subcommands(UserDict[str, click.Command]):

@@ -28,11 +28,15 @@ def across_option(meaning: str) -> Callable[[_F], _F]:
 class ScriptCommand(click.Command):
     """Options come before the script. The script and all after it, `-m` or `--` included, arrive as `ctx.args`."""
 
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+    def end_of_options(self, args: list[str]) -> int:
         valued = {name for p in self.params if isinstance(p, click.Option) and not p.is_flag for name in p.opts}
         end = 0
         while end < len(args) and args[end].startswith("-") and args[end] not in ("-m", "--"):
             end += 2 if args[end] in valued else 1
+        return end
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        end = self.end_of_options(args)
         super().parse_args(ctx, args[:end])
         ctx.args = args[end:]
         return ctx.args

@@ -19,6 +19,13 @@ from samebits.cli.conventions import ScriptCommand, across_option
     metavar="N",
     help="End the script after N steps, and undo its changes to files.",
 )
+@click.option(
+    "--snapshot",
+    metavar="WHEN,...",
+    help="Save what these steps began with, for `samebits replay`: nonfinite, spike, or a step's number. "
+    "Snapshots hold your weights and data.",
+)
+@click.option("--max-snapshots", type=int, metavar="N", help="How many each rank may save.  [default: 3]")
 @click.option("--reproducible", is_flag=True, help="Run the script as `samebits run` does.")
 @across_option("As --reproducible, at this level.")
 @click.pass_context
@@ -28,6 +35,8 @@ def record(
     level: str | None,
     steps: str | None,
     stop_after: int | None,
+    snapshot: str | None,
+    max_snapshots: int | None,
     reproducible: bool,
     across: str | None,
 ) -> None:
@@ -39,16 +48,20 @@ def record(
     Examples:
       samebits record -o a train.py --epochs 3
       samebits record -o a --level step -- torchrun --nproc-per-node 8 train.py
+      samebits record -o a --level step --snapshot nonfinite,spike,4000 train.py
     """
     from samebits.launcher import command
     from samebits.launcher import plan as launch_plan
     from samebits.tools.record import plan
     from samebits.tools.record.folder import claim_for_command
+    from samebits.tools.record.snapshots import triggers
 
     target = command.resolve(ctx.args)
     first, last = plan.window(level, steps)
+    snapshots, most = triggers.checked(snapshot, max_snapshots)
     environ = launch_plan.make(target, {"across": across}, None).environ if reproducible or across else os.environ
     wanted = plan.Plan(claim_for_command(output, target.argv), first, last, stop_after=stop_after)
+    wanted = wanted._replace(snapshots=snapshots, most_snapshots=most)
     if stop_after is None:
         command.become(target, wanted.environ(environ))
     from samebits.tools._sandbox import foreground

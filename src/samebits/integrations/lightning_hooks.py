@@ -18,6 +18,7 @@ from samebits.mode.rng import streams
 from samebits.mode.rng.checkpoint import rng_state, set_rng_state
 from samebits.mode.rng.samplers import is_among
 from samebits.runtime import level
+from samebits.tools.record.snapshots.triggers import Given
 from samebits.tools.record.state import unwatched
 
 KEY = "samebits"
@@ -40,9 +41,16 @@ def _scripts_seed() -> int:
 
 class Hooks:
     def __init__(
-        self, *, across: str | None = None, run_dir: str | os.PathLike[str] | None = None, digests: bool = True
+        self,
+        *,
+        across: str | None = None,
+        run_dir: str | os.PathLike[str] | None = None,
+        digests: bool = True,
+        snapshot: Given = None,
+        max_snapshots: int | None = None,
     ) -> None:
-        self._run_dir, self._digests = run.checked_folder(run_dir, digests), digests
+        self._run_dir = run.checked_folder(run_dir, digests)
+        self._tracing = run.checked_tracing(digests, snapshot, max_snapshots)
         self._seed = _scripts_seed()
         self._fit: _Fit | None = None
         # Now, since Lightning starts CUDA and NCCL before its first hook.
@@ -59,7 +67,7 @@ class Hooks:
         fresh = settings is None or settings is inheritance.unseeded
         run.enter_mode(seed, self._level_when_made if fresh else self._across, reseed=fresh)
         if stage == "fit":
-            self._fit = _Fit(trainer, seed, self._run_dir, self._digests)
+            self._fit = _Fit(trainer, seed, self._run_dir, self._tracing)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._fit is not None:
@@ -113,8 +121,8 @@ class Hooks:
 class _Fit:
     """One call of `fit`."""
 
-    def __init__(self, trainer: Any, seed: int, run_dir: str | None, digests: bool) -> None:
-        self._trainer, self._seed, self._run_dir, self._digests = trainer, seed, run_dir, digests
+    def __init__(self, trainer: Any, seed: int, run_dir: str | None, tracing: run.Tracing) -> None:
+        self._trainer, self._seed, self._run_dir, self._tracing = trainer, seed, run_dir, tracing
         self.place: loop.Place | None = None
         self.between_steps = False
         self._key = saving.draw_key()
@@ -193,7 +201,7 @@ class _Fit:
         if not any(isinstance(callback, Hooks) for callback in trainer.callbacks):
             return
         folder = self._run_dir or os.path.join(trainer.log_dir or trainer.default_root_dir, "samebits")
-        run.begin(folder, self._digests, self._resumed_at)
+        run.begin(folder, self._tracing, self._resumed_at)
         if isinstance(self._saved, str):
             saving.warn_inexact(self._saved)
         elif self._saved is not None:

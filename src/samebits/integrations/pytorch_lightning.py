@@ -16,4 +16,6 @@ class ReproducibleCallback(Hooks, Callback):
         across: The level, as in `samebits.set_seed`. None keeps the one in force.
         run_dir: Where the report and the step digests go. The default is `samebits` in the Trainer's `log_dir`.
         digests: Whether to record each step's batches, losses, gradients and weights, for `samebits diff`.
+        snapshot: The steps to save for `samebits replay`, as in `samebits.record`.
+        max_snapshots: How many each rank may save, as in `samebits.record`.
     """

@@ -4,12 +4,14 @@ import atexit
 import os
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from samebits.errors import SamebitsError, SettingError
 from samebits.mode import stack
 from samebits.mode.reporting import Reporter
 from samebits.mode.settings import Settings
 from samebits.tools.record import hooks, plan, start, state
+from samebits.tools.record.snapshots import triggers
 
 Folder = str | os.PathLike[str]
 
@@ -23,6 +25,19 @@ def checked_folder(run_dir: Folder | None, digests: bool) -> str | None:
     return Settings(run_dir=run_dir).checked().run_dir  # type: ignore[arg-type]
 
 
+class Tracing(NamedTuple):
+    digests: bool
+    snapshots: tuple[str | int, ...]
+    most_snapshots: int
+
+
+def checked_tracing(digests: bool, snapshot: triggers.Given, max_snapshots: int | None) -> Tracing:
+    tracing = Tracing(digests, *triggers.checked(snapshot, max_snapshots))
+    if tracing.snapshots and not digests:
+        raise SettingError("A snapshot is part of the trace, which digests=False turns off. Give only one of them.")
+    return tracing
+
+
 def enter_mode(seed: int, across: str | None, reseed: bool = False) -> None:
     """As `set_seed`, which may have been called already."""
     outer = stack.settings() or Settings()
@@ -30,7 +45,7 @@ def enter_mode(seed: int, across: str | None, reseed: bool = False) -> None:
     stack.enter(given.checked(), lasting=True, seed=reseed)
 
 
-def begin(folder: Folder, digests: bool, resumed_at: int | None) -> None:
+def begin(folder: Folder, tracing: Tracing, resumed_at: int | None) -> None:
     """Start the report and the trace. A resumed run gets a folder of its own, and leaves the earlier run's alone."""
     global _open
     end(failed=True)
@@ -41,8 +56,10 @@ def begin(folder: Folder, digests: bool, resumed_at: int | None) -> None:
         settings = stack.settings() or Settings()
         opened.callback(Reporter(settings._replace(run_dir=str(path))).close)
         # A recording that is under way covers the run already.
-        if digests and hooks.session is None:
-            opened.enter_context(start.recording(plan.Plan(str(path), *plan.window("step", None), files=None)))
+        if tracing.digests and hooks.session is None:
+            wanted = plan.Plan(str(path), *plan.window("step", None), files=None)
+            wanted = wanted._replace(snapshots=tracing.snapshots, most_snapshots=tracing.most_snapshots)
+            opened.enter_context(start.recording(wanted))
             if resumed_at is not None:
                 # Until its first step, a resumed run loads other batches than the unbroken one did.
                 state.thread.loading += 1

@@ -13,6 +13,7 @@ from samebits.integrations.feed import Feed
 from samebits.mode import findings, stack
 from samebits.mode.rng import epochs, seeding, streams
 from samebits.mode.settings import checked_level
+from samebits.tools.record.snapshots.triggers import Given
 from samebits.tools.record.state import unwatched
 
 __all__ = ["ReproducibleCallback"]
@@ -27,13 +28,22 @@ class ReproducibleCallback(TrainerCallback):
         across: The level, as in `samebits.set_seed`. None keeps the one in force.
         run_dir: Where the report and the step digests go. The default is `_samebits` in the Trainer's `output_dir`.
         digests: Whether to record each step's batches, losses, gradients and weights, for `samebits diff`.
+        snapshot: The steps to save for `samebits replay`, as in `samebits.record`.
+        max_snapshots: How many each rank may save, as in `samebits.record`.
     """
 
     def __init__(
-        self, *, across: str | None = None, run_dir: str | os.PathLike[str] | None = None, digests: bool = True
+        self,
+        *,
+        across: str | None = None,
+        run_dir: str | os.PathLike[str] | None = None,
+        digests: bool = True,
+        snapshot: Given = None,
+        max_snapshots: int | None = None,
     ) -> None:
         self._across = checked_level(across)
-        self._run_dir, self._digests = run.checked_folder(run_dir, digests), digests
+        self._run_dir = run.checked_folder(run_dir, digests)
+        self._tracing = run.checked_tracing(digests, snapshot, max_snapshots)
         self._training: _Training | None = None
         _warn_if_drawn_unseeded()
 
@@ -47,7 +57,7 @@ class ReproducibleCallback(TrainerCallback):
         self._release()
         # The Trainer pushes all of `output_dir` to the Hub, except for names that begin like this.
         folder = self._run_dir or os.path.join(args.output_dir or ".", "_samebits")
-        run.begin(folder, self._digests, state.global_step or None)
+        run.begin(folder, self._tracing, state.global_step or None)
         try:
             self._training = _Training(args, state, parts["model"], parts["train_dataloader"])
             if state.global_step:
@@ -89,8 +99,10 @@ class ReproducibleCallback(TrainerCallback):
     def _store(self, training: "_Training", state: TrainerState) -> None:
         """No hook runs while a checkpoint is written, so our part goes into the state that the Trainer then saves."""
         # `restore_callback_states_from_checkpoint` builds the callback anew from "args".
-        options = {"run_dir": self._run_dir, "digests": self._digests}
+        options: dict[str, Any] = {"run_dir": self._run_dir, "digests": self._tracing.digests}
         options |= {} if self._across is None else {"across": self._across}
+        if self._tracing.snapshots:
+            options |= {"snapshot": list(self._tracing.snapshots), "max_snapshots": self._tracing.most_snapshots}
         _stored(state)[type(self).__name__] = {"args": options, "state": saving.pack(training.snapshot())}
 
     def _release(self) -> None:

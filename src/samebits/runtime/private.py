@@ -87,6 +87,12 @@ RECORDING: Names = {
     "torch.utils._python_dispatch": "TorchDispatchMode.ignore_compile_internals",
 }
 
+SNAPSHOTS: Names = {
+    "torch": "_foreach_norm utils.data.dataloader._BaseDataLoaderIter._dataset",
+    "torch._C": "_len_torch_function_stack _pop_torch_function_stack _push_on_torch_function_stack",
+    "torch.utils._device": "DeviceContext",
+}
+
 COMPILED_CODE: Names = {"torch._dynamo": "reset_code_caches convert_frame.input_codes.seen trace_rules.add"}
 
 PASSES: Names = {
@@ -140,6 +146,7 @@ RANKS: Names = {
     """,
     "torch.distributed": """
         distributed_c10d._resolve_process_group distributed_c10d._world.pg_coalesce_state
+        distributed_c10d._get_default_store
         ProcessGroup._device_types ProcessGroup._get_backend ProcessGroup._start_coalescing ProcessGroup._end_coalescing
         ProcessGroup.allreduce ProcessGroup.allreduce_coalesced ProcessGroup.reduce ProcessGroup.reduce_scatter
         ProcessGroup._reduce_scatter_base|ProcessGroup.reduce_scatter_single

@@ -6,9 +6,12 @@ from samebits.tools.record import state
 
 if TYPE_CHECKING:
     from samebits.tools.record.recording import Recorder
+    from samebits.tools.record.snapshots.boundary import Observer
 
 # None until torch is imported.
 recorder: "Recorder | None" = None
+# What takes snapshots or replays one, if either is asked for.
+observer: "Observer | None" = None
 # Whether the script has been told to end, since the steps that were asked for are done.
 stopped = False
 

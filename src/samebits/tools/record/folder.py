@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from samebits.errors import SettingError
+from samebits.formats import snapshot
 from samebits.formats.trace.frames import SUFFIX
 from samebits.formats.trace.reading import is_stream, stream_files
 from samebits.mode.settings import rank_from_environment
@@ -103,7 +104,8 @@ def _move_aside(folder: Path, streams: list[Path]) -> None:
     if not begun:
         (aside := folder / f"earlier-{last + 1}").mkdir()
         print(f"samebits: the trace that was in {folder} is now in {aside}.", file=sys.stderr)
-    for file in streams:
+    stems = {file.stem for file in streams}
+    for file in (*(path for _, path in snapshot.files_in(folder) if Path(path.stem).stem in stems), *streams):
         file.rename(aside / file.name)
 
 

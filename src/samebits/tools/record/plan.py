@@ -43,6 +43,11 @@ class Plan(NamedTuple):
     against: str | None = None
     # The op to save and replay: rank, step, name, file, line, number among such ops, and where to write.
     capture: dict[str, Any] | None = None
+    # When to save a snapshot: "nonfinite", "spike" and the numbers of steps. And how many to save at most.
+    snapshots: tuple[str | int, ...] = ()
+    most_snapshots: int = 0
+    # What `samebits replay` asks of this run.
+    replay: dict[str, Any] | None = None
 
     def environ(self, environ: Mapping[str, str]) -> dict[str, str]:
         """The environment in which every Python process records itself."""
@@ -53,6 +58,7 @@ class Plan(NamedTuple):
     @classmethod
     def load(cls, text: str) -> "Plan":
         fields = json.loads(text)
+        fields["snapshots"] = tuple(fields["snapshots"])
         return cls(**fields | {name: tuple(map(tuple, fields[name])) for name in ("interventions", "withheld")})
 
 

@@ -67,6 +67,10 @@ class Session:
         self._last_facts: dict[str, Any] = {}
         self._waiting: Queue[Callable[[], bytes] | None] | None = None
 
+    @property
+    def path(self) -> Path:
+        return Path(self._path)
+
     def _number(self, table: str, key: Hashable, describe: Callable[[], Any]) -> int:
         numbers = self._numbers[table]
         with self.lock:

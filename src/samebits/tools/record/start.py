@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 from samebits._patching import Patcher, imports
@@ -18,6 +19,7 @@ from samebits.tools.record import current, hooks, places, state, written
 from samebits.tools.record import plan as plans
 from samebits.tools.record.plan import Plan
 from samebits.tools.record.session import Session
+from samebits.tools.record.snapshots import triggers
 from samebits.tools.record.watch import arrays, clock, draws, files, native, order, rewriting, system_entropy, threads
 
 _patch = Patcher("recorder", "end the trace of a process that skips its exit handlers")
@@ -73,10 +75,26 @@ def _begin_with_torch() -> None:
 
             Varying(hooks.session.plan.path)
     if hooks.session is not None:
-        current.recorder = Recorder(hooks.session, ops.Mode(), _stop)
+        current.recorder = Recorder(hooks.session, ops.Mode(), stop)
+        begin_observing()
 
 
-def _stop() -> None:
+def begin_observing() -> None:
+    """Take snapshots or replay one, if the plan says so and this process trains."""
+    session = hooks.session
+    if session is None or session.helper or current.observer is not None:
+        return
+    with state.unwatched():
+        if session.plan.replay is not None:
+            # By name, as `sitecustomize` starts the recorder: that layer is above this one.
+            import_module("samebits.tools.replay.player").Player(session, stop).begin()
+        elif session.plan.snapshots:
+            from samebits.tools.record.snapshots.keeper import Keeper
+
+            Keeper(session).begin()
+
+
+def stop() -> None:
     finish("stopped")
     current.stopped = True
     raise SystemExit(0)
@@ -87,7 +105,8 @@ def _after_fork() -> None:
     if session is None:
         return
     # Dropping the parent's recorder would free GPU memory, which a forked child must not touch.
-    _inherited.append(recorder)
+    _inherited.append((recorder, current.observer))
+    current.observer = None
     draws.after_fork()
     clock.replay = None
     hooks.session = Session(session.plan, session.depth + 1, helper=True)
@@ -121,6 +140,8 @@ def finish(end: str) -> None:
     if session is None:
         return
     rewriting.note_work()
+    if current.observer is not None:
+        current.observer.end(crashed=end == "crashed")
     hooks.session = current.recorder = None
     end, facts = (end, {}) if recorder is None else recorder.close(end)
     if clock.replay is not None:
@@ -135,21 +156,32 @@ def finish(end: str) -> None:
 
 
 @contextmanager
-def record(path: str | os.PathLike[str], *, level: str = "op", steps: str | range | None = None) -> Iterator[None]:
+def record(
+    path: str | os.PathLike[str],
+    *,
+    level: str = "op",
+    steps: str | range | None = None,
+    snapshot: triggers.Given = None,
+    max_snapshots: int | None = None,
+) -> Iterator[None]:
     """Write a trace of the block, for `samebits.diff`. Every rank of a job may be given the same path.
 
     Args:
         path: The trace's folder. An earlier trace there is moved to a folder inside it.
         level: "op" records every op. "step" records only batches, losses, gradients and weights.
         steps: Record ops in these steps only, such as `range(10, 12)` or "10:12", and the rest at step level.
+        snapshot: Save what some steps began with, for `samebits replay`: "nonfinite", "spike" or a step's number, or
+            several, as in "nonfinite,spike,4000" or a list. Snapshots hold your weights and data.
+        max_snapshots: How many each rank may save. By default three, or one for each item of `snapshot`.
     """
     first, last = plans.window(level, steps)
+    snapshots, most = triggers.checked(snapshot, max_snapshots)
     if hooks.session is not None and handover.RECORD in os.environ:
         # The command's own recording covers the block, and the script must still run as written.
         print(f"samebits: the whole script is being recorded, so {os.fspath(path)} is not written.", file=sys.stderr)
         yield
         return
-    with recording(Plan(os.fspath(path), first, last)):
+    with recording(Plan(os.fspath(path), first, last, snapshots=snapshots, most_snapshots=most)):
         yield
 
 

@@ -14,7 +14,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from samebits._patching import Function, Patcher
 from samebits.runtime import graphs, watching
 from samebits.runtime.flags import uncompiled
-from samebits.tools.record import current, hooks, places, state
+from samebits.tools.record import current, hooks, places, start, state
 from samebits.tools.record.current import active
 from samebits.tools.record.recording import Recorder
 from samebits.tools.record.watch import checkpoints, loaders, pools, reads, torch_draws
@@ -96,6 +96,8 @@ def mark(values: Sequence[object]) -> None:
         return
     if values:
         recorder.given("samebits.mark_step", values)
+    if current.observer is not None:
+        current.observer.mark()
     # Before the first mark, an optimizer has ended this same step.
     counted = not recorder.marked and recorder.session.step > 0
     recorder.marked = True
@@ -138,6 +140,7 @@ def _join_group(original: Function, /, *args: Any, **kwargs: Any) -> Any:
     result = _unwatched(original, *args, **kwargs)
     if current.recorder is not None:
         current.recorder.become_rank()
+        start.begin_observing()
         hooks.note("world", hooks.users_line(), "", str(torch.distributed.get_world_size()))
     return result
 
