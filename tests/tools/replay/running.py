@@ -11,11 +11,13 @@ from click.testing import CliRunner
 
 from samebits.cli import main
 from samebits.formats import snapshot
+from samebits.launcher import handover
 from tests.tools.check.forking import Forks
 
 SCRIPTS = Path(__file__).parent / "scripts"
 LOOP = SCRIPTS / "loop.py"
 PRELOADED = ("torch._dynamo", "samebits.tools.record.snapshots.keeper", "samebits.tools.replay.player")
+_VARIABLES = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"}
 
 
 class Tools(Forks):
@@ -30,6 +32,12 @@ class Tools(Forks):
         with mock.patch("samebits.launcher.command.become", become):
             self._invoke(["record", "-o", trace, *words], variables)
         return log.with_suffix(".err").read_text()
+
+    def run_alone(self, script, *words):
+        """With no command of ours around it."""
+        log = Path.cwd().with_suffix(".log")
+        environ = {**os.environ, **_VARIABLES, "PYTHONPATH": handover.python_path(os.environ)}
+        assert self.run([sys.executable, str(script), *words], environ, log) == 0, log.with_suffix(".err").read_text()
 
     def replay(self, *words, **variables):
         with mock.patch("samebits.tools._sandbox.running.Sandbox", self._sandbox):
@@ -49,8 +57,7 @@ class Tools(Forks):
         return self.replayed("trace", script, *words)
 
     def _invoke(self, words, variables):
-        variables = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"} | variables
-        return CliRunner().invoke(main, [*map(str, words)], env=variables, catch_exceptions=False)
+        return CliRunner().invoke(main, [*map(str, words)], env=_VARIABLES | variables, catch_exceptions=False)
 
 
 def saved(folder="trace"):

@@ -89,7 +89,8 @@ class Outliers:
             with suppress(RuntimeError, TypeError):
                 each = [_NO_REDUCTION if n == at else value for n, value in enumerate(args)]
                 self._terms(True, total, flatten([schema.op(*each, **rest)], [])[0])
-        elif tuple(terms.shape) not in self.weight_shapes:
+        elif tuple(terms.shape) not in self.weight_shapes or terms.shape == (self._rows.get(self.batch),):
+            # Else it is a penalty on a weight.
             self._terms(False, total, terms)
 
     def _terms(self, sure: bool, total: Tensor, terms: Tensor) -> None:
@@ -143,6 +144,6 @@ def _above(measure: Any, batches: dict[int, list[float]], least: float) -> Itera
         median = statistics.median_low(finite)
         spread = 6 * 1.4826 * statistics.median_low(abs(value - median) for value in finite)
         limit = median + max(spread, (least - 1) * abs(median), (max(finite) - median) / 20)
-        # Where most rows are exactly zero, the mean is all that there is to go by.
-        scale = abs(median) or statistics.fmean(map(abs, finite))
+        # The median says nothing of the size of values that lie around zero.
+        scale = statistics.median_low(map(abs, finite)) or statistics.fmean(map(abs, finite))
         yield from (Row(*place, measure, value / scale) for place, value in values.items() if value > limit)

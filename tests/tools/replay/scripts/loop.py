@@ -12,6 +12,7 @@ from torch.nn import functional as F
 WORDS, BAD, STEPS, ROWS = set(sys.argv[1:]), 6, 8, 8
 PASSES = 2 if "accumulate" in WORDS else 1
 DEVICE = "cuda" if "cuda" in WORDS and torch.cuda.is_available() else "cpu"
+PLACE = {"rank": int(os.environ.get("RANK", 0)), "world_size": 2}
 torch.manual_seed(0)
 random.seed(0)
 np.random.seed(0)
@@ -38,6 +39,8 @@ class Net(nn.Module):
             hidden = hidden * (1 + step / 100)
         if "unseeded" in WORDS:
             hidden = hidden * (1 + random.SystemRandom().random())
+        if "sigmoid" in WORDS:
+            hidden = hidden.sigmoid()  # sigmoid
         if "mask" in WORDS:
             hidden = hidden.masked_fill(x[:, :1] > 50, -torch.inf)  # mask
             hidden = (hidden + torch.tensor([-torch.inf] + [0.0] * 15)).softmax(1)  # softmax
@@ -60,7 +63,7 @@ if "label" in WORDS:
 
 model = Net().to(DEVICE)
 if "ddp" in WORDS:
-    torch.distributed.init_process_group("gloo")
+    torch.distributed.init_process_group("gloo", os.environ.get("MEETING"), **PLACE)
     model = nn.parallel.DistributedDataParallel(model)
     if not torch.distributed.get_rank():
         inputs = torch.randn_like(inputs)
@@ -68,7 +71,7 @@ if "ddp" in WORDS:
 optimizer = torch.optim.AdamW(model.parameters(), 0.01, eps=0 if "eps" in WORDS else 1e-8, fused="fused" in WORDS)
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 scaler = torch.amp.GradScaler(DEVICE, init_scale=2.0**17, enabled="scaler" in WORDS)
-if "eps" in WORDS:
+if WORDS & {"eps", "late_eps"}:
     inputs[:, 3] = 0
 
 
@@ -88,12 +91,14 @@ def batches():
         yield from zip(inputs.split(ROWS), targets.split(ROWS), strict=True)
 
 
-def glitch(gradient):
-    return gradient * 1.001 if step == BAD and "GLITCH" in os.environ else gradient
+def faulty_sigmoid(x):
+    """Stands for hardware that gets one result wrong."""
+    return 1 / (1 + (-x).exp()) + 0.001 * (step == BAD and "SAMEBITS_GLITCH" in os.environ)
 
 
-model.register_parameter("unused", nn.Parameter(torch.ones(2))) if "unused" in WORDS else None
-next(model.parameters()).register_hook(glitch) if "glitch" in WORDS else None
+if "sigmoid" in WORDS:
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("sigmoid", faulty_sigmoid, "CPU")
 for number, (x, y) in enumerate(batches()):
     step = number // PASSES
     if "grow" in WORDS and step == BAD:
@@ -110,6 +115,8 @@ for number, (x, y) in enumerate(batches()):
     if "decay" in WORDS:
         model.last.weight.data *= 0.99
     nn.utils.clip_grad_norm_(model.parameters(), 1e9)
+    if "late_eps" in WORDS and step == BAD - 1:
+        optimizer.param_groups[0]["eps"] = 0
     scaler.step(optimizer)  # step
     scaler.update()
     optimizer.zero_grad()

@@ -65,7 +65,7 @@ def first_output(output: object) -> Tensor | None:
 
 
 def sample_of(output: object) -> Tensor | None:
-    """A copy of some values from all over a model's output. Holding all of it would keep its memory from being freed."""
+    """A copy of some values from all over a model's output. Holding all of it would keep its memory in use."""
     if (tensor := first_output(output)) is None or tensor.grad_fn is None:
         return None
     each = max(round(_SAMPLE ** (1 / tensor.dim())), 2)
