@@ -70,6 +70,9 @@ def step_times(build, folder, rounds):
     variants = {
         "plain": nullcontext,
         "step level": lambda: samebits.record(tempfile.mkdtemp(dir=folder), level="step"),
+        "step level with snapshots armed": lambda: samebits.record(
+            tempfile.mkdtemp(dir=folder), level="step", snapshot="nonfinite,spike"
+        ),
         "op level": lambda: samebits.record(tempfile.mkdtemp(dir=folder)),
         "DebugMode": debug_mode,
     }
@@ -78,7 +81,8 @@ def step_times(build, folder, rounds):
     for _ in range(rounds):
         for name, context in variants.items():
             with context():
-                train(1)
+                # Snapshots learn the model in its first steps.
+                train(9 if "snapshots" in name else 1)
                 began = time.perf_counter()
                 train(steps)
                 times[name].append((time.perf_counter() - began) * 1e3 / steps)

@@ -286,5 +286,6 @@ def _check_references(snapshot: Snapshot, entries: dict[str, _Entry]) -> None:
         shape = entry.shape[:-1] if reference.complex else entry.shape
         strides = reference.strides or [0] * len(shape)
         fits = len(strides) == len(shape) and sum(map(int.__mul__, shape, strides)) <= MAX_SPAN
+        fits &= not (reference.numpy and entry.dtype.startswith(("BF", "F8")))
         if not fits or (reference.complex and (entry.shape[-1:] != [2] or entry.dtype not in ("F32", "F64"))):
             raise ValueError(f"the layout of {reference.tensor!r:.80} doesn't fit its shape.")

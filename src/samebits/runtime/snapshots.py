@@ -22,8 +22,9 @@ def place_mode(mode: TorchFunctionMode, on: bool) -> None:
     stack = [torch._C._pop_torch_function_stack() for _ in range(count)][::-1]
     stack = [each for each in stack if each is not mode]
     if on:
-        # The default device's mode insists on the lowest place.
-        stack.insert(bool(stack) and isinstance(stack[0], DeviceContext), mode)
+        # The mode of `set_default_device` insists on the lowest place. That of `with device:` is popped from the top.
+        lowest = stack[0] if stack else None
+        stack.insert(isinstance(lowest, DeviceContext) and hasattr(lowest, "old_device"), mode)
     for each in stack:
         torch._C._push_on_torch_function_stack(each)
 

@@ -1,5 +1,6 @@
 """`samebits replay` on scripts with planted faults. Each strikes in step 6, in row 5."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from samebits.formats import snapshot
+from tests.docs.pages import ROOT, blocks
 from tests.recordings import line_of
 from tests.tools.replay.running import LOOP, SCRIPTS, saved
 
@@ -34,7 +36,8 @@ def rows(found):
 )
 def test_the_op_that_made_it_is_named(forks, words, expected, phase, reached):
     found = forks.both("nonfinite", *words.split())
-    assert saved() == [(step := 0 if words == "eps" else 6, "nonfinite")]
+    step = 0 if words == "eps" else 6
+    assert saved() == [(step, "nonfinite")]
     assert (found["verdict"], found["step"], found["first_nonfinite"]) == ("identical", step, expected)
     assert [found["origin"][key] for key in ("source", "phase", "reached")] == ["op", phase, reached]
 
@@ -50,6 +53,7 @@ def test_a_masks_infinity_is_no_fault(forks):
     assert (found["verdict"], found["first_nonfinite"], found["same_update"]) == ("identical", None, True)
 
 
+@thorough
 def test_a_later_update_that_makes_a_nan_is_found_in_two_goes(forks):
     found = forks.both("nonfinite", "late_eps")
     assert (found["step"], found["origin"]["source"]) == (6, "weight") and "--snapshot 5" in found["notes"][-1]
@@ -68,7 +72,7 @@ def test_the_module_that_grew_is_named_first(forks):
     assert [each["module"] for each in found["modules"] if each["measure"] == "output"] == ["Net.first"]
 
 
-@pytest.mark.parametrize("form", ["plain", "fused"])
+@pytest.mark.parametrize("form", ["plain", pytest.param("fused", marks=thorough)])
 def test_a_scalers_overflow_is_no_fault(forks, form):
     found = forks.both("nonfinite,0,3", "scaler", form)
     assert saved() == [(0, "step"), (3, "step")]
@@ -88,7 +92,7 @@ def test_a_fault_is_found_although_the_scaler_skips_its_step(forks):
     ("word", "kind", "evidence"),
     [
         ("schedule", "missing_state", "was 1.6 in the recorded step and is 1.0 now"),
-        ("stateful", "missing_state", "Net.calls was 7"),
+        pytest.param("stateful", "missing_state", "Net.calls was 7", marks=thorough),
         ("counter", "missing_state", ""),
         pytest.param("unseeded", "unrepeatable", "", marks=thorough),
     ],
@@ -108,19 +112,20 @@ def test_one_nan_does_not_prove_that_another_is_the_same_step(forks):
     )
 
 
-@pytest.mark.parametrize("level", ["op", "step"])
+@pytest.mark.parametrize("level", ["op", pytest.param("step", marks=thorough)])
 def test_a_one_off_result_is_confirmed_only_by_the_ops_digests(forks, level):
     cause = forks.both("6", "sigmoid", options=["--level", level], SAMEBITS_GLITCH="1")["cause"]
     assert (cause["kind"], cause["confirmed"]) == ("one_off", level == "op")
     assert cause["line"] == (line_of("sigmoid", LOOP) if level == "op" else None)
 
 
-@pytest.mark.parametrize(("word", "when"), [("label", "spike"), ("exp", "nonfinite")])
+@pytest.mark.parametrize(("word", "when"), [("label", "spike"), pytest.param("exp", "nonfinite", marks=thorough)])
 def test_a_fault_on_one_rank_is_saved_and_replayed_on_both(forks, word, when):
     found = forks.both("nonfinite,spike", "ddp", word, script=RANKS)
     assert saved() == [(6, when)] * 2 and found["verdict"] == "identical" and rows(found) == [(1, 0, 5)]
     if word == "exp":
-        assert (found["first_nonfinite"], found["origin"]["rank"]) == (place("exp", "aten.exp.default", "Net"), 1)
+        assert found["first_nonfinite"] == place("exp", "aten.exp.default", "DistributedDataParallel.module")
+        assert found["origin"]["rank"] == 1
     snapshot.files_in(Path("trace"))[0][1].unlink()
     assert "lacks rank" in forks.replay("trace", RANKS, "ddp").output
 
@@ -164,8 +169,11 @@ def test_an_edit_matters_only_if_it_changes_the_step(forks):
 
 @pytest.mark.parametrize(
     ("kind", "step"),
-    [("nanogpt", 4), ("gan", 5), ("by_hand", 3), ("bare", 3)]
-    + [pytest.param(*each, marks=thorough) for each in [("gan", 4), ("bare", 0), ("mixup", 5), ("graphs", 3)]],
+    [("nanogpt", 4), ("gan", 5), ("by_hand", 3)]
+    + [
+        pytest.param(*each, marks=thorough)
+        for each in [("gan", 4), ("bare", 0), ("bare", 3), ("mixup", 5), ("graphs", 3)]
+    ],
 )
 def test_other_loops(forks, kind, step):
     found = forks.both(str(step), kind, script=SCRIPTS / "frameworks.py")
@@ -206,3 +214,29 @@ def test_a_gpus_step_replays_on_the_gpu_and_on_a_cpu(forks, when):
 def test_on_a_gpu(forks, words):
     found = forks.both("nonfinite", "cuda", *words.split(), options=["--reproducible", "--level", "step"])
     assert (found["verdict"], found["first_nonfinite"]["line"]) == ("identical", line_of(words.split()[0], LOOP))
+
+
+def shown_in_the_guide(forks, *options, record=None, replay=None):
+    """Each command's output in the guide, and as it is."""
+    shutil.copytree(ROOT / "examples", "examples")
+    forks.record(*options, "examples/blowup.py", CUDA_VISIBLE_DEVICES="", **record or {})
+    for block in blocks("docs/guides/replay.md", "console"):
+        command, _, output = block.partition("\n")
+        yield output, forks.replay(*command.split()[3:], CUDA_VISIBLE_DEVICES="", **replay or {}).output
+
+
+@thorough
+def test_the_guide_shows_what_is_printed(forks):
+    first, second = shown_in_the_guide(forks, "--level", "step", "--snapshot", "nonfinite,spike")
+    assert first[0] == first[1]
+    # The figures depend on the CPU.
+    shown, printed = (re.sub(r"(is|against) [\d.,]+", "", text) for text in second)
+    assert shown == printed
+
+
+@thorough
+def test_the_guides_step_replays_on_another_machine(forks):
+    options = "--across", "hardware", "--snapshot", "nonfinite"
+    machines = {"record": {"OMP_NUM_THREADS": "2"}, "replay": {"ATEN_CPU_CAPABILITY": "default"}}
+    shown, printed = next(shown_in_the_guide(forks, *options, **machines))
+    assert shown.splitlines()[:4] == printed.splitlines()[:4]

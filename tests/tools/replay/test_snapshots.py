@@ -56,7 +56,8 @@ def test_a_snapshot_is_private_and_holds_what_the_step_began_with():
                 before = weight.detach().clone(), training.optimizer.state[weight]["exp_avg"].clone()
             training.step(number)
     assert sorted(os.listdir("trace")) == [".samebits.lock", "rank0.step2.safetensors", "rank0.stream"]
-    assert stat.S_IMODE(os.stat(path := "trace/rank0.step2.safetensors").st_mode) == 0o600
+    path = "trace/rank0.step2.safetensors"
+    assert stat.S_IMODE(os.stat(path).st_mode) == 0o600
     tensors = load_file(path)
     assert torch.equal(tensors["model0/0.weight"], before[0]) and not torch.equal(weight, before[0])
     assert torch.equal(tensors["state/model0/0.weight/exp_avg"], before[1])
@@ -117,6 +118,12 @@ def test_the_scripts_own_function_modes_are_left_in_order():
             output = model(torch.ones(1, device="cpu"))
         assert torch.ones(1).is_cpu
         output.sum().backward()
+        try:
+            torch.set_default_device("meta")
+            output = model(torch.ones(1, device="cpu"))
+        finally:
+            torch.set_default_device(None)
+        assert torch.ones(1).is_cpu
     assert not torch._C._len_torch_function_stack()
 
 
@@ -191,3 +198,20 @@ def test_a_large_batch_that_the_script_overwrites_is_copied_from_then_on():
                 optimizer.step()
     tensors = load_file("trace/rank0.step1.safetensors")
     assert sorted(int(x[0, 0]) for x in tensors.values() if x.shape == buffer.shape) == [2, 3]
+
+
+@pytest.mark.gpu
+def test_arming_takes_little_gpu_memory():
+    def peak(**options):
+        model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(4))).cuda()
+        optimizer = torch.optim.AdamW(model.parameters())
+        torch.cuda.reset_peak_memory_stats()
+        with samebits.record("trace", level="step", **options):
+            for number in range(48):
+                model(torch.ones(2048, 2048, device="cuda")).mean().backward()
+                if number % 8 == 7:
+                    optimizer.step()
+                    optimizer.zero_grad()
+        return torch.cuda.max_memory_allocated()
+
+    assert peak(snapshot="nonfinite,spike") <= 1.05 * peak()

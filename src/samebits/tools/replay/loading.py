@@ -46,7 +46,11 @@ class Tensors:
             return values.to(device)
         strides = reference.strides or values.stride()
         span = 1 + sum((size - 1) * stride for size, stride in zip(values.shape, strides, strict=True))
-        memory = torch.empty(span + reference.offset, dtype=values.dtype, device=device)
+        try:
+            memory = torch.empty(span + reference.offset, dtype=values.dtype, device=device)
+        except RuntimeError:
+            # It was a slice of something that there is no room for.
+            return values.to(device)
         tensor = memory.as_strided(values.shape, strides, reference.offset)
         once = tuple(slice(None) if stride else slice(1) for stride in strides)
         tensor[once].copy_(values[once])
