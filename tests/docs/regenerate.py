@@ -33,7 +33,7 @@ def call(name, value):
 def commands():
     for name, command in sorted(main.commands.items()):
         usage = command.collect_usage_pieces(click.Context(command))[1:]
-        arguments = ["SCRIPT [ARGS]..."] if "SCRIPT" in "".join(usage) else usage
+        arguments = [*usage[:-2], "SCRIPT [ARGS]..."] if "SCRIPT" in "".join(usage) else usage
         options = [max(each.opts, key=len) for each in command.params if isinstance(each, click.Option)]
         yield f"- **`{' '.join(['samebits', name, *arguments])}`**: {summary(command.help)}"
         yield f"  Options: {', '.join(f'`{option}`' for option in options)}."

@@ -51,8 +51,13 @@ def uncompiled_module(module: nn.Module) -> nn.Module:
     return module if inner is None else inner
 
 
-def dataset_of(iterator: Any) -> object:
-    return iterator._dataset
+def loader_of(iterator: Any) -> str:
+    """Its data set's class and its length, which tell a training's loader from a validation's."""
+    try:
+        length = len(iterator)
+    except (TypeError, NotImplementedError):
+        length = None
+    return f"{type(iterator._dataset).__name__} {length}"
 
 
 def norms(tensors: list[Tensor]) -> list[Tensor]:

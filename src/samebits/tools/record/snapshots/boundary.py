@@ -295,17 +295,8 @@ def _backward(original: Function, /, outputs: Any, *args: Any, **kwargs: Any) ->
 def _next_batch(original: Function, iterator: Any) -> Any:
     batch = _without_mode(original, iterator)
     if (observer := _present()) is not None and torch.is_grad_enabled():
-        loader = f"{type(snapshots.dataset_of(iterator)).__name__} {_length(iterator)}"
-        return (observer.ask(observer.on_batch, loader, batch) or (batch,))[0]
+        return (observer.ask(observer.on_batch, snapshots.loader_of(iterator), batch) or (batch,))[0]
     return batch
-
-
-def _length(iterator: Any) -> int | None:
-    """It tells a training's loader from a validation's."""
-    try:
-        return len(iterator)
-    except (TypeError, NotImplementedError):
-        return None
 
 
 def _scale(original: Function, scaler: Any, /, outputs: Any) -> Any:
