@@ -12,7 +12,7 @@ from samebits.formats.variables import PORTABLE
 from samebits.mode import environment
 from samebits.runtime import tf32
 from samebits.runtime.flags import Flags
-from samebits.tools.doctor import examination, experiments, golden
+from samebits.tools.doctor import examination, experiments, golden, trainings
 from tests.harness import counting
 
 
@@ -31,7 +31,10 @@ def values_of(found):
     return {each.name: each.values for each in found.experiments}
 
 
-def test_an_untouched_machine_is_healthy_and_left_as_it_was():
+def test_an_untouched_machine_is_healthy_and_left_as_it_was(monkeypatch):
+    # They run in other processes, and the test of the command covers them.
+    monkeypatch.delitem(examination.EXPERIMENTS, "whole trainings")
+
     def everything():
         state = torch.get_rng_state().tolist(), torch.get_num_threads()
         return state, Flags.current(), tf32.State.current(), dict(os.environ)
@@ -57,6 +60,7 @@ def test_on_a_gpu_the_experiments_show_tf32_and_atomics():
     assert values["convolution and float64"]["as_set"] > 1e-4 > 10 * values["convolution and float64"]["ieee"]
     for name in ("index_add", "sparse mv"):
         assert values[name]["without_mode"] > values[name]["with_mode"] == 1 and values[name]["our_kernel_ran"]
+    assert list(values["whole trainings"]["digests"].values())[:2] == [trainings.DIGESTS] * 2
 
 
 def test_the_golden_calls_reach_each_mechanism_and_are_right():
@@ -81,6 +85,23 @@ def test_wrong_bits_and_failures_are_reported(monkeypatch):
     monkeypatch.setitem(golden.DIGESTS, "segment", "0" * 32)
     found = samebits.doctor()
     assert found.verdict == "unhealthy" and "other bits than on every other machine, in segment" in str(found)
+
+
+def test_a_training_that_differs_is_named_with_its_device_and_a_gpu_may_take_one_process(monkeypatch):
+    refused = set()
+
+    def child(device, *names):
+        if names and names not in refused:
+            refused.add(names)
+            raise samebits.SamebitsError("the GPU is busy")
+        return trainings.DIGESTS | ({"transformer": "0"} if names else {})
+
+    monkeypatch.setattr(examination, "EXPERIMENTS", {"whole trainings": experiments.whole_trainings})
+    monkeypatch.setattr(trainings, "devices", lambda: {"the CPU": "cpu", "a GPU": "cuda:0"})
+    monkeypatch.setattr(trainings, "_in_a_child", child)
+    found = samebits.doctor()
+    assert found.verdict == "unhealthy" and "promises, on a GPU in transformer." in str(found)
+    assert "3 of 3 on the CPU, 2 of 3 on a GPU" in str(found)
 
 
 @pytest.mark.usefixtures("no_experiments")
@@ -117,5 +138,6 @@ def test_the_command_names_a_bad_setting_and_still_experiments():
         [sys.executable, "-m", "samebits", "doctor", "--json"], env=environ, capture_output=True, text=True
     )
     found = json.loads(done.stdout)
-    assert (done.returncode, found["findings"][0]["name"], len(found["experiments"])) == (1, "MAMBA_DETERMINISTIC", 9)
+    assert (done.returncode, found["findings"][0]["name"], len(found["experiments"])) == (1, "MAMBA_DETERMINISTIC", 10)
+    assert found["experiments"][0]["values"]["digests"] == {"the CPU": trainings.DIGESTS}
     assert "hunter2" not in done.stdout and not done.stderr

@@ -1,6 +1,7 @@
 """Short experiments on this machine's math. Each returns a summary, its numbers, and what is wrong, if anything."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from samebits.mode.precision.scope import precision
 from samebits.mode.scope import reproducible
 from samebits.runtime import usage
 from samebits.runtime.flags import Flags
-from samebits.tools.doctor import golden
+from samebits.tools.doctor import golden, trainings
 from samebits.tools.probe.probing import probe
 from samebits.tools.record.digesting import digest
 from samebits.values.bits import equal_bytes
@@ -117,7 +118,21 @@ def golden_digests(device: torch.device) -> Outcome:
     return Outcome(f"{total - len(wrong)} of {total} match", {"mismatches": wrong}, fault)
 
 
+def whole_trainings(_: torch.device) -> Outcome:
+    devices = trainings.devices()
+    with ThreadPoolExecutor(len(devices)) as pool:
+        found = dict(zip(devices, pool.map(trainings.digests_on, devices.values()), strict=True))
+    stored = trainings.DIGESTS
+    wrong = {device: [name for name in stored if each[name] != stored[name]] for device, each in found.items()}
+    counts = ", ".join(f"{len(stored) - len(names)} of {len(stored)} on {device}" for device, names in wrong.items())
+    places = "; ".join(f"on {device} in {', '.join(names)}" for device, names in wrong.items() if names)
+    fault = f'gives other bits than `across="hardware"` promises, {places}' if places else None
+    return Outcome(f"the stored digests across hardware: {counts}", {"digests": found, "mismatches": wrong}, fault)
+
+
 EXPERIMENTS = {
+    # First, while this process holds no GPU: some take one process at a time.
+    "whole trainings": whole_trainings,
     "x @ identity": identity_product,
     "[[1.0]] @ [[1.0001]]": single_product,
     "A.T @ B and (B.T @ A).T": transposed_product,
