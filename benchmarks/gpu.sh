@@ -20,4 +20,5 @@ export PYTHONPATH=src${PYTHONPATH:+:$PYTHONPATH}
 # A missed target exits with 1, and must not cost the other area its run.
 "$python" -m samebits bench --area ordinary --csv benchmarks/results/ordinary.csv || [[ $? == 1 ]]
 "$python" -m samebits bench --area batches --csv benchmarks/results/batches.csv || [[ $? == 1 ]]
+OMP_NUM_THREADS=1 "$python" -m samebits bench --area hardware --profile --csv benchmarks/results/hardware.csv || [[ $? == 1 ]]
 "$python" -m samebits bench --area={sums,sparse,coverage,language} --csv "${CSV:-benchmarks/results/ops.csv}" "$@"

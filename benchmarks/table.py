@@ -41,6 +41,7 @@ def allowed(line: Line) -> str:
 
 def cells(workload: str, variants: dict[str, Line]) -> list[str]:
     default, flag, nofill, ours = (variants.get(name, {}) for name in ("default", "flag", "flag_nofill", "samebits"))
+    default = variants.get("ieee", default)
     ran = default.get("status") == "ok"
     verdict = {"met": ", met", "missed": ", **missed**"}.get(ours.get("verdict", ""), "")
     return [

@@ -9,7 +9,7 @@ from samebits import catalog
 from samebits.errors import SamebitsError
 from samebits.ops._core.draws import RandomDraw
 from samebits.ops._core.samples import samples, timed
-from samebits.tools.bench import batches, models, targets
+from samebits.tools.bench import batches, hardware, models, targets
 from samebits.tools.bench.ordinary.programs import PROGRAMS
 from samebits.tools.bench.workload import build
 from samebits.values.contents import contents_of
@@ -21,6 +21,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:Sparse", "ignore:.*in beta")
 
 
 def package_for(target):
+    if target.area == "hardware":
+        packages = {"resnet18|vit": "torchvision", "bert|gpt2|llama": "transformers", "gat|gcn": "torch_geometric"}
+        return next((package for names, package in packages.items() if re.search(names, target.workload)), None)
     if target.workload.startswith("pyg"):
         return "torch_geometric"
     if target.workload.startswith("timm"):
@@ -31,14 +34,15 @@ def package_for(target):
 
 
 def test_targets_and_builders_match():
-    assert sorted([*models.WORKLOADS, *PROGRAMS, *batches.PROGRAMS, *(x.name for x in samples(timed))]) == sorted(
-        x.workload for x in targets.load()
-    )
+    whole = [*models.WORKLOADS, *PROGRAMS, *batches.PROGRAMS, *hardware.WORKLOADS]
+    assert sorted([*whole, *(x.name for x in samples(timed))]) == sorted(x.workload for x in targets.load())
     assert all(x.name in [cost.workload for cost in catalog.find(x.op)[0].costs] for x in samples(timed))
 
 
 @pytest.mark.parametrize(
-    "target", [x for x in targets.load() if x.area not in ("ordinary", "batches")], ids=lambda target: target.workload
+    "target",
+    [x for x in targets.load() if x.area not in ("ordinary", "batches", "hardware")],
+    ids=lambda target: target.workload,
 )
 def test_workload_yields_values_and_keeps_no_state(target):
     if package := package_for(target):

@@ -38,8 +38,8 @@ class CsvWriter:
             line = asdict(measurement) | asdict(self.machine)
             line.update(workload=workload, area=row.area, least_bytes=row.least_bytes)
             line.update(mechanisms=" ".join(measurement.mechanisms))
-            if row.area == "batches" and self.machine.across == "runs":
-                line.update(across="batches")
+            if row.area in ("batches", "hardware") and self.machine.across == "runs":
+                line.update(across=row.area)
             if (workload, measurement.variant) == (row.workload, "samebits"):
                 line.update(target=row.target, verdict=row.verdict)
                 line.update(target_extra_us=row.target_extra_us, target_memory=row.target_memory)

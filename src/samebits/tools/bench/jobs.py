@@ -2,6 +2,7 @@
 
 import gc
 import platform
+import time
 import traceback
 import warnings
 from dataclasses import asdict, replace
@@ -20,7 +21,7 @@ from samebits.tools.bench import variants as contexts
 from samebits.tools.bench.measure import measure, summary
 from samebits.tools.bench.ordinary.pairing import measure_program, measure_sweep
 from samebits.tools.bench.ordinary.program import Program, Sweep
-from samebits.tools.bench.results import PEER, Machine, Row, Settings
+from samebits.tools.bench.results import PEER, REPDL, Machine, Row, Settings
 from samebits.tools.bench.targets import Target
 from samebits.tools.bench.timing import Stopwatch
 from samebits.tools.bench.variants import CONTEXTS, ORDINARY_CONTEXTS
@@ -36,9 +37,9 @@ def _device(settings: Settings) -> torch.device:
 
 def _settings_for(target: Target, settings: Settings) -> Settings:
     settings = replace(settings, device="cpu") if target.on_cpu else settings
-    # Its kernels are for a GPU alone.
-    left_out = PEER if _device(settings).type == "cpu" else None
-    return replace(settings, variants=tuple(name for name in settings.variants if name != left_out))
+    # The peers are timed on a GPU alone, and RepDL has the layers of one model.
+    left_out = [PEER, REPDL] if _device(settings).type == "cpu" else [] if target.suits_repdl else [REPDL]
+    return replace(settings, variants=tuple(name for name in settings.variants if name not in left_out))
 
 
 def _build(target: Target, settings: Settings) -> Call | Program:
@@ -74,7 +75,10 @@ def time_workload(target: Target, settings: Settings, machine: Machine) -> Row:
     try:
         launcher.attach_all(build=True)
         settings = _settings_for(target, settings)
-        watch, call = Stopwatch(_device(settings)), _build(target, settings)
+        # With one thread, the process's own time leaves out what other programs take.
+        alone = target.area == "hardware" and torch.get_num_threads() == 1
+        watch = Stopwatch(_device(settings), time.process_time if alone else time.perf_counter)
+        call = _build(target, settings)
         if isinstance(call, Sweep):
             means, parts = measure_sweep(call, settings, watch)
             row = replace(Row.of(target, means), parts=parts)

@@ -13,7 +13,7 @@ import torch
 
 from samebits.ops._core.calls import Call
 from samebits.runtime import usage
-from samebits.tools.bench.results import Measurement, Settings, is_refusal
+from samebits.tools.bench.results import Measurement, Settings, baseline, is_refusal
 from samebits.tools.bench.timing import Stopwatch
 from samebits.tools.bench.variants import CONTEXTS
 from samebits.tools.bench.workload import for_one_variant
@@ -31,7 +31,7 @@ _Work = TypeVar("_Work")
 def runs_for(variant: str, ms: float, budget: float) -> int:
     """As many calls as fit the budget. The two variants behind the verdict may overdraw it to get 20."""
     fit = 1e3 * budget / max(ms, 1e-3)
-    fewest = min(20, max(5, 5 * fit)) if variant in ("default", "samebits") else 3
+    fewest = min(20, max(5, 5 * fit)) if variant in ("default", "ieee", "samebits") else 3
     return int(min(MOST_RUNS, max(fewest, fit)))
 
 
@@ -87,7 +87,7 @@ class _Repeated(Contender[Call]):
     def warm_up(self, budget: float) -> None:
         result = self.result
         with self.noting_errors(), CONTEXTS[result.variant]():
-            self.call = for_one_variant(self.call)
+            self.call = for_one_variant(self.call, result.variant)
             self.tally.add(contents_of(self.call()))
             self.call()  # samebits takes note of a call's launches when it meets the call again.
             before = usage.ran()
@@ -125,13 +125,14 @@ def measure(call: Call, settings: Settings, watch: Stopwatch, copy_gb_per_s: flo
             contender.take_turn(round_number)
 
     results = {variant: contender.finish() for variant, contender in contenders.items()}
-    default_ms = results["default"].ms if "default" in results else None
+    base = baseline(results)
+    default_ms = results[base].ms if base in results else None
     for variant, result in results.items():
         if result.ms and call.least_bytes:
             result.bandwidth_share = call.least_bytes / result.ms / 1e6 / copy_gb_per_s
         if result.ms and default_ms:
             result.ratio = result.ms / default_ms
-            result.gap_to_default = gap(contenders[variant].tally.first, contenders["default"].tally.first)
+            result.gap_to_default = gap(contenders[variant].tally.first, contenders[base].tally.first)
     return results
 
 

@@ -1,7 +1,7 @@
 """What a benchmark run is asked and what it answers. Needs no torch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any, Literal
@@ -10,10 +10,17 @@ from samebits.tools.bench.targets import Target
 
 # Thinking Machines' package of that name, which is timed beside `across="batches"` where it is installed.
 PEER = "batch_invariant_ops"
-ALL_VARIANTS = ("default", "calling_thread", "flag", "flag_nofill", PEER, "samebits")
+# Microsoft's package of reproducible layers, likewise beside `across="hardware"`.
+REPDL = "repdl"
+ALL_VARIANTS = ("default", "ieee", "tf32", "calling_thread", "flag", "flag_nofill", PEER, REPDL, "samebits")
 # What is timed unless the user chooses.
 VARIANTS = ("default", "flag", "flag_nofill", "samebits")
 ORDINARY_VARIANTS = ("default", "calling_thread", "samebits")
+
+
+def baseline(variants: Collection[str]) -> str:
+    """The variant that ratios and targets are over."""
+    return "ieee" if "ieee" in variants else "default"
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,11 @@ class Settings:
         usual: tuple[str, ...] = ORDINARY_VARIANTS if target.area == "ordinary" else VARIANTS
         if target.area == "batches":
             usual = ("default", PEER, "samebits") if find_spec(PEER) else ("default", "samebits")
+        elif target.area == "hardware" and (target.on_cpu or "float32" not in target.workload):
+            usual = ("default", "samebits")
+        elif target.area == "hardware":
+            peer = [REPDL] if target.suits_repdl and find_spec(REPDL) else []
+            usual = ("ieee", "tf32", *peer, "samebits")
         return self.variants or usual
 
     def across_for(self, target: Target) -> str:
@@ -109,10 +121,13 @@ class Row:
         return any(measurement.status == "failed" for measurement in self.variants.values())
 
     @property
+    def compared(self) -> tuple[str, str]:
+        """The two variants behind the verdict."""
+        return baseline(self.variants), "samebits"
+
+    @property
     def exceeds_memory(self) -> bool:
-        default, ours = (
-            self.variants[name].peak_mib if name in self.variants else None for name in ("default", "samebits")
-        )
+        default, ours = (self.variants[name].peak_mib if name in self.variants else None for name in self.compared)
         return bool(self.target_memory and default and ours and ours > self.target_memory * default)
 
     def judge(self) -> None:
@@ -123,9 +138,8 @@ class Row:
         if ours.status != "ok" or ours.distinct != 1:
             self.verdict = "missed"
         elif ours.ratio is not None:
-            extra = (
-                self.target_extra_us / 1e3 / (self.variants["default"].ms or math.inf) if self.target_extra_us else 0
-            )
+            usual = self.variants.get(self.compared[0])
+            extra = (self.target_extra_us or 0) / 1e3 / ((usual and usual.ms) or math.inf)
             self.verdict = "met" if ours.ratio <= self.target + extra and not self.exceeds_memory else "missed"
 
 

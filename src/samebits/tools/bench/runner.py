@@ -26,7 +26,7 @@ class Runner:
 
     def profile(self, target: Target, row: Row) -> None:
         """Adds kernel times to the row. Do all timing first: once attached, the profiler slows every launch."""
-        variants = [name for name, each in row.variants.items() if name in ("default", "samebits") and each.ms]
+        variants = [name for name, each in row.variants.items() if name in row.compared and each.ms]
         if not variants:
             return
         try:

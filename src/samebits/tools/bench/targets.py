@@ -7,7 +7,7 @@ from importlib.resources import files
 
 from samebits.catalog import lookup
 
-AREAS = ("sums", "sparse", "coverage", "language", "ordinary", "batches")
+AREAS = ("sums", "sparse", "coverage", "language", "ordinary", "batches", "hardware")
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,16 @@ class Target:
     @property
     def across(self) -> str:
         """The level that it is set for."""
-        return "batches" if self.area == "batches" else "runs"
+        return self.area if self.area in ("batches", "hardware") else "runs"
 
     @property
     def on_cpu(self) -> bool:
         """Whether it is set for the CPU, and runs there even beside a GPU."""
         return self.workload.startswith("cpu ")
+
+    @property
+    def suits_repdl(self) -> bool:
+        return self.workload == "step resnet18 float32"
 
 
 def time_allowed(ratio: float, extra_us: float | None) -> str:

@@ -38,7 +38,7 @@ class Table:
 
     def lines(self, row: Row) -> Iterator[str]:
         cells = {"workload": row.workload} | {name: _cell(each) for name, each in row.variants.items()}
-        peaks = [each.peak_mib for name, each in row.variants.items() if name in ("default", "samebits")]
+        peaks = [each.peak_mib for name, each in row.variants.items() if name in row.compared]
         cells["peak MiB"] = "/".join(_number(peak, ".0f") for peak in peaks)
         ours = row.variants.get("samebits")
         if ours is not None:
@@ -53,6 +53,8 @@ class Table:
         for label, variants in row.parts.items():
             cells = dict.fromkeys(self.columns, "") | {name: _cell(each) for name, each in variants.items()}
             yield self._line(cells | {"workload": f"  {label}"}).rstrip()
+        if ours is not None and ours.ms and "tf32" in row.variants and (with_tf32 := row.variants["tf32"].ms):
+            yield f"    samebits: {ours.ms / with_tf32:.2f}x the time with TF32"
         if row.exceeds_memory:
             yield f"    samebits: more than {row.target_memory:g}x the default's peak memory"
         messages: dict[str, list[str]] = {}
@@ -82,6 +84,10 @@ def footer(rows: Sequence[Row]) -> str:
         notes.append(
             'In the area "batches", samebits runs at that level. A row over several M is their geometric mean.'
         )
+    if any(row.area == "hardware" for row in rows):
+        notes.append('In the area "hardware", samebits runs at that level. It draws other dropout, which widens gap.')
+    if any("ieee" in row.variants for row in rows):
+        notes.append("ieee: the default with TF32 off. Where it ran, ratios and targets are over it.")
     text = "\n".join([*notes, text])
     failures = sum(row.failed for row in rows)
     return f"\n{text} {failures} of {len(rows)} workloads failed." if failures else f"\n{text}"
@@ -109,7 +115,9 @@ def _cell(each: Measurement) -> str:
     if each.status != "ok":
         return each.status
     digits = 2 if each.ratio_error is None else 3
-    time = f"{each.ms:.3f}ms" if each.variant == "default" or each.ratio is None else f"{each.ratio:.{digits}f}x"
+    time = (
+        f"{each.ms:.3f}ms" if each.variant in ("default", "ieee") or each.ratio is None else f"{each.ratio:.{digits}f}x"
+    )
     return time if each.distinct in (1, None) else f"[{each.distinct}/{each.runs}] {time}"
 
 

@@ -9,8 +9,9 @@ import torch
 
 
 class Stopwatch:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, clock: Callable[[], float] = time.perf_counter) -> None:
+        """`clock` serves on a CPU."""
+        self.device, self.clock = device, clock
         self.gpu = device.type == "cuda"
         if self.gpu:
             self.start, self.end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -22,8 +23,8 @@ class Stopwatch:
         gc.disable()
         try:
             if not self.gpu:
-                began = time.perf_counter()
-                return call(), (time.perf_counter() - began) * 1e3
+                began = self.clock()
+                return call(), (self.clock() - began) * 1e3
             torch.cuda.synchronize()
             self.start.record(self.stream)
             output = call()

@@ -9,9 +9,10 @@ from importlib import import_module
 import torch
 
 from samebits.mode.scope import reproducible
+from samebits.runtime import tf32
 from samebits.runtime.dispatch import overrides_removed
 from samebits.runtime.flags import Flags
-from samebits.tools.bench.results import PEER
+from samebits.tools.bench.results import PEER, REPDL
 
 
 @contextmanager
@@ -46,6 +47,18 @@ def _peer() -> Iterator[None]:
 
 
 @contextmanager
+def _in_precision(choice: str) -> Iterator[None]:
+    """For float32 products and convolutions. PyTorch's default is IEEE for the first, and TF32 for the second."""
+    before = tf32.State.current()
+    try:
+        with _with_cudnn_benchmark("default"):
+            tf32.choose(dict.fromkeys(tf32.KINDS, choice), before)
+            yield
+    finally:
+        before.restore()
+
+
+@contextmanager
 def _with_cudnn_benchmark(variant: str) -> Iterator[None]:
     with CONTEXTS[variant]():  # It puts the flags back.
         Flags.current()._replace(cudnn_benchmark=True).apply()
@@ -57,10 +70,13 @@ across = "runs"
 
 CONTEXTS: dict[str, Callable[[], AbstractContextManager[object]]] = {
     "default": partial(_pytorch, deterministic=False, fill_memory=True),
+    "ieee": partial(_in_precision, "ieee"),
+    "tf32": partial(_in_precision, "tf32"),
     "calling_thread": _calling_thread,
     "flag": partial(_pytorch, deterministic=True, fill_memory=True),
     "flag_nofill": partial(_pytorch, deterministic=True, fill_memory=False),
     PEER: _peer,
+    REPDL: partial(_in_precision, "ieee"),
     "samebits": lambda: reproducible(0, across=across),
 }
 # Those who don't need repeatable results let cuDNN choose its convolutions by timing.

@@ -13,9 +13,10 @@ from samebits.errors import SamebitsError
 from samebits.ops._core.calls import Call, bytes_of
 from samebits.ops._core.draws import Draw
 from samebits.ops._core.samples import samples, timed
-from samebits.tools.bench import batches, models
+from samebits.tools.bench import batches, hardware, models
 from samebits.tools.bench.ordinary.program import Program
 from samebits.tools.bench.ordinary.programs import PROGRAMS
+from samebits.tools.bench.results import REPDL
 
 _Work = TypeVar("_Work", bound=Call | Program)
 
@@ -26,6 +27,8 @@ def build(name: str, draw: Draw) -> Call | Program:
         return PROGRAMS[name](draw)
     if name in batches.PROGRAMS:
         return batches.PROGRAMS[name](draw)
+    if name in hardware.WORKLOADS:
+        return hardware.WORKLOADS[name](draw)
     if name in models.WORKLOADS:
         return models.WORKLOADS[name](draw)
     call = {sample.name: sample for sample in samples(timed)}[name](draw)
@@ -39,9 +42,11 @@ def build(name: str, draw: Draw) -> Call | Program:
     return call
 
 
-def for_one_variant(call: _Work) -> _Work:
+def for_one_variant(call: _Work, variant: str = "") -> _Work:
     """It shares no compiled code with another variant's."""
     own = copy.copy(call)
+    if variant == REPDL and isinstance(call, hardware.Step) and call.with_repdl is not None:
+        own.fn = call.with_repdl().fn
     if call.compiled:
         own.fn = _compile_afresh(call.fn, dynamic=isinstance(call, Program))
     return own

@@ -15,7 +15,7 @@ import torch
 from samebits.runtime import usage
 from samebits.tools.bench.measure import Contender, gap, mechanisms_since
 from samebits.tools.bench.ordinary.program import Program, Sweep
-from samebits.tools.bench.results import Measurement, Parts, Settings
+from samebits.tools.bench.results import Measurement, Parts, Settings, baseline
 from samebits.tools.bench.timing import Stopwatch
 from samebits.tools.bench.variants import ORDINARY_CONTEXTS
 from samebits.tools.bench.workload import for_one_variant
@@ -98,8 +98,8 @@ def measure_sweep(sweep: Sweep, settings: Settings, watch: Stopwatch) -> tuple[d
     for at, label in enumerate(sweep.labels):
         times = {name: [turn[at] for turn in contender.steps] for name, contender in ran.items()}
         parts[label] = {name: Measurement(name, ms=statistics.median(each)) for name, each in times.items()}
-        for name, part in parts[label].items() if "default" in ran else ():
-            part.ratio, part.ratio_error = _ratio(times[name], times["default"])
+        for name, part in parts[label].items() if baseline(means) in ran else ():
+            part.ratio, part.ratio_error = _ratio(times[name], times[baseline(means)])
     return means, parts
 
 
@@ -138,9 +138,9 @@ def _measure(
     results, ran = {name: each.finish() for name, each in contenders.items()}, working()
     for name, contender in ran.items():
         results[name].timed_runs = sum(map(len, contender.steps)) * program.calls
-        if "default" in ran:
-            results[name].ratio, results[name].ratio_error = contender.over(ran["default"])
-            results[name].gap_to_default = gap(contender.tally.first, ran["default"].tally.first)
+        if (base := baseline(results)) in ran:
+            results[name].ratio, results[name].ratio_error = contender.over(ran[base])
+            results[name].gap_to_default = gap(contender.tally.first, ran[base].tally.first)
         if "calling_thread" in ran:
             results[name].ratio_to_calling_thread = contender.over(ran["calling_thread"])[0]
     return results, ran
