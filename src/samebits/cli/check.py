@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 @click.command(cls=ScriptCommand, short_help="Run a script several times, and name the line where the runs part.")
 @click.option("--runs", type=click.IntRange(2, 1000), default=3, metavar="N", help="Runs to compare.  [default: 3]")
 @click.option(
-    "--vary", multiple=True, metavar="WHAT", help="Also change, in turn: threads,workers,listing,hashseed,batch."
+    "--vary",
+    multiple=True,
+    metavar="WHAT",
+    help="Also change, in turn: threads,workers,listing,hashseed,batch,hardware.",
 )
 @click.option("--reproducible", is_flag=True, help="Run the script as `samebits run` does.")
 @across_option("As --reproducible, at this level.")
@@ -55,6 +58,7 @@ def check(
       samebits check train.py --epochs 1
       samebits check --vary threads,listing --stop-after 50 train.py
       samebits check --vary batch eval.py
+      samebits check --vary hardware --stop-after 5 train.py
       samebits check --html why.html -- torchrun --nproc-per-node 2 train.py
     """
     from samebits.launcher import command, handover

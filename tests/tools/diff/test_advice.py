@@ -304,4 +304,5 @@ def test_each_kind_has_advice_that_a_test_follows():
     # `kernel` and `tf32` take a GPU: see test_a_gpu_kernel_is_named and test_tf32_is_named.
     elsewhere = {"edited", "buckets", "world_size", "environment", "kernel", "tf32"}
     elsewhere |= {"batch", "batch_mixing", "batch_draws"}  # In check/test_batches.py.
+    elsewhere |= {"hardware", "outside_torch"}  # In check/test_hardware.py.
     assert {kind.name.lower() for kind in Kind} == {case[1] for case in CASES} | set(FOLLOWS_ADVICE) | elsewhere

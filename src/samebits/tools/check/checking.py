@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from samebits.formats.trace.redacting import relative
 from samebits.mode import environment
 from samebits.tools._text import counted, listed
-from samebits.tools.check import batches, outputs
+from samebits.tools.check import batches, hardware, outputs
 from samebits.tools.check.conditions import Conditions
 from samebits.tools.check.diagnosis import Diagnosis
 from samebits.tools.check.experiments import MOST_OPS, USUAL_RUNS, Experiments, may_be_times
@@ -24,8 +24,8 @@ from samebits.tools.diff.suspect import Kind
 from samebits.tools.diff.traces import Comparison
 from samebits.tools.record.plan import Plan
 
-CONDITIONS = ("threads", "workers", "listing", "hashseed", "batch")
-_NEVER_VARIED = ("hardware", "versions")
+CONDITIONS = ("threads", "workers", "listing", "hashseed", "batch", "hardware")
+_NEVER_VARIED = ("versions",)
 
 
 class Options(NamedTuple):
@@ -148,6 +148,7 @@ class Check:
         conditions = Conditions(trial, reference)
         tests: list[Callable[[], None]] = [conditions.try_leftovers]
         tests += [partial(conditions.try_other, what) for what in self.options.vary if what in ("threads", "workers")]
+        tests += [conditions.try_hardware] * ("hardware" in self.options.vary)
         for test in tests:
             test()
             for diagnosis in [each for each in conditions.diagnoses if each not in self._diagnoses]:
@@ -213,14 +214,23 @@ class Check:
     ) -> dict[str, str] | None:
         """Rerun under the launcher. Its control is an experiment that showed the difference, or else two more runs."""
         kinds = {diagnosis.suspect.kind for diagnosis in self._diagnoses}
-        if self.options.reproducible or kinds == {Kind.LEFTOVER_FILE}:
-            return None
         changes = conditions.changes if conditions else {}
+        cured_by_level = Kind.HARDWARE in kinds
+        # What else hardware changes is beyond every level.
+        if not cured_by_level and (
+            self.options.reproducible or "variables" in changes or kinds == {Kind.LEFTOVER_FILE}
+        ):
+            return None
         trial.conditions = trial.conditions[0], trial.conditions[1]._replace(**changes)
         threads = conditions and "threads" in changes and environments.of_trace(conditions.reference.trace)["threads"]
         command = "samebits run" + (f" --threads {threads}" if threads else "")
+        options: dict[str, Any] = {"threads": threads} if threads else {}
+        if cured_by_level:
+            command, options = hardware.REMEDY, {"across": "hardware"}
+            if conditions and conditions.hid_gpu:
+                trial.plan = trial.plan._replace(last=0)
         runs = max(min(runs, USUAL_RUNS - self.runner.count), 2)
-        found = _repeat(trial, f"under `{command}`", runs, launcher={"threads": threads} if threads else {})
+        found = _repeat(trial, f"under `{command}`", runs, launcher=options)
         if isinstance(found, str):
             return {"command": command, "verdict": "inconclusive", "summary": f"it {found}"}
         summary = found.verdict if found.doubt is None else f"{found.verdict}, since {found.doubt}"
@@ -239,7 +249,7 @@ class Check:
         found = self._found
         assert found is not None and found.difference is not None
         # A changed condition comes after what differs with no change.
-        changed = (Kind.LEFTOVER_FILE, Kind.THREADS, Kind.WORKERS)
+        changed = (Kind.LEFTOVER_FILE, Kind.THREADS, Kind.WORKERS, Kind.HARDWARE, Kind.OUTSIDE_TORCH)
         diagnoses = sorted(self._diagnoses, key=lambda each: each.comparison.known_difference.when)
         diagnoses.sort(key=lambda each: each.suspect.kind in changed)
         result = conclude(found)

@@ -1,16 +1,17 @@
-"""Tests what is the same in every run of a check until it is changed: the files to start from, threads and workers."""
+"""Tests what is the same in every run of a check until it is changed: the first files, threads, workers, hardware."""
 
 from pathlib import Path
 from typing import Any
 
 from samebits.formats.trace.redacting import disguised, relative
+from samebits.tools.check import hardware
 from samebits.tools.check.diagnosis import Diagnosis
 from samebits.tools.check.runs import Run
 from samebits.tools.check.trial import Trial
 from samebits.tools.diff import environments, sources
 from samebits.tools.diff.clues import Clues
 from samebits.tools.diff.explain import suspects_of
-from samebits.tools.diff.suspect import Kind, Suspect
+from samebits.tools.diff.suspect import Kind, Suspect, line_of
 from samebits.tools.diff.traces import Comparison
 
 
@@ -25,6 +26,7 @@ class Conditions:
         self.failed: tuple[str, Run] | None = None
         # The changes to `Condition` that made a difference.
         self.changes: dict[str, Any] = {}
+        self.hid_gpu = False
 
     def try_leftovers(self) -> None:
         trial, reference = self.trial, self.reference
@@ -90,6 +92,49 @@ class Conditions:
             self.notes.append("The script made no DataLoader, so there were no workers to vary.")
         else:
             self.varied.append(what)
+
+    def try_hardware(self) -> None:
+        parts = hardware.parts(environments.of_trace(self.reference.trace))
+        tried = [part.change for part in parts if self.failed is None and self._try_part(part)]
+        if "variables" in self.changes or parts[0].change in tried:
+            self.varied.append("hardware")
+        if tried and "variables" not in self.changes:
+            self.notes.append(f"The bits stayed with {'; '.join(tried)}. No other machine was tried.")
+
+    def _try_part(self, part: hardware.Part) -> bool:
+        """Whether its run could be compared."""
+        trial, reference, plan = self.trial, self.reference, self.trial.plan
+        # Without a GPU there are other ops, such as no copies, so the steps' results decide.
+        trial.plan = plan._replace(last=0) if part.hides_gpu else plan
+        run = trial.run(f"with {part.change}", 0, against=reference, variables=part.variables)
+        trial.plan = plan
+        if run.failure and part.hides_gpu:
+            self.notes.append(f"Without a GPU the script {run.failure}, so the device was not varied.")
+        elif run.failure:
+            self.failed = "hardware", run
+        elif (found := trial.compare(reference, run)).difference is not None:
+            self._blame_part(part, run, found)
+            return True
+        elif found.doubt is not None:
+            self.notes.append(f"The run with {part.change} showed nothing, since {found.doubt}.")
+        else:
+            return True
+        return False
+
+    def _blame_part(self, part: hardware.Part, run: Run, found: Comparison) -> None:
+        trial, reference = self.trial, self.reference
+        again = trial.run(f"with {part.change}, again", 0, against=reference, variables=part.variables)
+        confirmed = not again.failure and trial.compare(run, again).verdict == "identical"
+        if confirmed and part.hides_gpu and (with_ops := trial.compare(reference, again)).difference is not None:
+            found = with_ops
+        suspect = hardware.suspect(part, found)
+        self.changes["variables"] = self.changes.get("variables", {}) | part.variables
+        self.hid_gpu |= part.hides_gpu
+        # One level cures all of torch's ops, so the first stands for them.
+        known = [each.suspect for each in self.diagnoses if each.suspect.kind == suspect.kind]
+        if not any(suspect.kind == Kind.HARDWARE or line_of(each.site) == line_of(suspect.site) for each in known):
+            evidence = [f"Confirmed: runs on like hardware match, and two with {part.change} differ from them."]
+            self.diagnoses.append(Diagnosis(suspect, found, confirmed, evidence * confirmed))
 
 
 def _suspect(what: str, found: Comparison) -> Suspect:

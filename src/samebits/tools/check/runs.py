@@ -35,6 +35,8 @@ class Condition(NamedTuple):
     # Whether the script and the processes that it spawns get that seed too.
     pass_on_hash_seed: bool = False
     threads: int | None = None
+    # Those that make the machine act as another.
+    variables: Mapping[str, str] | None = None
     # "listing", "workers" or "batch".
     vary: str | None = None
     # The options of `samebits run`, for a run under it.
@@ -139,4 +141,4 @@ class Runner:
         if condition.threads is not None and "threads" not in (condition.launcher or {}):
             # Or MKL lowers the count to that of the cores.
             environ |= dict.fromkeys(THREAD_VARIABLES, str(condition.threads)) | {"MKL_DYNAMIC": "FALSE"}
-        return environ, hidden
+        return environ | dict(condition.variables or {}), hidden

@@ -37,6 +37,8 @@ class Kind(Enum):
     TF32 = "Give both runs the same float32 precision."
     SETTING = "Give both runs the same setting. `samebits run --like` takes over an earlier run's."
     ENVIRONMENT = "Use the same hardware and versions, or `samebits run --across hardware`."
+    HARDWARE = 'Use `samebits run --across hardware`, or `samebits.set_seed(seed, across="hardware")`.'
+    OUTSIDE_TORCH = "Compute these values with torch, or save them once and load them. No level reaches outside torch."
     EDITED = "Run the same code. Even an edit that only changes rounding changes the bits."
     CONTROL_FLOW = "Make the branch depend on the seed and the data alone."
     LEFTOVER_FILE = "Give each run a folder of its own, or remove the file between runs."
