@@ -11,6 +11,7 @@ INSTALL := $(BIN)/python .ci/install.py --quiet
 
 demo: install
 	$(BIN)/python examples/gnn_demo.py
+	$(BIN)/python examples/any_hardware.py
 
 # Tests the wheel as a user has it, from a folder outside the checkout. Plain `pytest` tests src/.
 test: install
