@@ -20,6 +20,11 @@ def default_on(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
 
 
+def are_one(a: Any, b: Any) -> bool:
+    """The dispatcher gives a Python kernel a new object for the generator that the caller passed."""
+    return bool(a._cdata == b._cdata)
+
+
 def expire_rnn_dropout(device: torch.device) -> None:
     """Make cuDNN's next RNN call seed its dropout from the GPU's generator. That waits, so not during capture."""
     if torch.cuda.is_initialized() and not capturing():

@@ -23,7 +23,7 @@ REMEDY = f"Upgrade samebits, or use torch {' or '.join(TESTED_TORCH)}."
 ALWAYS: Names = {
     "torch": """
         _assert_async _disable_dynamo _is_functional_tensor _scaled_dot_product_cudnn_attention
-        _scaled_dot_product_flash_attention Tensor._make_subclass
+        _scaled_dot_product_flash_attention Tensor._make_subclass Generator._cdata
         Tensor._base Tensor._indices Tensor._is_view Tensor._values Tensor._version
         autograd._get_sequence_nr autograd._profiler_enabled autograd.Variable._execution_engine
         autograd.forward_ad._current_level autograd.graph._engine_run_backward autograd.graph.Node._sequence_nr

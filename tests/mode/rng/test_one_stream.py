@@ -24,6 +24,7 @@ class StandIn:
     device = GPU
 
     def __init__(self, seed=0):
+        self._cdata = id(self)
         self.manual_seed(seed)
 
     def manual_seed(self, seed):
@@ -304,3 +305,18 @@ def any_program(device, seed):
 def test_a_program_that_treats_both_generators_alike_is_never_refused(gpu, count):
     for seed in range(count):
         assert [*any_program(GPU, seed)] == [*any_program(CPU, seed)], seed
+
+
+def test_a_gpus_default_generator_is_known_in_the_object_that_the_dispatcher_makes(gpu):
+    default = generators.default_on(GPU)
+    torch.manual_seed(3)
+    expected = [draw(CPU) for _ in range(3)]
+    torch.manual_seed(3)
+    first = draw(CPU)
+    if gpu == "real":
+        torch.rand(1, device=GPU, generator=default)
+    else:
+        alias = StandIn()
+        alias.__dict__ = default.__dict__
+        assert draw(GPU, alias) == expected[1]
+    assert [first, draw(CPU)] == expected[::2]

@@ -37,14 +37,14 @@ def _take_on_cpu(generator: torch.Generator | None) -> Place:
     generator = generator or torch.default_generator
     place = places.place_in(state := places.cpu_state(generator))
     places.move_cpu(generator, state, place.next())
-    if generator is torch.default_generator:
+    if generators.are_one(generator, torch.default_generator):
         follower.note_cpu_draw(place)
     return place
 
 
 def _take_on_gpu(device: torch.device, generator: torch.Generator | None) -> Place:
     default = generators.default_on(device)
-    if generator is not None and generator is not default:
+    if generator is not None and not generators.are_one(generator, default):
         own = places.gpu_state(generator).place
         places.set_gpu_state(generator, places.gpu_state_at(own.next()))
         return own
