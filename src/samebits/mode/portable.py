@@ -15,7 +15,7 @@ from samebits._patching import Patcher, ignore
 from samebits.catalog import grouping
 from samebits.catalog.grouping import Group
 from samebits.mode import fail_closed, nvml
-from samebits.mode.compat import derivatives, devices, holding
+from samebits.mode.compat import derivatives, devices, holding, transformed
 from samebits.ops._core import registry
 from samebits.ops._core.native import native, wants_native
 from samebits.ops._core.refusing import is_let_through, refuse
@@ -47,6 +47,7 @@ def install(served: Places, others: list[str]) -> None:
 @functools.cache
 def _install_once() -> None:
     derivatives.install()
+    transformed.install()
     holding.keep_subnormals()
     operators.watch(_patch, _review)
     if torch.version.hip is not None:

@@ -8,6 +8,8 @@ import torch
 KEY = "FuncTorchBatched"
 # Comes before it, for ops that may draw random numbers.
 RANDOM_KEY = "FuncTorchVmapMode"
+# Comes before those of every transform.
+FIRST_KEY = "FuncTorchDynamicLayerFrontMode"
 
 
 def past_random_key() -> Any:

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from samebits.ops._core import backend
 from samebits.ops._core.native import native
@@ -47,7 +46,9 @@ def attention(
             if not all(_serves_groups(x, query) for x in (key, value)):
                 return None
             key, value = (repeated(x, query.shape[-3]) for x in (key, value))
-        weights = functional.dropout(_probabilities(query, key, mask, causal, scale), dropout)
+        weights = _probabilities(query, key, mask, causal, scale)
+        # Inside a rule of vmap's, `F.dropout` would take another way on each device.
+        weights = torch.native_dropout(weights, dropout, True)[0] if dropout else weights
         return _product(weights, value).to(query.dtype), "composed"
     if mask is not None and mask.dim() < query.dim():
         mask = mask[(None,) * (query.dim() - mask.dim())]

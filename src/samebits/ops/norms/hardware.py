@@ -23,6 +23,18 @@ implements("native_layer_norm", name="layer_norm", **_OURS)(layers.layer_norm)
 implements("native_group_norm", name="group_norm", **_OURS)(layers.group_norm)
 implements("_weight_norm_interface", name="weight_norm", planned=False, **_OURS)(layers.weight_norm)
 
+
+def _widens(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> bool:
+    return x.dtype == torch.float16 and dtype == torch.float32
+
+
+@implements("softmax.int", composite=True, only_if=_widens, given={"op": torch.softmax}, **HARDWARE)
+@implements("log_softmax.int", composite=True, only_if=_widens, given={"op": torch.log_softmax}, **HARDWARE)
+def widened_first(x: Tensor, dim: int, dtype: torch.dtype, *, op: Any) -> Served:
+    """A GPU would widen inside the op, whose forward-mode derivative is then computed in float16."""
+    return op(x.to(dtype), dim), "widened"
+
+
 _BATCH_NORM: dict[str, Any] = {"name": "batch_norm", **_OURS}
 for _schema in ("native_batch_norm", "_native_batch_norm_legit"):
     implements(_schema, given={"saves": False}, **_BATCH_NORM)(layers.batch_norm)
