@@ -153,3 +153,11 @@ def test_forms_dtypes_and_errors_are_pytorchs(device):
                 call()
         with pytest.raises(UnsupportedError, match=r"prod in torch\.complex64"):
             z.prod()
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_a_row_that_fills_one_wide_load_is_read_whole(dtype, implementation):
+    """Its tile takes fewer terms at a time than that load has."""
+    x = torch.arange(16, dtype=dtype, device=implementation).view(2, 8)
+    assert x.sum(1).tolist() == [28, 92]
+    assert torch.nn.functional.layer_norm(x, [8]).sign().tolist() == [[-1] * 4 + [1] * 4] * 2

@@ -46,7 +46,7 @@ def tiling(x: Tensor, along: Tiles | None = None) -> Tiling:
     )
     if step != 1 and not across:
         return Tiling(rows, block, warps, "strided", 1)
-    sizes = (outer_step, inner, step) if across else (outer_step, inner_step, terms)
+    sizes = (outer_step, inner, step) if across else (outer_step, inner_step, terms, block)
     vector = wide if all(size % wide == 0 for size in sizes) else 1
     return Tiling(rows, block, warps, "across" if across else "along", vector)
 
