@@ -153,8 +153,8 @@ ANY_SHAPE = {label(sample): sample for sample in available(any_shape)} | {
     "digest": any_shape("", _digest, upto(50_000)),
 }
 
-# Only a GPU reaches the first, and only Hopper or Blackwell the second.
-NOT_ON_A_CPU = {"digest._hash_chunks", "grouped._clear_unwritten"}
+# Only a GPU reaches the first two, and only Hopper or Blackwell the third.
+NOT_ON_A_CPU = {"digest._hash_chunks", "sketch._sketch_tiles", "grouped._clear_unwritten"}
 
 
 @cache

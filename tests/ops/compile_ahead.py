@@ -27,7 +27,7 @@ from samebits.ops._core.kernels.compiling import options_for, source_of
 from samebits.ops._core.kernels.launch import DotKernel, Kernel
 from samebits.ops._core.samples import typical
 from samebits.ops.attention.kernels import portable_backward, portable_forward
-from samebits.ops.digest.kernels import digest
+from samebits.ops.digest.kernels import digest, sketch
 from samebits.ops.matmul.kernels import chains, product, slices, tiled, tiles
 from samebits.ops.moe.kernels import grouped
 from samebits.ops.random.kernels import keyed
@@ -123,6 +123,7 @@ def launches(samples, key_widths):
             with zeros, overridden(across=sample.across):
                 run(sample)
         digest.adder(torch.zeros(1, dtype=torch.int64), digest.key_table(torch.device("cpu")))(16, 1, 0)
+        sketch.sketch_into(torch.zeros(1, sketch.WIDTH, dtype=torch.float64), 0, torch.zeros(8).bfloat16(), 1)
         for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
             column_sum(torch.zeros(8, dtype=dtype), torch.zeros(3, 8, dtype=dtype), 3)
         keyed.draw(torch.ones(2, 700), *[torch.arange(2)] * 2, 0, 0)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from samebits.cli.conventions import ScriptCommand, across_option
-from samebits.cli.verdicts import EarlyVerdict, deliver, html_option, json_option
+from samebits.cli.verdicts import EarlyVerdict, deliver, html_option, json_option, rounding_option
 from samebits.errors import SettingError
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 @click.option(
     "--keep", type=click.Path(file_okay=False, path_type=Path), metavar="DIR", help="Keep traces, logs and files there."
 )
+@rounding_option
 @json_option
 @html_option
 @click.pass_context
@@ -45,6 +46,7 @@ def check(
     stop_after: int | None,
     level: str | None,
     keep: Path | None,
+    allow_rounding: bool,
     as_json: bool,
     html: Path | None,
 ) -> None:
@@ -84,13 +86,14 @@ def check(
             with Sandbox(folder) as sandbox, _progress() as announce:
                 for sentence in sandbox.unprotected:
                     click.echo(f"samebits: {sentence}", err=True)
-                runner = Runner(target, sandbox, folder, keep is not None, announce)
+                runner = Runner(target, sandbox, folder, keep is not None, announce, to_the_end=allow_rounding)
                 answer, interrupted = _answer(Check(runner, options, early.tell))
             _show_output(answer.log)
             reproducers = [Path(cause.reproducer).parent for cause in answer.result.causes if cause.reproducer]
             if keep is not None:
                 click.echo(f"Traces, logs and the files that the runs wrote: {folder}", err=True)
-            deliver(answer.result, answer.comparison, as_json, html, early.shown, 130 if interrupted else None)
+            status = 130 if interrupted else None
+            deliver(answer.result, answer.comparison, as_json, html, early.shown, status, allow_rounding)
         finally:
             if keep is None:
                 _clear(folder, reproducers)

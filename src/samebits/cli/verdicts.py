@@ -34,6 +34,10 @@ html_option = click.option(
     help="Also write one offline page.",
 )
 
+rounding_option = click.option(
+    "--allow-rounding", is_flag=True, help="Exit with 0 if the runs are shown to differ by rounding alone."
+)
+
 
 class EarlyVerdict:
     """Prints the headline before the experiments, which may take hours."""
@@ -64,6 +68,7 @@ def deliver(
     html: Path | None,
     shown: str = "",
     status: int | None = None,
+    allow_rounding: bool = False,
 ) -> NoReturn:
     from samebits.tools.diff.result import EXIT_STATUS
 
@@ -77,4 +82,5 @@ def deliver(
         from samebits.tools.diff.page import page_of
 
         outputs.write_page(html, page_of(result, comparison))
-    raise click.exceptions.Exit(status or EXIT_STATUS[result.verdict])
+    allowed = allow_rounding and result.size is not None and result.size.kind == "rounding"
+    raise click.exceptions.Exit(status or (0 if allowed else EXIT_STATUS[result.verdict]))

@@ -52,7 +52,7 @@ def test_every_prefix_reads_up_to_its_last_whole_step(tmp_path):
         (b"", "cut short before its first record"),
         (WHOLE[:9], "cut short before its first record"),
         (b"\x80\x04 a pickle, or anything else", "is not a samebits trace"),
-        (frames.MAGIC + struct.pack("<I", 3), "format version 3.*Upgrade samebits"),
+        (frames.MAGIC + struct.pack("<I", 4), "format version 4.*Upgrade samebits"),
         (frames.HEADER + struct.pack("<IIII", 2**31, 0, 0, 0), "over the limit of 64 MiB"),
         (frames.HEADER + frames.encode({"step": 5}, [], []), "step 5 follows step 0"),
         (frames.HEADER + frames.encode({"step": 0}, [3], []), "malformed"),

@@ -10,6 +10,7 @@ from samebits.cli import main
 from samebits.tools.diff.page import page_of
 from samebits.tools.diff.result import DiffResult
 from tests.recordings import Training, recorded
+from tests.tools.diff.rewrites import trained
 
 MARKUP = "</td><img src=x onerror=alert(1)>{{ 7 * 7 }}"
 
@@ -55,11 +56,27 @@ def test_the_page_shows_where_runs_part_and_keeps_names_as_text(tmp_path, show, 
                 training.step(number, lambda x, _, by=by: x + by)
     page = show(written(tmp_path, tmp_path / "False", tmp_path / "True"), width)
     assert page.inner_text("h1").startswith("DIFFERENT from step 3")
-    assert page.inner_text(".named td").endswith("2 <number> 2 and number == 3))")
+    assert page.inner_text(".code .named td").endswith("2 <number> 2 and number == 3))")
     assert page.locator("#changed td").all_inner_texts() == ["LL", MARKUP]
     assert page.get_attribute("#spread .first", "title").startswith("step 3")
     row = page.locator("#spread tr", has_text=f"{MARKUP} forward")
     assert [cell.get_attribute("class") for cell in row.locator("td").all()] == ["equal"] * 3 + ["differs"] * 3
+
+
+@pytest.mark.parametrize("width", [1100, 380])
+def test_the_page_plots_errors_and_losses(tmp_path, show, width):
+    a, b = (
+        trained(tmp_path / "a"),
+        trained(tmp_path / "b", scale=lambda x, step: x * 3**-0.5 * (1.1 if step > 1 else 1)),
+    )
+    page = show(written(tmp_path, a, b), width)
+    assert page.inner_text("#size.real").startswith("A real change in step 2")
+    assert page.locator("#losses circle").count() == 8 and page.locator("#errors polyline").count() == 3
+    frame, dots = page.locator("#errors > svg").bounding_box(), page.locator("#errors .line2 circle").all()
+    heights = [dot.bounding_box()["y"] for dot in dots]
+    assert frame["y"] < heights[2] < heights[1] - frame["height"] / 3 < frame["y"] + frame["height"]
+    bars = [bar.bounding_box()["width"] for bar in page.locator("#modules i").all()]
+    assert page.inner_text("#modules .named th") == "scale forward" and bars[1] > 2 * bars[0]
 
 
 def test_identical_and_inconclusive_pages(tmp_path, show):

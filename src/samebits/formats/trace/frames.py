@@ -13,12 +13,12 @@ from samebits.errors import FormatError
 from samebits.formats.documents import TOO_DEEP
 
 MAGIC = b"samebits-trace\n\0"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SUFFIX = ".stream"
 HEADER = MAGIC + struct.pack("<I", FORMAT_VERSION)
 MAX_FRAME_BYTES = 64 * 2**20
 
-# Bytes of JSON, number of events, number of digests, CRC-32 of the three parts.
+# Bytes of JSON, number of events, number of 64-bit words, CRC-32 of the three parts.
 _PREFIX = struct.Struct("<IIII")
 
 
@@ -27,6 +27,8 @@ class Frame(NamedTuple):
     forms: "array[int]"
     digests: "array[int]"
     version: int
+    # As `measures.encode` gives them. They follow the digests.
+    measures: bytes = b""
 
 
 def _little_endian(numbers: "array[int]") -> "array[int]":
@@ -35,10 +37,13 @@ def _little_endian(numbers: "array[int]") -> "array[int]":
     return numbers
 
 
-def encode(facts: dict[str, Any], forms: list[int], digests: list[int]) -> bytes:
+def encode(facts: dict[str, Any], forms: list[int], digests: list[int], measures: bytes = b"") -> bytes:
+    words = -(-len(measures) // 8)
+    facts = facts | {"measures": words} if words else facts
     text = json.dumps(facts, separators=(",", ":")).encode()
     body = b"".join((text, _little_endian(array("I", forms)), _little_endian(array("Q", digests))))
-    return _PREFIX.pack(len(text), len(forms), len(digests), zlib.crc32(body)) + body
+    body += measures.ljust(8 * words, b"\0")
+    return _PREFIX.pack(len(text), len(forms), len(digests) + words, zlib.crc32(body)) + body
 
 
 def read(path: Path) -> Iterator[Frame]:
@@ -64,9 +69,12 @@ def read(path: Path) -> Iterator[Frame]:
                     raise damaged(path, f"the frame at byte {at} {TOO_DEEP}") from None
                 except ValueError:
                     raise damaged(path, f"the frame at byte {at} isn't JSON") from None
-                split = text + 4 * events
-                numbers = _little_endian(array("I", body[text:split])), _little_endian(array("Q", body[split:]))
-                yield Frame(facts, *numbers, version)
+                words = facts.pop("measures", 0) if isinstance(facts, dict) else 0
+                if type(words) is not int or not 0 <= words <= digests:
+                    raise damaged(path, f"the frame at byte {at} has no room for its measures")
+                split, end = text + 4 * events, size - 8 * words
+                numbers = _little_endian(array("I", body[text:split])), _little_endian(array("Q", body[split:end]))
+                yield Frame(facts, *numbers, version, body[end:])
     except OSError as error:
         raise FormatError(f"Can't read {path}: {error.strerror}.") from None
 

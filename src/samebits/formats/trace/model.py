@@ -18,6 +18,8 @@ PLAIN = ("numbers", "text", "structure")
 # Names of the events that record what the script saves, and what it asks to have compared.
 SAVES = ("torch.save", "safetensors.save")
 MARKS = ("samebits.digest", "samebits.mark_step")
+# Ops that only copy or cast. Their results have no sketch of their own.
+COPIES = ("clone", "_to_copy", "copy", "_pin_memory")
 LINK = "os.symlink"
 COMPILED = "compiled.graph"
 ENTRY = "aten.lift_fresh.default"

@@ -5,12 +5,13 @@ import os
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from samebits.errors import FormatError
 from samebits.formats.results.fields import Summary
 from samebits.formats.schemas import checked
-from samebits.formats.trace import frames, upgrading
+from samebits.formats.trace import frames, measures, upgrading
+from samebits.formats.trace.measures import Measure, losses_in
 from samebits.formats.trace.model import Event, Form, Note, Site, Tally, Value, Written
 from samebits.formats.trace.schema import Facts
 
@@ -24,6 +25,15 @@ def _checked_branch(branch: Site | None) -> Site | None:
             return branch
         above = above.branch
     raise ValueError(f"a line is under more than the limit of {_MOST_BRANCHES} branches")
+
+
+class Measured(NamedTuple):
+    """An event, with a measure for each of its inputs and outputs."""
+
+    event: Event
+    measures: list[Measure]
+    # In a frame that ends a step: a hash of the optimizers' hyperparameters, if they are PyTorch's own.
+    optimizer: int
 
 
 class Stream:
@@ -120,6 +130,33 @@ class Stream:
                 yield Event(form, step, digests[at:end], number)
                 at = end
             total += len(frame.forms)
+
+    def measured(self, first: int = 0, kinds: tuple[str, ...] = ()) -> Iterator[Measured]:
+        """The events from step `first`, with their own step numbers: all, or those of some kinds."""
+        total = 0
+        for _, frame in zip(range(self._frames), frames.read(self.path), strict=False):
+            step, at, total = frame.facts["step"], 0, total + len(frame.forms)
+            if step < first or (kinds and not any(self.forms[index].kind in kinds for index in frame.forms)):
+                continue
+            try:
+                found = measures.decode(frame.measures, len(frame.digests))
+            except ValueError as error:
+                raise frames.damaged(self.path, f"a frame of step {step} is malformed ({error})") from None
+            digests, optimizer = frame.digests.tobytes(), frame.facts.get("optimizer", 0)
+            for number, index in enumerate(frame.forms, total - len(frame.forms)):
+                form = self.forms[index]
+                end = at + form.size
+                if not kinds or form.kind in kinds:
+                    yield Measured(Event(form, step, digests[8 * at : 8 * end], number), found[at:end], optimizer)
+                at = end
+
+    def losses(self) -> dict[int, list[float]]:
+        """By step, each single number that a backward pass began from. Traces before version 3 have none."""
+        found: dict[int, list[float]] = {}
+        for event, values, _ in self.measured(kinds=("loss",)):
+            if numbers := losses_in(values):
+                found.setdefault(event.step, []).extend(numbers)
+        return found
 
     def time_by(self, number: int) -> float:
         """A time at which an event had taken place."""

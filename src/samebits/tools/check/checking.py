@@ -20,6 +20,7 @@ from samebits.tools.check.trial import DURATIONS, Trial
 from samebits.tools.diff import environments
 from samebits.tools.diff.conclusion import UNEXPLAINED, conclude
 from samebits.tools.diff.result import DiffResult
+from samebits.tools.diff.size.sizing import unknown, with_size
 from samebits.tools.diff.suspect import Kind
 from samebits.tools.diff.traces import Comparison
 from samebits.tools.record.plan import Plan
@@ -62,15 +63,33 @@ class Check:
         self._settled: Answer | None = None
         self._replays_clock = False
         self._watches_printing = True
+        self._conditions_tried = False
 
     def so_far(self) -> Answer | None:
         """What is known when the check is interrupted."""
         self.notes.append("Interrupted, so there may be more causes.")
-        return self._settled or (None if self._found is None else self._different(None))
+        known = self._settled or (None if self._found is None else self._different(None))
+        return known and known._replace(result=replace(known.result, size=unknown("the check was interrupted")))
 
     def answer(self) -> Answer:
         answer = self._compare_runs()
-        return self._vary_batch(answer) if "batch" in self.options.vary and answer.comparison else answer
+        answer = self._vary_batch(answer) if "batch" in self.options.vary and answer.comparison else answer
+        return answer._replace(result=self._sized(answer))
+
+    def _sized(self, answer: Answer) -> DiffResult:
+        """It is rounding only if it is for every cause, and nothing that was asked for is left untried."""
+        pairs = [answer.comparison, self._found, *(each.comparison for each in self._diagnoses)]
+        result = with_size(answer.result, *{id(each): each for each in pairs if each is not None}.values())
+        untried = not self._conditions_tried and {"threads", "workers"} & {*self.options.vary}
+        if any(cause.kind.startswith("batch") for cause in result.causes):
+            why = "what other batches change is not measured"
+        elif result.error is not None:
+            why = result.error
+        elif untried and result.size is not None and result.size.kind == "rounding":
+            why = "the runs differ by rounding as written, which kept `--vary` from being tried"
+        else:
+            return result
+        return result if result.size is None or result.size.kind == "real" else replace(result, size=unknown(why))
 
     def _vary_batch(self, answer: Answer) -> Answer:
         """Its control is inside the run, so it needs no runs that match."""
@@ -144,7 +163,7 @@ class Check:
             self.varied.append(what)
 
     def _try_conditions(self, trial: Trial, reference: Run) -> Conditions:
-        trial.printed = False
+        trial.printed, self._conditions_tried = False, True
         conditions = Conditions(trial, reference)
         tests: list[Callable[[], None]] = [conditions.try_leftovers]
         tests += [partial(conditions.try_other, what) for what in self.options.vary if what in ("threads", "workers")]
@@ -258,8 +277,8 @@ class Check:
                 result, found = replace(conclude(closer), summary=result.summary, compared=result.compared), closer
         if diagnoses or rerun:
             notes = [note for note in result.notes if note != UNEXPLAINED]
-            unknown = ["No experiment showed why."] * (not diagnoses)
-            result = replace(result, causes=tuple(each.cause() for each in diagnoses), notes=(*notes, *unknown))
+            notes += ["No experiment showed why."] * (not diagnoses)
+            result = replace(result, causes=tuple(each.cause() for each in diagnoses), notes=tuple(notes))
         notes = list(dict.fromkeys([*result.notes, *self.notes]))
         return Answer(replace(result, rerun=rerun, notes=tuple(notes), varied=tuple(self.varied)), found)
 

@@ -33,6 +33,7 @@ def compare(a: Run, b: Run, printed: bool = False) -> Comparison:
         a.trace, b.trace, written=written, with_files=bool(a.results), on_top=bool(b.condition.on_top_of)
     )
     found.notes += notes
+    found.ends_early = True
     if printed and found.verdict == "identical" and not found.extra_reads and (keys := _printed_keys(a, b)):
         found.differ_in(PRINTED, FileChanges(PRINTED, keys=keys, kinds=frozenset(["number"]), in_place=True), [])
     return found

@@ -98,7 +98,17 @@ def last_output(log: Path) -> str:
 
 
 class Runner:
-    def __init__(self, command: Command, sandbox: Sandbox, folder: Path, keep: bool, announce: Callable[[str], None]):
+    def __init__(
+        self,
+        command: Command,
+        sandbox: Sandbox,
+        folder: Path,
+        keep: bool,
+        announce: Callable[[str], None],
+        to_the_end: bool = False,
+    ):
+        """With `to_the_end`, a run goes on after it has parted from another, since a real change may come later."""
+        self.to_the_end = to_the_end
         self.command, self.sandbox, self.folder, self.keep, self.announce = command, sandbox, folder, keep, announce
         self.count = 0
         # The output of the run under way.

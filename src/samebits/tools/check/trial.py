@@ -57,7 +57,7 @@ class Trial:
         plan = self.plan._replace(
             interventions=(*interventions, *(Intervention(what) for what in self.everywhere)),
             withheld=tuple(withheld),
-            against=None if against is None else against.ends_of_steps,
+            against=None if against is None or self.runner.to_the_end else against.ends_of_steps,
         )
         if CLOCK not in withheld and {CLOCK, DURATIONS} & {*interventions}:
             plan = plan._replace(

@@ -12,6 +12,7 @@ from samebits.tools._text import counted
 from samebits.tools.diff import environments, traces
 from samebits.tools.diff.conclusion import conclude
 from samebits.tools.diff.result import DiffResult
+from samebits.tools.diff.size.sizing import with_size
 
 Where = str | os.PathLike[str]
 
@@ -33,7 +34,7 @@ def compare_files(a: Where, b: Where) -> tuple[DiffResult, traces.Comparison | N
         raise FormatError(f"{os.fspath(a)} and {os.fspath(b)} are one and the same. Give those of two runs.")
     if isinstance(first, Trace) and isinstance(second, Trace):
         found = traces.compare(first, second, find_resume=True)
-        return _of_traces(found), found
+        return with_size(_of_traces(found), found), found
     if isinstance(first, dict) and isinstance(second, dict):
         return _of_reports(first, second), None
     trace, other = (a, b) if isinstance(first, Trace) else (b, a)

@@ -9,6 +9,7 @@ from samebits.tools.diff import result as text
 from samebits.tools.diff.alignment import Gap
 from samebits.tools.diff.changes import changes_of
 from samebits.tools.diff.result import DiffResult
+from samebits.tools.diff.size.plots import plots_of
 from samebits.tools.diff.traces import Comparison
 
 _STEPS_BEFORE, _STEPS = 10, 28
@@ -88,4 +89,5 @@ def page_of(result: DiffResult, comparison: Comparison | None) -> str:
         settings += [each for each in both if each.a == each.b and not each.name.startswith("package ")]
     changed, same = [each for each in settings if each.a != each.b], [each for each in settings if each.a == each.b]
     spread = comparison and _spread_of(comparison)
-    return filled(__package__, result=result, text=text, spread=spread, changed=changed, same=same)
+    plots = comparison and result.size and plots_of(comparison, result.size)
+    return filled(__package__, result=result, text=text, spread=spread, plots=plots, changed=changed, same=same)

@@ -57,7 +57,7 @@ class Pair(NamedTuple):
             return False
         if any(self.skipped) and _is_bookkeeping(form):
             return False
-        if self.a.version != self.b.version and form.name in (*SAVES, "Tensor.item"):
+        if (self.a.version == 1) != (self.b.version == 1) and form.name in (*SAVES, "Tensor.item"):
             return False
         # Version 1 has the values that leave torch only where it has ops.
         if form.name.startswith("Tensor.") and 1 in (self.a.version, self.b.version):

@@ -57,6 +57,20 @@ class FirstDifference:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Size:
+    """Whether the runs part by rounding or by a real change, and at which op."""
+
+    kind: Literal["rounding", "real", "unknown"]
+    relative_error: float | None = None
+    step: int | None = None
+    op: str | None = None
+    module: str | None = None
+    file: str | None = None
+    line: int | None = None
+    summary: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Compared:
     """How much was found equal, over all ranks."""
 
@@ -85,6 +99,8 @@ class DiffResult:
     causes: tuple[Cause, ...] = ()
     """The independent causes, in the order in which they take effect."""
     first_difference: FirstDifference | None = None
+    size: Size | None = None
+    """For traces that differ: how much."""
     compared: Compared = field(default_factory=Compared)
     environment: tuple[Setting, ...] = ()
     """The versions, hardware and settings that differ."""
@@ -159,6 +175,7 @@ def _as_text(result: DiffResult) -> str:
     for number, each in enumerate(result.causes, 1):
         lines.append(f"{number}. " * (len(result.causes) > 1) + cause_line(each))
         lines += [*_quoted(each.source), *(seen if each is cause else ()), *cause_details(each)]
+    lines += [result.size.summary] if result.size else []
     lines += details(result)
     if result.environment:
         lines.append("The environments differ:")

@@ -31,6 +31,10 @@ class Comparison:
     files: FileChanges = field(default_factory=FileChanges)
     # Whether values reached the script in one run only, as when it logs by the clock.
     extra_reads: bool = False
+    # Each run's files, if they were looked at.
+    written: tuple[Files, Files] | None = None
+    # Whether the second run was to end at its first step that differs.
+    ends_early: bool = False
 
     @property
     def verdict(self) -> Verdict:
@@ -76,7 +80,7 @@ def compare(
         written = a.files, b.files
     with_files |= written is not None and any(written)
     outcomes = [streams.compare(pair, with_files) for pair in pairs]
-    found = Comparison(a, b, pairs)
+    found = Comparison(a, b, pairs, written=written)
     if any(each.difference for each in outcomes) and (why := _why_ops_may_differ(found, on_top)):
         outlines = [streams.compare(pair._replace(outline=True), with_files) for pair in pairs]
         if all(each.difference is None and each.values for each in outlines):

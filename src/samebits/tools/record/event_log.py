@@ -9,13 +9,14 @@ from torch import Tensor
 from samebits.formats.trace.model import CLOCK, LOOSE
 from samebits.runtime.graphs import next_node_number
 from samebits.runtime.watching import address_of, running_node_number
-from samebits.tools.record import hooks, places, schemas, state, times
+from samebits.tools.record import constants, hooks, places, schemas, state, times
 from samebits.tools.record.capture import Capture
-from samebits.tools.record.hashing import Digest
+from samebits.tools.record.hashing import Digest, Placed
 from samebits.tools.record.memory import Block, Memory, Reading, hash_text, marked, overwrite
 from samebits.tools.record.places import Place
 from samebits.tools.record.schemas import Schema
 from samebits.tools.record.session import FormRow, Session, ValueRow
+from samebits.tools.record.sketching import Role
 from samebits.tools.record.watch import arrays, torch_draws
 
 _EVENTS_PER_FRAME = 4096
@@ -37,7 +38,7 @@ class EventLog:
         self.in_task = False
         self.memory = Memory(window, keep=ordered and not session.plan.thorough)
         self.forms: list[int] = []
-        self.digests: list[Digest] = []
+        self.digests: list[Digest | Placed] = []
         self._numbers: dict[FormRow, int] = {}
         # The forward context of each autograd node of this step and of the last.
         self.nodes: dict[int, Context] = {}
@@ -71,7 +72,7 @@ class EventLog:
         if len(self.forms) >= _EVENTS_PER_FRAME:
             self._flush(self)
 
-    def read(self, tensor: Tensor, into: list[Reading]) -> None:
+    def read(self, tensor: Tensor, into: list[Reading], role: Role | None = None) -> None:
         block = self.memory.block(tensor)
         if block is None:
             if tensor.is_nested or tensor.layout is not torch.strided:
@@ -79,12 +80,13 @@ class EventLog:
             return
         if block.sender is not None:
             self.receive(tensor, block)
-        into.append(self.memory.read(tensor, block))
+        into.append(self.memory.read(tensor, block, role if self.ordered else None))
 
     def receive(self, tensor: Tensor, block: Block) -> None:
         """A collective may still be running when it returns, so its result is taken when it is first read."""
         name, block.sender, block.digests = block.sender or "", None, {}
-        self.emit("received", name, (block.place, "", "collective"), [], [self.memory.read(tensor, block)])
+        reading = self.memory.read(tensor, block, Role.UPDATE if self.ordered else None)
+        self.emit("received", name, (block.place, "", "collective"), [], [reading])
 
     def collective(self, name: str, context: Context, inputs: list[Reading], written: list[Tensor]) -> None:
         # Each rank's own share is compared on that rank.
@@ -111,7 +113,8 @@ class EventLog:
         scalars: list[Any] = []
         written: list[Tensor] = []
         named = [(schema.positions.get(name, -1), value) for name, value in kwargs.items()] if kwargs else ()
-        for at, value in (*enumerate(args), *named):
+        arguments = (*enumerate(args), *named)
+        for at, value in arguments:
             if type(value) in _NUMBERS:
                 scalars.append(value)
             elif isinstance(value, Tensor | list | tuple):
@@ -127,7 +130,8 @@ class EventLog:
         rest = None
         if scalars and role != schemas.COLLECTIVE:
             rest = times.others_in(self.session, scalars) if self._may_time(context) else None
-            inputs += marked((_SCALARS, hash_text(repr(scalars))), rest)
+            digest = Placed(hash_text(repr(scalars)), *constants.of_op(schema, arguments))
+            inputs += marked((_SCALARS, digest), rest)
         if self._capture is not None and self.ordered:
             self._capture.offer(schema.name, context[0], op, args, kwargs)
         if schema.random and (generator := torch_draws.generator_of(schema, args, kwargs)) is not None:
@@ -161,6 +165,8 @@ class EventLog:
         place, memory = context[0], self.memory
         outputs: list[Reading] = []
         numbers: list[Any] = []
+        role = Role.UPDATE if context[2] == "optimizer" and not context[1] else Role.RESULT
+        sketched = role if self.ordered and not (schema.copies or timed or loose) else None
         made = [result] if isinstance(result, Tensor) else flatten([result], numbers)
         if schema.results is not None:
             self.discard(schema, result)
@@ -178,13 +184,13 @@ class EventLog:
                 block.set("unwritten", loose)
             elif at >= len(made) and not overwrite(tensor, block):
                 # This view is a result, though other parts of its storage are still unwritten.
-                row, digest = memory.read(tensor, block)
+                row, digest = memory.read(tensor, block, sketched)
                 outputs.append(((row[0], row[1], "op", place, ""), digest))
                 continue
             else:
                 block.set("op", place)
             block.sender = None
-            outputs.append(memory.read(tensor, block))
+            outputs.append(memory.read(tensor, block, sketched))
         if numbers and not made:
             outputs.append((("number", "", CLOCK if timed else "op", place, ""), hash_text(repr(numbers))))
         return outputs

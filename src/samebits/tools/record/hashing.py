@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterable
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from samebits.formats.trace.measures import NOTHING, Measure
 from samebits.ops._core import backend
 from samebits.ops.digest.reference.digest import MASK, digest_at
 from samebits.runtime.dispatch import current_stream
 from samebits.runtime.watching import address_of, as_list
+from samebits.tools.record.sketching import Pending
 from samebits.values.bits import packed
 
 _SLOTS = 8192
@@ -49,6 +52,15 @@ class Page:
 
 # A digest, or the slot where a GPU will leave it.
 Digest = int | tuple[Page, int]
+
+
+class Placed(NamedTuple):
+    """A digest, with what becomes its `Measure`."""
+
+    digest: Digest
+    storage: int
+    view: int
+    sketch: Pending | None = None
 
 
 class Hasher:
@@ -100,5 +112,12 @@ class Hasher:
             wait()
 
 
-def resolved(digests: Iterable[Digest]) -> list[int]:
-    return [digest if isinstance(digest, int) else digest[0].values[digest[1]] for digest in digests]
+def resolved(digests: Iterable[Digest | Placed]) -> list[int]:
+    bare = (digest.digest if isinstance(digest, Placed) else digest for digest in digests)
+    return [digest if isinstance(digest, int) else digest[0].values[digest[1]] for digest in bare]
+
+
+def measures_of(digests: Iterable[Digest | Placed]) -> list[Measure]:
+    return [
+        Measure(x.storage, x.view, x.sketch and x.sketch.kept()) if isinstance(x, Placed) else NOTHING for x in digests
+    ]

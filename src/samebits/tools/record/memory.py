@@ -1,6 +1,7 @@
 """What is known of each tensor's memory: where its values came from, and their digests."""
 
 import ctypes
+import itertools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,13 +9,15 @@ import torch
 from torch import Tensor, nn
 from xxhash import xxh3_64_intdigest
 
+from samebits.formats.trace.measures import PART
 from samebits.formats.trace.model import CLOCK, LOOSE, REST, ROWS, UNCOMPARED
 from samebits.runtime import inspection
 from samebits.runtime.watching import address_of
 from samebits.tools.record import state
-from samebits.tools.record.hashing import Digest, Hasher
+from samebits.tools.record.hashing import Digest, Hasher, Placed
 from samebits.tools.record.places import Place
 from samebits.tools.record.session import ValueRow
+from samebits.tools.record.sketching import Role, Sketcher
 from samebits.values.bits import packed
 from samebits.values.contents import Contents, contents_of
 
@@ -24,7 +27,8 @@ _MOST_ROWS = 4096
 _ATTRIBUTE = "_samebits"
 _DENSE = (Tensor, nn.Parameter)
 # The digest of a value, with its row in the trace.
-Reading = tuple[ValueRow, Digest]
+Reading = tuple[ValueRow, Digest | Placed]
+_storages = itertools.count()
 
 
 @dataclass(eq=False, slots=True)
@@ -39,6 +43,8 @@ class Block:
     filled: tuple[set[object], int] | None = None
     # The collective whose result has not been read yet.
     sender: str | None = None
+    number: int = field(default_factory=lambda: next(_storages) % (2**32 - 1) + 1)
+    size: int = 0
 
     def set(self, origin: str, place: Place | None) -> None:
         self.origin, self.place, self.digests, self.filled = origin, place, {}, None
@@ -49,6 +55,8 @@ class Layout(NamedTuple):
     order: str
     # The bytes that the elements cover, or None if there are gaps between them.
     size: int | None
+    # Empty if they are row-major. Those of dimensions of one element mean nothing, and are left out.
+    strides: tuple[int, ...] = ()
 
 
 _layouts: dict[tuple[Any, ...], Layout] = {}
@@ -61,14 +69,26 @@ def type_of(dtype: torch.dtype, shape: Any) -> str:
 def _layout(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> Layout:
     real = [dim for dim, size in enumerate(shape) if size != 1]
     order = sorted((dim for dim in real if strides[dim]), key=lambda dim: -strides[dim])
-    span = 1
+    span, steps = 1, tuple(strides[dim] for dim in real)
     for dim in reversed(order):
         if strides[dim] != span:
-            return Layout(type_of(dtype, shape), "", None)
+            return Layout(type_of(dtype, shape), "", None, steps)
         span *= shape[dim]
     if 0 in shape or order == real:
         return Layout(type_of(dtype, shape), "", shape.numel() * dtype.itemsize)
-    return Layout(type_of(dtype, shape), f"({','.join(map(str, order))})", span * dtype.itemsize)
+    return Layout(type_of(dtype, shape), f"({','.join(map(str, order))})", span * dtype.itemsize, steps)
+
+
+def _layout_of(tensor: Tensor) -> Layout:
+    key = tensor.dtype, tensor.shape, tensor.stride()
+    return _layouts.get(key) or _layouts.setdefault(key, _layout(*key))
+
+
+def _view(tensor: Tensor, layout: Layout, block: Block) -> int:
+    whole = layout.size == block.size
+    if whole and not layout.strides:
+        return 0
+    return hash((int(tensor.storage_offset()), *layout.strides)) & 0xFFFFFFFC | 2 | (0 if whole else PART)
 
 
 def hash_text(text: str) -> int:
@@ -96,7 +116,7 @@ class Memory:
     """Reads tensors for one thread. A transposed or expanded tensor is hashed in memory order, which saves a copy."""
 
     def __init__(self, window: object, keep: bool) -> None:
-        self.hasher = Hasher()
+        self.hasher, self.sketcher = Hasher(), Sketcher()
         # Blocks from another window of steps missed the ops in between.
         self.window = window
         self.keep = keep
@@ -114,25 +134,35 @@ class Memory:
         block: Block | None = storage.__dict__.get(_ATTRIBUTE)
         if block is None or block.window is not self.window:
             block = storage.__dict__[_ATTRIBUTE] = Block(self.window)
-        return block if storage.nbytes() else None
+        block.size = storage.nbytes()
+        return block if block.size else None
 
-    def read(self, tensor: Tensor, block: Block) -> Reading:
-        key = tensor.dtype, tensor.shape, tensor.stride()
-        layout = _layouts.get(key) or _layouts.setdefault(key, _layout(*key))
-        kind, order, size = layout
-        origin = block.origin
-        row = kind, order, origin, block.place, "" if tensor.is_cpu else "gpu"
+    def read(self, tensor: Tensor, block: Block, role: Role | None = None) -> Reading:
+        """With a `role`, it is sketched too."""
+        layout, origin = _layout_of(tensor), block.origin
+        row = layout.type, layout.order, origin, block.place, "" if tensor.is_cpu else "gpu"
         if origin in UNCOMPARED:
             return row, 0
+        digest, sketch = self._digest(tensor, block, layout.size), role and self.sketcher.of(tensor, role)
+        return row, Placed(digest, block.number, _view(tensor, layout, block), sketch)
+
+    def read_values(self, tensor: Tensor, placed: bool, role: Role | None = None) -> Digest | Placed:
+        """In row-major order. Where ops are not recorded, it needn't be `placed`."""
+        digest, sketch = self.hasher.values(tensor), role and self.sketcher.of(tensor, role)
+        if placed and (block := self.block(tensor)) is not None:
+            return Placed(digest, block.number, _view(tensor, _layout_of(tensor), block), sketch)
+        return digest if sketch is None else Placed(digest, 0, 0, sketch)
+
+    def _digest(self, tensor: Tensor, block: Block, size: int | None) -> Digest:
         if size is None:
-            return row, self.hasher.values(tensor)
-        if not self.keep or origin != "op" or (size < _WORTH_KEEPING and tensor.is_cpu):
-            return row, self.hasher.memory(tensor, size)
+            return self.hasher.values(tensor)
+        if not self.keep or block.origin != "op" or (size < _WORTH_KEEPING and tensor.is_cpu):
+            return self.hasher.memory(tensor, size)
         span = int(tensor.storage_offset()) * tensor.element_size(), size
         digest = block.digests.get(span)
         if digest is None:
             digest = block.digests[span] = self.hasher.memory(tensor, size)
-        return row, digest
+        return digest
 
     def contents(self, value: object) -> Contents:
         try:
@@ -153,7 +183,7 @@ class Memory:
         for path, tensor in tensors.items():
             block = self.block(tensor)
             origin, place = ("op", None) if trusted or block is None else (block.origin, block.place)
-            digest = 0 if origin in UNCOMPARED else self.hasher.values(tensor)
+            digest = 0 if origin in UNCOMPARED else self.read_values(tensor, True)
             # A path holds keys, which may be secrets.
             label = trusted or ("indices" if path.endswith("indices()") else "" if tensor.is_cpu else "gpu")
             found.append(((type_of(tensor.dtype, tensor.shape), "", origin, place, label), digest))

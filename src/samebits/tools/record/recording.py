@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from samebits.formats.trace import measures
 from samebits.mode import environment, machine
 from samebits.mode.rng import streams
 from samebits.runtime import generators, graphs, inspection, level, tf32, watching
@@ -17,12 +18,19 @@ from samebits.runtime.flags import Flags
 from samebits.tools.record import hooks, nests, places, schemas, state, times
 from samebits.tools.record.capture import Capture
 from samebits.tools.record.event_log import EventLog, Tallies
-from samebits.tools.record.hashing import resolved
+from samebits.tools.record.hashing import measures_of, resolved
 from samebits.tools.record.memory import Reading, marked, type_of
 from samebits.tools.record.places import Place
 from samebits.tools.record.session import Session
+from samebits.tools.record.sketching import Role
 from samebits.tools.record.watch import arrays, modules, torch_draws
 from samebits.version import NUMERICS_VERSION, __version__
+
+_ROLES = {"start": Role.WEIGHT, "weights": Role.WEIGHT, "gradients": Role.GRADIENT}
+# Sketches cover every element in the first steps, and in the first whose ops are recorded.
+_WHOLE_STEPS = 2
+# Later, at step level, the weights and gradients are sketched once in this many steps.
+_SKETCHED_EVERY = 8
 
 
 class Recorder:
@@ -38,6 +46,10 @@ class Recorder:
         self.mode, self._entered = mode, entered
         self.with_ops = False
         self.marked = False
+        # A hash of the hyperparameters of this step's optimizers, from `constants.of_optimizer`.
+        self.optimizers: list[int] = []
+        # Each is given a step and some of its losses as they are written, for a GPU on another thread.
+        self.on_losses: list[Callable[[int, list[float]], None]] = []
         self._owner = threading.get_ident()
         self._main = self._new_log(ordered=not session.helper)
         self._others: dict[int, EventLog] = {}
@@ -145,6 +157,9 @@ class Recorder:
             return
         log = self.log()
         outputs: list[Reading] = []
+        due = self.with_ops or self.session.step < _WHOLE_STEPS or self.session.step % _SKETCHED_EVERY == 0
+        # What `autograd.grad` returns may be as much like a batch as any op's result.
+        role = (Role.RESULT if name == "autograd.grad" else _ROLES.get(kind, Role.RESULT)) if due else None
         with state.unwatched(), torch.no_grad():
             for label, tensor in named:
                 if watching.is_transformed(tensor) or nn.parameter.is_lazy(tensor):
@@ -154,7 +169,8 @@ class Recorder:
                     outputs += log.memory.read_nest(tensor.detach(), trusted=label)
                 elif tensor.untyped_storage().nbytes():
                     row = type_of(tensor.dtype, tensor.shape), "", "op", None, label
-                    outputs.append((row, log.memory.hasher.values(tensor)))
+                    own = Role.LOSS if kind == "loss" and tensor.numel() == 1 else role
+                    outputs.append((row, log.memory.read_values(tensor, self.with_ops, own if log.ordered else None)))
         if outputs:
             log.emit(kind, name, (place, "", "step"), [], outputs)
 
@@ -187,6 +203,7 @@ class Recorder:
         wanted = wanted and (plan.most_ops is None or self._events < plan.most_ops)
         if wanted and not self.with_ops:
             self.window = self._main.memory.window = object()
+        self._main.memory.sketcher.whole = step < _WHOLE_STEPS or 0 <= step - plan.first < _WHOLE_STEPS
         self._watch_ops(wanted)
 
     def _watch_ops(self, on: bool) -> None:
@@ -210,28 +227,45 @@ class Recorder:
         if not (forms or ends_step):
             return
         with state.unwatched():
-            waits = log.memory.hasher.send()
+            waits = log.memory.hasher.send() + log.memory.sketcher.send()
+            step = self.session.step
             ends_in_weights = ends_step and forms and self.session.forms[forms[-1]][0] == "weights"
             expected = self._against.get(str(self.session.step)) if ends_in_weights else None
 
-            def numbers() -> list[int]:
+            def numbers() -> tuple[list[int], bytes]:
                 for wait in waits:
                     wait()
                 found = resolved(digests)
                 if expected is not None and found and found[-1] != expected:
                     self._diverged = True
-                return found
+                measured = measures_of(digests) if log.ordered else []
+                if self.on_losses and (losses := self._losses(forms, measured)):
+                    for tell in self.on_losses:
+                        tell(step, losses)
+                return found, measures.encode(measured)
 
             if not log.ordered:
-                self._tallies.add(self.session, forms, numbers(), log.in_task)
+                self._tallies.add(self.session, forms, numbers()[0], log.in_task)
                 return
             self._events += len(forms)
             facts = {"with_ops": self.with_ops, "settings": _settings()}
+            if ends_step:
+                optimizers, self.optimizers = self.optimizers, []
+                if optimizers and all(optimizers):
+                    facts["optimizer"] = hash(tuple(optimizers)) & 0xFFFFFFFF
             if not self._described:
                 facts["environment"], self._described = _environment(self.session.plan.hide_hash_seed), True
             with self.session.lock:
                 self.session.write(facts | {"ends_step": True} if ends_step else facts, forms, numbers, bool(waits))
                 self.session.step += ends_step
+
+    def _losses(self, forms: list[int], measured: list[measures.Measure]) -> list[float]:
+        at, found = 0, []
+        for kind, *_, inputs, outputs in map(self.session.forms.__getitem__, forms):
+            start, at = at, at + len(inputs) + len(outputs)
+            if kind == "loss":
+                found += measures.losses_in(measured[start:at])
+        return found
 
     def close(self, end: str) -> tuple[str, dict[str, Any]]:
         """How the stream ends, and the facts for its last frame."""

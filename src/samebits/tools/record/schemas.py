@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from samebits.formats.trace.model import COPIES
 from samebits.runtime.watching import arguments_of
 
 # An op's role. ENTERS is the one that turns Python's or NumPy's data into a tensor.
@@ -35,6 +36,7 @@ _MOVES = _names("""
     index_fill_ scatter scatter_ put_ slice_scatter select_scatter fill_diagonal_ tril triu tril_ triu_""")
 # These turn a time into noise, which is then no longer excused as a time.
 _SCRAMBLES = _names("remainder fmod frac sin cos tan bitwise_and bitwise_xor")
+_LIMITS = _names("clamp clamp_min clamp_max hardtanh nan_to_num")
 # The outputs that hold results. The others are workspaces, or are left unwritten in some cases.
 _RESULTS = {
     **dict.fromkeys(
@@ -61,6 +63,7 @@ class Schema:
         space, short = self.name.split(".")[:2]
         arguments = arguments or []
         self.positions = {argument.name: at for at, argument in enumerate(arguments)}
+        self.names = list(self.positions)
         self.written = {at for at, argument in enumerate(arguments) if argument.written}
         self.unread = {at for at, argument in enumerate(arguments) if argument.is_out}
         if short in _OVERWRITES or short in _READS_SHAPE:
@@ -71,6 +74,8 @@ class Schema:
             # Its noise is left unwritten outside training.
             self.written -= {1}
             self.unread.add(1)
+        plain = short.removeprefix("_foreach_").rstrip("_")
+        self.adds, self.limits, self.copies = plain == "add", plain in _LIMITS, plain in COPIES
         self.moves = short in _MOVES
         self.scrambles = short.rstrip("_") in _SCRAMBLES
         self.results = _RESULTS.get(short)

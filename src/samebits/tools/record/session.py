@@ -131,10 +131,10 @@ class Session:
         self,
         facts: dict[str, Any],
         forms: list[int] | None = None,
-        digests: Callable[[], list[int]] = list,
+        digests: Callable[[], tuple[list[int], bytes]] = lambda: ([], b""),
         later: bool = False,
     ) -> None:
-        """Append a frame. With `later`, `digests` has to wait for a GPU, and is called on another thread."""
+        """Append a frame. `digests` gives its measures too. With `later` it waits for a GPU, on another thread."""
         with self.lock:
             if self.closed:
                 return
@@ -150,9 +150,9 @@ class Session:
             if later and self._waiting is None:
                 self._start_writer()
             if self._waiting is None:
-                self._append(frames.encode(facts, forms or [], digests()))
+                self._append(frames.encode(facts, forms or [], *digests()))
             else:
-                self._waiting.put(lambda: frames.encode(facts, forms or [], digests()))
+                self._waiting.put(lambda: frames.encode(facts, forms or [], *digests()))
 
     def _start_writer(self) -> None:
         waiting = self._waiting = Queue(_MOST_FRAMES_WAITING)

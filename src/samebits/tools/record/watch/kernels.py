@@ -14,7 +14,8 @@ from samebits.runtime import generators, private, watching
 from samebits.tools.record import current, hooks, places, state
 from samebits.tools.record.current import active
 from samebits.tools.record.event_log import flatten
-from samebits.tools.record.memory import Reading
+from samebits.tools.record.memory import Reading, hash_text
+from samebits.tools.record.sketching import Role
 
 _patch = Patcher("recorder", "record kernels that the dispatcher doesn't show")
 _LAUNCHERS = (
@@ -61,10 +62,14 @@ def _compiled(original: Function, graph: Any, inputs: list[Any]) -> Any:
     # The graph empties its list, to free each input early.
     again = lambda *args: original(graph, list(args))  # noqa: E731
     hooks.note("compiled", hooks.users_line(), most=1)
-    return _event(COMPILED, lambda: original(graph, inputs), again, tuple(inputs), {})
+    code = getattr(graph, "cache_key", "")
+    return _event(COMPILED, lambda: original(graph, inputs), again, tuple(inputs), {}, code)
 
 
-def _event(name: str, call: Callable[[], Any], again: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _event(
+    name: str, call: Callable[[], Any], again: Function, args: tuple[Any, ...], kwargs: dict[str, Any], code: str = ""
+) -> Any:
+    """`code` stands for a compiled graph's source. Its hash labels the first input, and is no difference in itself."""
     recorder = active()
     if recorder is None or not recorder.with_ops or not recorder.mode.watching() or generators.capturing():
         return call()
@@ -88,7 +93,9 @@ def _event(name: str, call: Callable[[], Any], again: Function, args: tuple[Any,
             block = log.memory.block(tensor)
             if block is not None and compiled and block.origin not in UNCOMPARED:
                 block.set("op", context[0])
-            log.read(tensor, outputs)
+            log.read(tensor, outputs, Role.RESULT)
+    if code and inputs:
+        inputs[0] = (*inputs[0][0][:4], f"code {hash_text(code):016x}"), inputs[0][1]
     log.emit("op", name, context, inputs, outputs)
     return result
 

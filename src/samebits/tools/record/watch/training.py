@@ -14,7 +14,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from samebits._patching import Function, Patcher
 from samebits.runtime import graphs, watching
 from samebits.runtime.flags import uncompiled
-from samebits.tools.record import current, hooks, places, start, state
+from samebits.tools.record import constants, current, hooks, places, start, state
 from samebits.tools.record.current import active
 from samebits.tools.record.recording import Recorder
 from samebits.tools.record.watch import checkpoints, loaders, pools, reads, torch_draws
@@ -72,6 +72,10 @@ def _before_step(optimizer: Optimizer, args: Sequence[Any], kwargs: dict[str, An
         return
     if recorder.in_main_thread():
         recorder.session.phase = "optimizer"
+        if recorder.with_ops:
+            # The update's ops are told by their line, which a closure may share unless a library calls it.
+            apart = not _has_closure(args, kwargs) or ((place := places.here()) is not None and place.via is not None)
+            recorder.optimizers.append(constants.of_optimizer(optimizer) if apart else 0)
     if not recorder.session.step:
         recorder.tensors("start", type(optimizer).__name__, _weights(recorder, optimizer), places.here())
     if not _has_closure(args, kwargs):

@@ -1,0 +1,1 @@
+"""The sketch on a CPU."""

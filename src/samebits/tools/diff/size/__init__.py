@@ -1,0 +1,1 @@
+"""Tells rounding from a real change. docs/internals/sizes.md explains how."""
