@@ -10,7 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from sizes_cases import BUGS, HARMLESS, Run
+from sizes_cases import BUGS, HARMLESS
+from sizes_models import Run
 
 import samebits
 

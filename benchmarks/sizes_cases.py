@@ -1,217 +1,34 @@
 """Harmless rewrites and subtle bugs in real models, for `sizes.py`. Each case is a change to a `Run`."""
 
 import math
-import types
-from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
+from sizes_models import (
+    attention,
+    bert,
+    by_hand,
+    checkpointed,
+    convnext,
+    cross_entropy,
+    encoder,
+    faster,
+    from_step,
+    gnn,
+    gpt2,
+    groups,
+    layer_norm,
+    llama,
+    reset,
+    resnet,
+    rewritten,
+    rms_norm,
+    setting,
+    sgd,
+    silu,
+    vit,
+)
 from torch import nn
-
-
-def llama(**options):
-    import transformers
-
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=200, num_hidden_layers=2, use_cache=False, **sizes | options)
-    tokens = torch.randint(200, (64, 4, 24))
-    return transformers.LlamaForCausalLM(config), lambda net, at: (net(tokens[at]).logits[:, :-1], tokens[at, :, 1:])
-
-
-def gpt2(**options):
-    import transformers
-
-    plain = {"attn_pdrop": 0, "bos_token_id": 0, "eos_token_id": 0, "use_cache": False}
-    config = transformers.GPT2Config(vocab_size=200, n_embd=64, n_layer=2, n_head=4, n_positions=32, **plain | options)
-    tokens = torch.randint(200, (64, 4, 24))
-    return transformers.GPT2LMHeadModel(config), lambda net, at: (net(tokens[at]).logits[:, :-1], tokens[at, :, 1:])
-
-
-def bert(**options):
-    import transformers
-
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_hidden_layers": 2}
-    config = transformers.BertConfig(vocab_size=200, num_labels=10, attention_probs_dropout_prob=0, **sizes | options)
-    tokens, labels = torch.randint(200, (64, 8, 16)), torch.randint(10, (64, 8))
-    mask = torch.arange(16) < torch.randint(8, 16, (8, 1))
-    net = transformers.BertForSequenceClassification(config)
-    net.mask = mask
-    return net, lambda net, at: (net(tokens[at], attention_mask=net.mask).logits, labels[at])
-
-
-def _images(net, size=32):
-    images, labels = torch.randn(16, 8, 3, size, size), torch.randint(10, (16, 8))
-    return net, lambda net, at: (net(images[at % 16]), labels[at % 16])
-
-
-def vit(**options):
-    from timm.models.vision_transformer import VisionTransformer
-
-    return _images(VisionTransformer(32, 8, num_classes=10, embed_dim=64, depth=2, num_heads=4, **options))
-
-
-def convnext(**options):
-    from timm.models.convnext import ConvNeXt
-
-    return _images(ConvNeXt(num_classes=10, depths=(1, 1, 1, 1), dims=(16, 32, 64, 64), **options))
-
-
-def resnet():
-    from torchvision.models.resnet import BasicBlock, ResNet
-
-    net = ResNet(BasicBlock, [1, 1, 1, 1], num_classes=10)
-    net.layer3, net.layer4, net.fc = nn.Identity(), nn.Identity(), nn.Linear(128, 10)
-    return _images(net)
-
-
-def gnn(kind="GCN", edges=lambda edges: edges, **options):
-    from torch_geometric.nn import models
-
-    x, index, labels = torch.randn(100, 16), torch.randint(100, (2, 600)), torch.randint(10, (100,))
-    return getattr(models, kind)(16, 64, 2, 10, **options), lambda net, at: (net(x, edges(index)), labels)
-
-
-def encoder():
-    layer = nn.TransformerEncoderLayer(64, 4, 128, 0.0, "gelu", batch_first=True)
-    net = nn.Sequential(nn.Embedding(50, 64), layer, nn.Linear(64, 50))
-    tokens = torch.randint(50, (64, 4, 16))
-    return net, lambda net, at: (net(tokens[at]), tokens[at].roll(1, 1))
-
-
-def cross_entropy(logits, labels, **options):
-    return F.cross_entropy(logits.flatten(0, -2).float(), labels.flatten(), **options)
-
-
-def groups(net, decays=lambda weight: weight.dim() > 1):
-    return [{"params": [weight], "weight_decay": 0.1 * decays(weight)} for weight in net.parameters()]
-
-
-@dataclass
-class Run:
-    model: Callable
-    options: dict = field(default_factory=dict)
-    # Each is called with the network: once, and before each step with the optimizer and the step too.
-    edit: Callable = lambda net: None
-    each_step: Callable = lambda net, optimizer, step: None
-    loss: Callable = cross_entropy
-    optimizer: Callable = lambda net, **options: torch.optim.AdamW(groups(net), 1e-3, **options)
-    update: dict = field(default_factory=dict)
-    clip: float | None = None
-    zeroes: Callable = lambda step: True
-    bfloat16: bool = False
-    compiled: bool = False
-    steps: int = 4
-
-    def prepare(self):
-        torch.manual_seed(0)
-        net, batch = self.model(**self.options)
-        self.edit(net)
-        optimizer, called = self.optimizer(net, **self.update), torch.compile(net) if self.compiled else net
-
-        def train():
-            for step in range(self.steps):
-                self.each_step(net, optimizer, step)
-                with torch.autocast("cpu", torch.bfloat16) if self.bfloat16 else nullcontext():
-                    loss = self.loss(*batch(called, step))
-                if self.zeroes(step):
-                    optimizer.zero_grad()
-                loss.backward()
-                if self.clip:
-                    nn.utils.clip_grad_norm_(net.parameters(), self.clip)
-                optimizer.step()
-                loss.item()
-
-        return train
-
-
-def of_kind(net, name):
-    found = [module for module in net.modules() if type(module).__name__.endswith(name)]
-    assert found, name
-    return found
-
-
-def rewritten(name, forward, which=slice(None)):
-    def edit(net):
-        for module in of_kind(net, name)[which]:
-            module.forward = types.MethodType(forward, module)
-
-    return edit
-
-
-def setting(name, which=slice(None), **values):
-    return lambda net: [vars(module).update(values) for module in of_kind(net, name)[which]]
-
-
-def both(*edits):
-    return lambda net: [edit(net) for edit in edits]
-
-
-def from_step(first, edit):
-    return lambda net, optimizer, step: step == first and edit(net)
-
-
-def layer_norm(correction=0, eps=None, bias=True):
-    def forward(self, x):
-        centred = x - x.mean(-1, keepdim=True)
-        y = centred / (x.var(-1, keepdim=True, correction=correction) + (eps or self.eps)).sqrt() * self.weight
-        return y + self.bias if bias else y
-
-    return rewritten("LayerNorm", forward)
-
-
-def rms_norm(formula):
-    return rewritten("RMSNorm", lambda self, x: self.weight * formula(x, self.variance_epsilon))
-
-
-def attention(scale=lambda width: width**-0.5, diagonal=None):
-    def forward(self, x, **_):
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
-        scores = torch.einsum("bhid,bhjd->bhij", q, k) * scale(q.size(-1))
-        if diagonal is not None:
-            scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(diagonal), -1e9)
-        return self.proj((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
-
-    return rewritten("Attention", forward)
-
-
-def silu(slope):
-    class Function(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(x)
-            return x * x.sigmoid()
-
-        @staticmethod
-        def backward(ctx, gradient):
-            (x,) = ctx.saved_tensors
-            return gradient * x.sigmoid() * (1 + slope * x * (1 - x.sigmoid()))
-
-    return rewritten("SiLUActivation", lambda self, x: Function.apply(x))
-
-
-def by_hand(logits, labels):
-    logits = logits.flatten(0, -2).float()
-    return (logits.logsumexp(1) - logits.gather(1, labels.reshape(-1, 1))[:, 0]).mean()
-
-
-def sgd(net, **options):
-    return torch.optim.SGD(net.parameters(), 0.05, **{"momentum": 0.9} | options)
-
-
-def checkpointed(net):
-    net.gradient_checkpointing_enable({"use_reentrant": False})
-
-
-def faster(net, optimizer, step):
-    optimizer.param_groups[2]["lr"] *= 1.01 if step == 9 else 1
-
-
-def reset(net, optimizer, step):
-    if step == 3:
-        optimizer.state.clear()
-
 
 EAGER = {"options": {"attn_implementation": "eager"}}
 DIVIDED = {"edit": rms_norm(lambda x, eps: x / (x.square().mean(-1, keepdim=True) + eps).sqrt())}
@@ -242,40 +59,181 @@ HARMLESS = {
     "ViT: GELU by hand": (vit, {}, {"edit": GELU}),
     "ViT: bfloat16 autocast": (vit, {}, HALF),
     "ConvNeXt: GELU by hand": (convnext, {}, {"edit": GELU}),
-    "ResNet: channels last": (resnet, {"optimizer": sgd}, {"edit": lambda net: net.to(memory_format=torch.channels_last)}),
-    "ResNet: pooling as a sum, 12 steps": (resnet, LONG, {"edit": rewritten("AvgPool2d", lambda _, x: (x / 3).sum((2, 3)) * (3 / 16))}),
+    "ResNet: channels last": (
+        resnet,
+        {"optimizer": sgd},
+        {"edit": lambda net: net.to(memory_format=torch.channels_last)},
+    ),
+    "ResNet: pooling as a sum, 12 steps": (
+        resnet,
+        LONG,
+        {"edit": rewritten("AvgPool2d", lambda _, x: (x / 3).sum((2, 3)) * (3 / 16))},
+    ),
     "GCN: edges in another order": (gnn, {}, {"options": FLIPPED}),
     "GCN: cross entropy by hand": (gnn, {}, {"loss": by_hand}),
     "Encoder: LayerNorm by hand": (encoder, {}, {"edit": layer_norm()}),
     "Encoder: compiled": (encoder, {}, {"compiled": True}),
-}  # fmt: skip
+}
 BUGS = {
     "BERT: LayerNorm by hand, unbiased variance": (bert, {}, {"edit": layer_norm(1)}, "LayerNorm"),
     "BERT: LayerNorm by hand, another epsilon": (bert, {}, {"edit": layer_norm(eps=1e-11)}, "LayerNorm"),
-    "BERT: padding mask off by one": (bert, {}, {"edit": lambda net: setattr(net, "mask", net.mask | net.mask.roll(1, 1))}, ""),
-    "GPT-2: epsilon 1e-6 in the last norm, after eager attention": (gpt2, {}, EAGER | {"edit": setting("LayerNorm", slice(-1, None), eps=1e-6)}, "ln_f"),
+    "BERT: padding mask off by one": (
+        bert,
+        {},
+        {"edit": lambda net: setattr(net, "mask", net.mask | net.mask.roll(1, 1))},
+        "",
+    ),
+    "GPT-2: epsilon 1e-6 in the last norm, after eager attention": (
+        gpt2,
+        {},
+        EAGER | {"edit": setting("LayerNorm", slice(-1, None), eps=1e-6)},
+        "ln_f",
+    ),
     "GPT-2: attention without its scale": (gpt2, {}, {"options": {"scale_attn_weights": False}}, "h.0.attn"),
     "GPT-2: exact GELU": (gpt2, {}, {"options": {"activation_function": "gelu"}}, "h.0.mlp.act"),
     "GPT-2: dropout 0.11": (gpt2, {}, {"options": {"resid_pdrop": 0.11}}, "dropout"),
     "GPT-2: label smoothing 0.001": (gpt2, {}, {"loss": lambda *args: cross_entropy(*args, label_smoothing=1e-3)}, ""),
-    "Llama: weight decay on the norms too": (llama, {}, {"optimizer": lambda net: torch.optim.AdamW(groups(net, lambda _: True), 1e-3)}, ""),
+    "Llama: weight decay on the norms too": (
+        llama,
+        {},
+        {"optimizer": lambda net: torch.optim.AdamW(groups(net, lambda _: True), 1e-3)},
+        "",
+    ),
     "Llama: Adam's epsilon 1e-7, after eager attention": (llama, {}, EAGER | {"update": {"eps": 1e-7}}, ""),
     "Llama: beta2 0.99 in fused AdamW": (llama, {}, {"update": {"fused": True, "betas": (0.9, 0.99)}}, ""),
     "Llama: SiLU's backward 1% off": (llama, {}, {"edit": silu(0.99)}, "act_fn"),
     "Llama: one rate 1% up at step 9, after rounding": (llama, LONG, DIVIDED | {"each_step": faster}, ""),
-    "Llama: a scale 1% off from step 9, after rounding": (llama, LONG, DIVIDED | {"each_step": from_step(9, setting("Attention", slice(1, 2), scaling=0.2525))}, "layers.1.self_attn"),
-    "Llama: gradients not zeroed at step 2, after rounding": (llama, {}, DIVIDED | {"zeroes": lambda step: step != 2}, ""),
-    "Llama: another epsilon, in bfloat16": (llama, HALF, {"edit": setting("RMSNorm", variance_epsilon=1e-5)}, "input_layernorm"),
-    "Llama: bfloat16 and a scale 1% off": (llama, {}, HALF | {"edit": setting("Attention", scaling=0.2525)}, "layers.0.self_attn"),
-    "ViT: causal mask off by one": (vit, {"edit": attention(diagonal=1)}, {"edit": attention(diagonal=2)}, "blocks.0.attn"),
-    "ViT: attention by einsum, scaled by width - 1": (vit, {}, {"edit": attention(lambda width: (width - 1) ** -0.5)}, "blocks.0.attn"),
+    "Llama: a scale 1% off from step 9, after rounding": (
+        llama,
+        LONG,
+        DIVIDED | {"each_step": from_step(9, setting("Attention", slice(1, 2), scaling=0.2525))},
+        "layers.1.self_attn",
+    ),
+    "Llama: gradients not zeroed at step 2, after rounding": (
+        llama,
+        {},
+        DIVIDED | {"zeroes": lambda step: step != 2},
+        "",
+    ),
+    "Llama: another epsilon, in bfloat16": (
+        llama,
+        HALF,
+        {"edit": setting("RMSNorm", variance_epsilon=1e-5)},
+        "input_layernorm",
+    ),
+    "Llama: bfloat16 and a scale 1% off": (
+        llama,
+        {},
+        HALF | {"edit": setting("Attention", scaling=0.2525)},
+        "layers.0.self_attn",
+    ),
+    "ViT: causal mask off by one": (
+        vit,
+        {"edit": attention(diagonal=1)},
+        {"edit": attention(diagonal=2)},
+        "blocks.0.attn",
+    ),
+    "ViT: attention by einsum, scaled by width - 1": (
+        vit,
+        {},
+        {"edit": attention(lambda width: (width - 1) ** -0.5)},
+        "blocks.0.attn",
+    ),
     "ViT: the same, in bfloat16": (vit, HALF, {"edit": attention(lambda width: (width - 1) ** -0.5)}, "blocks.0.attn"),
     "ViT: LayerNorm by hand without its bias": (vit, {}, {"edit": layer_norm(bias=False)}, ""),
     "ConvNeXt: tanh GELU under a layer scale of 1e-6": (convnext, {"edit": GELU}, {"edit": TANH}, "act"),
-    "ResNet: batch norm's momentum 0.11": (resnet, {}, {"edit": setting("BatchNorm2d", slice(2, 3), momentum=0.11)}, "layer1.0.bn2"),
+    "ResNet: batch norm's momentum 0.11": (
+        resnet,
+        {},
+        {"edit": setting("BatchNorm2d", slice(2, 3), momentum=0.11)},
+        "layer1.0.bn2",
+    ),
     "ResNet: Nesterov momentum": (resnet, {"optimizer": sgd}, {"update": {"nesterov": True}}, ""),
     "GCN: one edge dropped": (gnn, {}, {"options": {"edges": lambda edges: edges[:, 1:]}}, ""),
-    "GAT: another slope": (gnn, {"options": {"kind": "GAT"}}, {"options": {"kind": "GAT", "negative_slope": 0.19}}, "convs.0"),
-    "Encoder: optimizer's state lost at step 3, after rounding": (encoder, {}, {"edit": layer_norm(), "each_step": reset}, ""),
+    "GAT: another slope": (
+        gnn,
+        {"options": {"kind": "GAT"}},
+        {"options": {"kind": "GAT", "negative_slope": 0.19}},
+        "convs.0",
+    ),
+    "Encoder: optimizer's state lost at step 3, after rounding": (
+        encoder,
+        {},
+        {"edit": layer_norm(), "each_step": reset},
+        "",
+    ),
     "Encoder: compiled, unbiased variance": (encoder, {}, {"compiled": True, "edit": layer_norm(1)}, ""),
-}  # fmt: skip
+    # The rules were not tuned on those from here on.
+    "Llama: RMSNorm's variance detached": (
+        llama,
+        {},
+        {"edit": rms_norm(lambda x, eps: x * (x.detach().pow(2).mean(-1, keepdim=True) + eps).rsqrt())},
+        "norm",
+    ),
+    "Llama: epsilon outside the root": (
+        llama,
+        {},
+        {"edit": rms_norm(lambda x, eps: x / (x.pow(2).mean(-1, keepdim=True).sqrt() + eps))},
+        "input_layernorm",
+    ),
+    "Llama: rotary frequencies 0.1% off": (
+        llama,
+        {},
+        {"edit": lambda net: net.model.rotary_emb.inv_freq.mul_(1.001)},
+        "rotary_emb",
+    ),
+    "Llama: clipping to 1.001, after rounding": (llama, {"clip": 1.0}, DIVIDED | {"clip": 1.001}, ""),
+    "Llama: Adam for AdamW, in bfloat16": (
+        llama,
+        HALF,
+        {"optimizer": lambda net: torch.optim.Adam(groups(net), 1e-3)},
+        "",
+    ),
+    "Llama: SiLU's backward 1% off, in bfloat16": (llama, HALF, {"edit": silu(0.99)}, "act_fn"),
+    "GPT-2: AMSGrad, after eager attention": (gpt2, {}, EAGER | {"update": {"amsgrad": True}}, ""),
+    "GPT-2: one class ignored by the loss": (
+        gpt2,
+        {},
+        {"loss": lambda *args: cross_entropy(*args, ignore_index=7)},
+        "",
+    ),
+    "GPT-2: the loss divided by n + 1": (
+        gpt2,
+        {},
+        {"loss": lambda *args: cross_entropy(*args, reduction="sum") / 93},
+        "",
+    ),
+    "GPT-2: in eval mode from step 2": (gpt2, {}, {"each_step": from_step(2, nn.Module.eval)}, ""),
+    "BERT: a bias frozen from step 2, after rounding": (
+        bert,
+        {},
+        EAGER | {"each_step": from_step(2, lambda net: net.classifier.bias.requires_grad_(False))},
+        "",
+    ),
+    "ViT: quick GELU from step 3, in bfloat16": (
+        vit,
+        HALF,
+        {"each_step": from_step(3, rewritten("GELU", lambda _, x: x * (1.702 * x).sigmoid()))},
+        "act",
+    ),
+    "ViT: GELU capped at 2": (vit, {}, {"edit": rewritten("GELU", lambda _, x: F.gelu(x).clamp(max=2))}, "act"),
+    "ResNet: dampened momentum, channels last": (
+        resnet,
+        {"optimizer": sgd},
+        {"edit": lambda net: net.to(memory_format=torch.channels_last), "update": {"dampening": 0.001}},
+        "",
+    ),
+    "ResNet: one batch norm frozen from step 2": (
+        resnet,
+        {},
+        {"each_step": from_step(2, lambda net: net.layer2[0].bn1.eval())},
+        "layer2.0.bn1",
+    ),
+    "ResNet: padding by reflection": (
+        resnet,
+        {},
+        {"edit": setting("Conv2d", slice(2, 3), padding_mode="reflect")},
+        "layer1.0.conv2",
+    ),
+    "GCN: edges reversed": (gnn, {}, {"options": {"edges": lambda edges: edges.flip(0)}}, ""),
+}

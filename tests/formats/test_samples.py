@@ -14,7 +14,7 @@ from samebits.formats.trace import frames
 from tests.recordings import recorded
 
 TESTS = Path(__file__).parents[1]
-TRACE = TESTS / "formats/trace/samples/v2_a/rank0.stream"
+TRACE = TESTS / "formats/trace/samples/v3_a/rank0.stream"
 
 
 def form_of(value):
@@ -60,7 +60,9 @@ def test_rng_state():
 
 
 def test_trace_framing():
-    parts = (frames.encode(part.facts, list(part.forms), list(part.digests)) for part in frames.read(TRACE))
+    parts = (
+        frames.encode(part.facts, list(part.forms), list(part.digests), part.measures) for part in frames.read(TRACE)
+    )
     assert frames.HEADER + b"".join(parts) == TRACE.read_bytes()
 
 

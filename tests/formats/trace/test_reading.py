@@ -35,6 +35,14 @@ def test_version_2_opens_whole_and_compares_with_version_1():
     assert (across.cause.kind, across.cause.line, across.cause.step, across.compared.ops) == ("unseeded", 13, 2, 19)
 
 
+def test_version_3_opens_whole_and_compares_with_older_ones():
+    found = samebits.diff(SAMPLES / "v3_a", SAMPLES / "v3_b")
+    assert (found.size.kind, found.size.step, found.size.line) == ("rounding", 0, 13)
+    assert list(Stream(SAMPLES / "v3_a" / "rank0.stream").losses()) == [0, 1, 2]
+    for old in ("v1_a", "v2_a"):
+        assert samebits.diff(SAMPLES / old, SAMPLES / "v3_a").size.kind == "unknown"
+
+
 def test_every_prefix_reads_up_to_its_last_whole_step(tmp_path):
     path, steps = tmp_path / "cut.stream", []
     for size in range(len(frames.HEADER), len(WHOLE), 7):

@@ -104,6 +104,29 @@ def assert_cause(found, script, mark, kind, confirmed=True):
     assert cause["line"] in lines_of(mark, script), found
 
 
+ROUNDS = """
+import json, os, sys, torch
+torch.manual_seed(0)
+weight, x = torch.nn.Parameter(torch.randn(16, 16)), torch.randn(32, 16)
+optimizer = torch.optim.SGD([weight], 0.1)
+first = os.path.basename(json.loads(os.environ["SAMEBITS_RECORD"])["path"]) == "run1"
+for step in range(4):
+    y = x @ weight / 3**0.5 if first else x @ weight * 3**-0.5
+    y = y * 1.5 if sys.argv[1:] and step == 3 and not first else y
+    optimizer.zero_grad(), y.logsumexp(1).mean().backward(), optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(("words", "kind", "step", "status"), [((), "rounding", 0, 0), (("late",), "real", 3, 1)])
+def test_allowing_rounding_takes_the_runs_to_their_end(forks, monkeypatch, tmp_path, words, kind, step, status):
+    monkeypatch.chdir(tmp_path)
+    Path("rounds.py").write_text(ROUNDS)
+    done = forks.check("--json", "--allow-rounding", "--runs", "2", "--reproducible", "rounds.py", *words)
+    found = json.loads(done.stdout)
+    assert (found["verdict"], done.exit_code) == ("different", status), found
+    assert (found["size"]["kind"], found["size"]["step"]) == (kind, step)
+
+
 @pytest.mark.parametrize(
     ("fault", "options", "kind", "confirmed", "step", "rerun"),
     [

@@ -3,6 +3,7 @@ from collections import OrderedDict
 
 import pytest
 import torch
+import torch.nn.functional as F
 from click.testing import CliRunner
 
 import samebits
@@ -65,10 +66,8 @@ def test_the_page_shows_where_runs_part_and_keeps_names_as_text(tmp_path, show, 
 
 @pytest.mark.parametrize("width", [1100, 380])
 def test_the_page_plots_errors_and_losses(tmp_path, show, width):
-    a, b = (
-        trained(tmp_path / "a"),
-        trained(tmp_path / "b", scale=lambda x, step: x * 3**-0.5 * (1.1 if step > 1 else 1)),
-    )
+    late = {"scale": lambda x, step: x * 3**-0.5, "act": lambda x, step: F.gelu(x) * (1.1 if step > 1 else 1)}
+    a, b = trained(tmp_path / "a"), trained(tmp_path / "b", **late)
     page = show(written(tmp_path, a, b), width)
     assert page.inner_text("#size.real").startswith("A real change in step 2")
     assert page.locator("#losses circle").count() == 8 and page.locator("#errors polyline").count() == 3
@@ -76,7 +75,7 @@ def test_the_page_plots_errors_and_losses(tmp_path, show, width):
     heights = [dot.bounding_box()["y"] for dot in dots]
     assert frame["y"] < heights[2] < heights[1] - frame["height"] / 3 < frame["y"] + frame["height"]
     bars = [bar.bounding_box()["width"] for bar in page.locator("#modules i").all()]
-    assert page.inner_text("#modules .named th") == "scale forward" and bars[1] > 2 * bars[0]
+    assert page.inner_text("#modules .named th") == "act forward" and bars[3] > 2 * bars[0]
 
 
 def test_identical_and_inconclusive_pages(tmp_path, show):

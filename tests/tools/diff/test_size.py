@@ -34,6 +34,10 @@ def steeper_backward(x, step):
     return y
 
 
+def dropped(seed):
+    return lambda x, step: (torch.manual_seed(seed + 2 * step), F.dropout(x, 0.1))[1]
+
+
 def written_by_numpy(x, step):
     y = F.gelu(x)
     y.detach().numpy()[0] += 0.5 * (step == 2)
@@ -112,9 +116,9 @@ def test_amplified_rounding_is_rounding_and_hides_no_bug(tmp_path):
 @pytest.mark.parametrize(
     ("shared", "change", "why"),
     [
-        ({}, {"act": lambda x, step: F.gelu(x) + 1e-3 * torch.randn_like(x)}, "other random numbers"),
+        ({"act": dropped(0)}, {"act": dropped(1)}, "other random numbers"),
         ({"bfloat16": True}, {"norm": partial(norm_by_hand, correction=1)}, "precision too low"),
-        ({}, ROUNDED | {"steps": 5}, "only one run|4 and 5 steps|5 and 4 steps"),
+        ({}, ROUNDED | {"steps": 5}, "one run does this more often"),
         ({}, {"data": lambda x, labels: (x * (1 + 2e-7), labels)}, "outside torch"),
         ({"level": "step"}, ROUNDED, "record ops"),
         ({"steps": "ops"}, ROUNDED, "no ops were recorded from step 2"),
@@ -127,7 +131,7 @@ def test_what_cannot_be_told_is_unknown(tmp_path, monkeypatch, shared, change, w
         monkeypatch.setattr(samebits, "record", partial(samebits.record, steps="0:2"))
     a, b = trained(tmp_path / "a", **shared), trained(tmp_path / "b", **shared | change)
     for size in sizes(a, b):
-        assert size.kind == "unknown" and any(part in size.summary for part in why.split("|")), size.summary
+        assert size.kind == "unknown" and why in size.summary, size.summary
     assert status("--allow-rounding", a, b) == 1
 
 

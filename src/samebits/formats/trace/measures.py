@@ -23,7 +23,7 @@ class Sketch(NamedTuple):
 
 
 class Measure(NamedTuple):
-    """For an op's `scalars`, the two numbers are instead a hash of its constants, and one of its epsilons and limits."""
+    """For an op's `scalars`, the two numbers are hashes instead: of its constants, and of its epsilons and limits."""
 
     # The number of a tensor's storage, or 0.
     storage: int = 0

@@ -61,6 +61,6 @@ class Candidates:
 
 
 def _unmatched(nodes: deque[Node] | None) -> Iterator[Node]:
-    while nodes and (nodes[0].match is not None or nodes[0].op.settled and len(nodes[0].op.outputs) == 1):
+    while nodes and (nodes[0].match is not None or (nodes[0].op.settled and len(nodes[0].op.outputs) == 1)):
         nodes.popleft()
     return (node for node in islice(nodes or (), _MOST) if node.match is None)

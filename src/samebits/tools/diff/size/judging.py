@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 from samebits.formats.trace.measures import Sketch, distance
 from samebits.formats.trace.model import Form
-from samebits.tools.diff.size.graph import MERGE, SINGLE, SOURCE, Op, Use
-from samebits.tools.diff.size.regions import Region, is_same, open_inputs, region_of
+from samebits.tools.diff.size.graph import MERGE, SINGLE, SOURCE, Op, Region, Use
+from samebits.tools.diff.size.regions import is_same, open_inputs, region_of
 
 # Past this much incoming error, in units of the precision, a rewrite's own error can't be seen.
 _SHARP = 256
@@ -118,7 +118,7 @@ class Pair:
         return CONSTANTS if x.outline == y.outline and x.formula != y.formula else None
 
     def doubt(self, known: bool) -> str | None:
-        """Why this isn't shown to be rounding. A `known` rule was shown to be, when the error that came in was small."""
+        """Why this isn't shown to be rounding. A `known` rule was shown to be, while little error came in."""
         error, incoming, precision = self.error, self.incoming, self.precision
         x, y = self.regions
         if (objection := self.objection()) is not None:

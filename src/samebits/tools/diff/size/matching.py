@@ -5,6 +5,7 @@ import math
 from collections.abc import Hashable
 
 from samebits.formats.trace.measures import distance
+from samebits.formats.trace.model import COMPILED
 from samebits.tools.diff.size.candidates import Candidates, role_of
 from samebits.tools.diff.size.graph import MERGE, PRODUCTS, SINGLE, SOURCE, Node, Op, Use
 from samebits.tools.diff.size.judging import DRAWS, UNMEASURED, Finding, Pair, blame, far_limit, finding_at
@@ -33,9 +34,10 @@ class Matcher:
         self.read_differences = False
         self._steady: set[Hashable] = set()
         self._numbers = itertools.count()
-        # Pairs of formulas that were shown to differ by rounding, the first run's among them, and its values midway.
+        # Pairs of formulas that were shown to differ by rounding, and the first run's values midway through them.
+        # `_ends` has the first run's formulas, each with the last ops of the second's.
         self._rules: set[Hashable] = set()
-        self._ends: set[int] = set()
+        self._ends: dict[int, set[str]] = {}
         self._midway: set[Hashable] = set()
         self._roles: dict[Hashable, Hashable] = {}
 
@@ -97,7 +99,7 @@ class Matcher:
                 self.read_differences = True
                 if a.name != "_local_scalar_dense" or not all(use.node.kind.precision for use in a.inputs):
                     self.note(finding_at(b, "unknown", INTEGERS))
-            elif a.name == MERGE or x.value.order != y.value.order and not x.kind.precision:
+            elif a.name == MERGE or (x.value.order != y.value.order and not x.kind.precision):
                 error = incoming
             elif not x.kind.precision and x.value.type == y.value.type:
                 if not incoming:
@@ -144,14 +146,14 @@ class Matcher:
         pairs = [Pair(node.use(), other.use()) for other in candidates.near(node, self._roles.get(role))]
         # Of equal ones the last, since an op that changes nothing now may do so later.
         pairs.sort(key=lambda pair: (3 if pair.error is None else pair.error, -pair.b.node.op.number))
-        if formula in self._ends:
-            for pair in pairs[:8]:
-                if pair.rule in self._rules and not pair.far:
-                    self.close(pair)
-                    return
+        ends = [pair for pair in pairs if pair.b.node.op.name in self._ends.get(formula, ())]
+        for pair in sorted(ends, key=lambda pair: role_of(pair.b.node) != self._roles.get(role)):
+            if pair.rule in self._rules and not pair.far:
+                self.close(pair)
+                return
         best = next(filter(_may_be_one, pairs[:4]), None)
         if best is None:
-            # Such as a norm's statistics, which the other run never had. Later, a larger error could match them by chance.
+            # Such as statistics that the other run never had. Later, a larger error could match them by chance.
             if node.op.settled and formula not in self._ends:
                 self._midway.add((formula, role))
             return
@@ -199,7 +201,7 @@ class Matcher:
 
     def _learn(self, pair: Pair) -> None:
         self._rules.add(pair.rule)
-        self._ends.add(pair.regions[0].formula)
+        self._ends.setdefault(pair.regions[0].formula, set()).add(pair.b.node.op.name)
         self._midway.discard((pair.regions[0].formula, role_of(pair.a.node)))
 
     def _settle(self, pair: Pair) -> None:
@@ -239,7 +241,12 @@ def _may_be_one(pair: Pair) -> bool:
     """Unrelated values may be close too, as all those near 1 are."""
     if pair.exact or pair.error is None or pair.error > 0.25:
         return pair.exact
-    x, y = pair.regions
+    # Before the second run's region is summed up, which for an unrelated value may lie far ahead.
+    x, op = region_of(pair.a), pair.b.node.op
+    rough = max(x.precision, op.precision, *(use.cast for use in op.inputs), pair.a.node.kind.precision)
+    if not (x.opaque or op.name == COMPILED) and pair.error > far_limit(rough, x.error):
+        return False
+    y = pair.regions[1]
     if x.opaque or y.opaque:
         return pair.error <= far_limit(pair.precision, min(pair.incoming, 1e-3))
     related = _shared(pair) or not (x.inputs and y.inputs)

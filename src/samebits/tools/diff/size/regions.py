@@ -1,10 +1,9 @@
 """A region is the ops behind a value, back to values that are matched. It is known by a summary of fixed size."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from samebits.formats.trace.model import COMPILED
-from samebits.tools.diff.size.graph import MERGE, SOURCE, Op, Use, kind_of
+from samebits.tools.diff.size.graph import MERGE, SOURCE, Op, Region, Use, kind_of
 
 _MOST_INPUTS = 32
 # A larger region is summed up once, though a value in it may yet be matched. That keeps the work linear.
@@ -13,24 +12,6 @@ _KNOWN = ("aten.", "prims.", "samebits.", "torchvision.")
 _LIMITS = frozenset(("clamp", "clamp_min", "clamp_max", "hardtanh", "nan_to_num"))
 # One element that falls on the other side of a threshold changes these ops' results by far more than rounding.
 _JUMPS = ("threshold_backward", "hard", "relu_backward", "max_", "sgn", "sign", "round", "floor", "where", COMPILED)
-
-
-class Region(NamedTuple):
-    # A hash of its ops, their constants and their wiring, and one that leaves the constants out.
-    formula: int
-    outline: int
-    # The matches that it reads, and the largest error among them.
-    inputs: tuple[int, ...] = ()
-    error: float = 0.0
-    # That of its coarsest op or cast.
-    precision: float = 0.0
-    depth: int = 0
-    guarded: tuple[Op, ...] = ()
-    draws: bool = False
-    outside: bool = False
-    jumps: bool = False
-    opaque: bool = False
-    vouched: bool = True
 
 
 def is_opaque(op: Op) -> bool:

@@ -8,9 +8,10 @@ from itertools import groupby, islice, zip_longest
 from samebits.formats.trace.measures import distance
 from samebits.formats.trace.reading import Measured, Stream
 from samebits.tools.diff import pairs
+from samebits.tools.diff.size.building import Graph
 from samebits.tools.diff.size.candidates import Candidates
 from samebits.tools.diff.size.curves import by_label
-from samebits.tools.diff.size.graph import MERGE, SOURCE, Graph, Node, Op, Result
+from samebits.tools.diff.size.graph import MERGE, SOURCE, Node, Op, Result
 from samebits.tools.diff.size.judging import DATA, LONE, Finding, Pair, finding_at
 from samebits.tools.diff.size.matching import INTEGERS, LEAST, Decided, Matcher
 from samebits.tools.diff.size.regions import is_same, region_of
