@@ -13,7 +13,6 @@ from samebits.formats.trace import frames, measures
 from samebits.formats.trace.reading import Trace
 from samebits.ops.digest.cpu import sketch as in_c
 from samebits.ops.digest.reference import sketch as reference
-from samebits.tools.record import current
 from samebits.tools.record.sketching import Role, Sketcher, totals
 from tests.harness import DEVICES
 from tests.recordings import recorded
@@ -123,16 +122,15 @@ def test_what_could_give_a_batch_back_has_no_sketch():
 
 @pytest.mark.parametrize("level", ["op", "step"])
 def test_a_trace_holds_the_losses_and_no_element(tmp_path, level):
-    batches, losses, told = [values(2, 3), values(1, 1), values(40, 8)], [], []
+    batches, losses = [values(2, 3), values(1, 1), values(40, 8)], []
     with samebits.record(tmp_path, level=level):
-        current.recorder.on_losses.append(lambda step, found: told.append((step, found)))
         weight = nn.Parameter(torch.ones(()))
         optimizer = torch.optim.SGD([weight], 0.1)
         for batch in torch.utils.data.DataLoader(batches, batch_size=None):
             loss = (batch.clone() * 1 * weight).exp().mean()
             loss.backward(), optimizer.step(), losses.append(loss.item())
     (stream,) = Trace(tmp_path).ordered
-    assert stream.losses() == dict(told) == {step: [loss] for step, loss in enumerate(losses)}
+    assert stream.losses() == {step: [loss] for step, loss in enumerate(losses)}
     data = b"".join(frame.measures for frame in frames.read(stream.path))
     for number in torch.cat([batch.abs().view(-1) for batch in batches]).tolist():
         assert struct.pack("<f", number) not in data and struct.pack("<f", -number) not in data

@@ -37,7 +37,7 @@ def of_op(schema: Schema, arguments: Iterable[tuple[int, Any]]) -> tuple[int, in
                 break
             if type(x) is int and name == "dim" and first is not None:
                 found.append(x % (first.dim() or 1))
-            elif type(x) in (int, float):
+            elif type(x) in (int, float) and not _is_default_scale(schema, name, x, first):
                 narrow = (first is None or first.dtype is not torch.float64) and abs(x) < 1e38
                 number = _SINGLE.unpack(_SINGLE.pack(x))[0] if narrow and (type(x) is float or abs(x) < 2**24) else x
                 found += name, "masked" if x <= _MASKED else number
@@ -47,6 +47,13 @@ def of_op(schema: Schema, arguments: Iterable[tuple[int, Any]]) -> tuple[int, in
             elif type(x) in (bool, complex) or (type(x) is str and schema.name.startswith("aten.")):
                 found += name, x
     return _hashed(found), _hashed(sorted(map(repr, guards)))
+
+
+def _is_default_scale(schema: Schema, name: str, scale: float, first: Tensor | None) -> bool:
+    """Each of an attention's ops begins with a tensor as wide as a head."""
+    if name != "scale" or "attention" not in schema.name or first is None or first.is_nested or not first.dim():
+        return False
+    return abs(scale * scale * first.size(-1) - 1) < 1e-7
 
 
 def of_optimizer(optimizer: Optimizer) -> int:

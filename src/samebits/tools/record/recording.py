@@ -48,8 +48,6 @@ class Recorder:
         self.marked = False
         # A hash of the hyperparameters of this step's optimizers, from `constants.of_optimizer`.
         self.optimizers: list[int] = []
-        # Each is given a step and some of its losses as they are written, for a GPU on another thread.
-        self.on_losses: list[Callable[[int, list[float]], None]] = []
         self._owner = threading.get_ident()
         self._main = self._new_log(ordered=not session.helper)
         self._others: dict[int, EventLog] = {}
@@ -228,7 +226,6 @@ class Recorder:
             return
         with state.unwatched():
             waits = log.memory.hasher.send() + log.memory.sketcher.send()
-            step = self.session.step
             ends_in_weights = ends_step and forms and self.session.forms[forms[-1]][0] == "weights"
             expected = self._against.get(str(self.session.step)) if ends_in_weights else None
 
@@ -238,11 +235,7 @@ class Recorder:
                 found = resolved(digests)
                 if expected is not None and found and found[-1] != expected:
                     self._diverged = True
-                measured = measures_of(digests) if log.ordered else []
-                if self.on_losses and (losses := self._losses(forms, measured)):
-                    for tell in self.on_losses:
-                        tell(step, losses)
-                return found, measures.encode(measured)
+                return found, measures.encode(measures_of(digests)) if log.ordered else b""
 
             if not log.ordered:
                 self._tallies.add(self.session, forms, numbers()[0], log.in_task)
@@ -258,14 +251,6 @@ class Recorder:
             with self.session.lock:
                 self.session.write(facts | {"ends_step": True} if ends_step else facts, forms, numbers, bool(waits))
                 self.session.step += ends_step
-
-    def _losses(self, forms: list[int], measured: list[measures.Measure]) -> list[float]:
-        at, found = 0, []
-        for kind, *_, inputs, outputs in map(self.session.forms.__getitem__, forms):
-            start, at = at, at + len(inputs) + len(outputs)
-            if kind == "loss":
-                found += measures.losses_in(measured[start:at])
-        return found
 
     def close(self, end: str) -> tuple[str, dict[str, Any]]:
         """How the stream ends, and the facts for its last frame."""

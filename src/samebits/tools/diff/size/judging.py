@@ -199,7 +199,11 @@ def _shown_by_ops(pair: Pair, computed: Callable[[Op], bool]) -> str | None:
     a, b = x.node.op, y.node.op
     if x.node.match is None and y.node.match is None:
         if a.constants != b.constants and a.generator == b.generator and open_inputs(a, b) == []:
-            sure = a.guard != b.guard or (a.updating and b.updating) or not (computed(a) and computed(b))
+            # Other constants may spell the same thing, as a default that is written out does.
+            shows = (
+                pair.incoming == 0 if pair.error is None else pair.error > 16 * SINGLE + 4 * min(pair.incoming, 1e-5)
+            )
+            sure = a.guard != b.guard or (a.updating and b.updating) or (shows and not (computed(a) and computed(b)))
             if sure and a.name != MERGE and a.form.name.startswith("aten.") and x.node.index == y.node.index:
                 return "the same op has other constants"
         near = pair.error is not None and not pair.far

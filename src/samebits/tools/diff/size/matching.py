@@ -8,7 +8,17 @@ from samebits.formats.trace.measures import distance
 from samebits.formats.trace.model import COMPILED
 from samebits.tools.diff.size.candidates import Candidates, role_of
 from samebits.tools.diff.size.graph import MERGE, PRODUCTS, SINGLE, SOURCE, Node, Op, Use
-from samebits.tools.diff.size.judging import DRAWS, UNMEASURED, Finding, Pair, blame, far_limit, finding_at
+from samebits.tools.diff.size.judging import (
+    CONSTANTS,
+    DRAWS,
+    GUARDS,
+    UNMEASURED,
+    Finding,
+    Pair,
+    blame,
+    far_limit,
+    finding_at,
+)
 from samebits.tools.diff.size.regions import is_opaque, region_of, unmatched_behind
 
 # The error of values that differ, where the sketches show less.
@@ -44,6 +54,10 @@ class Matcher:
     def note(self, finding: Finding) -> None:
         if finding.why == DRAWS:
             self.findings["unknown"] = finding
+        doubted = self.findings.get("unknown")
+        if finding.kind == "real" and doubted and _place(doubted) == _place(finding):
+            # The same line in an earlier layer, where its error was smaller.
+            finding = finding._replace(form=doubted.form, error=doubted.error, expected=None)
         self.findings.setdefault(finding.kind, finding)
         if finding.kind == "real" or finding.why == DRAWS:
             raise Decided
@@ -176,6 +190,8 @@ class Matcher:
             doubt = "an input of this op differs by more than its result shows"
         if doubt is not None and not pair.exact:
             self.note(blame(pair, doubt, final, self._may_be_computed))
+        elif pair.exact and _is_latent(pair):
+            self.note(finding_at(pair.op, "unknown", f"{doubt}, which changed nothing here", 0.0))
         elif not pair.exact:
             self._rounded(pair.op, pair.error, pair.precision)
         if doubt is None and not known and _proves(pair):
@@ -214,6 +230,11 @@ class Matcher:
         shared = {op.guard for op in x.guarded} & {op.guard for op in y.guarded}
         for op in x.guarded + y.guarded:
             op.guard *= op.guard not in shared and not (x.opaque or y.opaque)
+        # Nor does a side result, such as an attention's log-sum-exp, while the main one has no match.
+        if any(use.node.index and use.node.op.outputs[0].match is None for use in (pair.a, pair.b)) and not (
+            x.opaque or y.opaque or x.vouched
+        ):
+            return
         learnt = pair.rule in self._rules
         for use in (pair.a, pair.b):
             waiting = [use.node.op] if use.node.match is None else []
@@ -226,6 +247,10 @@ class Matcher:
                 if learnt and use is pair.a and op is not use.node.op:
                     midway = (node for node in op.outputs if node.match is None)
                     self._midway.update((region_of(node.use()).formula, role_of(node)) for node in midway)
+
+
+def _place(finding: Finding) -> Hashable:
+    return finding.step, finding.form and (finding.form.name, finding.form.phase, finding.form.site)
 
 
 def _incoming(a: Op, b: Op) -> float:
@@ -255,6 +280,15 @@ def _may_be_one(pair: Pair) -> bool:
 
 def _shared(pair: Pair) -> int:
     return len({*pair.regions[0].inputs} & {*pair.regions[1].inputs})
+
+
+def _is_latent(pair: Pair) -> bool:
+    """Whether equal results come from one op with other constants, which other data may yet show."""
+    x, y = pair.regions
+    if not pair.a.node.kind.precision or not (x.inputs and y.inputs):
+        return False
+    objection = pair.objection()
+    return (objection == CONSTANTS and x.depth == 1) or (objection == GUARDS and all(pair.guards()))
 
 
 def _proves(pair: Pair) -> bool:
