@@ -158,8 +158,7 @@ class Matcher:
         if (formula, role) in self._midway:
             return
         pairs = [Pair(node.use(), other.use()) for other in candidates.near(node, self._roles.get(role))]
-        # Of equal ones the last, since an op that changes nothing now may do so later.
-        pairs.sort(key=lambda pair: (3 if pair.error is None else pair.error, -pair.b.node.op.number))
+        pairs.sort(key=lambda pair: (3 if pair.error is None else pair.error, pair.b.node.op.number))
         ends = [pair for pair in pairs if pair.b.node.op.name in self._ends.get(formula, ())]
         for pair in sorted(ends, key=lambda pair: role_of(pair.b.node) != self._roles.get(role)):
             if pair.rule in self._rules and not pair.far:
@@ -174,8 +173,8 @@ class Matcher:
         # Few numbers may be equal by chance, and would not be in the next step.
         if node.sketch is None and node.kind.precision and node.kind.elements < 64:
             return
-        if best.exact:
-            best = max((pair for pair in pairs[:8] if pair.exact), key=_shared)
+        # Of equal ones, the first with all the inputs: a weight of 1 changes nothing now, and will later.
+        best = max((pair for pair in pairs[:8] if (pair.exact, pair.error) == (best.exact, best.error)), key=_shared)
         if not _is_early(best):
             self.close(best)
 
