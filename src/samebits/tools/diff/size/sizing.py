@@ -123,7 +123,7 @@ def _extent(found: Comparison, precision: float) -> str:
     steps = min(pair.steps)
     last = deque((p for p in curves.points(pair, max(steps - 1, 0)) if "weights" in p.errors), maxlen=1)
     text = f"No op adds more error than {_PRECISIONS.get(precision, 'its precision')} explains"
-    if last:
+    if last and last[0].errors["weights"]:
         text += f", and after {counted(steps, 'step')} the weights are {last[0].errors['weights']:.1e} apart"
     return text + ("; later steps were not compared" if "stopped" in (pair.a.end, pair.b.end) else "")
 
