@@ -99,6 +99,16 @@ def test_a_means_second_derivative_adds_and_then_divides(dims):
     assert_same_bits(torch.autograd.grad(first, upstream, direction)[0], direction.sum(*dims) / (1155 / mean.numel()))
 
 
+@pytest.mark.usefixtures("hardware")
+@pytest.mark.parametrize("op", [torch.var_mean, torch.std_mean])
+@pytest.mark.parametrize("options", [{}, {"dim": 1, "correction": 0, "keepdim": True}])
+def test_the_mean_beside_a_variance_is_that_mean(op, options):
+    x = Draw("mean").values(7, 33)
+    expected, found = op(x, **options), op(x.requires_grad_(), **options)
+    assert found[1].grad_fn.name().startswith("MeanBackward")
+    assert_same_bits(torch.stack(found).detach(), torch.stack(expected))
+
+
 def test_group_norm_has_derivatives_of_our_own():
     def derivatives():
         draw = Draw("groups")

@@ -68,6 +68,11 @@ def _determinant(x: Tensor) -> Tensor | None:
     return factor * value
 
 
+def _with_mean(spread: Callable[..., Tensor], x: Tensor, dim: Any = None, **options: Any) -> tuple[Tensor, Tensor]:
+    """So that the mean has the derivative of `_averaging`."""
+    return spread(x, dim, **options), x.mean(dim, options.get("keepdim", False))
+
+
 _FORMULAS: dict[str, Callable[..., Any]] = {
     "clamp": _clamp,
     "clamp_min": _clamp,
@@ -81,6 +86,8 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "trace": _trace,
     "linalg_det": _determinant,
     "native_group_norm": groups.differentiably,
+    "var_mean.correction": functools.partial(_with_mean, torch.var),
+    "std_mean.correction": functools.partial(_with_mean, torch.std),
 }
 # A GPU multiplies their gradient by a mask, which makes -0.0 and NaN where a CPU leaves 0.0.
 _PICKING_ONE = ("max", "min", "median", "nanmedian")
@@ -113,9 +120,9 @@ def _is_differentiated(x: Tensor) -> bool:
 
 
 def _rewriting(formula: Callable[..., Tensor | None], in_place: bool, below: dispatch.Kernel) -> dispatch.Kernel:
-    def kernel(keys: Any, x: Tensor, *args: Any) -> Any:
-        if not _applies((x, *args)) or (result := formula(x.clone() if in_place else x, *args)) is None:
-            return below(keys, x, *args)
+    def kernel(keys: Any, x: Tensor, *args: Any, **options: Any) -> Any:
+        if not _applies((x, *args)) or (result := formula(x.clone() if in_place else x, *args, **options)) is None:
+            return below(keys, x, *args, **options)
         if in_place and (result.shape != x.shape or not torch.can_cast(result.dtype, x.dtype)):
             return below(keys, x, *args)  # which raises
         return x.copy_(result) if in_place else result
