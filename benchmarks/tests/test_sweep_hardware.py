@@ -23,9 +23,9 @@ def test_a_part_of_the_sweep_finds_nothing(sweep):
     options = SimpleNamespace(samples=1, trace=False)
     rows = {
         name: sweep.sweep(name, "float32", options, lambda function, *args: function(*args), {})
-        for name in (*QUICK.split(), "linalg.eigh")
+        for name in (*QUICK.split(), "linalg.eig")
     }
-    assert rows.pop("linalg.eigh")[-2:] == ("refused", "aten._linalg_eigh")
+    assert rows.pop("linalg.eig")[-2:] == ("refused", "aten.linalg_eig")
     assert {name: row[-2:] for name, row in rows.items()} == dict.fromkeys(QUICK.split(), ("portable", ""))
     assert any(row[2] == "differs" for row in rows.values())
 

@@ -118,9 +118,10 @@ def test_what_runs_on_a_cpu_runs_on_a_gpu():
 
 def test_a_lower_levels_own_op_is_refused():
     x, state = X.view(1, 2, 2, 6), X[:2].view(1, 2, 1, 6)
+    operands = state, state, x.clone().requires_grad_(), X[None, :2, :2], None, X[0, :2], *[None] * 4
     for mode in (torch.enable_grad, torch.inference_mode):
         with refused("samebits.*recurrence"), mode():
-            samebits.ops.mamba2_scan(x.clone().requires_grad_(), X[None, :2, :2], X[0, :2], state, state)
+            torch.ops.samebits.recurrence(*operands, 1.0, False, False, 0.0, 1.0)
 
 
 def test_another_librarys_op_is_refused_on_integers_too():

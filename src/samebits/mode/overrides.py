@@ -51,6 +51,7 @@ def install(entered: Level) -> None:
             portable.install(_portable, others)
             autocast.install()
             optimizers.install()
+            vision.suppress_by_class()
         if entered > Level.RUNS or nvml.driver().gpus:
             launcher.attach_all()
 

@@ -91,3 +91,12 @@ print(sum(schema.startswith("torchvision::") for schema, _ in samebits.runtime.d
 def test_torchvision_may_be_imported_after_the_mode_starts():
     done = subprocess.run([sys.executable, "-c", LATE_IMPORT], capture_output=True, text=True)
     assert done.stdout.splitlines() == ["[5, 3, 2, 2]", "5"], done.stderr
+
+
+def test_batched_nms_shifts_no_box_across_hardware():
+    """Shifted by 2^25, the two small boxes would become one. PyTorch shifts on a GPU where a CPU doesn't."""
+    boxes = torch.tensor([[0, 0, 2.0**25, 1], [0, 0, 4, 4], [1, 1, 5, 5]])
+    given = boxes, torch.tensor([3.0, 2.0, 1.0]), torch.tensor([0, 1, 1]), 0.5
+    with samebits.reproducible(across="hardware"):
+        assert ops.batched_nms(*given).tolist() == [0, 1, 2]
+    assert ops.batched_nms(*given).tolist() == [0, 1]

@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 
-from samebits._patching import Patcher
+from samebits._patching import Patcher, ignore
 from samebits.runtime import level, refusals
+from samebits.runtime.level import Level
 
+_BOXES = "torchvision.ops.boxes"
 _REFUSALS = (
     "roi_align_backward_kernel",
     "roi_pool_backward_kernel",
@@ -29,6 +31,21 @@ def install() -> None:
     """Once for the life of the process, now or when torchvision is imported."""
     if torch.backends.cuda.is_built():
         _patch.when_imported("torchvision", _adapt)
+
+
+@functools.cache
+def suppress_by_class() -> None:
+    """Across hardware. Up to a size that depends on the device, `batched_nms` shifts boxes, which rounds them."""
+    patch = Patcher("mode", "suppress one class's boxes at a time on every device", ignore)
+    patch.replace(_BOXES, "_batched_nms_coordinate_trick", _by_class)
+
+
+def _by_class(original: Callable[..., Any]) -> Callable[..., Any]:
+    def suppress(*args: Any) -> Any:
+        return (sys.modules[_BOXES]._batched_nms_vanilla if level.current is Level.HARDWARE else original)(*args)
+
+    suppress.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
+    return suppress
 
 
 def _adapt(torchvision: Any) -> None:

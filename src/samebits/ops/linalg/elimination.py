@@ -20,8 +20,10 @@ _SOLVE: dict[str, Any] = {"name": "solve", **HARDWARE}
 _REALS = (torch.float32, torch.float64)
 
 
-def _rewritten(op: str, compute: Callable[..., Sequence[Tensor]], *args: Any, **options: Any) -> Served:
-    """`compute` gets the tensors among the arguments, with floats in float64."""
+def rewritten(
+    op: str, compute: Callable[..., Sequence[Tensor]], *args: Any, mechanism: str = "elimination", **options: Any
+) -> Served:
+    """`compute` gets the tensors among the arguments, with floats in float64. It may find more than was asked for."""
     tensors = [x for x in args if isinstance(x, Tensor)]
     if tensors[0].dtype not in _REALS:
         return None
@@ -31,12 +33,13 @@ def _rewritten(op: str, compute: Callable[..., Sequence[Tensor]], *args: Any, **
     if all(x.numel() for x in tensors):
         found = compute(*(x.double() if x.is_floating_point() else x for x in tensors))
         for result, ours in zip(results, found, strict=True):
-            result.copy_(ours)
+            if result.numel():
+                result.copy_(ours)
     if checks:
         aten._linalg_check_errors(
             results[-1], f"torch.linalg.{op.removeprefix('linalg_')}", is_matrix=args[0].dim() == 2
         )
-    return whole, "elimination"
+    return whole, mechanism
 
 
 def _first(faults: Tensor) -> Tensor:
@@ -79,22 +82,22 @@ def cholesky(a: Tensor, *, upper: bool = False, **options: Any) -> Served:
         lower, info = _cholesky(a.mT if upper else a)
         return lower.mT if upper else lower, info
 
-    return _rewritten("linalg_cholesky_ex", compute, a, upper=upper, **options)
+    return rewritten("linalg_cholesky_ex", compute, a, upper=upper, **options)
 
 
 @implements("cholesky_inverse", **_FACTORS)
 def cholesky_inverse(factor: Tensor, upper: bool = False) -> Served:
-    return _rewritten("cholesky_inverse", lambda x: [torch.cholesky_solve(_identity(x), x, upper)], factor, upper)
+    return rewritten("cholesky_inverse", lambda x: [torch.cholesky_solve(_identity(x), x, upper)], factor, upper)
 
 
 @implements("linalg_lu_factor_ex", **_FACTORS)
 def lu_factor(a: Tensor, *, pivot: bool = True, **options: Any) -> Served:
-    return _rewritten("linalg_lu_factor_ex", _lu, a, **options) if pivot else None
+    return rewritten("linalg_lu_factor_ex", _lu, a, **options) if pivot else None
 
 
 @implements("linalg_lu", **_FACTORS)
 def lu(a: Tensor, *, pivot: bool = True) -> Served:
-    return _rewritten("linalg_lu", lambda a: torch.lu_unpack(*_lu(a)[:2]), a) if pivot else None
+    return rewritten("linalg_lu", lambda a: torch.lu_unpack(*_lu(a)[:2]), a) if pivot else None
 
 
 @implements("linalg_inv_ex", **_FACTORS)
@@ -103,7 +106,7 @@ def inverse(a: Tensor, **options: Any) -> Served:
         lu, pivots, info = _lu(a)
         return by_factors(lu, pivots, _identity(a), False), info
 
-    return _rewritten("linalg_inv_ex", compute, a, **options)
+    return rewritten("linalg_inv_ex", compute, a, **options)
 
 
 @implements("_linalg_det", given={"op": "_linalg_det"}, **_FACTORS)
@@ -118,7 +121,7 @@ def determinant(a: Tensor, *, op: str) -> Served:
             return diagonal.prod(-1) * sign, lu, pivots
         return diagonal.sign().prod(-1) * sign + 0, diagonal.abs().log().sum(-1), lu, pivots
 
-    return _rewritten(op, compute, a)
+    return rewritten(op, compute, a)
 
 
 def _is_strided(a: Tensor) -> bool:
@@ -138,7 +141,7 @@ def solve_triangular(a: Tensor, b: Tensor, *, upper: bool, left: bool = True, un
             substituted(a, b, upper, unitriangular) if left else substituted(a.mT, b.mT, not upper, unitriangular).mT
         ]
 
-    return _rewritten("linalg_solve_triangular", compute, a, b, upper=upper, left=left, unitriangular=unitriangular)
+    return rewritten("linalg_solve_triangular", compute, a, b, upper=upper, left=left, unitriangular=unitriangular)
 
 
 @implements("triangular_solve", **_SOLVE)
@@ -146,7 +149,7 @@ def triangular_solve(b: Tensor, a: Tensor, upper: bool = True, transpose: bool =
     def compute(b: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
         return substituted(a.mT if transpose else a, b, upper != transpose, unit), a
 
-    return _rewritten("triangular_solve", compute, b, a, upper, transpose, unit)
+    return rewritten("triangular_solve", compute, b, a, upper, transpose, unit)
 
 
 @implements("cholesky_solve", composite=True, **_SOLVE)
@@ -164,7 +167,7 @@ def lu_solve(lu: Tensor, pivots: Tensor, b: Tensor, *, left: bool = True, adjoin
     def compute(lu: Tensor, pivots: Tensor, b: Tensor) -> list[Tensor]:
         return [by_factors(lu, pivots, b, adjoint) if left else by_factors(lu, pivots, b.mT, not adjoint).mT]
 
-    return _rewritten("linalg_lu_solve", compute, lu, pivots, b, left=left, adjoint=adjoint)
+    return rewritten("linalg_lu_solve", compute, lu, pivots, b, left=left, adjoint=adjoint)
 
 
 @implements("_linalg_solve_ex", composite=True, **_SOLVE)

@@ -58,6 +58,10 @@ def _filtered(x: Tensor) -> Tensor:
     return signal
 
 
+def _qr(draw: Draw) -> Call:
+    return forward(lambda x: tuple(torch.linalg.qr(x)), draw.between(-1, 1, 7, 3), signed_zeros=False)
+
+
 HARDWARE: dict[str, list[Sample]] = {
     "factorization": [
         small("elimination: Cholesky", _of_matrices, torch.linalg.cholesky),
@@ -67,6 +71,12 @@ HARDWARE: dict[str, list[Sample]] = {
     "solve": [
         small("elimination: general", _of_matrices, lambda a, b: torch.linalg.solve(a.flip(-2), b), (5, 3)),
         by_row("elimination: triangular", _solve, _lower, 9),
+    ],
+    "linalg_qr": [small("householder: tall", _qr)],
+    "spectra": [
+        small("rotations: pseudo-inverse", _of_rows, torch.linalg.pinv, (3, 2)),
+        small("rotations: eigenvalues", _factorize, torch.linalg.eigvalsh, 3),
+        by_row("rotations: singular values", _factorize, torch.linalg.svdvals, 2),
     ],
     "fft": [
         small("products: real", _of_rows, _spectrum, (3, 400)),

@@ -59,9 +59,9 @@ def _of_length(draw: Draw, fn: Callable[[Tensor], Tensor], length: int) -> Call:
     return forward(fn, draw.values(length))
 
 
-def _qr(draw: Draw) -> Call:
-    matrix = draw.between(-1, 1, 7, 3)
-    return forward(lambda x: tuple(torch.linalg.qr(x)), matrix, signed_zeros=False)
+def _gamma_gradient(draw: Draw) -> Call:
+    """PyTorch's series for small samples is its most exact."""
+    return forward(torch.ops.aten._standard_gamma_grad, draw.between(0.5, 3, 20), draw.between(0.01, 0.1, 20))
 
 
 HARDWARE = {
@@ -77,5 +77,5 @@ HARDWARE = {
         small("philox: transposed", _dropout, F32, transposed=True),
         any_shape("flat", _of_length, _seeded_dropout, upto(5000)),
     ],
-    "linalg_qr": [small("householder: tall", _qr)],
+    "sample_gradient": [small("fraction: gamma", _gamma_gradient)],
 }

@@ -192,10 +192,27 @@ def _warped(draw: Draw, images: int, channels: int, side: int, *modes: Any) -> C
     return forward(lambda x, grid: F.grid_sample(x, grid, *modes), x, grid, rows=Axis((0, 0), 0), signed_zeros=False)
 
 
+def _aligned(draw: Draw) -> Call:
+    boxes = torch.cat([draw.index(3, 1, size=2), draw.between(-3, 6, 3, 2), draw.between(6, 22, 3, 2)], 1)
+    return forward(_pool("roi_align", 2, 0.5, aligned=True), draw.between(-1, 1, 2, 4, 5, 9), boxes)
+
+
+def _suppressed(draw: Draw) -> Call:
+    near = draw.between(0, 9, 30, 2)
+    boxes, nms = torch.cat([near, near + draw.between(2, 9, 30, 2)], 1), needed("torchvision").ops.nms
+    return forward(lambda boxes, scores: nms(boxes, scores, 0.3), boxes, draw.between(0, 1, 30))
+
+
 HARDWARE: dict[str, list[Sample]] = {
     "grid_sample": [
         typical("blend: bilinear", _warped, 2, 9, 5, "bilinear", "zeros", True),
         any_shape("bilinear", _warped, upto(3), about(4), upto(40), "bilinear", "zeros", False),
         by_row("blend: bicubic", _warped, 5, 3, 5, "bicubic", "reflection", False),
-    ]
+    ],
+    "roi_align": [
+        small("taps: forward", _aligned),
+        typical("segment: fixed", _boxes, "roi_align", 3, (8, 3, 5), sampling_ratio=2),
+        typical("gather: adaptive", _boxes, "roi_align", 3, (8, 5, 9), aligned=True),
+    ],
+    "nms": [small("in_order: boxes", _suppressed)],
 }

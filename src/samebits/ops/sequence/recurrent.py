@@ -200,9 +200,10 @@ class _Recurrence(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor | None, d_final: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         d_out = torch.zeros_like(saved[2]) if d_out is None else d_out
-        if torch.is_grad_enabled():  # for a second derivative
+        # For a second derivative, or since the kernels' bits are not the reference's.
+        if (again := torch.is_grad_enabled()) or level.current is Level.HARDWARE:
             x, options = Operands(*saved[:9]), Options(*ctx.options)
-            grads = iter(reference.gradients(x, saved[9], options, d_out, d_final, create_graph=True))
+            grads = iter(reference.gradients(x, saved[9], options, d_out, d_final, create_graph=again))
         else:
             kept = _forward(*saved, *ctx.options)[2:] if ctx.stepwise else list(saved[10:])
             grads = iter(_backward(*saved[:10], *ctx.options, kept, d_out, d_final))

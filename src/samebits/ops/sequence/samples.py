@@ -161,3 +161,8 @@ BATCHES: dict[str, list[Sample]] = {
         by_row("stepwise: two chunks", _rows, "mamba", 4, 70, 16),
     ],
 }
+
+HARDWARE: dict[str, list[Sample]] = {
+    "gated_delta_rule": [typical("stepwise: few tokens", _rows, "delta", 2, 5, 24, signed_zeros=False)],
+    "mamba2_scan": [small("stepwise: gradients", _one_head, "mamba", 1, 5, 8)],
+}

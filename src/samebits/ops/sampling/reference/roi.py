@@ -36,7 +36,7 @@ def _extent(edges: Tensor, bins: int, how: Alignment) -> tuple[Tensor, Tensor]:
     return edges[:, 0], (length if how.aligned else torch.where(length > 1, length, 1)) / edges.new_full((), bins)
 
 
-def _bins(rois: Tensor, axis: int, bins: int, how: Alignment) -> tuple[Tensor, Tensor, Tensor]:
+def bins_of(rois: Tensor, axis: int, bins: int, how: Alignment) -> tuple[Tensor, Tensor, Tensor]:
     """Each bin's start, length and count of samples, broadcastable to [boxes, bins]."""
     edges, dtype = rois[:, 1 + axis :: 2], accumulator(rois.dtype)
     start, length = (x.unsqueeze(1) for x in _extent(edges.to(dtype), bins, how))
@@ -48,7 +48,7 @@ def _bins(rois: Tensor, axis: int, bins: int, how: Alignment) -> tuple[Tensor, T
     return start + torch.arange(bins, device=rois.device, dtype=dtype) * length, length, count
 
 
-def _sample(start: Tensor, length: Tensor, count: Tensor, i: Tensor, pixels: int) -> tuple[Tensor, Tensor, Tensor]:
+def sample_in(start: Tensor, length: Tensor, count: Tensor, i: Tensor, pixels: int) -> tuple[Tensor, Tensor, Tensor]:
     """The pixel before a bin's i-th sample, how far the sample is past it, and whether it is near enough to count."""
     x = start + (i + 0.5) * length / count
     counts = (i < count) & ~((x < -1) | (x > pixels))
@@ -60,8 +60,8 @@ def _sample(start: Tensor, length: Tensor, count: Tensor, i: Tensor, pixels: int
 def locate(rois: Tensor, bins: Sequence[int], shape: Sequence[int], how: Alignment) -> Points:
     """The samples for a fixed ratio: by their row in a bin, their column in it, the box, then the bin."""
     i = torch.arange(how.ratio, device=rois.device, dtype=accumulator(rois.dtype)).view(-1, 1, 1)
-    across = [x[None, :, :, None, :] for x in _sample(*_bins(rois, 0, bins[1], how), i, shape[3])]
-    down = [y[:, None, :, :, None] for y in _sample(*_bins(rois, 1, bins[0], how), i, shape[2])]
+    across = [x[None, :, :, None, :] for x in sample_in(*bins_of(rois, 0, bins[1], how), i, shape[3])]
+    down = [y[:, None, :, :, None] for y in sample_in(*bins_of(rois, 1, bins[0], how), i, shape[2])]
     image_of = in_range(rois[:, 0], shape[0], wrap=False).view(-1, 1, 1)
     cells = number(image_of, (across[0], down[0]), across[2] & down[2], shape[0], shape[2:])
     fractions = torch.stack(torch.broadcast_tensors(across[1], down[1])).flatten(1)
@@ -70,14 +70,14 @@ def locate(rois: Tensor, bins: Sequence[int], shape: Sequence[int], how: Alignme
 
 def tabulate(rois: Tensor, axis: int, bins: int, pixels: int, how: Alignment) -> Tensor:
     """[boxes, bins, pixels]: each pixel's shares of a bin's samples along one axis, added in order and averaged."""
-    start, length, count = (x.unsqueeze(2) for x in _bins(rois, axis, bins, how))
+    start, length, count = (x.unsqueeze(2) for x in bins_of(rois, axis, bins, how))
     pixel = torch.arange(pixels, device=rois.device)
     total = first = start.new_zeros(rois.size(0), bins, pixels)
     if how.ratio <= 0:
         passed = (pixel - 1 - start) / (length / count)
         first = torch.where(passed > 1, passed.floor() - 1, 0)
     for step in range(how.ratio if how.ratio > 0 else NEARBY_SAMPLES):
-        low, past, counts = _sample(start, length, count, first + step, pixels)
+        low, past, counts = sample_in(start, length, count, first + step, pixels)
         total = total + torch.where(
             counts & (low == pixel), 1 - past, torch.where(counts & (low + 1 == pixel), past, 0)
         )

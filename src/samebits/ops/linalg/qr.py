@@ -5,12 +5,13 @@ from torch import Tensor
 
 from samebits.ops._core.native import native
 from samebits.ops._core.registry import Served, implements
+from samebits.ops.linalg.elimination import HARDWARE, rewritten
 
 # Columns whose reflections are applied to the rest as one product.
 _PANEL = 32
 
 
-@implements("linalg_qr", across="hardware", devices=("CUDA", "CPU"), planned=False)
+@implements("linalg_qr", **HARDWARE)
 def linalg_qr(matrix: Tensor, mode: str = "reduced") -> Served:
     if matrix.dtype not in (torch.float32, torch.float64) or matrix.dim() < 2 or not matrix.numel():
         return None
@@ -36,6 +37,34 @@ def linalg_qr(matrix: Tensor, mode: str = "reduced") -> Served:
         rest = q[:, start:, start:]
         rest -= (rest @ vectors.mT) @ mixed
     return (q.view(*batch, kept, height).mT, upper), "householder"
+
+
+@implements("geqrf", name="linalg_qr", **HARDWARE)
+def geqrf(matrix: Tensor) -> Served:
+    """R with the reflections' vectors below it, and their factors."""
+
+    def compute(a: Tensor) -> tuple[Tensor, Tensor]:
+        r, rank = a.reshape(-1, *a.shape[-2:]).mT.clone(memory_format=torch.contiguous_format), min(a.shape[-2:])
+        vectors, mixed = _reflections(r[:, :rank])
+        r[:, rank:] -= (r[:, rank:] @ mixed.mT) @ vectors
+        r[:, :rank] = r[:, :rank].tril() + (tails := vectors.triu(1))
+        factors = (2 / vectors.square().sum(2)).where(tails.any(2), 0)
+        return r.mT.reshape(a.shape), factors.view(*a.shape[:-2], rank)
+
+    return rewritten("geqrf", compute, matrix, mechanism="householder")
+
+
+@implements("linalg_householder_product", name="linalg_qr", **HARDWARE)
+def householder_product(reflections: Tensor, factors: Tensor) -> Served:
+    def compute(a: Tensor, factors: Tensor) -> list[Tensor]:
+        q = torch.eye(*a.shape[-2:], dtype=a.dtype, device=a.device).expand_as(a)
+        vectors = a.tril(-1) + q
+        for at in reversed(range(factors.size(-1))):
+            vector = vectors[..., at, None]
+            q = q - (vector * factors[..., at, None, None]) * (vector * q).sum(-2, keepdim=True)
+        return [q]
+
+    return rewritten("linalg_householder_product", compute, reflections, factors, mechanism="householder")
 
 
 def _reflections(columns: Tensor) -> tuple[Tensor, Tensor]:
