@@ -23,7 +23,7 @@ REMEDY = f"Upgrade samebits, or use torch {' or '.join(TESTED_TORCH)}."
 ALWAYS: Names = {
     "torch": """
         _assert_async _disable_dynamo _is_functional_tensor _scaled_dot_product_cudnn_attention
-        _scaled_dot_product_flash_attention Tensor._make_subclass Generator._cdata
+        _scaled_dot_product_flash_attention _weight_norm Tensor._make_subclass Generator._cdata
         Tensor._base Tensor._indices Tensor._is_view Tensor._values Tensor._version
         autograd._get_sequence_nr autograd._profiler_enabled autograd.Variable._execution_engine
         autograd.forward_ad._current_level autograd.graph._engine_run_backward autograd.graph.Node._sequence_nr
@@ -61,7 +61,7 @@ ALWAYS: Names = {
 OPS = (
     "_convolution",
     *("_ctc_loss", "_local_scalar_dense", "_logcumsumexp", "_scaled_dot_product_efficient_attention"),
-    "_unsafe_view",
+    *("_cdist_backward", "_cdist_forward", "_unsafe_view"),
     *(
         f"{prefix}_{name}_attention_backward"
         for prefix in ("", "_scaled_dot_product")
