@@ -20,7 +20,7 @@ from samebits.values.bits import packed
 
 _DTYPES = frozenset((torch.float32, torch.bfloat16, torch.float16, torch.float64))
 # After the first steps, a larger tensor is sketched from a sample of this many tiles.
-_SAMPLE = 256
+_SAMPLE = 64
 _ROWS = 16384
 
 

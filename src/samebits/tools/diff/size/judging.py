@@ -96,6 +96,11 @@ class Pair:
         """Whether they are one value with an error, as opposed to two steps of different ways to a result."""
         return self.error is not None and self.error < 0.02
 
+    @property
+    def within_rounding(self) -> bool:
+        close = self.error is not None and self.error <= 16 * self.precision + 4 * self.incoming
+        return close and self.objection() is None
+
     def guards(self) -> tuple[set[int], set[int]]:
         """Those of each run that the other lacks. A norm's mean, say, owes nothing to the epsilon of the same op."""
         x, y = ({op.guard for op in region.guarded} - {0} for region in self.regions)

@@ -184,7 +184,8 @@ class Matcher:
         doubt = pair.doubt(known)
         inner = pair.inputs(strict=True)
         measured = any(each.error is not None or not all(region.depth for region in each.regions) for each in inner)
-        buried = (measured and pair.op.name in _SUMS) or any(each.alike and not each.exact for each in inner)
+        apart = [each for each in inner if not each.within_rounding]
+        buried = (measured and apart and pair.op.name in _SUMS) or any(each.alike for each in apart)
         if doubt is None and buried and not pair.regions[0].vouched:
             doubt = "an input of this op differs by more than its result shows"
         if doubt is not None and not pair.exact:

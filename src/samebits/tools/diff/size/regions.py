@@ -56,7 +56,8 @@ def unmatched_behind(op: Op) -> Iterator[Op]:
 
 def region_of(use: Use, keep: bool = False) -> Region:
     """With `keep` the summaries are stored, for ops behind which nothing more will be matched."""
-    use, found = _inner(use), {}
+    use = _inner(use)
+    found: dict[Op, Region] = {}
     waiting = [use.node.op] if use.node.match is None else []
     while waiting:
         op = waiting[-1]
