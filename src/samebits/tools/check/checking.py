@@ -64,6 +64,7 @@ class Check:
         self._replays_clock = False
         self._watches_printing = True
         self._conditions_tried = False
+        self._also_differ: list[Comparison] = []
 
     def so_far(self) -> Answer | None:
         """What is known when the check is interrupted."""
@@ -78,9 +79,9 @@ class Check:
 
     def _sized(self, answer: Answer) -> DiffResult:
         """It is rounding only if it is for every cause, and nothing that was asked for is left untried."""
-        pairs = [answer.comparison, self._found, *(each.comparison for each in self._diagnoses)]
+        pairs = [answer.comparison, self._found, *(each.comparison for each in self._diagnoses), *self._also_differ]
         result = with_size(answer.result, *{id(each): each for each in pairs if each is not None}.values())
-        untried = not self._conditions_tried and {"threads", "workers"} & {*self.options.vary}
+        untried = not self._conditions_tried and {"threads", "workers", "hardware"} & {*self.options.vary}
         if any(cause.kind.startswith("batch") for cause in result.causes):
             why = "what other batches change is not measured"
         elif result.error is not None:
@@ -175,6 +176,7 @@ class Check:
                 self._announce(diagnosis.comparison)
         self.notes += conditions.notes
         self.varied += conditions.varied
+        self._also_differ += conditions.differing
         return conditions
 
     def _announce(self, found: Comparison) -> None:

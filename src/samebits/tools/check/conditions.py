@@ -21,6 +21,8 @@ class Conditions:
     def __init__(self, trial: Trial, reference: Run) -> None:
         self.trial, self.reference = trial, reference
         self.diagnoses: list[Diagnosis] = []
+        # Each pair of runs on other hardware that differs, also where it adds no cause.
+        self.differing: list[Comparison] = []
         self.varied: list[str] = []
         self.notes: list[str] = []
         self.failed: tuple[str, Run] | None = None
@@ -128,6 +130,7 @@ class Conditions:
         if confirmed and part.hides_gpu and (with_ops := trial.compare(reference, again)).difference is not None:
             found = with_ops
         suspect = hardware.suspect(part, found)
+        self.differing.append(found)
         self.changes["variables"] = self.changes.get("variables", {}) | part.variables
         self.hid_gpu |= part.hides_gpu
         # One level cures all of torch's ops, so the first stands for them.
