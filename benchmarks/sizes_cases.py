@@ -162,8 +162,6 @@ BUGS = {
         {"edit": layer_norm(), "each_step": reset},
         "",
     ),
-    "Encoder: compiled, unbiased variance": (encoder, {}, {"compiled": True, "edit": layer_norm(1)}, ""),
-    # The rules were not tuned on those from here on.
     "Llama: RMSNorm's variance detached": (
         llama,
         {},

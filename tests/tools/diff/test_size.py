@@ -122,10 +122,21 @@ def test_amplified_rounding_is_rounding_and_hides_no_bug(tmp_path):
         ({}, {"data": lambda x, labels: (x * (1 + 2e-7), labels)}, "outside torch"),
         ({}, ROUNDED | {"loss": partial(F.cross_entropy, ignore_index=10)}, "other constants"),
         ({}, {"loss": partial(F.cross_entropy, ignore_index=10)}, "changed nothing"),
+        ({}, {"act": lambda x, step: F.gelu(x).clamp(max=99)}, "nothing has reached"),
         ({"level": "step"}, ROUNDED, "record ops"),
         ({"steps": "ops"}, ROUNDED, "no ops were recorded from step 2"),
     ],
-    ids=["draws", "bfloat16", "steps", "data", "idle constant", "equal results", "step level", "some steps"],
+    ids=[
+        "draws",
+        "bfloat16",
+        "steps",
+        "data",
+        "idle constant",
+        "equal results",
+        "idle limit",
+        "step level",
+        "some steps",
+    ],
 )
 def test_what_cannot_be_told_is_unknown(tmp_path, monkeypatch, shared, change, why):
     if shared == {"steps": "ops"}:

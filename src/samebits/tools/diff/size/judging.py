@@ -142,7 +142,10 @@ class Pair:
         if precision > SINGLE:
             return "the runs have other ops, in a precision too low to tell a small change from rounding"
         if incoming > _SHARP * precision:
-            return "the runs have other ops, and a change could hide under the error that came in"
+            # A large error in a tiny input, such as a bias that is all rounding, may leave the result close even so.
+            if error > 32 * precision:
+                return "the runs have other ops, and a change could hide under the error that came in"
+            incoming = 0.0
         if first.sampled:
             return "the runs have other ops, and only a sample of their results was measured"
         allowed = min(12 + max(x.depth, y.depth), 128) * precision + 4 * incoming

@@ -9,7 +9,7 @@ _MOST_INPUTS = 32
 # A larger region is summed up once, though a value in it may yet be matched. That keeps the work linear.
 _MOST_AFRESH = 256
 _KNOWN = ("aten.", "prims.", "samebits.", "torchvision.")
-_LIMITS = frozenset(("clamp", "clamp_min", "clamp_max", "hardtanh", "nan_to_num"))
+LIMITS = frozenset(("clamp", "clamp_min", "clamp_max", "hardtanh", "nan_to_num"))
 # One element that falls on the other side of a threshold changes these ops' results by far more than rounding.
 _JUMPS = ("threshold_backward", "hard", "relu_backward", "max_", "sgn", "sign", "round", "floor", "where", COMPILED)
 
@@ -88,7 +88,7 @@ def _summary(op: Op, found: dict[Op, Region]) -> Region:
     parts = [_seen_through(_inner(use), found) for use in op.inputs]
     # A limit or a clip that starts to bite is another formula.
     scales = op.name == "mul" and any(use.node.kind.elements == 1 for use in op.inputs)
-    idle = (scales or op.name in _LIMITS) and any(node.same for node in op.outputs)
+    idle = (scales or op.name in LIMITS) and any(node.same for node in op.outputs)
     constants = op.outputs[0].digest if op.name == SOURCE else op.constants
     guarded = [each for part in parts for each in part.guarded if each.guard] + [op] * bool(op.guard and not idle)
     return Region(

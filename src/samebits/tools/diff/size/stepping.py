@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import groupby, islice, zip_longest
 
 from samebits.formats.trace.measures import distance
+from samebits.formats.trace.model import COMPILED
 from samebits.formats.trace.reading import Measured, Stream
 from samebits.tools.diff import pairs
 from samebits.tools.diff.size.building import Graph
@@ -14,7 +15,7 @@ from samebits.tools.diff.size.curves import by_label
 from samebits.tools.diff.size.graph import MERGE, SOURCE, Node, Op, Result
 from samebits.tools.diff.size.judging import DATA, LONE, Finding, Pair, finding_at
 from samebits.tools.diff.size.matching import INTEGERS, LEAST, Decided, Matcher
-from samebits.tools.diff.size.regions import is_same, region_of
+from samebits.tools.diff.size.regions import LIMITS, is_same, region_of
 
 # Of one step. It bounds the memory.
 MOST_EVENTS = 200_000
@@ -76,6 +77,7 @@ class _Step:
         self.trains = ("weights", "") in self.results[0]
 
     def run(self) -> None:
+        idle = self._idle_limits()
         self._match_sources()
         self._drop_uneven()
         candidates = Candidates([op for op in self.ops[1] if op.name != SOURCE])
@@ -86,7 +88,18 @@ class _Step:
                 self._compare(ours.popleft(), self.results[1][_group(item)].popleft())
         self._compare_numbers()
         self._compare_unread()
+        for op in idle[:1]:
+            self.matcher.note(finding_at(op, "unknown", "only one run has this limit, which nothing has reached yet"))
         self._forget()
+
+    def _idle_limits(self) -> list[Op]:
+        found = []
+        for ops, others in zip(self.ops, reversed(self.ops), strict=True):
+            if not any(op.name == COMPILED for op in others):
+                known = {0, *(op.guard for op in others)}
+                limits = (op for op in ops if op.name in LIMITS and op.guard not in known)
+                found += [op for op in limits if all(node.same and node.kind.precision for node in op.outputs)]
+        return found
 
     def _match_sources(self) -> None:
         theirs: dict[bytes, deque[Node]] = defaultdict(deque)
