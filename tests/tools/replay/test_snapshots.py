@@ -215,3 +215,33 @@ def test_arming_takes_little_gpu_memory():
         return torch.cuda.max_memory_allocated()
 
     assert peak(snapshot="nonfinite,spike") <= 1.05 * peak()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("part", ["model", "loss", "step"])
+def test_arming_changes_no_compiled_graph(part):
+    from functorch.compile import make_boxed_func
+    from torch._dynamo.backends.common import aot_autograd
+
+    def graphs(**options):
+        torch.compiler.reset()
+        found, training = [], Training()
+
+        def compiled(name, function):
+            def note(graph, _):
+                found.append([getattr(node.target, "__name__", node.op) for node in graph.graph.nodes])
+                return make_boxed_func(graph)
+
+            return torch.compile(function, backend=aot_autograd(fw_compiler=note)) if name == part else function
+
+        model = compiled("model", training.model)
+        loss = compiled("loss", lambda output, target: (output - target).square().mean())
+        step = compiled("step", lambda x: loss(model(x), x[:, :1]).backward())
+        with samebits.record("trace", level="step", **options):
+            for x in training.data[:6]:
+                step(x)
+                training.optimizer.step()
+        return found, samebits.digest(training.model.state_dict())
+
+    plain = graphs()
+    assert plain[0] and graphs(snapshot="nonfinite,spike,4") == plain and saved() == [(4, "step")]

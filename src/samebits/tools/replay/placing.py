@@ -136,7 +136,8 @@ def put_optimizer(optimizer: Optimizer, saved: stored.Optimizer, putting: Puttin
     for group, options, references in zip(groups, saved.options, saved.groups, strict=True):
         for key, value in putting.tensors.built(options).items():
             old = group.get(key)
-            if key not in _OF_THE_DEVICE:
+            # Strings are not stored.
+            if key not in _OF_THE_DEVICE and not (isinstance(value, list) and None in value):
                 value = value.to(old.device) if isinstance(value, Tensor) and isinstance(old, Tensor) else value
                 group[key] = tuple(value) if isinstance(old, tuple) and isinstance(value, list) else value
         on_device = group.get("fused") or group.get("capturable")

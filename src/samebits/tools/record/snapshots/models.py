@@ -103,7 +103,7 @@ class Held:
             self._digests = {name: digest(each.detach()) for name, each in self._tensors.items()}
             if sum(each.nbytes for each in self._tensors.values()) <= MOST_COPIED_BYTES:
                 copied = set(self._tensors)
-        self._copies = {name: trees.to_host(self._tensors[name]) for name in copied}
+        self._copies = {name: trees.to_host(self._tensors[name], wait=bool(self._digests)) for name in copied}
         self.sizes: list[tuple[str, Tensor]] = []
 
     def settle(self) -> None:

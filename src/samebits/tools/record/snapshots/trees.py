@@ -69,9 +69,9 @@ def numbers_of(scalars: list[Tensor]) -> list[float]:
     return found
 
 
-def to_host(tensor: Tensor) -> Tensor:
-    """A copy, for which the host doesn't wait. Call `wait_for` on the original's device before reading it."""
-    return tensor.detach().to("cpu", non_blocking=tensor.is_cuda, copy=True)
+def to_host(tensor: Tensor, wait: bool = False) -> Tensor:
+    """A copy. Without `wait` it takes pinned memory, and needs `wait_for` on the original's device to be read."""
+    return tensor.detach().to("cpu", non_blocking=tensor.is_cuda and not wait, copy=True)
 
 
 def wait_for(device: torch.device) -> None:
