@@ -149,7 +149,7 @@ def cause(recorded: dict[int, Recorded], plain: Run, forced: Run) -> Cause:
     def made(
         kind: str, confirmed: bool, summary: str, advice: str, evidence: list[str], at: Line | None = None
     ) -> Cause:
-        return Cause(kind, confirmed, summary, advice, evidence, at and at.file, at and at.line)
+        return Cause(kind, confirmed, summary, advice, evidence, at.file if at else None, at.line if at else None)
 
     def first_line(suspects: list[Suspect]) -> Line | None:
         return next((each.at for each in suspects if each.at), None)

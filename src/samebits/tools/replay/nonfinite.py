@@ -31,7 +31,9 @@ Context = tuple[Place | None, str, str]
 
 
 def line_of(place: Place | None) -> Line | None:
-    return place and Line(place.file, place.line, source.text(place.file, place.line).strip(), place.via)
+    if place is None:
+        return None
+    return Line(place.file, place.line, source.text(place.file, place.line).strip(), place.via)
 
 
 def _real(tensor: Tensor) -> Tensor | None:
@@ -156,9 +158,9 @@ class _Step:
     def origin(self, kind: str, at: int, output: Tensor, unrelated: set[int]) -> Origin:
         inputs = [(tensor, origins) for tensor, origins in self._inputs if id(tensor) not in unrelated]
         is_product = self._schema.name.split(".")[1] in _PRODUCTS
-        masks = []
+        masks: list[tuple[Tensor, Origin]] = []
         for cause in _CAUSES[kind]:
-            faults = []
+            faults: list[tuple[Tensor, Origin]] = []
             for tensor, origins in inputs:
                 if (each := origins.get(cause)) is not None and each.is_mask and is_product and each.source == "batch":
                     each = replace(each, is_mask=False)

@@ -78,12 +78,11 @@ class Outliers:
     def op(self, schema: Schema, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         """Take the terms of a forward op that adds up to one number."""
         at = schema.positions.get("reduction")
-        if (at is None and not schema.name.startswith(_TOTALS)) or not args or dense(args[0]) is not args[0]:
+        if (at is None and not schema.name.startswith(_TOTALS)) or not args or (terms := dense(args[0])) is None:
             return
         total = next(iter(flatten([result], [])), None)
         if total is None or total.numel() != 1 or not total.is_floating_point() or not args[0].requires_grad:
             return
-        terms = args[0]
         if at is not None:
             rest = kwargs if at < len(args) else kwargs | {"reduction": _NO_REDUCTION}
             with suppress(RuntimeError, TypeError):

@@ -127,7 +127,7 @@ class Player(Observer):
 
     def on_batch(self, loader: str, batch: Any) -> tuple[Any] | None:
         step = self._current()
-        saved = step and next((each for each in step.batches if each.loader == loader), None)
+        saved = next((each for each in step.batches if each.loader == loader), None) if step else None
         if step is None or saved is None:
             return None
         step.batches.remove(saved)
@@ -305,7 +305,7 @@ class Player(Observer):
             attempt.weights_finite = all(map(trees.is_finite, weights))
             if step.watch is not None and attempt.origin is None:
                 attempt.origin = earliest([each for weight in weights for each in step.watch.tracer.origins(weight)])
-                attempt.reached = attempt.origin and "weights"
+                attempt.reached = None if attempt.origin is None else "weights"
             self._write()
             if len(self._answer.attempts) == self._request.attempts:
                 self._finish()

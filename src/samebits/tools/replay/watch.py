@@ -87,7 +87,8 @@ class Watch:
         of_losses = earliest(self._of_losses)
         counted = [] if attempt.overflow is not None or (scale is not None and of_losses) else of_gradients
         attempt.origin = earliest([*self._of_losses, *counted])
-        attempt.reached = attempt.origin and ("loss" if attempt.origin in self._of_losses else "gradient")
+        if attempt.origin is not None:
+            attempt.reached = "loss" if attempt.origin in self._of_losses else "gradient"
         attempt.rows = self.outliers.rows()
         attempt.modules = [] if attempt.origin else self.outliers.modules(norms)
         self.tracer.phase = "optimizer"
