@@ -43,15 +43,15 @@ DRAWS = re.compile(
 )
 # Which of equal values they pick is open.
 TIES = re.compile("sort|topk|kthvalue|median|mode")
+# A vector's sign is open, so only the values count, at this place among the results.
+VALUES_AT = {"svd": 1, "linalg.svd": 1, "linalg.eigh": 0}
 BY_STRIDES = re.compile("as_strided|resize")
 # Their derivative takes another way under a mode, but the same on a GPU as on a CPU.
 BY_MODE = ("prod", "masked.prod")
 # PyTorch's kernels for these trust sizes that growing would spoil.
 TRUSTING = (*batches.TRUSTING, "flash_attention")
-# OpInfo's entry calls another op in some releases.
-NOT_COMPARED = ("rand_like",)
-# Our derivative is that of another release.
-OWN_GRADIENTS = ("cholesky_solve",)
+NOT_COMPARED = ("rand_like",)  # OpInfo's entry calls another op in some releases.
+OWN_GRADIENTS = ("cholesky_solve",)  # Our derivative is that of another release.
 # A result may be this many roundings of its largest element off, beside twice PyTorch's error.
 ROUNDINGS = 4
 LEVELS = ("runs", "hardware")
@@ -176,6 +176,7 @@ def is_wrong(op, sample, ours):
         if is_float(x) and x.numel() and x.layout == torch.strided
     ]
     triples = list(zip(ours, stock, exact, strict=True))[: 1 if op.full_name in OWN_GRADIENTS else None]
+    triples = [triples[VALUES_AT[op.full_name]]] if op.full_name in VALUES_AT else triples
     judged = (each for each in triples if is_float(each[0]) or not TIES.search(op.full_name))
     return not all(is_close(*each, max(inputs, default=0) * (each[0].numel() <= 2)) for each in judged)
 
