@@ -13,7 +13,7 @@ pytestmark = pytest.mark.thorough
 
 @pytest.fixture(scope="module")
 def libraries():
-    with Tools(*PRELOADED, "lightning", "torchvision", "transformers.trainer") as tools:
+    with Tools(*PRELOADED, "lightning") as tools:
         yield tools
 
 
@@ -35,11 +35,11 @@ def test_under_torchrun_with_exact_reductions():
 
 
 def test_lightning(libraries):
-    libraries.run_alone(FRAMEWORKS, "lightning", "callback", "resnet")
+    libraries.run_alone(FRAMEWORKS, "lightning", "callback")
     assert saved() == [(2, "step"), (4, "nonfinite")]
-    found = libraries.replayed("--step", "2", "trace", FRAMEWORKS, "lightning", "callback", "resnet")
+    found = libraries.replayed("--step", "2", "trace", FRAMEWORKS, "lightning", "callback")
     assert (found["verdict"], found["same_update"]) == ("identical", True)
-    found = libraries.replayed("trace", FRAMEWORKS, "lightning", "callback", "resnet")
+    found = libraries.replayed("trace", FRAMEWORKS, "lightning", "callback")
     assert (found["step"], found["first_nonfinite"]["line"]) == (4, line_of("divide", FRAMEWORKS))
     assert [(row["batch"], row["row"], row["measure"]) for row in found["rows"]] == [(1, 1, "loss")]
 

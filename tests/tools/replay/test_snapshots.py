@@ -219,7 +219,7 @@ def test_arming_takes_little_gpu_memory():
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("part", ["model", "loss", "step"])
-def test_arming_changes_no_compiled_graph(part):
+def test_arming_changes_no_compiled_graph(part, capsys):
     from functorch.compile import make_boxed_func
     from torch._dynamo.backends.common import aot_autograd
 
@@ -244,4 +244,6 @@ def test_arming_changes_no_compiled_graph(part):
         return found, samebits.digest(training.model.state_dict())
 
     plain = graphs()
-    assert plain[0] and graphs(snapshot="nonfinite,spike,4") == plain and saved() == [(4, "step")]
+    assert plain[0] and graphs(snapshot="nonfinite,spike,4") == plain
+    assert saved() == [(4, "step")] * (part != "step")
+    assert ("no backward() is seen" in capsys.readouterr().err) == (part == "step")

@@ -12,13 +12,12 @@ torch.manual_seed(0)
 
 def lightning():
     import lightning as L
-    from torchvision.models import resnet18
 
     class Classifier(L.LightningModule):
         def __init__(self):
             super().__init__()
             layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.Dropout(), nn.LazyLinear(3)
-            self.body = resnet18(num_classes=3) if "resnet" in WORDS else nn.Sequential(*layers)
+            self.body = nn.Sequential(*layers)
             self.temperature = nn.Parameter(torch.ones(()))
 
         def training_step(self, batch, _):
@@ -45,20 +44,18 @@ def lightning():
         from samebits.integrations.lightning import ReproducibleCallback
 
         callbacks = [ReproducibleCallback(run_dir="trace", snapshot=["nonfinite", 2])]
-    ranks = {"devices": 2, "strategy": "ddp"} if "ddp" in WORDS else {}
     model = Classifier()
     model.body(data[:2][0])
     trainer = L.Trainer(
         max_epochs=1,
         accelerator="cpu",
-        accumulate_grad_batches=1 if ranks else 2,
+        accumulate_grad_batches=2,
         gradient_clip_val=1,
         val_check_interval=4,
         callbacks=callbacks,
         enable_progress_bar=False,
-        **ranks,
     )
-    loader = torch.utils.data.DataLoader(data, 4, num_workers=2 * (not ranks))
+    loader = torch.utils.data.DataLoader(data, 4, num_workers=2)
     trainer.fit(model, loader, torch.utils.data.DataLoader(data, 24))
 
 

@@ -36,6 +36,7 @@ _FIRST_BATCHES, _BATCHES_AHEAD = 16, 2
 _SAMPLE_EVERY = 64
 # A spike takes some steps to pass.
 _QUIET_STEPS = 10
+_STEPS_UNSEEN = 2
 _recordings = itertools.count()
 
 
@@ -167,6 +168,8 @@ class Keeper(Observer):
         if not step.losses and self.last is not None:
             self._add_losses([self.last], None)
         if not step.losses:
+            if ending == "optimizer" and not self._steps and self.decisions == _STEPS_UNSEEN:
+                _say("no snapshot can be taken, since no backward() is seen. Call it outside any compiled function.")
             self._followers += ending == "optimizer" and self._steps > 0 and not step.calls
             return
         wanted = self._wanted()
