@@ -122,6 +122,10 @@ class Graph:
             if measure.storage and not unwritten:
                 op.inputs.append(self._read(op, value, digest, measure))
         outputs = [entry for entry in outputs if entry[0].origin not in UNCOMPARED]
+        if op.name == COMPILED:
+            # It returns views of its inputs, which it saves for the backward pass.
+            given = {(measure.storage, digest) for _, digest, measure in inputs}
+            outputs = [entry for entry in outputs if (entry[2].storage, entry[1]) not in given]
         if op.name in COPIES and len(op.inputs) == len(outputs) == 1:
             use, (value, digest, measure) = op.inputs[0], outputs[0]
             old, new = kind_of(use.value.type), kind_of(value.type)

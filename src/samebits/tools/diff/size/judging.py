@@ -70,6 +70,9 @@ class Pair:
     def rule(self) -> tuple[int, int, tuple[int, ...]]:
         """The two formulas, and which inputs they share."""
         x, y = self.regions
+        if x.opaque or y.opaque:
+            # A compiled graph reads so much that which of it has a match varies by chance.
+            return x.formula, y.formula, ()
         return x.formula, y.formula, tuple(x.inputs.index(each) if each in x.inputs else -1 for each in y.inputs)
 
     @property
