@@ -30,7 +30,8 @@ def parts(machine: dict[str, Any]) -> list[Part]:
     torch = {"ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "SSE41", "MKL_ENABLE_INSTRUCTIONS": "SSE4_2"}
     # Or MKL lowers the count to that of the cores.
     torch |= dict.fromkeys(THREAD_VARIABLES, threads) | {"MKL_DYNAMIC": "FALSE"}
-    extensions = np.show_config(mode="dicts").get("SIMD Extensions", {}).get("found", [])
+    config: Any = np.show_config(mode="dicts")
+    extensions = config.get("SIMD Extensions", {}).get("found", [])
     # NumPy refuses to start if it is given both lists.
     numpy = {"NPY_DISABLE_CPU_FEATURES": " ".join(extensions), "NPY_ENABLE_CPU_FEATURES": ""}
     numpy |= {"OPENBLAS_CORETYPE": "Nehalem", "OPENBLAS_NUM_THREADS": threads}
