@@ -49,6 +49,8 @@ FUSING |= {"_filter_products", "_filter_lanes"}
 # Their products use no tensor cores, so the oldest GPU stands for the others.
 ALIKE = {portable_forward.attend_in_chains, portable_backward.query_gradients, portable_backward.key_gradients}
 BEFORE_AMPERE = {tiled.product_tiles, chains.chained_tiles, slices.sliced_tiles, *ALIKE}
+# Across hardware these check what their kernels wrote, and here none runs. They have no kernels of their own.
+READ_RESULTS = {"factorization", "solve", "sparse_mm"}
 # With the KiB of shared memory that a block may have. sm_80's code also runs on sm_86 and sm_89, which have less.
 TARGETS = {
     "sm_75": (GPUTarget("cuda", 75, 32), 64),
@@ -117,7 +119,7 @@ def launches(samples, key_widths):
         for width in key_widths:
             x = torch.zeros(1, 64, 1, width, dtype=torch.bfloat16, requires_grad=True)
             ops.gated_delta_rule(x, x, x, x[..., 0].float(), x[..., 0].float())[0].sum().backward()
-        for sample in samples:
+        for sample in (x for x in samples if x.across != "hardware" or x.op not in READ_RESULTS):
             # Nothing runs, so keys must not be left as whatever memory held.
             zeros = mock.patch("torch.Tensor.new_empty", lambda self, *size, **kind: self.new_zeros(*size, **kind))
             with zeros, overridden(across=sample.across):

@@ -62,7 +62,7 @@ def test_each_way_scans_to_the_same_bits(op, dtype, way):
         ("var", lambda x: x.std(0)),
         thorough("vector_norm", lambda x: x.norm(3, 1)),
         ("amax", lambda x: x.amax(0)),
-        ("trace", torch.trace),
+        ("sum", torch.trace),
         ("prod", lambda x: x.prod(1)),
         ("cumsum", lambda x: x.cumsum(0)),
         ("logcumsumexp", lambda x: x.logcumsumexp(1)),

@@ -151,6 +151,7 @@ BATCHES: dict[str, list[Sample]] = {
     "attention": [
         typical("fused: masked", _of_one_sign),
         any_shape("fused: any lengths", _masked, upto(4), upto(200), upto(300), about(64, 32), BF16),
+        any_shape("fused: both passes", _both_passes, upto(100), upto(100), 32, 32, F32, "holes"),
         by_row("fused: float32", _masked, 5, 40, 150, 64, F32),
         by_row("fused: bfloat16", _masked, 5, 1, 700, 64, BF16),
     ],
@@ -164,6 +165,7 @@ HARDWARE: dict[str, list[Sample]] = {
         small("fused: learned bias", _both_passes, 7, 20, 20, 16, F32, "bias"),
         small("fused: bfloat16", _both_passes, 5, 30, 16, 16, BF16, "holes"),
         any_shape("fused: any lengths", _masked, upto(4), upto(200), upto(300), about(64, 32), BF16),
+        any_shape("fused: both passes", _both_passes, upto(100), upto(100), 32, 32, F32, "holes"),
         by_row("fused: float32", _masked, 5, 40, 400, 64, F32),
         by_row("fused: bfloat16", _masked, 5, 1, 700, 64, BF16),
     ],

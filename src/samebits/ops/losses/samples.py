@@ -184,5 +184,8 @@ HARDWARE: dict[str, list[Sample]] = {
     ],
     "margin_loss": [small("formula: classes", _classes, F.multi_margin_loss, 6, 5)],
     "ctc_loss": [small("formula: uneven", _uneven_ctc)],
-    "fused_cross_entropy": [typical("rows: smoothed", _fused, 40, F32, False, **_BOTH)],
+    "fused_cross_entropy": [
+        typical("rows: smoothed", _fused, 40, F32, False, **_BOTH),
+        any_shape("tokens", _fused, about(1000), F32, False, upto(20)),
+    ],
 }

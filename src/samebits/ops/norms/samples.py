@@ -143,6 +143,7 @@ HARDWARE: dict[str, list[Sample]] = {
     "group_norm": [small("in_order: planes", _affine, _groups, 2, 4, 3, 5)],
     "batch_norm": [
         typical("in_order: planes", _affine, _batches, 3, 4, 4, 5),
+        any_shape("planes", _affine, _batches, upto(6, 2), about(4), upto(12), upto(12)),
         small("in_order: vectors", _affine, _batches, 35, 6),
         small("in_order: stored statistics", _affine, _stored, 2, 3, 5),
     ],

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from samebits.ops._core.calls import Call, forward
 from samebits.ops._core.draws import BF16, F16, F32, F64, Draw
-from samebits.ops._core.samples import small, typical
+from samebits.ops._core.samples import any_shape, small, typical, upto
 
 _SIZES = 1100, 1, 37
 
@@ -25,6 +25,16 @@ def _steps(draw: Draw, /, kind: str, dtype: torch.dtype = F32, steps: int = 3, *
 
     count = sum(_SIZES)
     return forward(train, draw.between(-2, 2, count, dtype=dtype), draw.between(-1, 1, steps, count, dtype=dtype))
+
+
+def _step(draw: Draw, count: int) -> Call:
+    def train(start: Tensor, gradient: Tensor) -> Tensor:
+        weight = start.clone()
+        weight.grad = gradient
+        torch.optim.AdamW([weight]).step()
+        return weight
+
+    return forward(train, draw.values(count), draw.values(count))
 
 
 def _clipped(draw: Draw) -> Call:
@@ -56,6 +66,7 @@ def _scales(draw: Draw) -> Call:
 HARDWARE = {
     "adam": [
         typical("one_pass: AdamW", _steps, "AdamW"),
+        any_shape("one_pass: one tensor", _step, upto(5000)),
         small("one_pass: AMSGrad in bfloat16", _steps, "Adam", BF16, 1, amsgrad=True, weight_decay=0.1, maximize=True),
         small("one_pass: Adam in float64", _steps, "Adam", F64, 2, betas=(0.5, 0.9)),
     ],

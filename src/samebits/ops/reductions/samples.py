@@ -106,6 +106,7 @@ HARDWARE: dict[str, list[Sample]] = {
     "cumprod": [small("in_order: rows", _over, torch.cumprod, 1, 5, 12, near_one=True)],
     "logcumsumexp": [
         typical("in_order: rows", _over, _logcumsumexp, 1, 9, 15, special=100),
+        any_shape("rows", _over, _logcumsumexp, 1, upto(9), upto(200)),
         by_row("rows", _rows, _logcumsumexp, 6, 30, fill=-torch.inf, scans=True),
     ],
 }
