@@ -42,6 +42,11 @@ class Operation(NamedTuple):
             raise ValueError(f"Floats can't be reduced by {name or op!r}. Use ReduceOp.SUM, AVG, PRODUCT, MIN or MAX.")
         return Operation(name.lower())
 
+    @property
+    def name(self) -> str:
+        """As `ReduceOp` has it, in lower case."""
+        return "premul_sum" if self.factor is not None else "avg" if self.divisor > 1 else self.kind
+
     def __str__(self) -> str:
         return self.kind if self.divisor == 1 else f"sum/{self.divisor}"
 

@@ -131,7 +131,8 @@ def start(calls: Sequence[Call], group: Group, async_op: bool) -> Work:
         if current.recorder is not None:
             written = [call.output] if call.root in (None, group.rank()) else []
             source = call.input if isinstance(call.input, Tensor) else torch.cat(list(map(packed, call.input)))
-            current.recorder.collective(f"samebits.distributed.{call.name}", source, written)
+            way = call.operation.name, call.root or 0
+            current.recorder.collective(f"samebits.distributed.{call.name}", way, source, written)
     work = Work(calls[0].name, [call.output for call in calls], group)
     if async_op and not calls[0].awaited:
         work.list_for_wait_tensor()

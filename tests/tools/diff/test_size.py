@@ -1,11 +1,13 @@
 """Rounding against a real change. `benchmarks/sizes.py` does the same for many changes to real models."""
 
 import json
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from click.testing import CliRunner
 
@@ -222,3 +224,64 @@ def test_older_traces_and_huge_steps_are_unknown(plain, tmp_path, monkeypatch):
         assert "record both runs again" in samebits.diff(*pair).size.summary and status("--allow-rounding", *pair) == 1
     monkeypatch.setattr(stepping, "MOST_EVENTS", 20)
     assert "over 20 ops" in samebits.diff(plain, trained(tmp_path, **ROUNDED)).size.summary
+
+
+def grouped(first):
+    def optimizer(net):
+        rest = [weight for weight in net.parameters() if weight is not first(net)]
+        return torch.optim.AdamW([{"params": [first(net)], "weight_decay": 0.1}, {"params": rest}], 1e-2)
+
+    return {"optimizer": optimizer}
+
+
+def one_weight(kind, **options):
+    return {"optimizer": lambda net: getattr(torch.optim, kind)([net.first.weight], **options)}
+
+
+def through(dtype):
+    return {"after": lambda net, loss, step: (net.last.weight * 99).to(dtype).float().mean().item()}
+
+
+def scaled_back(factor):
+    return {"act": lambda x, step: F.gelu(x * factor * -1e-4)}
+
+
+# The same ops run on matched inputs, so that only what they were given shows the change.
+HIDDEN = {
+    "a rate in a tensor": [one_weight("SGD", lr=torch.tensor(rate)) for rate in (0.01, 0.011)],
+    "a rate from NumPy": [one_weight("SGD", lr=np.float32(rate)) for rate in (0.01, 0.011)],
+    "an option that is text": [one_weight("Muon", adjust_lr_fn=way) for way in ("original", "match_rms_adamw")],
+    "groups of equal sizes": (grouped(lambda net: net.first.bias), grouped(lambda net: net.last.bias)),
+    "integers that wrap around": (through(torch.int8), through(torch.uint8)),
+    "a large negative factor": (scaled_back(-10_000), scaled_back(-10_100)),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_change_to_what_the_same_ops_are_given_is_not_rounding(tmp_path, name):
+    before, after = HIDDEN[name]
+    a, b = trained(tmp_path / "a", steps=2, **before), trained(tmp_path / "b", steps=2, **after | ROUNDED)
+    assert all(size.kind != "rounding" for size in sizes(a, b))
+
+
+def test_one_rate_in_a_tensor_leaves_rounding_as_it_is(tmp_path):
+    rate = adamw(lr=torch.tensor(0.01)) | {"steps": 2}
+    a, b = trained(tmp_path / "a", **rate), trained(tmp_path / "b", **rate | ROUNDED)
+    assert samebits.diff(a, b).size.kind == "rounding"
+
+
+@pytest.mark.parametrize("mode", [nullcontext, samebits.reproducible])
+def test_another_reduction_over_ranks_is_not_rounding(tmp_path, mode):
+    def run(name, op, **change):
+        with mode():
+            after = lambda net, loss, step: dist.all_reduce(net.last.weight.grad, op)  # noqa: E731
+            return trained(tmp_path / name, after=after, steps=2, **change)
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        a = run("a", dist.ReduceOp.SUM)
+        b, c = run("b", dist.ReduceOp.SUM, **ROUNDED), run("c", dist.ReduceOp.MAX, **ROUNDED)
+    finally:
+        dist.destroy_process_group()
+    assert samebits.diff(a, b).size.kind == "rounding"
+    assert all(size.kind == "unknown" and "collective" in size.summary for size in sizes(a, c))

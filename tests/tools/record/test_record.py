@@ -265,3 +265,13 @@ def test_a_closures_gradients_are_those_of_its_own_step(tmp_path):
 
     found = samebits.diff(record("a", 3.0), record("b", 4.0))
     assert str(found).startswith("DIFFERENT from step 2: the gradients differ")
+
+
+def test_a_default_generator_is_known_when_an_op_is_given_it(tmp_path):
+    for name, given in {"implied": {}, "given": {"generator": torch.default_generator}}.items():
+        with samebits.record(tmp_path / name):
+            torch.rand(3, **given)
+    implied, given = (
+        [(note.kind, note.subject) for note in Trace(tmp_path / name).notes] for name in ("implied", "given")
+    )
+    assert implied == given != []

@@ -34,6 +34,8 @@ class Measured(NamedTuple):
     measures: list[Measure]
     # In a frame that ends a step: a hash of the optimizers' hyperparameters, if they are PyTorch's own.
     optimizer: int
+    # A hash of the reductions and roots of the step's collectives, until the frame's end.
+    collectives: int
 
 
 class Stream:
@@ -142,12 +144,12 @@ class Stream:
                 found = measures.decode(frame.measures, len(frame.digests))
             except ValueError as error:
                 raise frames.damaged(self.path, f"a frame of step {step} is malformed ({error})") from None
-            digests, optimizer = frame.digests.tobytes(), frame.facts.get("optimizer", 0)
+            digests, hashes = frame.digests.tobytes(), [frame.facts.get(x, 0) for x in ("optimizer", "collectives")]
             for number, index in enumerate(frame.forms, total - len(frame.forms)):
                 form = self.forms[index]
                 end = at + form.size
                 if not kinds or form.kind in kinds:
-                    yield Measured(Event(form, step, digests[8 * at : 8 * end], number), found[at:end], optimizer)
+                    yield Measured(Event(form, step, digests[8 * at : 8 * end], number), found[at:end], *hashes)
                 at = end
 
     def losses(self) -> dict[int, list[float]]:

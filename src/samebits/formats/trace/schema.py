@@ -31,6 +31,7 @@ class Facts(msgspec.Struct):
     busy: bool | None = None
     end: str | None = None
     optimizer: int = 0
+    collectives: int = 0
     sites: tuple[tuple[str, int, _Short, str | None, int, tuple[str, ...], _Site], ...] = ()
     values: tuple[tuple[_Short, _Short, str, _Site, str], ...] = ()
     forms: tuple[tuple[str, str, str, str, _Site, list[Natural], list[Natural]], ...] = ()

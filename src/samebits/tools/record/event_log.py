@@ -1,5 +1,6 @@
 """Turns the ops of one thread into events."""
 
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,6 +37,8 @@ class EventLog:
         # Whether the order of this thread's events is fixed. Those of other threads are only tallied.
         self.ordered = ordered
         self.in_task = False
+        # A hash of this step's reductions and roots, which their events don't hold.
+        self.collectives = 0
         self.memory = Memory(window, keep=ordered and not session.plan.thorough)
         self.forms: list[int] = []
         self.digests: list[Digest | Placed] = []
@@ -88,7 +91,10 @@ class EventLog:
         reading = self.memory.read(tensor, block, Role.UPDATE if self.ordered else None)
         self.emit("received", name, (block.place, "", "collective"), [], [reading])
 
-    def collective(self, name: str, context: Context, inputs: list[Reading], written: list[Tensor]) -> None:
+    def collective(
+        self, name: str, way: tuple[str, int], context: Context, inputs: list[Reading], written: list[Tensor]
+    ) -> None:
+        self.collectives = zlib.crc32(ascii(way).encode(), self.collectives)
         # Each rank's own share is compared on that rank.
         origin = CLOCK if inputs and all(row[2] == CLOCK for row, _ in inputs) else "op"
         for tensor in written:
@@ -147,7 +153,7 @@ class EventLog:
 
         if role == schemas.COLLECTIVE:
             made = flatten([result], []) if "functional" in schema.name else []
-            self.collective(schema.name, context, inputs, written or made)
+            self.collective(schema.name, constants.of_collective(schema, arguments), context, inputs, written or made)
         else:
             timed = (CLOCK in origins or rest is not None) and self._may_time(context) and not schema.scrambles
             timed = timed and _only_for_logging(flatten(args, []), origins.keys() <= {CLOCK})

@@ -172,7 +172,7 @@ class Recorder:
         if outputs:
             log.emit(kind, name, (place, "", "step"), [], outputs)
 
-    def collective(self, name: str, tensor: Tensor, written: list[Tensor]) -> None:
+    def collective(self, name: str, way: tuple[str, int], tensor: Tensor, written: list[Tensor]) -> None:
         """Record a reduction of samebits' own, before it starts, as one event. Its inner ops depend on timing."""
         if not (self.with_ops and self.mode.watching()) or state.thread.muted or generators.capturing():
             return
@@ -181,7 +181,7 @@ class Recorder:
         inputs: list[Reading] = []
         with state.unwatched():
             log.read(tensor, inputs)
-            log.collective(name, context, inputs, written)
+            log.collective(name, way, context, inputs, written)
 
     def end_step(self) -> None:
         session, log = self.session, self._main
@@ -242,8 +242,10 @@ class Recorder:
                 return
             self._events += len(forms)
             facts = {"with_ops": self.with_ops, "settings": _settings()}
+            if log.collectives:
+                facts["collectives"] = log.collectives
             if ends_step:
-                optimizers, self.optimizers = self.optimizers, []
+                optimizers, self.optimizers, log.collectives = self.optimizers, [], 0
                 if optimizers and all(optimizers):
                     facts["optimizer"] = hash(tuple(optimizers)) & 0xFFFFFFFF
             if not self._described:

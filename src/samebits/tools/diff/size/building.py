@@ -60,7 +60,7 @@ class Graph:
         matmul = {"highest": 0.0, "medium": BFLOAT16}.get(str(settings.get("tf32 float32_matmul_precision")), TF32)
         self._products = matmul, 0.0 if settings.get("tf32 cudnn_allow_tf32") is False else TF32
         updates = {each.event.form.site for each in events if each.event.form.kind == "weights"}
-        for event, measures, _ in events:
+        for event, measures, *_ in events:
             form = event.form
             digests = [event.digests[at : at + 8] for at in range(0, len(event.digests), 8)]
             entries = list(zip(form.inputs + form.outputs, digests, measures, strict=True))

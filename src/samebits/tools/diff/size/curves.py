@@ -84,7 +84,7 @@ def by_module(pair: Pair, step: int) -> list[tuple[str, str, float]]:
     for stream, skipped in zip((pair.a, pair.b), pair.skipped, strict=True):
         last: dict[tuple[str, str], deque[tuple[int, Sketch]]] = {}
         wanted = step + skipped
-        for event, measures, _ in takewhile(lambda each, at=wanted: each.event.step == at, stream.measured(wanted)):  # type: ignore[misc]
+        for event, measures, *_ in takewhile(lambda each, at=wanted: each.event.step == at, stream.measured(wanted)):  # type: ignore[misc]
             form = event.form
             for value, measure in zip(form.outputs[:1], measures[len(form.inputs) :], strict=False):
                 if form.kind == "op" and form.module and measure.sketch is not None:

@@ -27,6 +27,7 @@ LEAST = 1e-18
 _SUMS = frozenset(("add", "sub", "addcmul", "addcdiv", "lerp", "cat"))
 # Equal inputs may give results that are far apart here, where several elements are written to one place.
 _RACES = ("put", "scatter", "index_copy", "unpool")
+_NARROW = ("bool", "int8", "uint8", "int16", "uint16")
 _MOST_STEADY = 100_000
 INTEGERS = "integers differ that reach the script"
 
@@ -113,6 +114,8 @@ class Matcher:
                 self.read_differences = True
                 if a.name != "_local_scalar_dense" or not all(use.node.kind.precision for use in a.inputs):
                     self.note(finding_at(b, "unknown", INTEGERS))
+            elif _may_wrap(x, y):
+                self.note(finding_at(b, "unknown", "integers have other types, one of which may be too narrow"))
             elif a.name == MERGE or (x.value.order != y.value.order and not x.kind.precision):
                 error = incoming
             elif not x.kind.precision and x.value.type == y.value.type:
@@ -251,6 +254,11 @@ class Matcher:
 
 def _place(finding: Finding) -> Hashable:
     return finding.step, finding.form and (finding.form.name, finding.form.phase, finding.form.site)
+
+
+def _may_wrap(a: Node, b: Node) -> bool:
+    types = {node.value.type.partition("[")[0] for node in (a, b)}
+    return len(types) > 1 and types != {"bool", "uint8"} and not types.isdisjoint(_NARROW)
 
 
 def _incoming(a: Op, b: Op) -> float:

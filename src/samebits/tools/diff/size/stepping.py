@@ -51,8 +51,24 @@ def matched(pair: pairs.Pair, first: int) -> Matcher:
                 graph.build(events, stream.settings_at(events[0].event.step))
                 for graph, events, stream in zip(graphs, both, streams, strict=True)
             )
-            _Step(matcher, a, b, both[0][-1].optimizer == both[1][-1].optimizer != 0).run()
+            ours, theirs = both[0][-1], both[1][-1]
+            _Step(matcher, a, b, ours.optimizer == theirs.optimizer != 0 and _in_one_order(a, b)).run()
+            if ours.collectives != theirs.collectives:
+                matcher.note(Finding("unknown", f"the collectives of step {shown} have other reductions or roots"))
     return matcher
+
+
+def _in_one_order(a: list[Op | Result], b: list[Op | Result]) -> bool:
+    """Whether the optimizers list the same weights in the same places. Else one may be in another group."""
+    ours, theirs = (
+        [
+            [each[0] for each in item.values]
+            for item in items
+            if isinstance(item, Result) and item.form.kind == "weights"
+        ]
+        for items in (a, b)
+    )
+    return all(i == j for x, y in zip(ours, theirs, strict=False) for i, j in by_label(x, y))
 
 
 def _group(result: Result) -> Hashable:
@@ -74,6 +90,8 @@ class _Step:
                 if isinstance(item, Result):
                     results[_group(item)].append(item)
             self.digests.append({x.digest for op in ops for values in (op.inputs, op.outputs) for x in values})
+        # The largest error in what this rank has given to a collective in this step.
+        self.sent = 0.0
         self.trains = ("weights", "") in self.results[0]
 
     def run(self) -> None:
@@ -151,12 +169,17 @@ class _Step:
         for i, j in found:
             (value, digest, x, first), (other, other_digest, y, second) = a.values[i], b.values[j]
             exact = digest == other_digest and value[:2] == other[:2]
+            if kind == "collective" and not exact:
+                self.sent = max(self.sent, distance(first, second) or 0.0, x.resolved().node.error if x else 0.0)
             if x is None or y is None:
                 if not exact:
                     doubt("numbers or text differ that are no tensor's, and so can't be measured")
             elif kind == "received" and not exact and x.node.kind.precision:
                 # What went in is judged on each rank.
-                matcher.join(x, y, distance(first, second) or x.node.kind.precision)
+                error = distance(first, second) or x.node.kind.precision
+                if error > max(0.05, 30 * (self.sent + x.node.kind.precision)):
+                    doubt("a collective's result differs by far more than what this rank gave it")
+                matcher.join(x, y, error)
             elif exact:
                 if x.resolved().node.match is None and y.resolved().node.match is None:
                     matcher.close(Pair(x, y, (first, second)))

@@ -76,9 +76,10 @@ def torch_state(generator: torch.Generator) -> int:
 
 
 def _name_of(generator: torch.Generator) -> str:
-    if generator is torch.default_generator:
+    if generators.are_one(generator, torch.default_generator):
         return "torch"
-    return "torch gpu" if any(generator is default for default in torch.cuda.default_generators) else "torch generator"
+    on_gpu = any(generators.are_one(generator, default) for default in torch.cuda.default_generators)
+    return "torch gpu" if on_gpu else "torch generator"
 
 
 def torch_draw(generator: torch.Generator, place: Place | None, call: Callable[[], _T]) -> _T:
@@ -87,7 +88,7 @@ def torch_draw(generator: torch.Generator, place: Place | None, call: Callable[[
         name += f" with seed {disguised(str(generator.initial_seed()))}"
 
     def seed(value: int) -> None:
-        if generator is torch.default_generator:
+        if name == "torch":
             follower.own_seed = value
         generator.manual_seed(value)
 
