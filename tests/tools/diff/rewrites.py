@@ -45,6 +45,7 @@ def trained(
     optimizer=lambda net: torch.optim.AdamW(net.parameters(), 1e-2),
     after=lambda net, loss, step: loss.item(),
     data=lambda x, labels: (x, labels),
+    wrap=lambda net: net,
     steps=4,
     bfloat16=False,
     dtype=torch.float32,
@@ -53,12 +54,12 @@ def trained(
     torch.manual_seed(0)
     net = Net(scale, norm, act).to(dtype)
     batches = [data(torch.randn(16, 24, dtype=dtype), torch.randint(10, (16,))) for _ in range(4)]
-    update = optimizer(net)
+    update, model = optimizer(net), wrap(net)
     with samebits.record(path, **options):
         for step in range(steps):
             x, labels = batches[step % 4]
             with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
-                value = loss(net(x, step), labels)
+                value = loss(model(x, step), labels)
             update.zero_grad(), value.backward()
             update.step()
             after(net, value, step)

@@ -270,18 +270,32 @@ def test_one_rate_in_a_tensor_leaves_rounding_as_it_is(tmp_path):
     assert samebits.diff(a, b).size.kind == "rounding"
 
 
+@pytest.fixture
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
 @pytest.mark.parametrize("mode", [nullcontext, samebits.reproducible])
-def test_another_reduction_over_ranks_is_not_rounding(tmp_path, mode):
+def test_rounding_passes_through_the_buckets_of_ddp(tmp_path, one_rank, mode):
+    def run(name, **change):
+        with mode():
+            return trained(tmp_path / name, wrap=torch.nn.parallel.DistributedDataParallel, **change)
+
+    a, b, c = run("a"), run("b", **ROUNDED), run("c", **ROUNDED | BUGS["a late factor"][0])
+    assert [size.kind for size in sizes(a, b)] == ["rounding"] * 2
+    assert [(size.kind, size.step) for size in sizes(a, c)] == [("real", 2)] * 2
+
+
+@pytest.mark.parametrize("mode", [nullcontext, samebits.reproducible])
+def test_another_reduction_over_ranks_is_not_rounding(tmp_path, one_rank, mode):
     def run(name, op, **change):
         with mode():
             after = lambda net, loss, step: dist.all_reduce(net.last.weight.grad, op)  # noqa: E731
             return trained(tmp_path / name, after=after, steps=2, **change)
 
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        a = run("a", dist.ReduceOp.SUM)
-        b, c = run("b", dist.ReduceOp.SUM, **ROUNDED), run("c", dist.ReduceOp.MAX, **ROUNDED)
-    finally:
-        dist.destroy_process_group()
+    a = run("a", dist.ReduceOp.SUM)
+    b, c = run("b", dist.ReduceOp.SUM, **ROUNDED), run("c", dist.ReduceOp.MAX, **ROUNDED)
     assert samebits.diff(a, b).size.kind == "rounding"
     assert all(size.kind == "unknown" and "collective" in size.summary for size in sizes(a, c))

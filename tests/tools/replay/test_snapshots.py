@@ -4,13 +4,14 @@ import errno
 import os
 import stat
 from collections import namedtuple
+from collections.abc import Mapping
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import samebits
@@ -18,6 +19,7 @@ from samebits.errors import SettingError
 from samebits.formats import snapshot
 from samebits.integrations import run
 from samebits.tools.record.snapshots import models, trees, triggers
+from samebits.tools.replay import finding
 from samebits.tools.replay.loading import Putting, Tensors
 from tests.recordings import Training, recorded, shifted_at
 from tests.tools.replay.running import saved
@@ -247,3 +249,48 @@ def test_arming_changes_no_compiled_graph(part, capsys):
     assert plain[0] and graphs(snapshot="nonfinite,spike,4") == plain
     assert saved() == [(4, "step")] * (part != "step")
     assert ("no backward() is seen" in capsys.readouterr().err) == (part == "step")
+
+
+class Noise(Mapping):
+    def __getitem__(self, key):
+        return torch.randn(2, 1)
+
+    def __iter__(self):
+        return iter("x")
+
+    def __len__(self):
+        return 1
+
+
+class Picking(nn.Linear):
+    def forward(self, batch):
+        return super().forward(batch["x"])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    ("kind", "forward"),
+    [
+        (Picking, lambda model: model(Noise())),
+        (nn.Linear, lambda model: model(x := torch.ones(2, 1)) + torch.jit.trace(model, x)(x)),
+    ],
+    ids=["a mapping that draws", "torch.jit.trace"],
+)
+def test_arming_leaves_the_script_as_it_is(kind, forward):
+    weights = []
+    for options in ({}, {"snapshot": 1}):
+        torch.manual_seed(0)
+        optimizer = torch.optim.SGD((model := kind(1, 1)).parameters(), 0.1)
+        with samebits.record("trace", level="step", **options):
+            for _ in range(2):
+                forward(model).sum().backward()
+                optimizer.step()
+        weights.append(model.weight)
+    assert torch.equal(*weights) and saved() == [(1, "step")]
+
+
+def test_a_checkpoint_in_the_traces_folder_is_no_snapshot():
+    train([1, 1], snapshot=1)
+    save_file({"weight": torch.ones(1)}, "trace/model.step0.safetensors")
+    recorded, others = finding.find(Path("trace"), None)
+    assert recorded[0].snapshot.step == 1 and not others

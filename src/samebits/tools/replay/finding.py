@@ -17,10 +17,21 @@ class Recorded(NamedTuple):
     stream: Stream
 
 
+def _is_ours(file: Path, trace: Trace) -> bool:
+    """The script may keep its own `model.step100.safetensors` in the same folder."""
+    if any(Path(file.stem).stem == stream.path.stem for stream in trace.streams):
+        return True
+    try:
+        stored.read(file, whole=False)
+    except FormatError:
+        return False
+    return True
+
+
 def find(path: Path, step: int | None) -> tuple[dict[int, Recorded], list[int]]:
     """By rank, and the other steps that have one. With no step, the first that is not finite, or else the first."""
     trace = Trace(path)
-    files = stored.files_in(path) if path.is_dir() else []
+    files = [each for each in stored.files_in(path) if _is_ours(each[1], trace)] if path.is_dir() else []
     steps = sorted({number for number, _ in files})
     if step not in steps and (step is not None or not steps):
         held = f"It has step {listed(map(str, steps))}. For another, record" if steps else "Record the run"

@@ -12,6 +12,7 @@ from samebits.tools.diff.size.graph import (
     BFLOAT16,
     MERGE,
     PRODUCTS,
+    RECEIVED,
     SINGLE,
     SOURCE,
     TF32,
@@ -80,8 +81,8 @@ class Graph:
                 continue
             use = None
             if measure.storage:
-                new = op.form.kind in ("batch", "received")
-                use = self._source(op, value, digest, measure) if new else self._read(op, value, digest, measure)
+                take = {"batch": self._source, "received": self._receive}.get(op.form.kind, self._read)
+                use = take(op, value, digest, measure)
                 use.node.readers.append(op)
                 if not (use.view or use.cast or use.node.sketch):
                     use.node.sketch = measure.sketch
@@ -204,6 +205,17 @@ class Graph:
         whole = None if measure.view & PART else (node.use(), (node.kind.elements,))
         use = node.use()._replace(view=hash((whole[1], layout)) if whole and measure.view else 0)
         self._held[measure.storage] = _Held(use, layout, whole)
+        return use
+
+    def _receive(self, reader: Op, value: Value, digest: bytes, measure: Measure) -> Use:
+        """A collective's event holds the first view that is read, as of a DDP bucket, and stands for all of it."""
+        if not measure.view & PART:
+            return self._source(reader, value, digest, measure)
+        op, layout = Op(RECEIVED, reader.form, reader.step, reader.number, []), _layout(value, measure)
+        op.outputs.append(Node(op, 0, value._replace(type="storage"), b"", Kind((), 0, kind_of(value.type).precision)))
+        whole = op.outputs[0].use()
+        use = Use(whole.node, hash(((), layout)), value, digest, 0.0)
+        self._held[measure.storage] = _Held(use, layout, (whole, ()))
         return use
 
     def _write(self, op: Op, use: Use, measure: Measure) -> None:

@@ -20,7 +20,7 @@ _PRECISIONS = {
     "float": 0.1,
 }
 PRODUCTS = frozenset(("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"))
-SOURCE, MERGE = "a value from outside", "a write to a part"
+SOURCE, MERGE, RECEIVED = "a value from outside", "a write to a part", "what a collective wrote"
 
 
 class Kind(NamedTuple):

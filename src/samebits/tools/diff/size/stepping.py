@@ -12,7 +12,7 @@ from samebits.tools.diff import pairs
 from samebits.tools.diff.size.building import Graph
 from samebits.tools.diff.size.candidates import Candidates
 from samebits.tools.diff.size.curves import by_label
-from samebits.tools.diff.size.graph import MERGE, SOURCE, Node, Op, Result
+from samebits.tools.diff.size.graph import MERGE, RECEIVED, SOURCE, Node, Op, Result
 from samebits.tools.diff.size.judging import DATA, LONE, Finding, Pair, finding_at
 from samebits.tools.diff.size.matching import INTEGERS, LEAST, Decided, Matcher
 from samebits.tools.diff.size.regions import LIMITS, is_same, region_of
@@ -171,6 +171,9 @@ class _Step:
             exact = digest == other_digest and value[:2] == other[:2]
             if kind == "collective" and not exact:
                 self.sent = max(self.sent, distance(first, second) or 0.0, x.resolved().node.error if x else 0.0)
+            if kind == "received" and x and y and x.node.op.name == y.node.op.name == RECEIVED:
+                # The parts that have not been read yet may differ, though this one doesn't.
+                matcher.link(x.node, y.node, x.node.kind.precision and max(self.sent, x.node.kind.precision))
             if x is None or y is None:
                 if not exact:
                     doubt("numbers or text differ that are no tensor's, and so can't be measured")
@@ -179,7 +182,8 @@ class _Step:
                 error = distance(first, second) or x.node.kind.precision
                 if error > max(0.05, 30 * (self.sent + x.node.kind.precision)):
                     doubt("a collective's result differs by far more than what this rank gave it")
-                matcher.join(x, y, error)
+                if x.node.op.name != RECEIVED or y.node.op.name != RECEIVED:
+                    matcher.join(x, y, error)
             elif exact:
                 if x.resolved().node.match is None and y.resolved().node.match is None:
                     matcher.close(Pair(x, y, (first, second)))

@@ -163,7 +163,9 @@ def _present() -> Observer | None:
     observer = current.observer
     if observer is None or current.active() is None or observer.thread != threading.get_ident():
         return None
-    return None if generators.capturing() or graphs.in_backward() or snapshots.in_transform() else observer
+    # Under `torch.jit.trace`, ops of ours would become a part of the script's graph.
+    busy = generators.capturing() or graphs.in_backward() or snapshots.in_transform() or torch.jit.is_tracing()
+    return None if busy else observer
 
 
 @cache

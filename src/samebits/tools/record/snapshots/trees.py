@@ -1,7 +1,7 @@
 """Keeps nests of tensors and plain values as they are at one moment, and later turns them into a snapshot's trees."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -113,8 +113,8 @@ def key_of(key: object) -> str | None:
 
 
 def members_of(value: Any) -> Mapping[Any, Any] | None:
-    """Of a mapping, or of an object that may hold a batch."""
-    if isinstance(value, Mapping):
+    """Of a mapping, or of an object that may hold a batch. A read-only mapping may compute or draw what it gives."""
+    if isinstance(value, MutableMapping):
         return value
     return None if isinstance(value, _NO_DATA) else getattr(value, "__dict__", None)
 
