@@ -25,7 +25,10 @@ _lock = threading.RLock()
 _recomputing: list[int] = []
 _mark = Mark("Metal")  # tells the native launcher
 _backward_pass = torch._C._current_graph_task_id
-current_node = torch._C._current_autograd_node
+
+
+def current_node() -> Any:
+    return torch._C._current_autograd_node()  # type: ignore[attr-defined]
 
 
 def in_engine() -> bool:

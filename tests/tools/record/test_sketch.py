@@ -134,7 +134,7 @@ def test_a_trace_holds_the_losses_and_no_element(tmp_path, level):
     data = b"".join(frame.measures for frame in frames.read(stream.path))
     for number in torch.cat([batch.abs().view(-1) for batch in batches]).tolist():
         assert struct.pack("<f", number) not in data and struct.pack("<f", -number) not in data
-    assert not any(each.sketch for _, found, _ in stream.measured(kinds=("batch",)) for each in found)
+    assert not any(each.sketch for _, found, *_ in stream.measured(kinds=("batch",)) for each in found)
 
 
 @pytest.mark.parametrize("level", ["op", "step"])
@@ -160,7 +160,7 @@ def test_every_level_lets_sketches_through(tmp_path, monkeypatch, across, compil
     with samebits.reproducible(0, across=across), samebits.record(tmp_path, level="step"):
         weight = nn.Parameter(x.T)
         torch.optim.SGD([weight], 0.1).step()
-    start, weights = (found[0].sketch for _, found, _ in Trace(tmp_path).ordered[0].measured())
+    start, weights = (found[0].sketch for _, found, *_ in Trace(tmp_path).ordered[0].measured())
     assert start == weights and measures.distance(start, expected) < 1e-7
 
 

@@ -155,7 +155,7 @@ class Stream:
     def losses(self) -> dict[int, list[float]]:
         """By step, each single number that a backward pass began from. Traces before version 3 have none."""
         found: dict[int, list[float]] = {}
-        for event, values, _ in self.measured(kinds=("loss",)):
+        for event, values, *_ in self.measured(kinds=("loss",)):
             if numbers := losses_in(values):
                 found.setdefault(event.step, []).extend(numbers)
         return found

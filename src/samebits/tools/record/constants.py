@@ -94,7 +94,7 @@ def of_collective(schema: Schema, arguments: Iterable[tuple[int, Any]]) -> tuple
     given = {schema.names[at]: value for at, value in arguments if 0 <= at < len(schema.names)}
     way = given.get("reduce_op", "sum")
     if isinstance(way, torch.ScriptObject):
-        way = torch.distributed.ReduceOp.RedOpType(way.op())
+        way = torch.distributed.ReduceOp.RedOpType(way.op())  # type: ignore[attr-defined]
     # A functional collective is given the name, or a `ReduceOp`.
     kind = str(getattr(getattr(way, "op", way), "name", way)).lower()
     return kind, next((given[name] for name in _PEERS if type(given.get(name)) is int), 0)

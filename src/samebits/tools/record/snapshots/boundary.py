@@ -38,7 +38,8 @@ class Site(NamedTuple):
 
 
 def site() -> Site:
-    frame, found = sys._getframe(1), []
+    frame = sys._getframe(1)
+    found: list[Place] = []
     while len(found) < 2:
         if places.is_users_frame(frame):
             found.append(places.at(frame.f_code.co_filename, frame.f_lineno or 0))
@@ -164,8 +165,8 @@ def _present() -> Observer | None:
     if observer is None or current.active() is None or observer.thread != threading.get_ident():
         return None
     # Under `torch.jit.trace`, ops of ours would become a part of the script's graph.
-    busy = generators.capturing() or graphs.in_backward() or snapshots.in_transform() or torch.jit.is_tracing()
-    return None if busy else observer
+    traced = torch.jit.is_tracing()  # type: ignore[attr-defined]
+    return None if traced or generators.capturing() or graphs.in_backward() or snapshots.in_transform() else observer
 
 
 @cache
@@ -210,7 +211,8 @@ def _enter(observer: Observer, module: nn.Module, arguments: Arguments) -> Argum
     if observer.depth == 1:
         observer.switch()
         if torch.is_grad_enabled():
-            arguments = observer.ask(observer.on_module, module, arguments) or arguments
+            other = observer.ask(observer.on_module, module, arguments)
+            arguments = other or arguments
             observer.after_module = True
     if observer.follows_inner:
         observer.ask(observer.on_enter, module)
@@ -248,7 +250,8 @@ def _function(func: Any, arguments: Arguments) -> Any:
                 observer.last = first.detach()
         if not torch.is_grad_enabled():
             return func(*arguments[0], **arguments[1])
-        arguments = observer.ask(observer.on_function, name, arguments) or arguments
+        other = observer.ask(observer.on_function, name, arguments)
+        arguments = other or arguments
         result = func(*arguments[0], **arguments[1])
         made = _first_in_graph([arguments[0][0] if name == "__setitem__" else result])
         observer.ask(observer.on_result, name, arguments, None if made is None or made.is_leaf else made)
