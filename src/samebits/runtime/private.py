@@ -61,7 +61,7 @@ ALWAYS: Names = {
 OPS = (
     "_convolution",
     *("_ctc_loss", "_local_scalar_dense", "_logcumsumexp", "_scaled_dot_product_efficient_attention"),
-    *("_cdist_backward", "_cdist_forward", "_unsafe_view"),
+    *("_cdist_backward", "_cdist_forward", "_standard_gamma_grad", "_unsafe_view"),
     *(
         f"{prefix}_{name}_attention_backward"
         for prefix in ("", "_scaled_dot_product")
