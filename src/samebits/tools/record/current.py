@@ -1,17 +1,25 @@
 """The recorder of the recording that is under way. Importing this needs no torch."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from samebits.tools.record import state
 
 if TYPE_CHECKING:
     from samebits.tools.record.recording import Recorder
-    from samebits.tools.record.snapshots.boundary import Observer
+
+
+class Observing(Protocol):
+    """What the recorder tells `snapshots.boundary.Observer`."""
+
+    def mark(self) -> None: ...
+
+    def end(self, crashed: bool) -> None: ...
+
 
 # None until torch is imported.
 recorder: "Recorder | None" = None
 # What takes snapshots or replays one, if either is asked for.
-observer: "Observer | None" = None
+observer: Observing | None = None
 # Whether the script has been told to end, since the steps that were asked for are done.
 stopped = False
 

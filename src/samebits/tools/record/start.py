@@ -59,7 +59,7 @@ def _begin_with_torch() -> None:
         from samebits.tools.record.recording import Recorder
         from samebits.tools.record.watch import kernels, ops, training
 
-        training.install()
+        training.install(on_joining=_begin_observing)
         kernels.install()
         if hooks.intervenes("kernel", ""):
             from samebits.mode import stack
@@ -76,10 +76,10 @@ def _begin_with_torch() -> None:
             Varying(hooks.session.plan.path)
     if hooks.session is not None:
         current.recorder = Recorder(hooks.session, ops.Mode(), stop)
-        begin_observing()
+        _begin_observing()
 
 
-def begin_observing() -> None:
+def _begin_observing() -> None:
     """Take snapshots or replay one, if the plan says so and this process trains."""
     session = hooks.session
     if session is None or session.helper or current.observer is not None:

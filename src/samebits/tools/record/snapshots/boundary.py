@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -161,7 +161,7 @@ class Observer:
 
 
 def _present() -> Observer | None:
-    observer = current.observer
+    observer = cast("Observer | None", current.observer)
     if observer is None or current.active() is None or observer.thread != threading.get_ident():
         return None
     # Under `torch.jit.trace`, ops of ours would become a part of the script's graph.
@@ -188,7 +188,7 @@ def _calling_modules(original: Function) -> Function:
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return original(module, *args, **kwargs)
-        observer = current.observer
+        observer = cast("Observer | None", current.observer)
         if observer is None or (observer.depth and not observer.follows_inner):
             return original(module, *args, **kwargs)
         if (arguments := _enter(observer, module, (args, kwargs))) is None:
@@ -236,7 +236,7 @@ class _Functions(TorchFunctionMode):
 
 
 def _function(func: Any, arguments: Arguments) -> Any:
-    observer = current.observer
+    observer = cast("Observer | None", current.observer)
     if observer is None or observer._in_mode or observer.thread != threading.get_ident():
         return func(*arguments[0], **arguments[1])
     observer._in_mode = True

@@ -178,7 +178,8 @@ class Keeper(Observer):
             held.settle()
         self._copy_all = self._copy_all or any(kept.is_lost and kept.weight is None for kept in step.keeping.kept)
         self._copy_all |= ending == "mark"
-        reason, norms = None, {}
+        reason = None
+        norms: dict[int, float] = {}
         if self._budget.kinds or self.follows_inner or wanted:
             reason, norms = self._judge(ending, optimizer)
         if wanted and (ending != "skipped" or reason is not None):

@@ -21,7 +21,8 @@ _MOST = 64
 
 def among(prefix: str, modules: Iterable[tuple[str, nn.Module]]) -> dict[str, Any]:
     """The generator objects that these modules hold, and those in the globals of the user's files that define them."""
-    found, files = {}, {"__main__"}
+    found: dict[str, Any] = {}
+    files = {"__main__"}
     for path, module in modules:
         found |= _within(f"{prefix}/{path}", vars(module))
         files.add(type(module).__module__)

@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from samebits._patching import Function, Patcher
 from samebits.runtime import graphs, watching
 from samebits.runtime.flags import uncompiled
-from samebits.tools.record import constants, current, hooks, places, start, state
+from samebits.tools.record import constants, current, hooks, places, state
 from samebits.tools.record.current import active
 from samebits.tools.record.recording import Recorder
 from samebits.tools.record.watch import checkpoints, loaders, pools, reads, torch_draws
@@ -27,7 +27,7 @@ _OBJECT_COLLECTIVES = (
 
 
 @cache
-def install() -> None:
+def install(on_joining: Callable[[], None]) -> None:
     state.is_compiling = torch.compiler.is_compiling
     for watch in (torch_draws, loaders, checkpoints, reads, pools):
         watch.install()
@@ -39,7 +39,7 @@ def install() -> None:
     if torch.distributed.is_available():
         _patch.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", _make_ddp)
         for module in (torch.distributed, torch.distributed.distributed_c10d):
-            _patch.wrap(module, "init_process_group", _join_group)
+            _patch.wrap(module, "init_process_group", functools.partial(_join_group, on_joining))
             # Pickles hold names and times.
             for name in _OBJECT_COLLECTIVES:
                 _patch.wrap(module, name, _unwatched)
@@ -140,11 +140,11 @@ def _setting(name: str, original: Function, /, *args: Any, **kwargs: Any) -> Any
     return original(*args, **kwargs)
 
 
-def _join_group(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _join_group(on_joining: Callable[[], None], original: Function, /, *args: Any, **kwargs: Any) -> Any:
     result = _unwatched(original, *args, **kwargs)
     if current.recorder is not None:
         current.recorder.become_rank()
-        start.begin_observing()
+        on_joining()
         hooks.note("world", hooks.users_line(), "", str(torch.distributed.get_world_size()))
     return result
 
