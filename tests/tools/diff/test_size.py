@@ -157,12 +157,25 @@ def test_what_cannot_be_told_is_unknown(tmp_path, monkeypatch, shared, change, w
         lambda net, second, path: samebits.digest({"accuracy": 0.5 + second}),
         lambda net, second, path: (net.last.weight * 1e9).long().tolist(),
         lambda net, second, path: (net.last, net.first)[second].weight.norm().item(),
+        lambda net, second, path: [
+            net(torch.ones(16, net.first.in_features) * n, 0).mean().item() for n in range(2 + second)
+        ],
         lambda net, second, path: (path / "log.txt").write_text(f"accuracy {0.5 + second}"),
         lambda net, second, path: np.save(path / "out.npy", np.arange(3) + second),
         lambda net, second, path: torch.save({"w": net.last.weight, "epoch": int(second)}, path / "last.pt"),
         lambda net, second, path: second and net.first.bias.data.mul_(0.999),
     ],
-    ids=["tensor", "number", "integers", "other value", "log", "array", "checkpoint", "last write"],
+    ids=[
+        "tensor",
+        "number",
+        "integers",
+        "other value",
+        "shorter evaluation",
+        "log",
+        "array",
+        "checkpoint",
+        "last write",
+    ],
 )
 def test_rounding_beside_another_difference_is_not_allowed(tmp_path, result):
     def run(second):

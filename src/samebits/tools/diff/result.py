@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from samebits.formats.trace.redacting import relative
 from samebits.tools._text import printable
+from samebits.tools.diff.suspect import BY_CHANCE
 
 Verdict = Literal["identical", "different", "inconclusive"]
 EXIT_STATUS = {"identical": 0, "different": 1, "inconclusive": 2}
@@ -175,7 +176,9 @@ def _as_text(result: DiffResult) -> str:
     for number, each in enumerate(result.causes, 1):
         lines.append(f"{number}. " * (len(result.causes) > 1) + cause_line(each))
         lines += [*_quoted(each.source), *(seen if each is cause else ()), *cause_details(each)]
-    lines += [result.size.summary] if result.size else []
+    # Such a cause already says why there is no size.
+    by_chance = any(each.confirmed and each.kind in BY_CHANCE for each in result.causes)
+    lines += [result.size.summary] if result.size and not (by_chance and result.size.kind == "unknown") else []
     lines += details(result)
     if result.environment:
         lines.append("The environments differ:")

@@ -69,6 +69,16 @@ class Suspect(NamedTuple):
     mixed: bool = False
 
 
+# Causes that give the runs other draws or another order, which is neither rounding nor a change to the program.
+BY_CHANCE = {
+    kind.name.lower()
+    for kind in (
+        *(Kind.UNSEEDED, Kind.ENTROPY, Kind.SEED, Kind.CLOCK, Kind.RNG_STATE, Kind.SHARED_GENERATOR, Kind.HASH_SEED),
+        *(Kind.OBJECT_SET, Kind.LISTING, Kind.COMPLETION_ORDER, Kind.ORDER, Kind.WORKERS, Kind.UNINITIALISED),
+    )
+}
+
+
 def intervention_at(what: str, site: Site | None) -> Intervention | None:
     return site and Intervention(what, site.file, site.line)
 

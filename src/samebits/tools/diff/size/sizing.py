@@ -14,17 +14,9 @@ from samebits.tools.diff.result import DiffResult, Size
 from samebits.tools.diff.size import curves, stepping
 from samebits.tools.diff.size.graph import BFLOAT16, SINGLE, TF32
 from samebits.tools.diff.size.judging import DATA, DRAWS, Finding
-from samebits.tools.diff.suspect import Kind, line_of
+from samebits.tools.diff.suspect import BY_CHANCE, line_of
 from samebits.tools.diff.traces import Comparison
 
-# Causes that give the runs other draws or another order, which is neither rounding nor a change to the program.
-_CHANCE = {
-    kind.name.lower()
-    for kind in (
-        *(Kind.UNSEEDED, Kind.ENTROPY, Kind.SEED, Kind.CLOCK, Kind.RNG_STATE, Kind.SHARED_GENERATOR, Kind.HASH_SEED),
-        *(Kind.OBJECT_SET, Kind.LISTING, Kind.COMPLETION_ORDER, Kind.ORDER, Kind.WORKERS, Kind.UNINITIALISED),
-    )
-}
 # With no ops, the precision isn't known. These errors are more than bfloat16 makes in one step.
 _FAR = {"start": 0.02, "loss": 0.05, "gradients": 0.5}
 _PRECISIONS = {SINGLE: "float32", TF32: "float16 or TF32", BFLOAT16: "bfloat16"}
@@ -35,7 +27,7 @@ def with_size(result: DiffResult, *comparisons: Comparison) -> DiffResult:
     """Over several pairs of runs, the worst."""
     if result.verdict != "different":
         return result
-    by_chance = any(cause.kind in _CHANCE for cause in result.causes)
+    by_chance = any(cause.kind in BY_CHANCE for cause in result.causes)
     sizes = [_size(found, by_chance) for found in comparisons if found.difference is not None]
     worst = min(sizes, key=lambda size: ("real", "unknown", "rounding").index(size.kind), default=None)
     return replace(result, size=worst or unknown("these runs have no traces to measure"))

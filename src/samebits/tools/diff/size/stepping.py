@@ -1,6 +1,6 @@
 """Takes two streams through the matcher step by step, and holds it to account for every result."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from itertools import groupby, islice, zip_longest
@@ -17,6 +17,7 @@ from samebits.tools.diff.size.judging import DATA, LONE, Finding, Pair, finding_
 from samebits.tools.diff.size.matching import INTEGERS, LEAST, Decided, Matcher
 from samebits.tools.diff.size.regions import LIMITS, is_same, region_of
 
+_MORE_OFTEN = "one run does this more often"
 # Of one step. It bounds the memory.
 MOST_EVENTS = 200_000
 _READS = ("Tensor.tolist", "Tensor.numpy", "Tensor.__repr__")
@@ -105,6 +106,7 @@ class _Step:
             elif (ours := self.results[0][_group(item)]) and ours[0] is item:
                 self._compare(ours.popleft(), self.results[1][_group(item)].popleft())
         self._compare_numbers()
+        self._count_reads()
         self._compare_unread()
         for op in idle[:1]:
             self.matcher.note(finding_at(op, "unknown", "only one run has this limit, which nothing has reached yet"))
@@ -155,7 +157,7 @@ class _Step:
                     continue
             lone = max(ours[group], theirs[group], key=len)[-1]
             if lone.form.kind != "loss" and (lone.form.name not in _READS or (ours[group] and theirs[group])):
-                self.matcher.note(Finding("unknown", "one run does this more often", lone.step, lone.form))
+                self.matcher.note(Finding("unknown", _MORE_OFTEN, lone.step, lone.form))
             ours[group].clear()
 
     def _compare(self, a: Result, b: Result) -> None:
@@ -217,6 +219,15 @@ class _Step:
                 self.matcher.note(finding_at(b, "unknown", INTEGERS))
             elif not is_same(x, y):
                 self.matcher.close(Pair(x, y), final=True)
+
+    def _count_reads(self) -> None:
+        """A line that reads numbers in both runs, but more in one, is a loop of another length and no added log."""
+        reads = [[op for op in ops if _reads_number(op) and op.form.site] for ops in self.ops]
+        ours, theirs = (Counter(op.form.site and op.form.site.text for op in ops) for ops in reads)
+        for op in reads[1]:
+            if ours[text := op.form.site and op.form.site.text] not in (0, theirs[text]):
+                self.matcher.note(finding_at(op, "unknown", _MORE_OFTEN))
+                return
 
     def _compare_unread(self) -> None:
         """Values that nothing read may be the program's answer, and those updated in place are its state."""
