@@ -33,7 +33,7 @@ lint: $(READY)
 	PYTHONPATH=src $(BIN)/lint-imports
 
 compile: $(READY)
-	$(BIN)/python -m pytest -q -n auto --every-launch tests/ops/test_compiled_*.py
+	$(BIN)/python -m pytest -q -n auto --every-launch -m "" tests/ops/test_compiled_*.py
 
 gpu: install
 	PYTHON=$(BIN)/python benchmarks/gpu.sh

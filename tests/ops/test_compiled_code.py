@@ -14,7 +14,7 @@ from tests.samples import kernel_names
 pytest.importorskip("triton")
 
 # `make compile` takes every launch for every target. The extents are those of `compile_ahead`.
-# Hopper has a file of its own, so that another worker can take it.
+# Hopper has a file of its own, which CI runs.
 EXTENTS = {
     "sm_75": "kernels",
     "gfx942": "particular",
@@ -54,6 +54,7 @@ def check(target, extents, config):
     assert report == {kernel.jit.fn.__name__: [] for kernel in kernel_names() if is_wanted(kernel, target, extent)}
 
 
+@pytest.mark.thorough
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("target", [*EXTENTS, "sm_120"])
 def test_no_float_atomics_or_inexact_instructions(target, pytestconfig):

@@ -178,7 +178,10 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("run", "kind", "mark", "words"), CASES, ids=[case[0].__name__ for case in CASES])
+@pytest.mark.parametrize(
+    ("run", "kind", "mark", "words"),
+    [pytest.param(*x, id=x[0].__name__, marks=[pytest.mark.thorough] * (x[0] is compiled_draw)) for x in CASES],
+)
 def test_the_cause_is_named_and_its_advice_works(diff_of, run, kind, mark, words):
     np.random.seed(0)
     found = diff_of(lambda second: run(second, False))
