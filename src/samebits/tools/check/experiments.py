@@ -206,9 +206,13 @@ class Experiments:
             first, which, runs = trial.run(purpose, 0, group), 1, 2 if what in _RACES else 1
         for _ in range(0 if first.failure else runs):
             run = trial.run(purpose, which, group, against=first)
-            if not run.failure and self._is_new(found := trial.compare(first, run)):
+            if not run.failure and self._is_new(found := trial.compare(first, run)) and not self._is_sooner(found):
                 return found
         return None
+
+    def _is_sooner(self, found: Comparison) -> bool:
+        """Whether it is the branch that the baseline's runs part at too. Chance decides in which step they do."""
+        return self.remaining is not None and not _branches(found).isdisjoint(_branches(self.remaining))
 
     def _is_new(self, found: Comparison) -> bool:
         if found.difference is None or self.remaining is None or self.remaining.difference is None:
@@ -261,6 +265,10 @@ class Experiments:
     def untested(self) -> int:
         confirmed = {diagnosis.suspect.intervention for diagnosis in self.diagnoses}
         return len(self._suspects.keys() - self._cleared - confirmed) if self._tests >= _MOST_TESTS else 0
+
+
+def _branches(found: Comparison) -> set[tuple[str, int] | None]:
+    return {line_of(each.site) for each in suspects_of(found) if each.kind == Kind.CONTROL_FLOW}
 
 
 def _kind(suspect: Suspect) -> str | None:
