@@ -48,9 +48,11 @@ for backend in (torch.cuda, torch.xpu, torch.mtia):
 
 # Workers take whole files, the slow ones first, so that none is left alone with a long one at the end.
 SLOW = (
-    *("tools/check/", "ops/test_compiled_", "launcher/", "tools/diff/", "tools/bench/", "integrations/"),
+    *("tools/bench/", "tools/check/", "ops/test_compiled_", "launcher/", "tools/diff/", "integrations/"),
     *("distributed/", "ops/", "docs/", "examples/", "runtime/", "endurance/", "mode/", "tools/"),
 )
+# A benchmark removes and restores every override, which is slow once the hardware level has added its own.
+LAST = ("tools/bench/test_hardware",)
 NO_BROWSER = (
     "NOT TESTED: the HTML page of `samebits diff`, whose tests need a browser. "
     "Install Chromium (on Debian: apt-get install chromium) and run them again."
@@ -71,6 +73,8 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     def rank(item):
         path = item.nodeid.removeprefix("tests/")
+        if path.startswith(LAST):
+            return len(SLOW)
         return next((at for at, prefix in enumerate(SLOW) if path.startswith(prefix)), len(SLOW))
 
     if hasattr(config, "workerinput"):

@@ -47,6 +47,7 @@ def sweep(*words):
     return subprocess.run([sys.executable, BENCHMARKS / "sweep.py", *words], capture_output=True, text=True)
 
 
+@pytest.mark.thorough
 def test_it_catches_variation_and_survives_a_crash_and_a_hang(tmp_path):
     (tmp_path / "calls.py").write_text(FAULTY)
     path = tmp_path / "sweep.csv"

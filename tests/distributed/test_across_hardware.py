@@ -46,6 +46,7 @@ def _accumulated(group, device="cpu"):
     return samebits.digest([x.detach().cpu() for x in (loss, after, *model.parameters())])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("device", DEVICES)
 def test_one_process_equals_three_cpu_ranks(pool, device):
     # First, so that the ranks find their kernels built.

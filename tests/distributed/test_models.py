@@ -329,6 +329,7 @@ def _registered(group):
     return train(group, register)
 
 
+@pytest.mark.thorough
 def test_an_unedited_script_under_the_launcher(pool):
     command = [sys.executable, "-m", "samebits", "run", "--", *TORCHRUN, "--nproc-per-node=3", SCRIPTS / "plain_ddp.py"]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -60,6 +60,7 @@ def test_record_and_diff(command, out):
     assert "lärm = np" in (out / "é.html").read_text("utf-8")
 
 
+@pytest.mark.thorough
 def test_run_and_precision(command, out):
     first = command(0, "run", "--seed", "3", "--run-dir", out / "rün", NAME)
     assert report.read(out / "rün")["seed"] == 3

@@ -49,6 +49,7 @@ def less_overhead(monkeypatch):
     gc.unfreeze()
 
 
+@pytest.mark.thorough
 def test_ten_thousand_scopes_beside_other_threads(less_overhead):
     done, calls, blocks = threading.Event(), Counter(), []
 

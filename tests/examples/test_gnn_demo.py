@@ -14,6 +14,7 @@ from tests.tools.check.forking import Forks
 DEMO = Path(__file__).parents[2] / "examples" / "gnn_demo.py"
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(not (find_spec("torch_geometric") and find_spec("sklearn")), reason="needs the `demo` extra")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_plain_runs_differ_and_samebits_runs_agree(device, monkeypatch, capsys, tmp_path):

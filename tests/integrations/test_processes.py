@@ -35,6 +35,7 @@ def results():
     assert server.returncode == 0
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "framework",
     [
@@ -60,6 +61,7 @@ def test_a_killed_run_resumes_to_the_unbroken_runs_weights(results, framework):
         ]
 
 
+@pytest.mark.thorough
 @needs("transformers", "accelerate")
 def test_distilgpt2_fine_tunes_twice_to_the_same_bits(results):
     import huggingface_hub

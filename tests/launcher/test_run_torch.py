@@ -48,6 +48,7 @@ def test_the_script_and_its_workers_are_under_the_mode(first):
     assert ["cudnn.benchmark" in text for text in found["warnings"]] == [True]
 
 
+@pytest.mark.thorough
 def test_like_repeats_what_plain_python_does_not(first):
     shown, folder = first
     record = (folder / report.file_name()).read_bytes()
@@ -95,6 +96,7 @@ cp out/*.json planned.json
     assert like.variables(in_array, {"SLURM_ARRAY_TASK_ID": "4"})["SLURM_ARRAY_TASK_ID"] == "4"
 
 
+@pytest.mark.thorough
 def test_ranks_get_the_mode_and_streams_of_their_own(tmp_path):
     def ranks(folder, *options):
         folder.mkdir()

@@ -183,6 +183,7 @@ elif __name__ == "__main__":
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("launcher", "expected"), [("", "batches batches"), ("-m samebits run --across batches", "batches batches runs")]
 )

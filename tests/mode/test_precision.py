@@ -250,6 +250,7 @@ def test_the_mode_changes_precision_only_when_asked(tmp_path):
     assert json.loads((tmp_path / "reproducibility_report.json").read_text())["tf32"]["cuda.conv"] == "ieee"
 
 
+@pytest.mark.thorough
 def test_the_launcher_passes_it_on_and_like_repeats_it(tmp_path):
     code = "import os, torch; b = torch.backends; m = b.cuda.matmul\n"
     code += "print(b.cudnn.allow_tf32, m.allow_bf16_reduced_precision_reduction, os.environ['TRITON_F32_DEFAULT'])"

@@ -25,6 +25,7 @@ def sentences():
     return [f"{subject} {verb}{end}" for subject, verb, end in itertools.product(subjects, verbs, ends)]
 
 
+@pytest.mark.thorough
 def test_minilm_embeds_a_sentence_alike_at_batch_sizes_1_to_64():
     library = pytest.importorskip("sentence_transformers")
     model, texts = library.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu"), sentences()

@@ -86,7 +86,7 @@ def test_two_threads_give_the_same_digest(name):
 @pytest.mark.parametrize(
     ("instructions", "names"),
     [
-        pytest.param("default", ["lstm-float32"], id="one"),
+        pytest.param("default", ["lstm-float32"], marks=thorough, id="one"),
         *(pytest.param(name.lower(), NAMES, marks=thorough, id=name) for name in instruction_sets()[:-1]),
     ],
 )

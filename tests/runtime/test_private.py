@@ -105,6 +105,7 @@ def test_this_release_has_them_all():
     assert patches.gaps == []
 
 
+@pytest.mark.thorough
 def test_the_mode_names_what_it_lacks_each_time_it_is_entered(outcomes):
     names = [f"{module}.{path}" for module, path in removable(private.ALWAYS)]
     assert len(names) > 50 and outcomes["nothing"] == "recorded"

@@ -118,6 +118,7 @@ def test_a_huge_sum_does_not_wipe_out_a_tiny_one():
     assert ops.index_add(torch.zeros(1), 0, index, src).item() == 2.0**-87
 
 
+@pytest.mark.thorough
 def test_bins_hold_their_most_terms_at_full_mantissa():
     largest = 2 - 2.0**-23  # at the top of its bin
     for terms in (2**24, 2**24 + 2**20):

@@ -24,6 +24,7 @@ def few_rounds(monkeypatch):
     monkeypatch.setattr(variants, "across", "runs")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", BATCHES, ids=lambda target: target.workload)
 def test_a_workload_runs_at_the_level_and_agrees_with_the_default(target):
     pytest.importorskip("transformers")

@@ -46,6 +46,7 @@ def run(step, watch=None, budget=1e-9, variants=ORDINARY_VARIANTS, **fields):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", ORDINARY, ids=lambda target: target.workload)
 def test_a_program_changes_size_and_keeps_no_state(target):
     if package := package_for(target):

@@ -39,6 +39,7 @@ def test_targets_and_builders_match():
     assert all(x.name in [cost.workload for cost in catalog.find(x.op)[0].costs] for x in samples(timed))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "target",
     [x for x in targets.load() if x.area not in ("ordinary", "batches", "hardware")],

@@ -117,6 +117,7 @@ for step in range(4):
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("words", "kind", "step", "status"), [((), "rounding", 0, 0), (("late",), "real", 3, 1)])
 def test_allowing_rounding_takes_the_runs_to_their_end(forks, monkeypatch, tmp_path, words, kind, step, status):
     monkeypatch.chdir(tmp_path)
@@ -246,6 +247,7 @@ def test_the_verdict_comes_at_once_and_outlives_an_interrupt(tmp_path):
     assert command.returncode == 130
 
 
+@pytest.mark.thorough
 def test_an_op_that_varies_is_replayed_and_gets_a_reproducer(check, tmp_path):
     found = check("--reproducible", "--html", "page.html", "--keep", "këpt 模型", FAULTS, "varying_op", **ASCII)
     assert_cause(found, FAULTS, "varying_op", "kernel")
@@ -259,6 +261,7 @@ def test_an_op_that_varies_is_replayed_and_gets_a_reproducer(check, tmp_path):
     assert (done.returncode, done.stdout) == (1, "50 distinct outputs in 50 runs\n"), done.stderr
 
 
+@pytest.mark.thorough
 def test_ranks_of_torchrun_are_compared(check):
     found = check("--runs", "2", "--", *TORCHRUN, SCRIPTS / "ranks.py", "fixed")
     assert (found["verdict"], found["compared"]["ranks"], found["compared"]["steps"]) == ("identical", 2, 4), found

@@ -46,6 +46,7 @@ def causes(found):
     return [(cause["kind"], cause["line"]) for cause in found["causes"]]
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("pretended")
 def test_the_part_that_differs_is_named_and_a_script_may_need_its_gpu(check):
     found = check("pretends")

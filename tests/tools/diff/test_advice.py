@@ -267,6 +267,7 @@ def forked_record(tmp_path, monkeypatch):
         yield record
 
 
+@pytest.mark.thorough
 def test_buckets_and_the_number_of_ranks(forked_record, tmp_path):
     (tmp_path / "ranks.py").write_text(RANKS)
     numbers = itertools.count()
@@ -288,6 +289,7 @@ def test_buckets_and_the_number_of_ranks(forked_record, tmp_path):
     assert "reached ranks 0, 2 through c10d.allreduce_" in found.notes[0], str(found)
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs AVX2")
 def test_instruction_sets_on_a_cpu(tmp_path):
     script = "import torch\ntorch.manual_seed(0)\ntorch.nn.Conv2d(3, 8, 3)(torch.rand(64, 3, 16, 16)).sum().item()\n"

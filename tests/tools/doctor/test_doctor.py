@@ -132,6 +132,7 @@ def test_notices_are_no_errors(monkeypatch):
     assert [each.name for each in found.findings if each.level == "warning"] == [*names, "torch"]
 
 
+@pytest.mark.thorough
 def test_the_command_names_a_bad_setting_and_still_experiments():
     environ = os.environ | {"MAMBA_DETERMINISTIC": "0", "SECRET_TOKEN": "hunter2", "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(

@@ -72,6 +72,7 @@ def test_exit_status(verdicts, status):
     assert exit_status([ProbedEntry("a", verdict, "") for verdict in verdicts]) == status
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("entry", catalog.entries(), ids=lambda entry: entry.name)
 def test_no_entry_disagrees_with_the_cpu(entry):
     finding = jobs.examine(entry, TINY)
