@@ -91,6 +91,7 @@ def _unregistered(group):
             _parallel(group, False, registered=False)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("size", [2, 3])
 def test_a_backends_own_reduction_is_refused_unless_it_adds_two_numbers(pool, size):
     pool.check(_unregistered, size=size)

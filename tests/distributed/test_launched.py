@@ -25,6 +25,7 @@ from tests.distributed.values import same_bytes
 from tests.harness import DEVICES, counting
 
 
+@pytest.mark.thorough
 def test_the_launcher_can_leave_reductions_to_the_backend(tmp_path):
     def planned(like=None, **options):
         environ = plan.make(command.resolve(["-m", "this"]), options, like).environ

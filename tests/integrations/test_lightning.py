@@ -136,6 +136,7 @@ def trained(events):
     return [event for event in events if event[0] == "train"]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", SETUPS)
 def test_a_run_resumes_from_every_point(name):
     setup = SETUPS[name]

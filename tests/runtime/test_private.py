@@ -113,6 +113,7 @@ def test_the_mode_names_what_it_lacks_each_time_it_is_entered(outcomes):
         assert said.startswith("UnsupportedError") and name in said and private.REMEDY in said, (name, said)
 
 
+@pytest.mark.thorough
 def test_a_name_that_only_recording_needs_stops_only_that(outcomes):
     assert outcomes["torch._C._current_autograd_node"].startswith("UnsupportedError: Recording needs torch._C._current")
 

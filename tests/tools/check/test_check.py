@@ -284,6 +284,7 @@ def test_a_fault_is_traced_through_our_own_reduction(forked_check, tmp_path):
     assert "reached rank 0 through samebits.distributed.all_reduce" in found["notes"][0]
 
 
+@pytest.mark.thorough
 def test_no_false_alarm_and_nothing_left_behind(check, temporary):
     found = check("--runs", "2", "--vary", "threads,workers", "--vary", "listing", SCRIPTS / "harmless.py")
     assert (found["verdict"], found["cause"], found["compared"]["steps"]) == ("identical", None, 8), found
