@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,13 +83,8 @@ def _register(override: Override, device: str, *_: object) -> None:
         dispatch.override(override.schema, f"Autograd{device}", lambda below: lambda *args: below(*args))
     for layout in override.layouts:
         for schema, serve in forms_of(override, layout + device):
-            if schema == override.schema or schema not in _declared(override.level):
+            if schema == override.schema or schema not in registry.declared(override.level):
                 _override(override, schema, layout + device, serve, device)
-
-
-@cache
-def _declared(at: Level) -> set[str]:
-    return {each.schema for each in registry.overrides() if each.level is at}
 
 
 def _override(override: Override, schema: str, key: str, serve: Serve, device: str) -> None:

@@ -191,7 +191,7 @@ def _review(names: list[str]) -> None:
         if name in _reviewed or not operators.takes_tensors(name):
             continue
         _reviewed.add(name)
-        if name in _declared() or _is_open(group := group_of(name, composite=True)):
+        if name in registry.declared(Level.HARDWARE) or _is_open(group := group_of(name, composite=True)):
             continue
         if name.startswith("samebits::"):
             # Their kernels at autograd's keys go straight to the computation.
@@ -202,11 +202,6 @@ def _review(names: list[str]) -> None:
             fail_closed.guard(name, functools.partial(_refusing_sums, name))
         else:
             fail_closed.guard(name, functools.partial(_refusing, name, group, ""))
-
-
-@functools.cache
-def _declared() -> set[str]:
-    return {each.schema for each in registry.overrides() if each.level is Level.HARDWARE}
 
 
 def _refusing_sums(name: str, below: Kernel) -> Kernel:

@@ -109,6 +109,12 @@ def overrides() -> list[Override]:
     return _overrides
 
 
+@functools.cache
+def declared(at: Level) -> frozenset[str]:
+    """The schemas that have an override of exactly this level."""
+    return frozenset(each.schema for each in overrides() if each.level is at)
+
+
 def all_guards() -> list[Guard]:
     _import_families()
     return _guards
